@@ -1,0 +1,3 @@
+from enginecompare.cli.main import main
+
+main()

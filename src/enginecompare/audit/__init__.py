@@ -1,0 +1,1 @@
+"""How far the records support each claim."""

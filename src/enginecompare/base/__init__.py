@@ -1,0 +1,1 @@
+"""Errors, files, hashes and the console: what every other layer stands on."""

@@ -1,0 +1,68 @@
+"""Notes, warnings and progress, all on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from enginecompare.base.secrets import mask
+from enginecompare.base.text import printable
+
+Advance = Callable[[float], None]
+
+_LINE_INTERVAL_S = 10.0
+
+
+def note(message: str) -> None:
+    print(printable(mask(message)), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"Warning: {message}")
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def progress(title: str, total: float) -> Iterator[Advance]:
+    """A bar with the time left on a terminal, occasional lines in a log.
+
+    It is drawn only when advanced, never by a thread of its own, which would disturb timed requests.
+    """
+    started = time.monotonic()
+    with _bar(title, total) if sys.stderr.isatty() else _lines(title, total) as advance:
+        yield advance
+    note(f"{title}: done in {format_duration(time.monotonic() - started)}")
+
+
+@contextmanager
+def _bar(title: str, total: float) -> Iterator[Advance]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, transient=True, speed_estimate_period=86_400
+    ) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda amount: bar.update(task, advance=amount, refresh=True)
+
+
+@contextmanager
+def _lines(title: str, total: float) -> Iterator[Advance]:
+    started = printed = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, printed
+        done += amount
+        now = time.monotonic()
+        if 0 < done < total and now - printed >= _LINE_INTERVAL_S:
+            printed = now
+            note(f"{title}: {done / total:.0%}, about {format_duration((now - started) * (total / done - 1))} left")
+
+    yield advance

@@ -1,0 +1,97 @@
+"""Writing files so that a crash or a full disk loses nothing, and keeping paths inside their folder."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from enginecompare.base.errors import InputError, MachineError
+
+PARTIAL_SUFFIX = ".partial"
+_SPACE_MARGIN = 1.05
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that becomes `path` when the block ends, and is removed if it fails."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise MachineError(
+                f"No space is left to write {path} ({error.strerror}). What was finished is intact: "
+                "free some space and run the same command again."
+            ) from error
+        raise
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    with replacing(path) as partial, partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    with replacing(target) as partial:
+        try:
+            os.link(source.resolve(), partial)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove what a killed process was in the middle of writing."""
+    for path in folder.rglob(f".*{PARTIAL_SUFFIX}"):
+        path.unlink()
+
+
+def is_plain_relative(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and not {"\\", "\0"} & set(name)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """`folder/name`, for a name that comes from a file and so may not lead elsewhere."""
+    if not isinstance(name, str) or not is_plain_relative(name):
+        raise InputError(f"The path {name!r} is absolute or leads out of {folder}.")
+    return folder / name
+
+
+def free_bytes(path: Path) -> int:
+    existing = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+    return shutil.disk_usage(existing).free
+
+
+def require_space(folder: Path, needed_bytes: int, advice: str) -> None:
+    free = free_bytes(folder)
+    if needed_bytes * _SPACE_MARGIN > free:
+        raise MachineError(f"{format_bytes(needed_bytes)} is needed in {folder}, which has {format_bytes(free)} free. {advice}")
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

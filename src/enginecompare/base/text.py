@@ -1,0 +1,101 @@
+"""Text as people save and type it."""
+
+import codecs
+import difflib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import format_bytes
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_COUNT = re.compile(r"(\d[\d_]*)\s*([km]?)", re.IGNORECASE | re.ASCII)
+_MULTIPLES = {"": 1, "k": 1024, "m": 1024**2}
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+        size = path.stat().st_size
+        if size > max_bytes:
+            raise InputError(f"{path} has {format_bytes(size)}; the limit for this kind of file is {format_bytes(max_bytes)}.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def decode_text(data: bytes, where: object) -> str:
+    """Text with LF line ends, from UTF-8 or from any Unicode encoding that has a byte-order mark."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{where}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{where} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    return decode_text(read_bytes(path, max_bytes), path)
+
+
+def parse_count(text: str) -> int:
+    """A whole number, where 8k means 8,192."""
+    match = _COUNT.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a whole number such as 8192 or 8k")
+    return int(match[1].replace("_", "")) * _MULTIPLES[match[2].lower()]
+
+
+def split_list(text: str) -> list[str]:
+    return [item for item in re.split(r"[,;\s]+", text) if item]
+
+
+def unknown_name(what: str, name: str, valid: Iterable[str]) -> str:
+    """The sentence for a misspelt name, with the nearest valid one."""
+    by_folded = {option.casefold(): option for option in valid}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    guess = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    choices = f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There are none."
+    return f"Unknown {what} {name!r}.{guess} {choices}"
+
+
+def resolve_name(what: str, name: str, valid: Iterable[str]) -> str:
+    """The valid name that was meant, in whatever letter case it was typed."""
+    options = list(valid)
+    matches = [name] if name in options else [option for option in options if option.casefold() == name.casefold()]
+    if len(matches) != 1:
+        raise InputError(unknown_name(what, name, options))
+    return matches[0]
+
+
+def listing(items: Iterable[object], most: int = 5) -> str:
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """Text from a model, server or stranger, without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
+def strip_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)

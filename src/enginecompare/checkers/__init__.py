@@ -1,0 +1,1 @@
+"""Judges of replies: maths, JSON, prose and sandboxed code."""

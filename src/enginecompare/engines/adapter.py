@@ -1,0 +1,183 @@
+"""What an engine adapter can offer: a server, rows of logits, and its dialect of the chat API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import Json
+from enginecompare.base.windows import Array, Window
+from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.top_rows import TopRows, cut_to_top
+from enginecompare.protocol.fields import Scalar
+from enginecompare.protocol.model import Arm
+from enginecompare.protocol.sources import Source
+from enginecompare.runs.settings import Settings
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArmSetup:
+    """An arm of a protocol, placed on this machine."""
+
+    name: str
+    arm: Arm
+    machine: Settings
+    work: Path
+    """A folder for this arm's logs and scratch files. It may not exist yet."""
+    paths: Mapping[str, Path] = field(default_factory=dict)
+    """Where the arm's `model`, `drafter` and `checkout` lie once fetched."""
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    """Their pins, and that of its `image`."""
+    config: str | None = None
+    """The text of the arm's launch file."""
+    context_tokens: int = 4096
+    """The longest sequence that the protocol sends to this arm."""
+    streams: int = 1
+    """The most requests that it has in flight."""
+
+    @property
+    def model(self) -> Path:
+        if "model" not in self.paths:
+            raise InputError(f"Arm {self.name} needs `model`: the source of its checkpoint.")
+        return self.paths["model"]
+
+    @property
+    def local_url(self) -> str:
+        return f"http://{LOOPBACK}:{self.machine.port}"
+
+    def settings(self, capture: bool) -> dict[str, Scalar]:
+        return self.arm.settings | (self.arm.capture_settings if capture else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    """A running server."""
+
+    url: str
+    key: str | None = field(default=None, repr=False)
+    model: str | None = None
+    """The model's name in requests, where the server's own list does not give it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptureJob:
+    """One pass over some windows of a panel."""
+
+    panel: str
+    kind: str
+    label: str
+    vocab: int
+    top_k: int | None
+    """Set where only the top log-probs will be asked for."""
+    windows: list[Window]
+    reference: Source | None = None
+    """The panel's published source, if it has one."""
+    reference_folder: str = ""
+
+
+class Scorer(ABC):
+    """Gives teacher-forced rows for windows of token ids."""
+
+    @abstractmethod
+    def facts(self) -> Json:
+        """Version, build and every setting that can change a row."""
+
+    def begin(self, job: CaptureJob) -> None:  # noqa: B027
+        """Called before the windows of each pass."""
+
+    @abstractmethod
+    def rows(self, window: Window) -> Iterator[Array]:
+        """Logits or log-probs of `window.rows`, in blocks of [some rows, vocabulary].
+
+        Blocks keep the engine's own float type; bfloat16 travels as uint16. Each is used up before the next is asked for.
+        """
+
+    def top_rows(self, window: Window, top_k: int, vocab: int) -> TopRows:
+        """The largest log-probs of each row. An engine that gives no full rows overrides this."""
+        return cut_to_top(self.rows(window), window, top_k, vocab)
+
+    def window_facts(self, window: Window) -> Json:
+        """What is worth recording about the capture of the window that was asked for last."""
+        return {}
+
+    def own_records(self, window: Window) -> list[Json] | None:
+        """The engine's own per-row scores for that window, where it computes any, to be checked against ours."""
+        return None
+
+
+class Server(ABC):
+    """Starts and stops a server. The handle is JSON, so that a later process can take the server over."""
+
+    launches = True
+    """False for a server that somebody else runs."""
+
+    @property
+    @abstractmethod
+    def endpoint(self) -> Endpoint: ...
+
+    @abstractmethod
+    def plan(self) -> Json:
+        """What would be started, with every setting. Needs no download, GPU or Docker."""
+
+    @abstractmethod
+    def start(self) -> Json:
+        """Start it and return its handle, without waiting until it is ready."""
+
+    @abstractmethod
+    def failure(self, handle: Json) -> str | None:
+        """Why the server is dead or will never be ready; None while there is hope."""
+
+    @abstractmethod
+    def is_ready(self, handle: Json) -> bool: ...
+
+    @abstractmethod
+    def log(self, handle: Json) -> str:
+        """All that the server has logged."""
+
+    @abstractmethod
+    def stop(self, handle: Json) -> None:
+        """End it, keeping its log in the arm's folder. Harmless if it has ended."""
+
+    def observe(self, handle: Json) -> Json:
+        """What the ready server turns out to be: `version`, and under `settings` those that `expect` is held against."""
+        return {}
+
+
+class Engine:
+    """The base of every adapter. One that overrides nothing can do nothing, and says so."""
+
+    dialect: ClassVar[Dialect] = Dialect()
+    captures_through_server: ClassVar[bool] = False
+    """Whether `scorer` needs a running server."""
+    has_capture_mode: ClassVar[bool] = False
+    """Whether that server is launched differently for capture, and so may not be timed."""
+
+    def __init__(self, setup: ArmSetup) -> None:
+        self.setup = setup
+
+    def cannot_serve(self) -> str | None:
+        """Why Blocks T and L are beyond this arm, if they are."""
+        return f"the {self.setup.arm.engine} adapter starts no server" if type(self).server is Engine.server else None
+
+    def cannot_capture(self, top_k: int | None) -> str | None:
+        """Why the arm cannot give full rows, or with `top_k` that many log-probs a row, if it cannot."""
+        return f"the {self.setup.arm.engine} adapter gives no rows of logits" if type(self).scorer is Engine.scorer else None
+
+    def server(self, capture: bool) -> Server:
+        raise InputError(f"Arm {self.setup.name} cannot be served: {self.cannot_serve()}.")
+
+    def scorer(self, endpoint: Endpoint | None) -> AbstractContextManager[Scorer]:
+        raise InputError(f"Arm {self.setup.name} cannot be captured: {self.cannot_capture(None)}.")
+
+    def bytes_per_logit(self) -> int:
+        """For the estimate of a capture's size."""
+        return 4
+
+    def scratch_bytes(self, job: CaptureJob) -> int:
+        """Disk that the engine itself takes during a pass."""
+        return 0

@@ -1,0 +1,53 @@
+"""A server that is already running somewhere."""
+
+from dataclasses import dataclass
+
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.jsonio import Json
+from enginecompare.base.urls import normalise_base_url
+from enginecompare.engines.adapter import Endpoint, Server
+from enginecompare.engines.http import send
+from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
+
+
+@dataclass
+class ExternalServer(Server):
+    """Neither started nor stopped, and its log is not ours to read."""
+
+    address: Endpoint
+    launches = False
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.address
+
+    def plan(self) -> Json:
+        return {"url": self.address.url}
+
+    def start(self) -> Json:
+        return {}
+
+    def failure(self, handle: Json) -> str | None:
+        try:
+            send(self.address, "/v1/models")
+        except MachineError as error:
+            return str(error)
+        return None
+
+    def is_ready(self, handle: Json) -> bool:
+        return True
+
+    def log(self, handle: Json) -> str:
+        return ""
+
+    def stop(self, handle: Json) -> None:
+        pass
+
+
+class UrlEngine(PromptLogprobsEngine):
+    def server(self, capture: bool) -> Server:
+        name, arm, machine = self.setup.name, self.setup.arm, self.setup.machine
+        url = machine.urls.get(name, arm.url)
+        if url is None:
+            raise InputError(f'Say where arm {name} is served: put `{name} = "URL"` under [urls] in ec.toml.')
+        return ExternalServer(Endpoint(url=normalise_base_url(url), key=machine.api_key(name), model=arm.served_model))

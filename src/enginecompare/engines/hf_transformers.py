@@ -1,0 +1,123 @@
+"""Hugging Face transformers: rows in process, and `transformers serve`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from enginecompare.base.errors import InputError, MachineError, missing_extra
+from enginecompare.base.jsonio import Json
+from enginecompare.base.windows import Array, Window
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, Scorer, Server
+from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.forward_steps import forward_steps
+from enginecompare.engines.options import as_flags, checked_options
+from enginecompare.engines.processes import ProcessServer
+from enginecompare.protocol.fields import Count, Record
+
+
+class Options(Record):
+    # Left to itself, transformers would take the checkpoint's own type.
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    device: str = "auto"
+    attn_implementation: str | None = None
+    chunk_tokens: Count = 2048
+    continuous_batching: bool = False
+
+
+def _versions() -> Json:
+    if find_spec("transformers") is None or find_spec("torch") is None:
+        raise missing_extra("The engine transformers", "transformers and torch")
+    return {"version": f"transformers {version('transformers')}", "build": f"torch {version('torch')}"}
+
+
+class TransformersEngine(Engine):
+    dialect = Dialect(needs_do_sample=True)
+
+    def __init__(self, setup: ArmSetup) -> None:
+        super().__init__(setup)
+        self._capture_options = checked_options(Options, setup, capture=True)
+
+    def bytes_per_logit(self) -> int:
+        return 4 if self._capture_options.dtype == "float32" else 2
+
+    def server(self, capture: bool) -> Server:
+        settings = checked_options(Options, self.setup, capture=False).model_dump(exclude={"chunk_tokens"}, exclude_none=True)
+        flags = {name.replace("_", "-"): value for name, value in settings.items()}
+        model = str(self.setup.model)
+        return ProcessServer(
+            setup=self.setup,
+            command=[
+                *(sys.executable, "-m", "transformers.cli.transformers", "serve", model),
+                *as_flags({"host": LOOPBACK, "port": self.setup.machine.port} | flags),
+            ],
+            env={"HF_HUB_OFFLINE": "1"},
+            ready_route="/health",
+            model=model,
+            before_start=_versions,
+            describe=lambda _: _versions() | {"settings": settings},
+        )
+
+    @contextmanager
+    def scorer(self, endpoint: Endpoint | None) -> Iterator[Scorer]:
+        versions, options = _versions(), self._capture_options
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        on_gpu = options.device == "auto" and torch.cuda.is_available()
+        try:
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                self.setup.model,
+                dtype=getattr(torch, options.dtype),
+                device_map="auto" if on_gpu else "cpu" if options.device == "auto" else options.device,
+                attn_implementation=options.attn_implementation,
+                local_files_only=True,
+            ).eval()
+        except (OSError, ValueError, RuntimeError) as error:
+            raise MachineError(f"transformers cannot load {self.setup.model}: {error}") from error
+        settings = {
+            "dtype": options.dtype,
+            "device": model.device.type,
+            "attn_implementation": model.config._attn_implementation,
+            "chunk_tokens": options.chunk_tokens,
+            "threads": torch.get_num_threads(),
+        }
+        scorer = _TransformersScorer(model, self.setup.arm.shape, options.chunk_tokens, versions | {"settings": settings})
+        try:
+            yield scorer
+        finally:
+            del model, scorer.model  # the next arm needs the memory
+            torch.cuda.empty_cache()
+
+
+@dataclass
+class _TransformersScorer(Scorer):
+    model: Any
+    shape: str
+    chunk_tokens: int
+    description: Json
+
+    def facts(self) -> Json:
+        return self.description
+
+    def rows(self, window: Window) -> Iterator[Array]:
+        import torch
+
+        limit = getattr(self.model.config, "max_position_embeddings", None)
+        if limit and len(window.tokens) > limit:
+            raise InputError(f"Window {window.id} has {len(window.tokens)} tokens, but the model takes {limit}.")
+        window.require_vocabulary(self.model.get_input_embeddings().num_embeddings)
+        cache = None
+        for tokens, scored in forward_steps(window, self.shape, self.chunk_tokens):
+            kept = len(tokens) - int(scored[0]) if len(scored) else 1
+            with torch.inference_mode():
+                ids = torch.tensor(tokens[None], device=self.model.device)
+                output = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=kept)
+            cache = output.past_key_values
+            if len(scored):
+                logits = output.logits[0, torch.tensor(scored - len(tokens))].cpu()
+                yield (logits.view(torch.uint16) if logits.dtype == torch.bfloat16 else logits).numpy()

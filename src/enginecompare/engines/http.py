@@ -1,0 +1,85 @@
+"""Plain requests to a server: readiness, facts and scoring calls."""
+
+import socket
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.secrets import authorization, mask
+from enginecompare.engines.adapter import LOOPBACK, Endpoint
+
+_QUICK_S = 10.0
+
+
+def session_for(url: str) -> requests.Session:
+    """A session that reaches a local server directly, whatever proxy the environment names."""
+    session = requests.Session()
+    session.trust_env = urlsplit(url).hostname not in (LOOPBACK, "localhost", "::1")
+    return session
+
+
+def send(endpoint: Endpoint, route: str, body: Any = None, timeout_s: float = _QUICK_S) -> requests.Response:
+    """GET, or POST if there is a body. Any status is returned; no answer is a MachineError."""
+    url = endpoint.url + route
+    try:
+        with session_for(url) as session:
+            method = "GET" if body is None else "POST"
+            return session.request(method, url, json=body, headers=authorization(endpoint.key), timeout=timeout_s)
+    except requests.RequestException as error:
+        raise MachineError(f"{url} does not answer: {root_cause(error)}") from error
+
+
+def root_cause(error: BaseException) -> str:
+    """The innermost reason, without the layers that requests and urllib3 wrap it in."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return mask(f"{type(error).__name__}: {error}")
+
+
+def refusal(reply: requests.Response) -> str:
+    return f"{reply.url} answered HTTP {reply.status_code}: {mask(reply.text)[:500].strip()}"
+
+
+def call(endpoint: Endpoint, route: str, body: Any = None, timeout_s: float = _QUICK_S) -> Any:
+    """The JSON of a request that has to succeed."""
+    reply = send(endpoint, route, body, timeout_s)
+    try:
+        if reply.status_code == 200:
+            return reply.json()
+    except ValueError:
+        pass
+    raise MachineError(refusal(reply))
+
+
+def optional_text(endpoint: Endpoint, route: str) -> str | None:
+    """The body of a route that a server may lack."""
+    try:
+        reply = send(endpoint, route)
+    except MachineError:
+        return None
+    return reply.text if reply.status_code == 200 else None
+
+
+def port_is_taken(port: int) -> bool:
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as a server would, to pass a lingering close
+        try:
+            trial.bind((LOOPBACK, port))
+        except OSError:
+            return True
+    return False
+
+
+def served_model(endpoint: Endpoint) -> str:
+    """The model's name in requests: the one given, or else the first that the server lists."""
+    if endpoint.model:
+        return endpoint.model
+    reply = send(endpoint, "/v1/models", timeout_s=30)
+    if reply.status_code in (401, 403):
+        raise InputError(f"{refusal(reply)}\nGive the server's key with --api-key-file or EC_API_KEY.")
+    try:
+        return mask(str(reply.json()["data"][0]["id"]))
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{refusal(reply)}\nThat is no list of models. Check the URL, or name the model with --model.") from None

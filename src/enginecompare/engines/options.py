@@ -1,0 +1,49 @@
+"""An arm's settings: checked against what an adapter knows, or spelt as a program's flags."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import psutil
+from pydantic import ValidationError
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import unknown_name
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup
+from enginecompare.protocol.fields import Record, Scalar
+
+OptionsT = TypeVar("OptionsT", bound=Record)
+
+
+def checked_options(kind: type[OptionsT], setup: ArmSetup, capture: bool) -> OptionsT:
+    try:
+        return kind.model_validate(setup.settings(capture))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        name = str(detail["loc"][0])
+        unknown = detail["type"] == "extra_forbidden"
+        problem = unknown_name("setting", name, kind.model_fields) if unknown else f"{name}: {detail['msg']}."
+        raise InputError(f"Arm {setup.name} ({setup.arm.engine}): {problem}") from None
+
+
+def as_flags(settings: Mapping[str, Scalar]) -> list[str]:
+    """`--name value`; true gives the bare flag, and false leaves it out."""
+    flags = []
+    for name, value in settings.items():
+        if value is not False:
+            flags += [name if name.startswith("-") else f"--{name}", *([] if value is True else [str(value)])]
+    return flags
+
+
+def filled(arguments: Iterable[str], *, port: int, model: object = None, host: str = LOOPBACK) -> list[str]:
+    """Arguments with their placeholders filled; other braces, as in JSON, stay."""
+    values = {"{host}": host, "{port}": str(port), **({"{model}": str(model)} if model else {})}
+    arguments = list(arguments)
+    for placeholder, value in values.items():
+        arguments = [argument.replace(placeholder, value) for argument in arguments]
+    return arguments
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return allowed if allowed <= 4 else min(allowed, psutil.cpu_count(logical=False) or allowed)

@@ -1,0 +1,157 @@
+"""Servers that are local processes, and that outlive the command which started them."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from enginecompare.base.errors import MachineError
+from enginecompare.base.jsonio import Json
+from enginecompare.engines.adapter import ArmSetup, Endpoint, Server
+from enginecompare.engines.http import optional_text
+
+_GRACE_S = 15.0
+# Popen objects, kept so that an exit status can be read and the child is reaped.
+_children: dict[int, subprocess.Popen[bytes]] = {}
+
+
+def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
+    program = shutil.which(setup.machine.programs.get(name, name))
+    if program is None:
+        raise MachineError(f"Arm {setup.name} needs the program {name}: put it on PATH, or under [programs] in ec.toml. {advice}")
+    return program
+
+
+def new_log(work: Path) -> Path:
+    work.mkdir(parents=True, exist_ok=True)
+    return work / f"server-{len(list(work.glob('server-*.log'))) + 1}.log"
+
+
+def read_log(path: str | Path) -> str:
+    return Path(path).read_text(errors="replace") if Path(path).is_file() else ""
+
+
+def spawn(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path | None = None) -> Json:
+    """Start a process in a session of its own, where Ctrl-C does not reach it. Returns its identity."""
+    try:
+        with log.open("ab") as output:
+            child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd, start_new_session=True
+            )
+    except OSError as error:
+        raise MachineError(f"Cannot start {command[0]}: {error.strerror}.") from error
+    _children[child.pid] = child
+    return {"pid": child.pid, "born": _birth(psutil.Process(child.pid))}
+
+
+def _birth(process: psutil.Process) -> float:
+    # Since boot, so that setting the clock does not make a server a stranger.
+    return round(process.create_time() - psutil.boot_time(), 2)
+
+
+def _is_another(identity: Json) -> bool:
+    """Whether the id has meanwhile been given to a process that is not ours."""
+    try:
+        return bool(abs(_birth(psutil.Process(identity["pid"])) - identity["born"]) > 1)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def is_running(identity: Json) -> bool:
+    if child := _children.get(identity["pid"]):
+        return child.poll() is None
+    try:
+        return psutil.Process(identity["pid"]).status() != psutil.STATUS_ZOMBIE and not _is_another(identity)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def exit_status(identity: Json) -> int | None:
+    """Known only to the process that started it."""
+    child = _children.get(identity["pid"])
+    return child.poll() if child else None
+
+
+def terminate(identity: Json) -> None:
+    """End a process and its whole group: asked first, killed if it lingers."""
+    if _is_another(identity) or not (is_running(identity) or identity["pid"] in _children):
+        return
+    try:
+        with suppress(ProcessLookupError):
+            os.killpg(identity["pid"], signal.SIGTERM)
+        _wait_for_end(identity)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(identity["pid"], signal.SIGKILL)
+    _wait_for_end(identity)
+    _children.pop(identity["pid"], None)
+
+
+def _wait_for_end(identity: Json) -> None:
+    deadline = time.monotonic() + _GRACE_S
+    while is_running(identity) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def inherited_environment(*cleared_prefixes: str) -> dict[str, str]:
+    """This process's environment, less our own variables and those that would change an engine unseen."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("EC_", *cleared_prefixes))}
+
+
+@dataclass(kw_only=True)
+class ProcessServer(Server):
+    """A server that is one command."""
+
+    setup: ArmSetup
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    cleared_prefixes: tuple[str, ...] = ()
+    """Inherited variables that start so are not passed on."""
+    ready_route: str = "/v1/models"
+    model: str | None = None
+    advice: str = ""
+    """How to get the program."""
+    before_start: Callable[[], object] | None = None
+    """Raises if something that the command needs is missing."""
+    describe: Callable[[Endpoint], Json] | None = None
+
+    @property
+    def endpoint(self) -> Endpoint:
+        key = self.setup.machine.api_key(self.setup.name)
+        return Endpoint(url=self.setup.local_url, key=key, model=self.setup.arm.served_model or self.model)
+
+    def plan(self) -> Json:
+        return {"command": self.command, "env": self.env | self.setup.arm.env}
+
+    def start(self) -> Json:
+        if self.before_start:
+            self.before_start()
+        command = [find_program(self.setup, self.command[0], self.advice), *self.command[1:]]
+        log = new_log(self.setup.work)
+        env = inherited_environment(*self.cleared_prefixes) | {"PYTHONUNBUFFERED": "1"} | self.plan()["env"]
+        return {"process": spawn(command, env, log), "log": str(log)}
+
+    def failure(self, handle: Json) -> str | None:
+        if is_running(handle["process"]):
+            return None
+        status = exit_status(handle["process"])
+        return "its process has ended" + ("" if status is None else f" with status {status}")
+
+    def is_ready(self, handle: Json) -> bool:
+        return optional_text(self.endpoint, self.ready_route) is not None
+
+    def log(self, handle: Json) -> str:
+        return read_log(handle["log"])
+
+    def stop(self, handle: Json) -> None:
+        terminate(handle["process"])
+
+    def observe(self, handle: Json) -> Json:
+        return self.describe(self.endpoint) if self.describe else {}

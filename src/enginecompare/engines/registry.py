@@ -1,0 +1,32 @@
+"""The table of adapters. Each is imported on first use; other packages add theirs through an entry point."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.text import unknown_name
+from enginecompare.engines.adapter import Engine
+
+ENTRY_POINT_GROUP = "enginecompare.engines"
+
+_BUILT_IN = {
+    "command": "command:CommandEngine",
+    "llama-cpp-python": "llama_cpp_python:LlamaCppPythonEngine",
+    "llama-server": "llama_server:LlamaServerEngine",
+    "transformers": "hf_transformers:TransformersEngine",
+    "url": "external:UrlEngine",
+}
+
+
+def engine_class(name: str) -> type[Engine]:
+    table = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    table |= {name: EntryPoint(name, f"{__package__}.{place}", ENTRY_POINT_GROUP) for name, place in _BUILT_IN.items()}
+    if name.lower() not in table and name not in table:
+        raise InputError(unknown_name("engine", name, sorted(table)))
+    entry = table.get(name) or table[name.lower()]
+    try:
+        adapter = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise MachineError(f"The adapter {name} ({entry.value}) cannot be imported: {error}") from error
+    if not (isinstance(adapter, type) and issubclass(adapter, Engine)):
+        raise MachineError(f"The adapter {name} ({entry.value}) is not a subclass of enginecompare.Engine.")
+    return adapter

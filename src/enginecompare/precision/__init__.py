@@ -1,0 +1,1 @@
+"""Block Q: row files, the kernel, the panel scorers and their result files."""

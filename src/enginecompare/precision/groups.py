@@ -1,0 +1,83 @@
+"""Means and paired differences over groups of rows, with intervals that resample clusters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.windows import Array
+from enginecompare.protocol.panels import BootstrapSettings
+from enginecompare.stats.bootstrap import Estimate, estimate
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A value for each row, and where not every row counts, which do."""
+
+    values: Array
+    counted: Array | None = None
+
+
+Metrics = Mapping[str, Metric]
+
+
+class Group:
+    """Some rows, in clusters that are ordered by their ids as strings."""
+
+    def __init__(self, cluster_of_row: Array, bootstrap: BootstrapSettings, rows: Array | None = None) -> None:
+        self.rows = np.arange(len(cluster_of_row)) if rows is None else np.flatnonzero(rows)
+        self.ids, self._cluster = np.unique(cluster_of_row[self.rows], return_inverse=True)
+        self._bootstrap = bootstrap
+
+    def totals(self, metric: Metric) -> tuple[Array, Array]:
+        """Each cluster's sum and count."""
+        counted = np.ones(len(self.rows), bool) if metric.counted is None else metric.counted[self.rows]
+        values = np.where(counted, metric.values[self.rows], 0.0)
+        return np.bincount(self._cluster, values, len(self.ids)), np.bincount(self._cluster, counted, len(self.ids))
+
+    def estimate(self, metric: Metric) -> Estimate | None:
+        return estimate(*self.totals(metric), self._bootstrap)
+
+    def difference(self, first: Metric, second: Metric) -> Estimate | None:
+        """Second minus first."""
+        (first_sums, counts), (second_sums, _) = self.totals(first), self.totals(second)
+        with np.errstate(invalid="ignore"):
+            return estimate(second_sums - first_sums, counts, self._bootstrap)
+
+    def mean(self, metric: Metric) -> float | None:
+        sums, counts = self.totals(metric)
+        with np.errstate(invalid="ignore"):
+            return float(sums.sum() / counts.sum()) if counts.sum() else None
+
+    def size(self) -> Json:
+        return {"rows": len(self.rows), "clusters": len(self.ids)}
+
+    def stat(self, metric: Metric) -> Json | None:
+        found = self.estimate(metric)
+        return found and {"value": found.value, "n": found.n, "clusters": found.clusters, **found.spread()}
+
+    def diff(self, first: Metric, second: Metric) -> Json | None:
+        found = self.difference(first, second)
+        return found and {"A": self.mean(first), "B": self.mean(second), "B_minus_A": found.value, **found.spread()}
+
+    def stats(self, metrics: Metrics) -> Json:
+        return self.size() | {name: self.stat(metric) for name, metric in metrics.items()}
+
+    def diffs(self, first: Metrics, second: Metrics) -> Json:
+        return self.size() | {"direction": "B - A"} | {name: self.diff(first[name], second[name]) for name in first}
+
+    def by_cluster(self, metrics: Metrics) -> dict[str, Json]:
+        """Bare means for each cluster."""
+        sizes = np.bincount(self._cluster, minlength=len(self.ids))
+        means: dict[str, Json] = {str(id_): {"rows": int(size), "clusters": 1} for id_, size in zip(self.ids, sizes, strict=True)}
+        for name, metric in metrics.items():
+            for entry, total, count in zip(means.values(), *self.totals(metric), strict=True):
+                entry[name] = float(total / count) if count else None
+        return means
+
+
+def minus(first: Array, second: Array) -> Array:
+    """first - second, where infinity less infinity is quietly NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(first.astype(np.float64) - second)

@@ -1,0 +1,56 @@
+"""Scoring one arm against another, with no teacher (the study's panel Q2)."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from enginecompare.base.windows import Array, Window
+from enginecompare.precision import row_metrics
+from enginecompare.precision.columns import Columns, WindowScores, concatenated
+from enginecompare.precision.kernel import jensen_shannon, sum_rows
+from enginecompare.precision.row_files import RowBlocks, RowRule
+from enginecompare.precision.top_files import read_top_rows
+
+_RULE = RowRule(superset=True)
+
+Sides = Sequence[tuple[str, Path]]
+
+
+def score_pair(window: Window, sides: Sides, vocab: int | None, top_k: int | None) -> WindowScores:
+    scores = _top_pair(window, sides, vocab, top_k) if top_k else _full_pair(window, sides, vocab)
+    for name in ("kl", "kl_ba"):
+        scores.columns[name] = row_metrics.non_negative(scores.columns[name], sides[1][0], window)
+    return scores
+
+
+def _pair_columns(first: Columns, second: Columns, kl: Array, reverse_kl: Array, js: Array) -> Columns:
+    between = {"kl": kl, "kl_ba": reverse_kl, "js": js, "top1": first["argmax"] == second["argmax"]}
+    return between | row_metrics.prefixed("a_", first) | row_metrics.prefixed("b_", second)
+
+
+def score_block(labels: list[str], window: Window, span: slice, values: Array) -> Columns:
+    sums = sum_rows(values, both_ways=True)
+    row_metrics.require_finite(labels, window, span, sums.peak)
+    first, second = row_metrics.full_sides(window, span, values, sums)
+    return _pair_columns(first, second, sums.kl[1], sums.reverse_kl[1], jensen_shannon(values, sums))
+
+
+def _full_pair(window: Window, sides: Sides, vocab: int | None) -> WindowScores:
+    with RowBlocks(sides, window, _RULE, vocab) as blocks:
+        parts = [score_block(blocks.labels, window, span, values) for span, values in blocks]
+        return WindowScores(concatenated(parts), list(blocks.sources().values()))
+
+
+def _top_pair(window: Window, sides: Sides, vocab: int | None, top_k: int) -> WindowScores:
+    """The divergences over the ids that both sides hold, and one cell for the rest."""
+    (first, first_source), (second, second_source) = (read_top_rows(*side, window, _RULE, top_k, vocab) for side in sides)
+    held = (first.ids[:, :, None] == second.ids[:, None, :]).any(axis=2)
+    a, a_floored = row_metrics.with_rest(first.logprobs, held)
+    b, b_floored = row_metrics.with_rest(row_metrics.look_up(second.ids, second.logprobs, first.ids), held)
+    mixture = np.where(a == b, a, np.logaddexp(a, b) - np.log(2))
+    js = np.maximum(row_metrics.cell_kl(a, mixture) + row_metrics.cell_kl(b, mixture), 0) / 2
+    own = row_metrics.top_side(window, first), row_metrics.top_side(window, second)
+    columns = _pair_columns(*own, row_metrics.cell_kl(a, b), row_metrics.cell_kl(b, a), js)
+    coverage = {"floored": a_floored | b_floored, "cover": -np.expm1(a[:, -1])}
+    return WindowScores(columns | coverage, [first_source, second_source])

@@ -1,0 +1,79 @@
+"""Scoring against a reference of top-k log-probs plus a tail (the study's panel P-B)."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from enginecompare.base.hashing import sha256_file
+from enginecompare.base.jsonio import Json
+from enginecompare.base.windows import Array, Window
+from enginecompare.precision import row_metrics
+from enginecompare.precision.columns import Columns, WindowScores, concatenated
+from enginecompare.precision.kernel import sum_rows
+from enginecompare.precision.reference_files import ReferenceRows, read_reference_rows
+from enginecompare.precision.row_files import RowBlocks, RowRule
+from enginecompare.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
+from enginecompare.precision.top_files import read_top_rows
+
+_RULE = RowRule(superset=True, needs_index=True)
+
+
+def score_arms(window: Window, path: Path, arms: Mapping[str, Path], vocab: int, top_k: int | None) -> dict[str, WindowScores]:
+    reference = read_reference_rows(path, window, vocab)
+    own = {
+        "generated": reference.generated,
+        "confident": np.exp(reference.logprobs[:, 0]) >= 0.5,
+        "ref_nll": 0.0 - reference.next_token_logprob,
+        "ref_argmax": reference.ids[:, 0].astype(np.int32),
+        "ref_entropy": -row_metrics.weighted_sum(reference.logprobs, reference.logprobs),
+        "ref_tie": (reference.logprobs[:, 0] == reference.logprobs[:, 1]) & (reference.ids.shape[1] > 1),
+    }
+    reference_source = {"sha256": sha256_file(path), "layout": "reference-file"}
+    scores = {}
+    for label, rows in arms.items():
+        arm, source = _top_arm(label, rows, window, reference, vocab, top_k) if top_k else _full_arm(label, rows, window, reference, vocab)
+        rank = reference.ids[:, :3] == arm["argmax"][:, None]
+        columns = {"top1": rank[:, 0], "top3": rank.any(axis=1), "kl_unclamped": arm["kl"], **arm, **own}
+        columns["kl"] = row_metrics.non_negative(arm["kl"], label, window)
+        scores[label] = WindowScores(columns, [reference_source, source])
+    return scores
+
+
+def _full_arm(label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int) -> tuple[Columns, Json]:
+    with RowBlocks([(label, path)], window, _RULE, vocab) as blocks:
+        parts = [score_block(label, window, span, values[0], reference) for span, values in blocks]
+        return concatenated(parts), blocks.sources()[label]
+
+
+def score_block(label: str, window: Window, span: slice, values: Array, reference: ReferenceRows) -> Columns:
+    """One arm's columns for rows [rows, vocabulary], which are overwritten."""
+    index, ids = np.arange(len(values))[:, None], reference.ids[span]
+    neighbours = row_metrics.neighbour_tokens(window, span)
+    argmax = values.argmax(axis=1)
+    peak = values[index, argmax[:, None]].astype(np.float64)
+    row_metrics.require_finite([label], window, span, peak.T)
+    top, near = values[index, ids] - peak, values[index, neighbours] - peak
+
+    # The tail is summed under its own maximum: 1 minus the top's mass would cancel near 1e-13.
+    values[index, ids] = -np.inf
+    tail = sum_rows(values[None])
+    empty = tail.peak[0] == -np.inf
+    cells = np.column_stack([top, np.where(empty, -np.inf, tail.peak[0] - peak[:, 0] + np.log(tail.total[0]))])
+    log_total = np.log(np.exp(cells).sum(axis=1, keepdims=True))
+    cells -= log_total
+
+    entropy = np.exp(cells[:, -1]) * np.where(empty, 0, tail.entropy[0]) - row_metrics.weighted_sum(cells, cells)
+    constant = (np.abs(entropy - np.log(values.shape[1])) < 1e-12) & (values.shape[1] >= MIN_VOCAB_FOR_CONSTANT)
+    kl = row_metrics.cell_kl(reference.logprobs[span], cells)
+    return {"kl": kl} | row_metrics.side_columns(neighbours, near - log_total, argmax, entropy, constant)
+
+
+def _top_arm(label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int, top_k: int) -> tuple[Columns, Json]:
+    """KL over those of the engine's top ids that the reference holds, and one cell for the rest."""
+    rows, source = read_top_rows(label, path, window, _RULE, top_k, vocab)
+    known = row_metrics.look_up(reference.ids, reference.logprobs[:, :-1], rows.ids)
+    reference_cells, _ = row_metrics.with_rest(known, np.isfinite(known))
+    arm_cells, floored = row_metrics.with_rest(rows.logprobs, np.isfinite(known))
+    coverage = {"floored": floored, "cover": -np.expm1(reference_cells[:, -1])}
+    return {"kl": row_metrics.cell_kl(reference_cells, arm_cells)} | row_metrics.top_side(window, rows) | coverage, source

@@ -1,0 +1,72 @@
+"""Writing captured rows in the study's layout, hashed as they are written."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from enginecompare.base.errors import MachineError
+from enginecompare.base.files import atomic_file
+from enginecompare.base.jsonio import Json
+from enginecompare.base.tensors import STORAGE, float_type, header_bytes, widen
+from enginecompare.base.windows import Array, Window
+
+# With fewer ids than this, equal values are an honest distribution and no sign of an unfilled buffer.
+MIN_VOCAB_FOR_CONSTANT = 16
+
+
+def window_metadata(window: Window, shape: str) -> dict[str, str]:
+    """Nothing here names the arm or the time, so that equal rows give equal files."""
+    counts = {"n_tokens": str(len(window.tokens)), "n_rows": str(len(window.rows))}
+    return {"window_id": window.id, "tokens_sha256": window.sha256, **counts, "score_path": shape}
+
+
+def _write(path: Path, pieces: Iterable[bytes | memoryview]) -> Json:
+    digest = hashlib.sha256()
+    with atomic_file(path) as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        return {"sha256": digest.hexdigest(), "bytes": file.tell()}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, tuple[str, Array]], metadata: Mapping[str, str]) -> Json:
+    """A small file, each tensor with the dtype to store it in. Unlike the library's, the header's order is fixed."""
+    header = header_bytes({name: (dtype, values.shape) for name, (dtype, values) in tensors.items()}, metadata)
+    return _write(path, [header, *(values.astype(STORAGE[dtype]).tobytes() for dtype, values in tensors.values())])
+
+
+def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, vocab: int) -> Json:
+    """Full rows in the type that the engine gave. Rows that no scorer could use never become a capture."""
+    remaining = iter(blocks)
+    first = next(remaining, None)
+    if first is None or first.ndim != 2 or first.shape[1] < vocab:
+        found = "no rows" if first is None else f"rows of shape {list(first.shape)}"
+        raise MachineError(f"Window {window.id}: the engine gave {found}, for a vocabulary of {vocab}.")
+    dtype, width, count = float_type(first), first.shape[1], len(window.rows)
+
+    def pieces() -> Iterable[bytes | memoryview]:
+        yield header_bytes({"logits": (dtype, (count, width)), "rows": ("I32", (count,))}, window_metadata(window, shape))
+        written = 0
+        for block in chain([first], remaining):
+            if (block.dtype, block.shape[1:]) != (first.dtype, (width,)) or written + len(block) > count:
+                raise MachineError(f"Window {window.id}: the engine gave more rows than planned, or rows of another kind.")
+            for row in block:
+                _require_distribution(widen(row[:vocab]), window, written)
+                written += 1
+            yield np.ascontiguousarray(block).data.cast("B")
+        if written != count:
+            raise MachineError(f"Window {window.id}: the engine gave {written} rows of {count}.")
+        yield window.rows.astype("<i4").tobytes()
+
+    return _write(path, pieces()) | {"dtype": dtype, "width": width}
+
+
+def _require_distribution(row: Array, window: Window, index: int) -> None:
+    peak = row.max()
+    if not np.isfinite(peak):
+        raise MachineError(f"Window {window.id}, row {window.rows[index]} holds NaN, +inf or nothing but -inf.")
+    if len(row) >= MIN_VOCAB_FOR_CONSTANT and row.min() == peak:
+        raise MachineError(f"Window {window.id}, row {window.rows[index]} is constant: the engine did not fill it.")

@@ -1,0 +1,1 @@
+"""Token windows and prompts, built the same to the byte every time."""

@@ -1,0 +1,1 @@
+"""The protocol as typed records, and its freeze."""

@@ -1,0 +1,192 @@
+"""Reading a protocol, those it extends and the material it names."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import is_plain_relative
+from enginecompare.base.hashing import fingerprint, sha256_bytes
+from enginecompare.base.jsonio import Json
+from enginecompare.base.text import decode_text, read_bytes, unknown_name
+from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.references import reference_problems
+from enginecompare.protocol.toml_file import Key, Problem, TomlFile, problems_error, validate
+
+DEFAULT_PROTOCOL = "cpu-demo"
+PROTOCOL_FILE = "protocol.toml"
+MAX_MATERIAL_BYTES = 16_000_000
+_MAX_EXTENDS = 16
+# A run's copy of a protocol keeps the extended one here, and so stands alone.
+_EXTENDED = "extends"
+_PROSE_FILE = "PROTOCOL.md"
+
+
+def builtin_root() -> Path:
+    """The folder that holds protocol/, stage0/ and repro/: inside the wheel, or else the checkout."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "builtin" if (package / "builtin").is_dir() else package.parent.parent
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.parent.name for path in (builtin_root() / "protocol").glob(f"*/{PROTOCOL_FILE}"))
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A protocol with the bytes of every file that its freeze covers."""
+
+    folder: Path
+    protocol: Protocol
+    files: Mapping[str, bytes]
+    chain: tuple[TomlFile, ...]
+    """The protocol's own file, then those it extends."""
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {name: sha256_bytes(data) for name, data in sorted(self.files.items())}
+
+    @property
+    def sha256(self) -> str:
+        return fingerprint(self.hashes)
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.folder.parent == builtin_root() / "protocol"
+
+    def text(self, name: str) -> str:
+        return decode_text(self.files[name], name)
+
+    def under(self, folder: str) -> dict[str, bytes]:
+        """The material below a folder, by its path within it."""
+        prefix = folder + "/"
+        return {name.removeprefix(prefix): data for name, data in sorted(self.files.items()) if name.startswith(prefix)}
+
+    def folder_declaring(self, source: str) -> Path:
+        """The folder that a source's relative path starts from."""
+        declares = (file for file in self.chain if "path" in file.values.get("sources", {}).get(source, {}))
+        return next(declares, self.chain[0]).path.parent
+
+    def error(self, key: Key, message: str) -> InputError:
+        return problems_error(self.chain, [(key, message)])
+
+
+def find_protocol(name_or_path: str | Path, relative_to: Path = Path()) -> Path:
+    path = relative_to / Path(name_or_path).expanduser()
+    if path.name == PROTOCOL_FILE and path.is_file():
+        return path.parent.resolve()
+    if (path / PROTOCOL_FILE).is_file():
+        return path.resolve()
+    name = str(name_or_path)
+    if name.lower() in builtin_names():
+        return builtin_root() / "protocol" / name.lower()
+    if path.exists() or "/" in name:
+        raise InputError(f"A protocol is a folder with a file named {PROTOCOL_FILE}; {path} is not one.")
+    raise InputError(unknown_name("protocol", name, builtin_names()) + " Or give a folder.")
+
+
+def load_bundle(folder: Path, *, alone: bool = False) -> Bundle:
+    """Read the protocol in `folder`. With `alone`, nothing outside that folder is read."""
+    chain = _read_chain(folder, alone)
+    values: Json = {}
+    for file in reversed(chain):
+        _drop_unwanted(values, file)
+        values = _merged(values, file.values)
+    problems = [*_inherit(values, "arms", "arm"), *_inherit(values, "panels", "panel")]
+    if problems:
+        raise problems_error(chain, problems)
+    protocol = validate(Protocol, values, chain)
+    if problems := list(reference_problems(protocol)):
+        raise problems_error(chain, problems)
+
+    files = {}
+    for depth, file in enumerate(chain):
+        prefix = f"{_EXTENDED}/" * depth
+        files[prefix + PROTOCOL_FILE] = file.data
+        if (prose := file.path.with_name(_PROSE_FILE)).is_file():
+            files[prefix + _PROSE_FILE] = read_bytes(prose, MAX_MATERIAL_BYTES)
+    roots = [folder] if alone else [*(file.path.parent for file in chain), builtin_root()]
+    for key, name in _named_material(protocol):
+        root = next((root for root in roots if is_plain_relative(name) and (root / name).exists()), None)
+        if root is None:
+            raise problems_error(chain, [(key, f"There is no {name} below the protocol's folder or among the built-in material.")])
+        files |= _read_material(root, name)
+    return Bundle(folder, protocol, files, tuple(chain))
+
+
+def _read_chain(folder: Path, alone: bool) -> list[TomlFile]:
+    chain = [TomlFile.read(folder / PROTOCOL_FILE)]
+    while isinstance(extended := chain[-1].values.get("extends"), str):
+        here = chain[-1].path.parent
+        if len(chain) > _MAX_EXTENDS:
+            raise InputError(f"{chain[0].path} extends itself, or more than {_MAX_EXTENDS} other protocols.")
+        try:
+            kept = alone or (here / _EXTENDED / PROTOCOL_FILE).is_file()
+            parent = here / _EXTENDED if kept else find_protocol(extended, here)
+        except InputError as error:
+            raise problems_error(chain[-1:], [(("extends",), str(error))]) from None
+        chain.append(TomlFile.read(parent / PROTOCOL_FILE))
+    return chain
+
+
+def _drop_unwanted(values: Json, file: TomlFile) -> None:
+    unwanted = file.values.get("without", [])
+    for dotted in unwanted if isinstance(unwanted, list) else []:
+        table, name = values, str(dotted)
+        while name not in table and isinstance(table.get(name.partition(".")[0]), dict):
+            head, _, name = name.partition(".")
+            table = table[head]
+        if name not in table:
+            raise problems_error([file], [(("without",), unknown_name("key", name, table))])
+        del table[name]
+
+
+def _merged(base: Json, changes: Json) -> Json:
+    result = copy.deepcopy(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = _merged(result[key], value) if both_tables else copy.deepcopy(value)
+    return result
+
+
+def _inherit(values: Json, section: str, what: str) -> Iterator[Problem]:
+    """Fill in each entry that is `like` an earlier one."""
+    entries = values.get(section)
+    earlier: Json = {}
+    for name, entry in entries.items() if isinstance(entries, dict) else ():
+        if not isinstance(entry, dict):
+            continue
+        for key in ("like", "relaunch_of"):
+            if isinstance(model := entry.get(key), str) and model not in earlier:
+                yield (section, name, key), unknown_name(f"earlier {what}", model, earlier)
+            elif isinstance(model, str):
+                inherited = {k: v for k, v in earlier[model].items() if k not in ("about", "relaunch_of")}
+                entry = values[section][name] = _merged(inherited, entry)
+        earlier[name] = entry
+
+
+def _named_material(protocol: Protocol) -> Iterator[tuple[Key, str]]:
+    for name, arm in protocol.arms.items():
+        if arm.config:
+            yield ("arms", name, "config"), arm.config
+    if protocol.block_t:
+        yield ("prompts", "frame"), protocol.prompts.frame
+    for name in protocol.used_tasks:
+        tasks = protocol.tasks[name]
+        if tasks.source is None:
+            # A pattern freezes the whole folder that it searches.
+            yield ("tasks", name, "file"), re.sub(r"/[^/]*[*?].*", "", tasks.file)
+        if tasks.wrapper:
+            yield ("tasks", name, "wrapper"), tasks.wrapper
+
+
+def _read_material(root: Path, name: str) -> dict[str, bytes]:
+    paths = sorted((root / name).rglob("*")) if (root / name).is_dir() else [root / name]
+    names = {path.relative_to(root).as_posix(): path for path in paths if path.is_file()}
+    return {
+        name: read_bytes(path, MAX_MATERIAL_BYTES)
+        for name, path in names.items()
+        if not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
+    }

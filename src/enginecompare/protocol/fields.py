@@ -1,0 +1,36 @@
+"""What the records of a protocol share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.text import parse_count
+
+MAX_COUNT = 2**24
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def declared(self, *only: str) -> Json:
+        """The values that differ from their defaults: a key added in a later release changes no fingerprint."""
+        return self.model_dump(mode="json", exclude_defaults=True, include=set(only) or None, exclude={"about"})
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number, not true or false")
+    return parse_count(value) if isinstance(value, str) else value
+
+
+Count = Annotated[
+    int,
+    Field(ge=1, le=MAX_COUNT),
+    BeforeValidator(_count),
+    WithJsonSchema({"title": "count", "type": ["integer", "string"], "minimum": 1, "pattern": "^[0-9_]+ ?[kKmM]?$"}),
+]
+Seed = Annotated[int, Field(ge=0)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Scalar = bool | int | float | str

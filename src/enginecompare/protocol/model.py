@@ -1,0 +1,189 @@
+"""A whole protocol."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from enginecompare.protocol.blocks import BlockL, BlockT, Prompts, Sampling, Tasks
+from enginecompare.protocol.fields import Count, Name, Record, Scalar
+from enginecompare.protocol.panels import Documents, Panel, Pool
+from enginecompare.protocol.sources import DerivedSource, Source
+
+PANEL_METRICS = ("kl", "top1", "nll")
+SPEED_METRICS = ("decode", "aggregate", "ttft", "prefill", "errors")
+LONG_METRICS = ("passed", "loops", "errors")
+
+
+class Arm(Record):
+    """One way to run the model."""
+
+    engine: str
+    """The adapter's name."""
+    about: str = ""
+    """How the arm is described in results."""
+    like: Name | None = None
+    """Another arm whose keys are the defaults of this one."""
+    relaunch_of: Name | None = None
+    """As `like`, and declares this arm a second launch of that one: it counts among its repeats."""
+    model: Name | None = None
+    """The checkpoint's source."""
+    drafter: Name | None = None
+    """The draft model's source."""
+    image: Name | None = None
+    """The container image's source."""
+    checkout: Name | None = None
+    """The source of the checkout that holds the engine's launcher."""
+    config: str | None = None
+    """A launch file among the protocol's material."""
+    command: tuple[str, ...] = ()
+    """The program and its arguments, or a container's arguments. `{model}`, `{host}` and `{port}` are filled in."""
+    url: str | None = None
+    """A server that is already running. `[urls]` in ec.toml overrides it."""
+    served_model: str | None = None
+    """The model's name in requests. Default: the first that the server lists."""
+    settings: dict[str, Scalar] = {}
+    """The engine's own settings."""
+    capture_settings: dict[str, Scalar] = {}
+    """Added to them in capture mode."""
+    env: dict[str, str] = {}
+    """Environment variables of the server."""
+    expect: dict[str, Scalar] = {}
+    """Settings that the running server should turn out to have. A difference is recorded and reported."""
+    shape: Literal["prefill", "decode"] = "prefill"
+    """Whether rows are captured in one pass over the window, or token by token as in generation."""
+    ready_timeout_s: float = Field(600, gt=0)
+    """How long a launch may take."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [key for key in (self.model, self.drafter, self.image, self.checkout) if key]
+
+
+class Comparison(Record):
+    """A question that is declared before anything is measured. Each measure gets one verdict."""
+
+    baseline: Name
+    """An arm, or a panel's teacher."""
+    candidate: Name
+    """Differences are candidate minus baseline, and ratios candidate over baseline."""
+    measures: tuple[str, ...] = Field(min_length=1)
+    """`<panel>.kl`, `.top1`, `.nll`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`; `l.passed`, `.loops`, `.errors`."""
+    unit: Literal["document", "window"] = "document"
+    """What a precision interval treats as independent."""
+
+
+class Margins(Record):
+    """The largest change for the worse that does not matter, for verdicts and for `ec gate`."""
+
+    kl: float = Field(0.005, gt=0)
+    """Nats."""
+    nll: float = Field(0.01, gt=0)
+    """Nats."""
+    top1: float = Field(0.02, gt=0)
+    """Share of rows."""
+    speed: float = Field(0.10, gt=0, lt=1)
+    """Share of the baseline's rate or time."""
+    errors: float = Field(0.10, gt=0)
+    """Share of requests that fail."""
+    loops: float = Field(0.15, gt=0)
+    """Share of replies that loop."""
+    passed: float = Field(0.15, gt=0)
+    """Share of checked replies that are correct."""
+
+
+class Protocol(Record):
+    """Everything that decides a study's results."""
+
+    format: Literal[1]
+    """The version of this file's format."""
+    title: str
+    """The heading of the summary."""
+    extends: str | None = None
+    """A built-in protocol, or a folder relative to this one. Tables merge key by key; other values replace."""
+    without: tuple[str, ...] = ()
+    """Dotted keys to drop from the extended protocol, such as `block_l` or `panels.q2`."""
+    notes: tuple[str, ...] = ()
+    """Caveats that are printed with the results."""
+    tokenizer: Name | None = None
+    """The source that holds `tokenizer.json` and the chat template. Without one, prompt lengths are estimates."""
+    vocab: Count | None = None
+    """Columns of a row that count; any beyond are padding and are cut. Default: the tokenizer's size."""
+    gpus: int = Field(0, ge=0)
+    """GPUs that the study needs, for `ec doctor`."""
+    gpu_memory_gb: float = Field(0, ge=0)
+    """Memory that each must have."""
+    sources: dict[Name, Source] = {}
+    """What `ec fetch` brings or makes."""
+    arms: dict[Name, Arm] = Field(min_length=1)
+    """The ways to run the model."""
+    pools: dict[Name, Pool] = {}
+    """Pools of code files."""
+    documents: dict[Name, Documents] = {}
+    """Texts for windows and contexts."""
+    panels: dict[Name, Panel] = {}
+    """Block Q."""
+    tasks: dict[Name, Tasks] = {}
+    """Tasks for Blocks T and L."""
+    prompts: Prompts = Prompts()
+    """Nonce line and context frame."""
+    sampling: Sampling = Sampling()
+    """Sampling settings."""
+    block_t: BlockT | None = None
+    """Block T."""
+    block_l: BlockL | None = None
+    """Block L."""
+    comparisons: tuple[Comparison, ...] = ()
+    """The declared comparisons."""
+    margins: Margins = Margins()
+    """The margins."""
+
+    def with_origins(self, keys: list[str]) -> list[str]:
+        """Sources, each after those that it is derived from."""
+        ordered: list[str] = []
+        for key in keys:
+            source = self.sources[key]
+            ordered += [*self.with_origins([source.of]), key] if isinstance(source, DerivedSource) else [key]
+        return list(dict.fromkeys(ordered))
+
+    def repeats(self, panel: str, arm: str) -> list[str]:
+        """The labels of every pass and launch of an arm in a panel."""
+        spec = self.panels[panel]
+        launches = [name for name in spec.arms if arm in (name, self.arms[name].relaunch_of)]
+        return [label for name in launches for label in spec.labels(name)]
+
+    @property
+    def used_tasks(self) -> list[str]:
+        blocks = [block for block in (self.block_t, self.block_l) if block]
+        used = {name for block in blocks for content in block.contents.values() for name in content.tasks}
+        for name in reversed(self.tasks):
+            if name in used and (earlier := self.tasks[name].without):
+                used.add(earlier)
+        return [name for name in self.tasks if name in used]
+
+    @property
+    def used_arms(self) -> list[str]:
+        used = [arm for panel in self.panels.values() for arm in panel.captured_arms]
+        used += [arm for block in (self.block_t, self.block_l) if block for arm in block.arms]
+        return [name for name in self.arms if name in used]
+
+    @property
+    def used_documents(self) -> list[str]:
+        used = [name for panel in self.panels.values() for name in panel.documents]
+        if block := self.block_t:
+            used += [content.context or "" for content in block.contents.values()]
+            used += [block.cache_probe.document] if block.cache_probe else []
+        return [name for name in self.documents if name in used]
+
+    @property
+    def prompt_sources(self) -> list[str]:
+        """The sources that `ec build-prompts` reads."""
+        documents = [self.documents[name] for name in self.used_documents]
+        keys = [self.tokenizer, *(spec.source or self.pools[spec.pool or ""].source for spec in documents)]
+        keys += [self.tasks[name].source for name in self.used_tasks] + [panel.source for panel in self.panels.values()]
+        return list(dict.fromkeys(filter(None, keys)))
+
+    @property
+    def used_sources(self) -> list[str]:
+        for_arms = [key for name in self.used_arms for key in self.arms[name].sources]
+        sandbox = [self.block_l.sandbox_image] if self.block_l and self.block_l.sandbox_image else []
+        return self.with_origins([*self.prompt_sources, *for_arms, *sandbox])

@@ -1,0 +1,130 @@
+"""Block Q in a protocol: documents and the panels cut from them."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from enginecompare.protocol.fields import Count, Name, Record, Seed, Sha256
+
+
+class Pool(Record):
+    """Code files, shuffled once; documents take them in turn and never share one."""
+
+    source: Name
+    """Where the files are."""
+    include: tuple[str, ...] = ("**",)
+    """Patterns of the files."""
+    min_bytes: int = Field(0, ge=0)
+    """Smaller files are left out."""
+    header: str = ""
+    """Text that must occur in a file's first five lines."""
+    seed: Seed
+    """Of the shuffle."""
+    list_sha256: Sha256 | None = None
+    """Expected hash of the sorted list of eligible paths."""
+
+
+class Documents(Record):
+    """One document, or one for each file or record that `files` matches."""
+
+    kind: Name = "prose"
+    """A label, such as `prose` or `code`."""
+    source: Name | None = None
+    """Where the files are."""
+    files: tuple[str, ...] = ("**",)
+    """Patterns. A JSON Lines, JSON, CSV or Parquet file gives a document for each record."""
+    field: str | None = None
+    """The field or column of a record that holds the text. Found by its name if left out."""
+    skip_chars: int = Field(0, ge=0)
+    """Start after the first blank line at or beyond this character, to leave front matter out."""
+    pool: Name | None = None
+    """Instead of `source`: join files from this pool."""
+    tokens: Count | None = None
+    """With `pool`: how long the document must be."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "Documents":
+        if (self.source is None) == (self.pool is None) or (self.pool is None) != (self.tokens is None):
+            raise ValueError("give either source, or pool and tokens")
+        return self
+
+
+class BootstrapSettings(Record):
+    """How clusters are resampled."""
+
+    iters: int = Field(ge=100, le=200_000)
+    """Replicates."""
+    seed: Seed
+    """Of the generator, which starts anew for every interval."""
+    rng: Literal["numpy", "splitmix"]
+    """PCG64 as numpy draws from it, or SplitMix64."""
+
+
+PanelKind = Literal["teacher", "reference", "pair"]
+
+
+class Panel(Record):
+    """A set of windows and the way they are scored."""
+
+    kind: PanelKind
+    """`teacher`: against full rows (P-A). `reference`: against top-k plus tail (P-B). `pair`: arm against arm (Q2)."""
+    about: str = ""
+    """What the panel is for."""
+    like: Name | None = None
+    """Another panel whose keys are the defaults of this one."""
+    arms: tuple[Name, ...] = Field(min_length=1)
+    """In the order of capture."""
+    passes: dict[Name, Count] = {}
+    """Arms that are captured more than once in a launch. Later passes are labelled `<arm>r`, `<arm>r2`, ..."""
+    teacher: Name | None = None
+    """The arm that makes the teacher's rows or the reference."""
+    source: Name | None = None
+    """Instead of `teacher` and `documents`: a published teacher set or reference, with its own windows."""
+    folder: str = ""
+    """The folder of `source` that holds it."""
+    documents: tuple[Name, ...] = ()
+    """The documents that windows are cut from."""
+    lengths: tuple[Count, ...] = ()
+    """Tokens in a window. A pair panel takes each length from each document; the others use them in turn."""
+    windows: Count | None = None
+    """How many windows, taken from the documents in turn; in a pair panel, how many documents. Default: one each."""
+    scored_rows: Count | None = None
+    """Score only this many rows at the end of each window."""
+    reference_top_k: Count = 1024
+    """Entries in each row of a reference made here."""
+    engine_top_k: Count | None = None
+    """Capture only this many log-probs a row, and score a coarser KL: for engines that give no more."""
+    repeat_documents: tuple[Name, ...] = ()
+    """In a pair panel, later passes cover only these documents."""
+    text_origin: Literal["human", "sampled", "greedy", "unknown"] = "human"
+    """Who wrote the scored text: people, or a model by sampling or greedily."""
+    bootstrap: BootstrapSettings | None = None
+    """Default: the study's, for this kind of panel."""
+    tokens_sha256: dict[str, Sha256] = {}
+    """Expected token hash, by window. A build that differs is refused."""
+    file_sha256: dict[str, Sha256] = {}
+    """Expected hash of a built file, by name. A difference is reported."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Panel":
+        if self.kind == "pair" and (self.teacher or self.source or len(self.arms) < 2):
+            raise ValueError("a pair panel takes two or more arms, and neither teacher nor source")
+        if self.kind != "pair" and (self.teacher is None) == (self.source is None):
+            raise ValueError("give either teacher (an arm) or source (published rows)")
+        if self.source is None and not (self.documents and self.lengths and min(self.lengths) >= 2):
+            raise ValueError("give documents, and lengths of 2 tokens or more")
+        if self.repeat_documents and self.kind != "pair":
+            raise ValueError("repeat_documents is for pair panels")
+        return self
+
+    def labels(self, arm: str) -> list[str]:
+        """The label of each pass of an arm."""
+        return [pass_label(arm, number) for number in range(1, self.passes.get(arm, 1) + 1)]
+
+    @property
+    def captured_arms(self) -> list[str]:
+        return list(dict.fromkeys([self.teacher, *self.arms] if self.teacher else self.arms))
+
+
+def pass_label(arm: str, number: int) -> str:
+    return arm + ("" if number == 1 else "r" if number == 2 else f"r{number - 1}")

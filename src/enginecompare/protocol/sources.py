@@ -1,0 +1,144 @@
+"""The `[sources]` of a protocol: everything that `ec fetch` brings or makes."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints, model_validator
+
+from enginecompare.protocol.fields import Name, Record, Sha256
+
+
+class _Source(Record):
+    about: str = ""
+    """What it is, whose it is, and its licence."""
+    size_bytes: int | None = Field(None, ge=0)
+    """About how large it is, so that a plan can be printed without the network."""
+    sha256: dict[str, Sha256] = {}
+    """Files that must be there, each with its hash."""
+
+
+class HubSource(_Source):
+    """A Hugging Face model or dataset."""
+
+    kind: Literal["hf-model", "hf-dataset"]
+    repo: str
+    """Such as `HuggingFaceTB/SmolLM2-135M-Instruct`."""
+    revision: str = Field(pattern=r"^[0-9a-f]{40}$")
+    """The full commit hash; a branch would not be a pin."""
+    include: tuple[str, ...] = ()
+    """File patterns. By default the files under `sha256`, or every file if there are none."""
+
+
+class UrlSource(_Source):
+    """Files at plain URLs."""
+
+    kind: Literal["url"]
+    url: str
+    """With `{file}` standing for each name under `sha256`."""
+
+    @model_validator(mode="after")
+    def _pinned(self) -> "UrlSource":
+        if not self.sha256 or (len(self.sha256) > 1 and "{file}" not in self.url):
+            raise ValueError("name each file under sha256; for several, put {file} in the url")
+        return self
+
+
+class PackageSource(_Source):
+    """The source archive of a Python package, from the index that PIP_INDEX_URL names, else PyPI. Nothing in it is run."""
+
+    kind: Literal["pypi"]
+    package: str
+    """The package's name."""
+    archive: str = Field(pattern=r"^[\w.+-]+\.tar\.gz$")
+    """The archive's file name."""
+    archive_sha256: Sha256
+    """The archive's hash."""
+    include: tuple[str, ...] = ("**",)
+    """Patterns of the files to unpack, below the archive's top folder."""
+
+
+class ImageSource(_Source):
+    """A container image."""
+
+    kind: Literal["image"]
+    reference: str = Field(pattern=r"^[^@\s]+@sha256:[0-9a-f]{64}$")
+    """`name[:tag]@sha256:digest`."""
+
+
+class ImageFilesSource(_Source):
+    """Files copied out of a pinned image, which is never started."""
+
+    kind: Literal["image-files"]
+    of: Name
+    """The image's source."""
+    path: str
+    """A folder in the image. Its own name becomes the top folder of the files."""
+    include: tuple[str, ...] = ("**",)
+    """Patterns of the files to keep."""
+
+
+class GitSource(_Source):
+    """An engine's checkout."""
+
+    kind: Literal["git"]
+    url: str
+    """Where to clone from."""
+    tag: str
+    """What to check out."""
+    commit: str = Field("", pattern=r"^[0-9a-f]{0,40}$")
+    """The commit that the tag must name, or its first digits."""
+
+
+class LocalSource(_Source):
+    """A folder or a file on this machine."""
+
+    kind: Literal["local"]
+    path: str | None = None
+    """Relative to the protocol. `[paths]` in ec.toml overrides it, and is the place for a path of one machine."""
+    include: tuple[str, ...] = ("**",)
+    """Patterns of the files to use. Hidden files are always left out."""
+
+
+class GgufSource(_Source):
+    """A GGUF checkpoint, converted or quantised here. The recipe is frozen; the run records the hash."""
+
+    kind: Literal["gguf"]
+    of: Name
+    """A Llama-architecture checkpoint in safetensors, to convert; or a GGUF, to quantise."""
+    quantisation: Annotated[str, StringConstraints(to_upper=True)]
+    """`F32` or `F16` to convert; any of llama.cpp's types, such as `Q4_K_M`, to quantise."""
+
+
+class TeacherWindow(Record):
+    """One window of a published teacher."""
+
+    id: Name
+    """Its name in every result."""
+    document: str
+    """The document that it comes from."""
+    domain: str
+    """The kind of text."""
+
+
+class TeacherSetSource(_Source):
+    """Published teacher rows, linked into the layout that `ec score --teacher` reads."""
+
+    kind: Literal["teacher-set"]
+    of: Name
+    """The source that holds the files."""
+    model_revision: str
+    """The revision of the model that gave the rows."""
+    logits: str
+    """Path of each window's rows, with `{index}` for its four-digit number."""
+    tokens: str
+    """Path of each window's token array, likewise."""
+    mask: str | None = None
+    """Path of the attention mask."""
+    windows: tuple[TeacherWindow, ...] = Field(min_length=1)
+    """In the order of their numbers."""
+
+
+DerivedSource = ImageFilesSource | GgufSource | TeacherSetSource
+Source = Annotated[
+    HubSource | UrlSource | PackageSource | ImageSource | GitSource | LocalSource | DerivedSource,
+    Field(discriminator="kind"),
+]

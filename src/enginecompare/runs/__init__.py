@@ -1,0 +1,1 @@
+"""The run folder: settings, artifacts, placeholders and the manifest."""

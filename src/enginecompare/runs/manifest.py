@@ -1,0 +1,37 @@
+"""MANIFEST.json and SHA256SUMS: the hash of every file of a run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from enginecompare.base.files import PARTIAL_SUFFIX, write_atomic
+from enginecompare.base.hashing import sha256_bytes, sha256_file
+from enginecompare.base.jsonio import json_bytes, schema_label
+
+MANIFEST_FILE = "MANIFEST.json"
+SUMS_FILE = "SHA256SUMS"
+
+
+def _in_order(hashes: Mapping[str, str]) -> dict[str, str]:
+    return {name: hashes[name] for name in sorted(hashes, key=lambda name: name.split("/"))}
+
+
+def manifest_files(hashes: Mapping[str, str]) -> dict[str, bytes]:
+    """Both files, which follow from the hashes alone: a changed byte in either shows."""
+    about = f"SHA-256 of every file of this run except this one and {SUMS_FILE}, which lists this one too."
+    manifest = json_bytes({"schema": schema_label("manifest"), "about": about, "files": _in_order(hashes)})
+    listed = _in_order({**hashes, MANIFEST_FILE: sha256_bytes(manifest)})
+    return {MANIFEST_FILE: manifest, SUMS_FILE: "".join(f"{value}  {name}\n" for name, value in listed.items()).encode()}
+
+
+def hash_folder(folder: Path) -> dict[str, str]:
+    names = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {
+        name: sha256_file(path)
+        for name, path in names.items()
+        if name not in (MANIFEST_FILE, SUMS_FILE) and not name.endswith(PARTIAL_SUFFIX) and ".git" not in name.split("/")
+    }
+
+
+def write_manifest(folder: Path) -> None:
+    for name, data in manifest_files(hash_folder(folder)).items():
+        write_atomic(folder / name, data)

@@ -1,0 +1,1 @@
+"""Blocks T and L: the streaming client, its receipts and their analysis."""

@@ -1,0 +1,155 @@
+"""The streaming client. All that can be done before a request is released is done before."""
+
+import gc
+import json
+import resource
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import ReadTimeoutError
+
+from enginecompare.base.errors import MachineError
+from enginecompare.base.jsonio import Json
+from enginecompare.base.secrets import authorization
+from enginecompare.engines.adapter import Endpoint
+from enginecompare.engines.http import root_cause, session_for
+from enginecompare.serving.events import EventParser
+from enginecompare.serving.reply import Reply
+from enginecompare.stats.bootstrap import quantile
+
+CHAT_ROUTE = "/v1/chat/completions"
+
+_CONNECT_TIMEOUT_S = 30.0
+_READ_BYTES = 65_536
+_LAG_TICK_S = 0.02
+_SPARE_FILES = 256
+
+
+class Exchange:
+    """One request on a connection of its own, with no retry."""
+
+    def __init__(self, endpoint: Endpoint, route: str, body: Json, idle_timeout_s: float, max_chunks: int | None = None) -> None:
+        self.reply = Reply()
+        self._idle_s, self._max_chunks = idle_timeout_s, max_chunks
+        headers = {"Content-Type": "application/json", "Accept": "text/event-stream", "Accept-Encoding": "identity"}
+        url = endpoint.url + route
+        self._request = requests.Request("POST", url, headers | authorization(endpoint.key), data=json.dumps(body).encode()).prepare()
+        with session_for(url) as session:
+            found = session.merge_environment_settings(url, {}, True, True, None)
+        self._route: Json = {"verify": found["verify"], "proxies": found["proxies"]}
+        self._adapter = HTTPAdapter(pool_connections=1, pool_maxsize=1)
+
+    def connect(self) -> None:
+        """Open the connection that `send` will find waiting. If this fails, `send` tries once more and records why."""
+        started = time.monotonic()
+        try:
+            pool: Any = self._adapter.get_connection_with_tls_context(self._request, **self._route)
+            self._adapter.cert_verify(pool, self._request.url, self._route["verify"], None)  # type: ignore[no-untyped-call]
+            if pool.proxy is None:
+                connection = pool._get_conn()  # neither library has a public way to connect early
+                try:
+                    connection.timeout = min(_CONNECT_TIMEOUT_S, self._idle_s)
+                    connection.connect()
+                finally:
+                    pool._put_conn(connection)
+        except Exception:
+            self._adapter.close()
+        self.reply.connect_s = time.monotonic() - started
+
+    def send(self) -> Reply:
+        reply = self.reply
+        reply.wall_send, reply.t_send = time.time(), time.monotonic()
+        try:
+            timeout = min(_CONNECT_TIMEOUT_S, self._idle_s), self._idle_s
+            with self._adapter.send(self._request, stream=True, timeout=timeout, **self._route) as response:
+                reply.http_status = response.status_code
+                if response.status_code == 200:
+                    self._read_events(response)
+                else:
+                    reply.fail(f"HTTP {response.status_code}", response.raw.read(_READ_BYTES, decode_content=True).decode(errors="replace"))
+        except (TimeoutError, ReadTimeoutError, requests.ReadTimeout):
+            reply.fail("timeout", f"no event for {self._idle_s:g} s")
+        except Exception as error:
+            reply.fail("failed", root_cause(error))
+        finally:
+            self._adapter.close()
+        reply.t_end = time.monotonic()
+        return reply
+
+    def _read_events(self, response: requests.Response) -> None:
+        reply, parser, read = self.reply, EventParser(), response.raw.read1
+        last_event, opening = time.monotonic(), b""
+        while True:
+            received = read(_READ_BYTES, decode_content=True)
+            now = time.monotonic()
+            opening = opening or received
+            for payload in parser.feed(received) if received else parser.finish():
+                last_event = now
+                reply.take(payload, now)
+                if reply.done or reply.error or (self._max_chunks and reply.chunks >= self._max_chunks):
+                    return
+            if not received:
+                break
+            if now - last_event > self._idle_s:  # comments keep a socket busy, but mean nothing
+                raise TimeoutError
+        if not (reply.finish_reason or reply.usage):
+            seen = f"after {reply.chunks} chunks" if reply.chunks else f"and began {opening.decode(errors='replace')!r}"
+            reply.fail("stream closed", f"it had no finish reason, usage or [DONE], {seen}")
+
+
+def allow_connections(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + _SPARE_FILES
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        if hard != resource.RLIM_INFINITY and hard < needed:
+            raise MachineError(f"{count} streams need {needed} open files, and the limit is {hard}. Raise it with `ulimit -n`.")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def send_together(exchanges: Sequence[Exchange]) -> Json:
+    """Release requests together and wait for all. Returns how much the client itself got in the way."""
+    allow_connections(len(exchanges))
+    release = threading.Barrier(len(exchanges) + 1)
+
+    def stream(exchange: Exchange) -> None:
+        exchange.connect()
+        release.wait()
+        exchange.send()
+
+    threads = [threading.Thread(target=stream, args=(exchange,), daemon=True) for exchange in exchanges]
+    lags = [0.0]
+    with _without_collection():
+        for thread in threads:
+            thread.start()
+        release.wait()
+        started, cpu_started = time.monotonic(), time.process_time()
+        for thread in threads:
+            # How late this thread wakes is how late a stream's thread can be to read the clock.
+            while thread.is_alive():
+                before = time.monotonic()
+                thread.join(_LAG_TICK_S)
+                lags.append(max(0.0, time.monotonic() - before - _LAG_TICK_S))
+    sends = [exchange.reply.t_send for exchange in exchanges]
+    return {
+        "release_spread_s": max(sends) - min(sends),
+        "lag_p99_s": quantile(sorted(lags), 0.99),
+        "lag_max_s": max(lags),
+        "cpu_s": time.process_time() - cpu_started,
+        "wall_s": time.monotonic() - started,
+    }

@@ -1,0 +1,60 @@
+"""The state of NVIDIA GPUs, through NVML. Neither their identities nor the names of processes are recorded."""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+from enginecompare.base.jsonio import Json
+
+_MIB = 2**20
+_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "hardware thermal", 0x80: "power brake"}
+
+
+@cache
+def _devices() -> list[Any]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []
+
+
+def read_gpus(own_pids: Collection[int] | None = None) -> list[Json]:
+    """One entry for each GPU; none without a driver. `own_pids` are the server's, where they are known."""
+    return [_read_gpu(index, device, own_pids) for index, device in enumerate(_devices())]
+
+
+def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Json:
+    import pynvml
+
+    def ask(question: Callable[..., Any], *arguments: int) -> Any:
+        try:
+            return question(device, *arguments)
+        except pynvml.NVMLError:  # not every card answers every question
+            return None
+
+    memory, load = ask(pynvml.nvmlDeviceGetMemoryInfo), ask(pynvml.nvmlDeviceGetUtilizationRates)
+    milliwatts, reasons = ask(pynvml.nvmlDeviceGetPowerUsage), ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+    clients = {"graphics": pynvml.nvmlDeviceGetGraphicsRunningProcesses, "compute": pynvml.nvmlDeviceGetComputeRunningProcesses}
+    foreign = {
+        process.pid: {"kind": kind, "used_mib": (process.usedGpuMemory or 0) // _MIB}
+        for kind, question in clients.items()
+        for process in ask(question) or ()
+        # Beside somebody else's server, a compute process may well be that server.
+        if (kind == "graphics" if own_pids is None else process.pid not in own_pids)
+    }
+    return {
+        "index": index,
+        "name": ask(pynvml.nvmlDeviceGetName),
+        "used_mib": memory and memory.used // _MIB,
+        "total_mib": memory and memory.total // _MIB,
+        "utilisation": load and load.gpu,
+        "sm_mhz": ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
+        "memory_mhz": ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
+        "power_w": milliwatts and milliwatts / 1000,
+        "temperature_c": ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+        "throttled": [name for bit, name in _THROTTLES.items() if (reasons or 0) & bit],
+        "foreign": list(foreign.values()),
+    }

@@ -1,0 +1,104 @@
+"""What one streamed request brought back."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.secrets import mask
+
+THINK_CLOSE = "</think>"
+REASONING, CONTENT = "r", "c"
+
+_MAX_ERROR_CHARS = 500
+
+
+@dataclass
+class Reply:
+    """Times are monotonic seconds. Errors are recorded, never raised."""
+
+    t_send: float = 0.0
+    t_end: float = 0.0
+    wall_send: float = 0.0
+    connect_s: float = 0.0
+    http_status: int | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    stop_reason: object = None
+    usage: Json | None = None
+    server_timings: Json | None = None
+    done: bool = False
+    chunks: int = 0
+    pieces: list[tuple[float, str, str]] = field(default_factory=list)
+    """When, of which kind, and what. A chunk with both kinds makes two, reasoning first."""
+
+    def fail(self, kind: str, detail: str) -> None:
+        self.error = f"{kind}: {mask(detail)[:_MAX_ERROR_CHARS].strip()}"
+
+    def take(self, payload: bytes, now: float) -> None:
+        """Take in one event."""
+        if payload.strip() == b"[DONE]":
+            self.done = True
+            return
+        event = json.loads(payload.decode(errors="replace")) if payload.strip() else {}
+        if error := event.get("error"):
+            self.fail("stream error", error if isinstance(error, str) else json.dumps(error, ensure_ascii=False))
+            return
+        if usage := event.get("usage"):
+            self.usage = dict(usage)
+        if timings := event.get("timings"):
+            self.server_timings = timings
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+            content = delta.get("content") or choice.get("text")
+            if reasoning:
+                self.pieces.append((now, REASONING, "" + reasoning))  # anything but text fails here, as an error
+            if content:
+                self.pieces.append((now, CONTENT, "" + content))
+            if reasoning or content:
+                self.chunks += 1
+            if choice.get("finish_reason"):
+                self.finish_reason, self.stop_reason = str(choice["finish_reason"]), choice.get("stop_reason")
+
+    def text(self, kind: str) -> str:
+        return "".join(text for _, own, text in self.pieces if own == kind)
+
+    def _answer_time(self, content: str) -> float | None:
+        """When the answer began, also where the reasoning came as content."""
+        if THINK_CLOSE not in content and content.lstrip().startswith("<think>"):
+            return None
+        before = len(content) - len(content.rpartition(THINK_CLOSE)[2].lstrip()) if THINK_CLOSE in content else 0
+        for when, kind, text in self.pieces:
+            before -= len(text) * (kind == CONTENT)
+            if before < 0:
+                return when
+        return None
+
+    def observations(self) -> Json:
+        """The raw part of a request's record. It holds no reply text."""
+        content = self.text(CONTENT)
+        times = list(dict.fromkeys(when for when, _, _ in self.pieces))
+        gaps = [later - earlier for earlier, later in pairwise(times)]
+        return {
+            "finish_reason": self.finish_reason,
+            **({} if self.stop_reason is None else {"stop_reason": self.stop_reason}),
+            "usage": self.usage,
+            **({"server_timings": self.server_timings} if self.server_timings else {}),
+            "chunks": self.chunks,
+            "content_chars": len(content),
+            "reasoning_chars": len(self.text(REASONING)),
+            "content_has_think_close": THINK_CLOSE in content,
+            "http_status": self.http_status,
+            "error": self.error,
+            "connect_s": self.connect_s,
+            "wall_send": self.wall_send,
+            "t_send": self.t_send,
+            "t_first": times[0] if times else None,
+            "t_answer": self._answer_time(content),
+            "t_last": times[-1] if times else None,
+            "t_end": self.t_end,
+            "chunk_gap_median_s": median(gaps) if gaps else None,
+            "chunk_gap_max_s": max(gaps, default=None),
+        }

@@ -1,0 +1,1 @@
+"""Pinned downloads and the checkpoints derived from them."""

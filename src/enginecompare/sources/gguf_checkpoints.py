@@ -1,0 +1,71 @@
+"""Derived GGUF checkpoints: made once, and described by what is really in them."""
+
+import ctypes
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+
+from enginecompare.base.console import note
+from enginecompare.base.errors import InputError, MachineError, missing_extra
+from enginecompare.base.files import replacing
+from enginecompare.base.jsonio import Json, read_object, write_json
+from enginecompare.base.text import unknown_name
+from enginecompare.sources.gguf_conversion import convert_to_gguf
+from enginecompare.sources.known_hashes import known_sha256
+
+_FILE_TYPE_PREFIX = "LLAMA_FTYPE_MOSTLY_"
+
+
+def derive_gguf(origin: Path, origin_identity: str, quantisation: str, target: Path, cache_dir: Path) -> Json:
+    """Make `target` unless it was made from this very origin and is unharmed."""
+    receipt = target.with_suffix(".json")
+    if target.is_file() and receipt.is_file():
+        made = read_object(receipt)
+        if (made["origin"], made["sha256"]) == (origin_identity, known_sha256(target, cache_dir)):
+            return dict(made["facts"])
+
+    note(f"Making the {quantisation} GGUF")
+    with replacing(target) as partial:
+        if origin.is_file():
+            _quantise(origin, partial, quantisation)
+        elif quantisation in ("F32", "F16"):
+            convert_to_gguf(origin, partial, quantisation)
+        else:
+            raise InputError(f"{quantisation} is made from a GGUF: add a source for F16, and name that one in `of`.")
+    maker = "llama-cpp-python" if origin.is_file() else "gguf"
+    facts = describe_gguf(target) | {"made_with": f"{maker} {version(maker)}"}
+    write_json(receipt, {"origin": origin_identity, "sha256": known_sha256(target, cache_dir), "facts": facts})
+    return facts
+
+
+def _quantise(origin: Path, target: Path, quantisation: str) -> None:
+    try:
+        import llama_cpp
+    except ImportError:
+        raise missing_extra("Quantising a GGUF", "llama-cpp-python") from None
+    from llama_cpp._logger import set_verbose
+
+    types = [name.removeprefix(_FILE_TYPE_PREFIX) for name in dir(llama_cpp) if name.startswith(_FILE_TYPE_PREFIX)]
+    if quantisation not in types:
+        raise InputError(unknown_name("quantisation", quantisation, types))
+    set_verbose(False)
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama_cpp, _FILE_TYPE_PREFIX + quantisation)
+    if llama_cpp.llama_model_quantize(bytes(origin), bytes(target), ctypes.byref(parameters)):
+        raise MachineError(f"llama.cpp could not quantise {origin} to {quantisation}; its reason is above.")
+
+
+def describe_gguf(path: Path) -> Json:
+    """Bits per weight and tensor types: a label such as Q4_K_M can hide a fall-back to wider types."""
+    from gguf import GGUFReader
+
+    try:
+        tensors = GGUFReader(path).tensors
+    except (ValueError, IndexError, KeyError) as error:
+        raise InputError(f"{path} is not a whole GGUF file: {error}") from error
+    weights = sum(int(tensor.n_elements) for tensor in tensors)
+    return {
+        "weights": weights,
+        "bits_per_weight": 8 * sum(int(tensor.n_bytes) for tensor in tensors) / weights,
+        "tensor_types": dict(Counter(tensor.tensor_type.name for tensor in tensors).most_common()),
+    }

@@ -1,0 +1,110 @@
+"""A Llama-architecture checkpoint in safetensors, written again as GGUF."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginecompare.base.errors import InputError, missing_extra
+from enginecompare.base.jsonio import Json, expecting_layout, read_object
+from enginecompare.base.tensors import read_header, widen
+from enginecompare.base.windows import Array
+from enginecompare.sources.tokenizer_files import chat_template, special_tokens
+
+_BRING_YOUR_OWN = "Convert it with llama.cpp's convert_hf_to_gguf.py and give that file as the source; ec can quantise it."
+
+
+def interleave_heads(weight: Array, heads: int) -> Array:
+    """Reorder each head's rows from two halves, as transformers rotates them, to the pairs that llama.cpp rotates."""
+    return weight.reshape(heads, 2, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
+
+
+def convert_to_gguf(model: Path, target: Path, dtype: str) -> None:
+    try:
+        import gguf
+    except ImportError:
+        raise missing_extra("Making a GGUF", "gguf") from None
+
+    config = read_object(model / "config.json")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if config.get("model_type") != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise InputError(f"ec converts only Llama models without RoPE scaling, and {model} is none. {_BRING_YOUR_OWN}")
+    shards = sorted(model.glob("*.safetensors"))
+    if not shards:
+        raise InputError(f"{model} holds no .safetensors file to convert.")
+
+    writer = gguf.GGUFWriter(target, "llama", use_temp_file=True)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32 if dtype == "F32" else gguf.LlamaFileType.MOSTLY_F16)
+    with expecting_layout(model, "a Llama checkpoint with its tokenizer"):
+        heads = config["num_attention_heads"]
+        rotated_heads = {"q_proj": heads, "k_proj": config.get("num_key_value_heads", heads)}
+        _add_sizes(writer, config | rope, rotated_heads["k_proj"])
+        _add_tokenizer(writer, model, config)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for header in map(read_header, shards):
+        for name in header.tensors:
+            if name.endswith("inv_freq") or (name == "lm_head.weight" and config.get("tie_word_embeddings")):
+                continue
+            new_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if new_name is None:
+                raise InputError(f"{header.path} holds the tensor {name}, which GGUF's Llama lacks. {_BRING_YOUR_OWN}")
+            weight = widen(header.load(name))
+            if (projection := name.split(".")[-2]) in rotated_heads:
+                weight = interleave_heads(weight, rotated_heads[projection])
+            writer.add_tensor(new_name, weight.astype(np.float32 if dtype == "F32" or weight.ndim == 1 else np.float16))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_sizes(writer: Any, config: Json, key_value_heads: int) -> None:
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(key_value_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(config.get("rope_theta", 10_000))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def _pre_tokenizer(tokenizer: Json, model: Path) -> str:
+    """llama.cpp's name for the way that text is split before merging. A guess would tokenize wrongly in silence."""
+    splitter = tokenizer.get("pre_tokenizer") or {}
+    steps = splitter.get("pretokenizers", [splitter])
+    kinds = [step.get("type") for step in steps]
+    if tokenizer["model"].get("type") == "BPE" and steps[-1].get("use_regex", True):
+        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
+            return "smollm"
+        if kinds == ["ByteLevel"]:
+            return "gpt-2"
+    raise InputError(f"ec does not know llama.cpp's name for the tokenizer of {model}. {_BRING_YOUR_OWN}")
+
+
+def _add_tokenizer(writer: Any, model: Path, config: Json) -> None:
+    from gguf import TokenType
+
+    tokenizer = read_object(model / "tokenizer.json")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer, model))
+    entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
+    for added in tokenizer["added_tokens"]:
+        entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    tokens = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(config["vocab_size"])]
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+
+    ids = {text: index for index, (text, _) in entries.items()}
+    for role, text in special_tokens(model).items():
+        getattr(writer, f"add_{role}_id")(ids[text])
+    writer.add_add_bos_token(False)
+    if template := chat_template(model):
+        writer.add_chat_template(template)

@@ -1,0 +1,72 @@
+"""Models and datasets from the Hugging Face Hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from enginecompare.base.console import warn
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.hashing import fingerprint
+from enginecompare.base.jsonio import Json, read_object, write_json
+from enginecompare.protocol.sources import HubSource
+from enginecompare.sources.known_hashes import known_sha256
+from enginecompare.sources.patterns import matching
+
+
+@contextmanager
+def _asking_hub(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's error types change with its HTTP library
+        cause = error.__cause__ or error
+        raise MachineError(
+            f"Cannot get {what} from the Hugging Face Hub: {str(cause).strip().splitlines()[0]}\n"
+            "Either it does not exist there, or it needs HF_TOKEN, or the Hub cannot be reached and it is not in the cache."
+        ) from error
+
+
+def repository_listing(repo: str, repo_type: str, revision: str | None) -> Json:
+    """The commit, and each file's size and hash where the Hub gives them."""
+    from huggingface_hub import HfApi
+
+    with _asking_hub(f"the list of files of {repo}"):
+        info = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, files_metadata=True)
+    files = {file.rfilename: {"bytes": file.size, "sha256": file.lfs and file.lfs.sha256} for file in info.siblings or []}
+    return {"revision": info.sha, "files": files}
+
+
+def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, str | None]:
+    """Each file to download, with its hash as pinned or else as the Hub states it."""
+    if source.sha256 and not source.include:
+        return dict(source.sha256)
+    kept = cache_dir / "hub-listings" / f"{fingerprint(source.kind, source.repo, source.revision)[:16]}.json"
+    if not kept.is_file():
+        write_json(kept, repository_listing(source.repo, source.kind.removeprefix("hf-"), source.revision))
+    files = read_object(kept)["files"]
+    names = matching(files, source.include or ["**"])
+    if not names:
+        raise InputError(f"No file of {source.repo} matches {', '.join(source.include)}.")
+    return {name: files[name]["sha256"] for name in names} | source.sha256
+
+
+def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> list[str]:
+    from huggingface_hub import hf_hub_download
+
+    wanted = _wanted_files(source, cache_dir)
+    for name, expected in wanted.items():
+        path = snapshot / name
+        damaged = path.is_file() and expected is not None and known_sha256(path, cache_dir) != expected
+        if damaged:
+            warn(f"{path} does not have its pinned hash; downloading it again.")
+        if damaged or not path.is_file():
+            with _asking_hub(f"{name} of {source.repo} at {source.revision[:8]}"):
+                hf_hub_download(
+                    source.repo,
+                    name,
+                    repo_type=source.kind.removeprefix("hf-"),
+                    revision=source.revision,
+                    force_download=damaged,
+                )
+        if expected and (found := known_sha256(path, cache_dir)) != expected:
+            raise InputError(f"{name} of {source.repo} has sha256 {found}, not the expected {expected}.")
+    return list(wanted)

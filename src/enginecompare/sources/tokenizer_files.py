@@ -1,0 +1,26 @@
+"""What a checkpoint's folder says about its tokenizer."""
+
+from pathlib import Path
+
+from enginecompare.base.jsonio import MAX_JSON_BYTES, Json, read_object
+from enginecompare.base.text import read_text
+
+
+def _config(folder: Path) -> Json:
+    path = folder / "tokenizer_config.json"
+    return read_object(path) if path.is_file() else {}
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    config = _config(folder)
+    found = {role: config.get(role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
+    return {role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token}
+
+
+def chat_template(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return read_text(path, MAX_JSON_BYTES)
+    template = _config(folder).get("chat_template")
+    if isinstance(template, list):
+        return next((str(entry["template"]) for entry in template if entry["name"] == "default"), None)
+    return None if template is None else str(template)

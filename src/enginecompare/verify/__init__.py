@@ -1,0 +1,1 @@
+"""Checks of a folder of results, which is never trusted."""
