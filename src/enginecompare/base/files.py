@@ -82,7 +82,9 @@ def free_bytes(path: Path) -> int:
 def require_space(folder: Path, needed_bytes: int, advice: str) -> None:
     free = free_bytes(folder)
     if needed_bytes * _SPACE_MARGIN > free:
-        raise MachineError(f"{format_bytes(needed_bytes)} is needed in {folder}, which has {format_bytes(free)} free. {advice}")
+        raise MachineError(
+            f"{format_bytes(needed_bytes)} is needed in {folder}, which has {format_bytes(free)} free. {advice}"
+        )
 
 
 def folder_bytes(folder: Path) -> int:

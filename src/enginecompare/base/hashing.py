@@ -28,7 +28,9 @@ def fingerprint(*parts: Any) -> str:
 def differs_by_line_ends(data: bytes, expected_sha256: str) -> bool:
     """Whether `data` would have the expected hash had its line ends not been converted."""
     unix = data.replace(b"\r\n", b"\n")
-    return any(other != data and sha256_bytes(other) == expected_sha256 for other in (unix, unix.replace(b"\n", b"\r\n")))
+    return any(
+        other != data and sha256_bytes(other) == expected_sha256 for other in (unix, unix.replace(b"\n", b"\r\n"))
+    )
 
 
 LINE_ENDS_ADVICE = (

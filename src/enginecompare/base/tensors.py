@@ -73,7 +73,9 @@ def read_header(path: Path) -> Header:
             raise InputError(f"{path}: tensor {name} overlaps another or follows a gap.")
         end += tensor.nbytes
     if end != size:
-        raise InputError(f"{path} {'is truncated: it ' * (size < end)}has {size:,} bytes where its header describes {end:,}.")
+        raise InputError(
+            f"{path} {'is truncated: it ' * (size < end)}has {size:,} bytes where its header describes {end:,}."
+        )
     return Header(path, tensors, metadata)
 
 

@@ -25,7 +25,9 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
             raise InputError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
         size = path.stat().st_size
         if size > max_bytes:
-            raise InputError(f"{path} has {format_bytes(size)}; the limit for this kind of file is {format_bytes(max_bytes)}.")
+            raise InputError(
+                f"{path} has {format_bytes(size)}; the limit for this kind of file is {format_bytes(max_bytes)}."
+            )
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -40,7 +42,9 @@ def decode_text(data: bytes, where: object) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{where}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
-        raise InputError(f"{where} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8.")
+        raise InputError(
+            f"{where} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

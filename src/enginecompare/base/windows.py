@@ -37,7 +37,9 @@ class Window:
         if self.rows.dtype.kind not in "iu" or (np.diff(self.rows) <= 0).any():
             raise InputError(f"The rows of window {self.id} must be strictly increasing integers.")
         if self.rows[0] < 0 or self.rows[-1] > len(self.tokens) - 2:
-            raise InputError(f"Window {self.id} has {len(self.tokens)} tokens, so its rows lie in 0..{len(self.tokens) - 2}.")
+            raise InputError(
+                f"Window {self.id} has {len(self.tokens)} tokens, so its rows lie in 0..{len(self.tokens) - 2}."
+            )
 
     @cached_property
     def sha256(self) -> str:
@@ -45,7 +47,7 @@ class Window:
 
     @property
     def next_tokens(self) -> Array:
-        return self.tokens[self.rows + 1]
+        return np.asarray(self.tokens[self.rows + 1])
 
     def require_vocabulary(self, vocab: int) -> None:
         if self.tokens.max() >= vocab:

@@ -94,7 +94,7 @@ class Scorer(ABC):
     def rows(self, window: Window) -> Iterator[Array]:
         """Logits or log-probs of `window.rows`, in blocks of [some rows, vocabulary].
 
-        Blocks keep the engine's own float type; bfloat16 travels as uint16. Each is used up before the next is asked for.
+        Blocks keep the engine's float type, with bfloat16 as uint16. Each is used up before the next is asked for.
         """
 
     def top_rows(self, window: Window, top_k: int, vocab: int) -> TopRows:
@@ -144,7 +144,7 @@ class Server(ABC):
         """End it, keeping its log in the arm's folder. Harmless if it has ended."""
 
     def observe(self, handle: Json) -> Json:
-        """What the ready server turns out to be: `version`, and under `settings` those that `expect` is held against."""
+        """What the ready server turns out to be: its `version`, and the `settings` that `expect` is held against."""
         return {}
 
 
@@ -166,7 +166,11 @@ class Engine:
 
     def cannot_capture(self, top_k: int | None) -> str | None:
         """Why the arm cannot give full rows, or with `top_k` that many log-probs a row, if it cannot."""
-        return f"the {self.setup.arm.engine} adapter gives no rows of logits" if type(self).scorer is Engine.scorer else None
+        return (
+            f"the {self.setup.arm.engine} adapter gives no rows of logits"
+            if type(self).scorer is Engine.scorer
+            else None
+        )
 
     def server(self, capture: bool) -> Server:
         raise InputError(f"Arm {self.setup.name} cannot be served: {self.cannot_serve()}.")

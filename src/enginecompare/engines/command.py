@@ -11,6 +11,10 @@ class CommandEngine(PromptLogprobsEngine):
     def server(self, capture: bool) -> Server:
         setup = self.setup
         if not setup.arm.command:
-            raise InputError(f"Arm {setup.name} needs `command`: the program and its arguments, with {{port}} among them.")
+            raise InputError(
+                f"Arm {setup.name} needs `command`: the program and its arguments, with {{port}} among them."
+            )
         arguments = [*setup.arm.command, *as_flags(setup.settings(capture))]
-        return ProcessServer(setup=setup, command=filled(arguments, port=setup.machine.port, model=setup.paths.get("model")))
+        return ProcessServer(
+            setup=setup, command=filled(arguments, port=setup.machine.port, model=setup.paths.get("model"))
+        )

@@ -1,5 +1,6 @@
 """Hugging Face transformers: rows in process, and `transformers serve`."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +46,9 @@ class TransformersEngine(Engine):
         return 4 if self._capture_options.dtype == "float32" else 2
 
     def server(self, capture: bool) -> Server:
-        settings = checked_options(Options, self.setup, capture=False).model_dump(exclude={"chunk_tokens"}, exclude_none=True)
+        settings = checked_options(Options, self.setup, capture=False).model_dump(
+            exclude={"chunk_tokens"}, exclude_none=True
+        )
         flags = {name.replace("_", "-"): value for name, value in settings.items()}
         model = str(self.setup.model)
         return ProcessServer(
@@ -86,7 +89,9 @@ class TransformersEngine(Engine):
             "chunk_tokens": options.chunk_tokens,
             "threads": torch.get_num_threads(),
         }
-        scorer = _TransformersScorer(model, self.setup.arm.shape, options.chunk_tokens, versions | {"settings": settings})
+        scorer = _TransformersScorer(
+            model, self.setup.arm.shape, options.chunk_tokens, versions | {"settings": settings}
+        )
         try:
             yield scorer
         finally:
@@ -111,13 +116,15 @@ class _TransformersScorer(Scorer):
         if limit and len(window.tokens) > limit:
             raise InputError(f"Window {window.id} has {len(window.tokens)} tokens, but the model takes {limit}.")
         window.require_vocabulary(self.model.get_input_embeddings().num_embeddings)
+        # transformers is renaming this argument, model by model.
+        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         cache = None
         for tokens, scored in forward_steps(window, self.shape, self.chunk_tokens):
             kept = len(tokens) - int(scored[0]) if len(scored) else 1
             with torch.inference_mode():
                 ids = torch.tensor(tokens[None], device=self.model.device)
-                output = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=kept)
-            cache = output.past_key_values
+                output = self.model(input_ids=ids, use_cache=True, logits_to_keep=kept, **{name: cache})
+            cache = output.get(name, output.get("past_key_values"))
             if len(scored):
                 logits = output.logits[0, torch.tensor(scored - len(tokens))].cpu()
                 yield (logits.view(torch.uint16) if logits.dtype == torch.bfloat16 else logits).numpy()

@@ -82,4 +82,6 @@ def served_model(endpoint: Endpoint) -> str:
     try:
         return mask(str(reply.json()["data"][0]["id"]))
     except (ValueError, LookupError, TypeError):
-        raise InputError(f"{refusal(reply)}\nThat is no list of models. Check the URL, or name the model with --model.") from None
+        raise InputError(
+            f"{refusal(reply)}\nThat is no list of models. Check the URL, or name the model with --model."
+        ) from None

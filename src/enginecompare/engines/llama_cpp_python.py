@@ -65,7 +65,12 @@ class LlamaCppPythonEngine(Engine):
     def server(self, capture: bool) -> Server:
         parameters = self._parameters(capture=False)
         # By default a second request aborts the first, and every logit of a prompt is kept.
-        fixed = {"model": self.setup.model, "model_alias": self.setup.name, "logits_all": False, "interrupt_requests": False}
+        fixed = {
+            "model": self.setup.model,
+            "model_alias": self.setup.name,
+            "logits_all": False,
+            "interrupt_requests": False,
+        }
         flags = fixed | {"host": LOOPBACK, "port": self.setup.machine.port} | parameters
         return ProcessServer(
             setup=self.setup,
@@ -113,7 +118,11 @@ class _LlamaScorer(Scorer):
                 batch.n_tokens = len(tokens)
                 wanted = set(scored.tolist())
                 for offset, token in enumerate(tokens.tolist()):
-                    batch.token[offset], batch.pos[offset], batch.logits[offset] = token, position + offset, offset in wanted
+                    batch.token[offset], batch.pos[offset], batch.logits[offset] = (
+                        token,
+                        position + offset,
+                        offset in wanted,
+                    )
                     batch.n_seq_id[offset], batch.seq_id[offset][0] = 1, 0
                 if status := llama_cpp.llama_decode(context, batch):
                     raise MachineError(f"llama_decode failed with status {status} in window {window.id}.")

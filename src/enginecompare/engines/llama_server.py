@@ -18,7 +18,7 @@ class LlamaServerEngine(Engine):
         slots = int(setup.arm.settings.get("parallel", setup.streams))
         # The context is divided among the slots.
         defaults = {"parallel": slots, "ctx-size": slots * setup.context_tokens, "threads": usable_cores()}
-        fixed = {"model": str(setup.model), "alias": setup.name, "host": LOOPBACK, "port": setup.machine.port}
+        fixed: Json = {"model": str(setup.model), "alias": setup.name, "host": LOOPBACK, "port": setup.machine.port}
         flags = as_flags({**defaults, **setup.arm.settings, **fixed, "metrics": True, "no-webui": True})
         return ProcessServer(
             setup=setup,
@@ -32,5 +32,8 @@ class LlamaServerEngine(Engine):
 
 def _describe(endpoint: Endpoint) -> Json:
     properties = call(endpoint, "/props")
-    settings = {"parallel": properties.get("total_slots"), "n_ctx": properties.get("default_generation_settings", {}).get("n_ctx")}
+    settings = {
+        "parallel": properties.get("total_slots"),
+        "n_ctx": properties.get("default_generation_settings", {}).get("n_ctx"),
+    }
     return {"version": f"llama-server {properties.get('build_info')}", "settings": settings}

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import unknown_name
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup
-from enginecompare.protocol.fields import Record, Scalar
+from enginecompare.protocol.fields import Record
 
 OptionsT = TypeVar("OptionsT", bound=Record)
 
@@ -26,7 +26,7 @@ def checked_options(kind: type[OptionsT], setup: ArmSetup, capture: bool) -> Opt
         raise InputError(f"Arm {setup.name} ({setup.arm.engine}): {problem}") from None
 
 
-def as_flags(settings: Mapping[str, Scalar]) -> list[str]:
+def as_flags(settings: Mapping[str, object]) -> list[str]:
     """`--name value`; true gives the bare flag, and false leaves it out."""
     flags = []
     for name, value in settings.items():

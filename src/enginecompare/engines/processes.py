@@ -25,7 +25,9 @@ _children: dict[int, subprocess.Popen[bytes]] = {}
 def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
     program = shutil.which(setup.machine.programs.get(name, name))
     if program is None:
-        raise MachineError(f"Arm {setup.name} needs the program {name}: put it on PATH, or under [programs] in ec.toml. {advice}")
+        raise MachineError(
+            f"Arm {setup.name} needs the program {name}: put it on PATH, or under [programs] in ec.toml. {advice}"
+        )
     return program
 
 
@@ -43,7 +45,13 @@ def spawn(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path |
     try:
         with log.open("ab") as output:
             child = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=cwd, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
             )
     except OSError as error:
         raise MachineError(f"Cannot start {command[0]}: {error.strerror}.") from error

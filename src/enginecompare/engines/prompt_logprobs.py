@@ -30,13 +30,17 @@ def complete_prompt(endpoint: Endpoint, window: Window, top_k: int) -> list[Json
     reply = call(endpoint, "/v1/completions", body, _TIMEOUT_S)
     entries = (reply.get("choices") or [{}])[0].get("prompt_logprobs")
     if entries is None:
-        raise MachineError(f"{endpoint.url} returns no prompt_logprobs, so it cannot be scored. Take it out of the panel.")
+        raise MachineError(
+            f"{endpoint.url} returns no prompt_logprobs, so it cannot be scored. Take it out of the panel."
+        )
     usage = reply.get("usage") or {}
     if {len(entries), usage.get("prompt_tokens", len(entries))} != {len(window.tokens)}:
         counts = f"{usage.get('prompt_tokens')} prompt tokens and {len(entries)} entries"
         raise MachineError(f"Window {window.id} has {len(window.tokens)} tokens, but the server reports {counts}.")
     if cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"):
-        raise MachineError(f"Window {window.id}: {cached} tokens came from the server's cache, so they were not computed.")
+        raise MachineError(
+            f"Window {window.id}: {cached} tokens came from the server's cache, so they were not computed."
+        )
     return list(entries)
 
 
@@ -44,7 +48,9 @@ def logprobs_at(entries: list[Json | None], window: Window, row: int) -> dict[in
     """The log-probs of one row by token id. The actual next token is always among them."""
     values = {int(token): float(entry["logprob"]) for token, entry in (entries[row + 1] or {}).items()}
     if int(window.tokens[row + 1]) not in values:
-        raise MachineError(f"Window {window.id}, row {row}: the server scored another token than the one that was sent.")
+        raise MachineError(
+            f"Window {window.id}, row {row}: the server scored another token than the one that was sent."
+        )
     return {token: -math.inf if value <= _MINUS_INFINITY else value for token, value in values.items()}
 
 

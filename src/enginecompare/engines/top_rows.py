@@ -12,7 +12,7 @@ from enginecompare.base.windows import Array, Window
 
 @dataclass(frozen=True)
 class TopRows:
-    """For each scored row of a window: the k likeliest ids with their log-probs, and the log-prob of the actual next token."""
+    """For each scored row: the k likeliest ids with their log-probs, and the log-prob of the actual next token."""
 
     ids: Array
     """[rows, k], most likely first; ties go to the lower id."""
@@ -32,7 +32,9 @@ def log_softmax_rows(blocks: Iterable[Array], window: Window, vocab: int) -> Ite
     for block in blocks:
         for stored in widen(block):
             if count == len(window.rows) or len(stored) < vocab:
-                raise InputError(f"Window {window.id}: more rows than planned, or {len(stored)} columns for {vocab} ids.")
+                raise InputError(
+                    f"Window {window.id}: more rows than planned, or {len(stored)} columns for {vocab} ids."
+                )
             row = stored[:vocab].astype(np.float64)
             if not np.isfinite(peak := row.max()):
                 raise InputError(f"Window {window.id}, row {window.rows[count]} holds NaN, +inf or nothing but -inf.")

@@ -17,7 +17,9 @@ def _dump_leaves(folder: Path, ids: Sequence[str]) -> dict[str, Path]:
     """The fidelity tool names a window's folder by its place in the tier's list, and by nothing else."""
     if (folder / "window-decode-000").is_dir() or (folder / "window-prefill-000").is_dir():
         lists = {"window-decode": _STANDARD_DECODE, "window-prefill": sorted(set(ids) - set(_STANDARD_DECODE))}
-    elif len(list(folder.glob("window-[0-9][0-9][0-9]"))) == len(_QUICK_TIER) < len(ids) and set(_QUICK_TIER) <= set(ids):
+    elif len(list(folder.glob("window-[0-9][0-9][0-9]"))) == len(_QUICK_TIER) < len(ids) and set(_QUICK_TIER) <= set(
+        ids
+    ):
         lists = {"window": list(_QUICK_TIER)}
     else:
         lists = {"window": list(ids)}
@@ -39,5 +41,7 @@ def find_rows(label: str, folder: Path, windows: Sequence[Window]) -> dict[str, 
         if path := next((place for place in places if place and place.exists()), None):
             found[window.id] = path
     if not found:
-        raise InputError(f"Arm {label}: {folder} holds no rows of any planned window, such as {windows[0].id}.safetensors.")
+        raise InputError(
+            f"Arm {label}: {folder} holds no rows of any planned window, such as {windows[0].id}.safetensors."
+        )
     return found

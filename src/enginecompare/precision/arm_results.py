@@ -40,7 +40,11 @@ def by_window(panel: ScoredPanel, table: Columns, rows: Array | None = None) -> 
 
 
 def common_fields(panel: ScoredPanel) -> Json:
-    return {"panel": panel.name, "kl_kind": panel.kl_kind, "bootstrap": panel.bootstrap.model_dump() | {"lo": 0.025, "hi": 0.975}}
+    return {
+        "panel": panel.name,
+        "kl_kind": panel.kl_kind,
+        "bootstrap": panel.bootstrap.model_dump() | {"lo": 0.025, "hi": 0.975},
+    }
 
 
 def rows_folder(panel: ScoredPanel, label: str) -> str:
@@ -53,7 +57,11 @@ def _arm_faults(panel: ScoredPanel, arm: str) -> Json:
     if panel.kind == "teacher":
         faults.check_side(panel, table, TEACHER, "ref_", "teacher")
     faults.check_infinite(panel, table, arm)
-    found = faults.alignment if panel.kind == "teacher" else {key: sides["engine"] for key, sides in faults.alignment.items()}
+    found = (
+        faults.alignment
+        if panel.kind == "teacher"
+        else {key: sides["engine"] for key, sides in faults.alignment.items()}
+    )
     return {"sources": panel.sources[arm], "alignment": found, **faults.fields(panel)}
 
 
@@ -106,7 +114,10 @@ def _by_role(panel: ScoredPanel, table: Columns, summarise: Callable[[Group], Js
         summary[role] = {"overall": summarise(overall)}
         for label in ("block", "bucket"):
             values = panel.label_of_rows(table, label)
-            groups = {str(value): Group(windows, panel.bootstrap, rows & (values == value)) for value in np.unique(values[rows])}
+            groups = {
+                str(value): Group(windows, panel.bootstrap, rows & (values == value))
+                for value in np.unique(values[rows])
+            }
             summary[role][f"by_{label}"] = {value: summarise(group) for value, group in groups.items()}
         summary[role]["by_window"] = overall.by_cluster(bare)
     return summary
@@ -143,7 +154,10 @@ def _reference_arm(panel: ScoredPanel, arm: str) -> Json:
 def _reference_pair(panel: ScoredPanel, a: str, b: str) -> Json:
     first, second = panel.table(a), panel.table(b)
     first_metrics, second_metrics = arm_metrics(panel, first), arm_metrics(panel, second)
-    bare = {name: Metric(minus(second_metrics[name].values, metric.values), metric.counted) for name, metric in first_metrics.items()}
+    bare = {
+        name: Metric(minus(second_metrics[name].values, metric.values), metric.counted)
+        for name, metric in first_metrics.items()
+    }
     comparison = gate = None
     verdicts = [_verdict(panel, table) for table in (first, second)]
     if all(verdicts) and MEAN_OF not in a + b:

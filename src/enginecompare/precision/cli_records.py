@@ -17,7 +17,7 @@ _ENGINE_SIDE = {"argmax": "argmax", "agree": "top1", "top3_contained": "top3", "
 
 
 def read_cli_score(path: Path) -> Json:
-    """`records`, with the tool's own `kl` and `top1` where the file has them: a run, a standard-tier run or a bare list."""
+    """`records`, and the tool's own `kl` and `top1` if stated, from a run, a standard-tier run or a bare list."""
     content = read_json(path)
     with expecting_layout(path, "a result of cuteafd bench fidelity"):
         if isinstance(content, list):
@@ -37,7 +37,10 @@ def validate_against_cli(panel: ScoredPanel, arm: str, score: Json, *, same_dump
             raise InputError(f"The records of {arm} hold a position twice.")
         result: Json = {"arm": arm, "mode": "same-dump" if same_dump else "separate-capture", "records": len(by_key)}
         if strays := sorted(by_key.keys() ^ set(keys)):
-            return result | {"pass": False, "failures": [f"{len(strays)} positions are on one side only, first {strays[0]}"]}
+            return result | {
+                "pass": False,
+                "failures": [f"{len(strays)} positions are on one side only, first {strays[0]}"],
+            }
         names = ("role", "block", "bucket", "kl", "nll", *_REFERENCE_SIDE, *_ENGINE_SIDE)
         theirs = {name: np.array([by_key[key][name] for key in keys]) for name in names}
         gaps = {name: minus(table[name], theirs[name].astype(np.float64)) for name in ("kl", "nll")}
@@ -54,7 +57,11 @@ def validate_against_cli(panel: ScoredPanel, arm: str, score: Json, *, same_dump
         if table["generated"].any():
             means |= {f"mean {name} of generated rows": gap[table["generated"]].mean() for name, gap in gaps.items()}
         means |= {f"score.{name}": table[name].mean() - score[name] for name in ("kl", "top1") if name in score}
-    failures = [f"{name} differs in {rows.sum()} records, first {keys[rows.argmax()]}" for name, rows in must_hold.items() if rows.any()]
+    failures = [
+        f"{name} differs in {rows.sum()} records, first {keys[rows.argmax()]}"
+        for name, rows in must_hold.items()
+        if rows.any()
+    ]
     failures += [f"{name} differs by {gap:.3g}" for name, gap in means.items() if not abs(gap) <= _MEAN_TOLERANCE]
     differences = {
         name: {

@@ -55,11 +55,15 @@ class Group:
 
     def stat(self, metric: Metric) -> Json | None:
         found = self.estimate(metric)
-        return found and {"value": found.value, "n": found.n, "clusters": found.clusters, **found.spread()}
+        if found is None:
+            return None
+        return {"value": found.value, "n": found.n, "clusters": found.clusters, **found.spread()}
 
     def diff(self, first: Metric, second: Metric) -> Json | None:
         found = self.difference(first, second)
-        return found and {"A": self.mean(first), "B": self.mean(second), "B_minus_A": found.value, **found.spread()}
+        if found is None:
+            return None
+        return {"A": self.mean(first), "B": self.mean(second), "B_minus_A": found.value, **found.spread()}
 
     def stats(self, metrics: Metrics) -> Json:
         return self.size() | {name: self.stat(metric) for name, metric in metrics.items()}
@@ -70,7 +74,9 @@ class Group:
     def by_cluster(self, metrics: Metrics) -> dict[str, Json]:
         """Bare means for each cluster."""
         sizes = np.bincount(self._cluster, minlength=len(self.ids))
-        means: dict[str, Json] = {str(id_): {"rows": int(size), "clusters": 1} for id_, size in zip(self.ids, sizes, strict=True)}
+        means: dict[str, Json] = {
+            str(id_): {"rows": int(size), "clusters": 1} for id_, size in zip(self.ids, sizes, strict=True)
+        }
         for name, metric in metrics.items():
             for entry, total, count in zip(means.values(), *self.totals(metric), strict=True):
                 entry[name] = float(total / count) if count else None

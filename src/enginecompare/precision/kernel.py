@@ -104,7 +104,9 @@ def sum_rows(values: Array, *, both_ways: bool = False) -> RowSums:
     with np.errstate(all="ignore"):
         log_ratio = np.log(total / total[0])
         entropy = np.log(total) - moment / total
-        return RowSums(argmax, peak, total, entropy, moment == 0, cross / total[0] + log_ratio, reverse / total - log_ratio)
+        return RowSums(
+            argmax, peak, total, entropy, moment == 0, cross / total[0] + log_ratio, reverse / total - log_ratio
+        )
 
 
 @_summing
@@ -136,7 +138,9 @@ def _mixture_moment(a: Array, b: Array, peaks: Array, totals: Array) -> float:
     moment, half_a, half_b = 0.0, 0.5 / totals[0], 0.5 / totals[1]
     for i in range(a.size):
         d_a, d_b = _difference(a[i], peaks[0]), _difference(b[i], peaks[1])
-        mixed = exp(EXP_FLOOR if d_a < EXP_FLOOR else d_a) * half_a + exp(EXP_FLOOR if d_b < EXP_FLOOR else d_b) * half_b
+        mixed = (
+            exp(EXP_FLOOR if d_a < EXP_FLOOR else d_a) * half_a + exp(EXP_FLOOR if d_b < EXP_FLOOR else d_b) * half_b
+        )
         moment += mixed * log(mixed)
     return moment
 
@@ -144,7 +148,9 @@ def _mixture_moment(a: Array, b: Array, peaks: Array, totals: Array) -> float:
 def jensen_shannon(values: Array, sums: RowSums) -> Array:
     """Between sides 0 and 1: the entropy of their mixture less their mean entropy."""
     rows = range(values.shape[1])
-    mixture = [-_mixture_moment(values[0, r], values[1, r], sums.peak[:, r].copy(), sums.total[:, r].copy()) for r in rows]
+    mixture = [
+        -_mixture_moment(values[0, r], values[1, r], sums.peak[:, r].copy(), sums.total[:, r].copy()) for r in rows
+    ]
     # JS lies between 0 and a quarter of the two KLs' sum (Lin, 1991), which also holds equal rows at exactly 0.
     bound = np.maximum((sums.kl[1] + sums.reverse_kl[1]) / 4, 0)
     return np.asarray(np.clip(mixture - sums.entropy[:2].mean(axis=0), 0, bound))

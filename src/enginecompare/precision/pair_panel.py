@@ -44,7 +44,9 @@ def _full_pair(window: Window, sides: Sides, vocab: int | None) -> WindowScores:
 
 def _top_pair(window: Window, sides: Sides, vocab: int | None, top_k: int) -> WindowScores:
     """The divergences over the ids that both sides hold, and one cell for the rest."""
-    (first, first_source), (second, second_source) = (read_top_rows(*side, window, _RULE, top_k, vocab) for side in sides)
+    (first, first_source), (second, second_source) = (
+        read_top_rows(*side, window, _RULE, top_k, vocab) for side in sides
+    )
     held = (first.ids[:, :, None] == second.ids[:, None, :]).any(axis=2)
     a, a_floored = row_metrics.with_rest(first.logprobs, held)
     b, b_floored = row_metrics.with_rest(row_metrics.look_up(second.ids, second.logprobs, first.ids), held)

@@ -71,7 +71,11 @@ def _pair(panel: ScoredPanel, series: Series) -> Json:
         window_id = window["window_id"]
         per_window[window_id] |= {key: window[key] for key in ("doc_id", "doc_type", "length_bucket")} | {
             "alignment": faults.alignment[window_id],
-            "sources": {key: panel.sources[label][window_id] for key, label in labels.items() if window_id in panel.sources[label]},
+            "sources": {
+                key: panel.sources[label][window_id]
+                for key, label in labels.items()
+                if window_id in panel.sources[label]
+            },
         }
     return {
         **arms,

@@ -55,7 +55,9 @@ def read_reference_set(folder: Path) -> ReferenceSet:
             if not path.is_file() or (path.stat().st_size, sha256_file(path)) != (file["bytes"], file["sha256"]):
                 raise InputError(f"{path} is missing, or lacks the size and hash that its manifest gives.")
             if file["shape"] != [len(window.rows), manifest["top_k"]]:
-                raise InputError(f"{path} is listed as {file['shape']}, but window {window.id} scores {len(window.rows)} rows.")
+                raise InputError(
+                    f"{path} is listed as {file['shape']}, but window {window.id} scores {len(window.rows)} rows."
+                )
             roles = np.array(entry["roles"])[window.rows + 1] == "gen"
             if not np.array_equal(roles, read_reference_rows(path, window, manifest["vocab"]).generated):
                 raise InputError(f"The roles in {path} are not those of windows.json.")
@@ -84,7 +86,10 @@ def _check_set(folder: Path, manifest: Json, listed: Json) -> None:
         if parts["qualification"]["qualifies"] is not True:
             raise InputError(f"The reference in {folder} does not qualify, by its own qualification.json.")
     for name, part in parts.items():
-        if sha256_file(folder / f"{name}.json") != manifest[f"{name}_sha256"] or part["set_sha256"] != manifest["set_sha256"]:
+        if (
+            sha256_file(folder / f"{name}.json") != manifest[f"{name}_sha256"]
+            or part["set_sha256"] != manifest["set_sha256"]
+        ):
             raise InputError(f"{folder / name}.json does not belong to the manifest beside it: the hashes differ.")
 
 
@@ -113,7 +118,9 @@ def read_reference_rows(path: Path, window: Window, vocab: int) -> ReferenceRows
         cells -= logsumexp(cells, axis=1, keepdims=True)
         actual = tensors["next_token_log_prob"].astype(np.float64)
         if ids.shape != (len(window.rows), cells.shape[1] - 1):
-            raise InputError(f"{path} holds {list(ids.shape)} ids for {len(window.rows)} rows of {cells.shape[1] - 1} log-probs.")
+            raise InputError(
+                f"{path} holds {list(ids.shape)} ids for {len(window.rows)} rows of {cells.shape[1] - 1} log-probs."
+            )
         faults = {
             "its position is not the planned one": tensors["positions"] != window.rows + 1,
             "its next token is not the planned one": tensors["next_token_ids"] != window.next_tokens,
@@ -153,7 +160,9 @@ def write_reference_rows(path: Path, window: Window, blocks: Iterable[Array], to
     return write_tensors(path, tensors, {"tokens_sha256": window.sha256}) | {"dtype": "F32", "width": top_k}
 
 
-def write_reference_manifest(folder: Path, windows: Sequence[Window], files: Mapping[str, Json], vocab: int, model: str) -> None:
+def write_reference_manifest(
+    folder: Path, windows: Sequence[Window], files: Mapping[str, Json], vocab: int, model: str
+) -> None:
     """Complete a folder of reference files, each given as `write_reference_rows` described it."""
     set_sha256 = fingerprint([(window.id, window.sha256, int(window.rows[0])) for window in windows])
     listed = []
@@ -177,6 +186,12 @@ def write_reference_manifest(folder: Path, windows: Sequence[Window], files: Map
         | {key: files[w.id][key] for key in ("sha256", "bytes")}
         for w in windows
     ]
-    head = {"schema": _SCHEMAS[1], "kind": f"reference-top{top_k}-plus-tail", "top_k": top_k, "checkpoint": model, "vocab": vocab}
+    head = {
+        "schema": _SCHEMAS[1],
+        "kind": f"reference-top{top_k}-plus-tail",
+        "top_k": top_k,
+        "checkpoint": model,
+        "vocab": vocab,
+    }
     hashes = {"set_sha256": set_sha256, "windows_sha256": sha256_file(folder / "windows.json")}
     write_json(folder / MANIFEST, head | hashes | {"files": entries})

@@ -34,7 +34,9 @@ def absolute_verdict(table: Columns, group: Group, expect: Json) -> Json:
         "confident_top1_min": tripwires.get("confident_top1_min", 0.98),
         "top3_min": tripwires.get("top3_min", 0.99),
         "windows_below_80pct": [
-            window for window, means in group.by_cluster({"top1": top1}).items() if means["top1"] + _RATE_SLACK < _WINDOW_TOP1_MIN
+            window
+            for window, means in group.by_cluster({"top1": top1}).items()
+            if means["top1"] + _RATE_SLACK < _WINDOW_TOP1_MIN
         ],
     }
     minima = {"top1": "top1_min", "confident_top1": "confident_top1_min", "top3_contained": "top3_min"}
@@ -70,7 +72,9 @@ def one_sided_comparison(baseline: Columns, candidate: Columns, windows: Array, 
     def loss(name: str, rows: Array) -> Json | None:
         chosen = Group(windows, bootstrap, rows)
         found = chosen.estimate(Metric(minus(baseline[name], candidate[name])))
-        return found and {
+        if found is None:
+            return None
+        return {
             "baseline": chosen.mean(Metric(baseline[name])),
             "candidate": chosen.mean(Metric(candidate[name])),
             "loss": found.value,
@@ -106,8 +110,13 @@ def paired_gate(comparison: Json, both_pass: bool, block_c_nll_rise: float | Non
         return {"pass": False, "reasons": [*reasons, "there are fewer than 2 windows"]}
     for name, margin in (("top1_upper95", bar.get("top1_margin", 0.005)), ("kl_upper95", bar.get("kl_margin", 0.005))):
         if comparison[name] is None or not comparison[name] < margin:
-            reasons.append(f"{name} is {math.inf if comparison[name] is None else comparison[name]:.4f}, not below {margin}")
-    drops = {"confident_top1": tripwires.get("confident_drop_margin", 0.01), "top3": tripwires.get("top3_drop_margin", 0.005)}
+            reasons.append(
+                f"{name} is {math.inf if comparison[name] is None else comparison[name]:.4f}, not below {margin}"
+            )
+    drops = {
+        "confident_top1": tripwires.get("confident_drop_margin", 0.01),
+        "top3": tripwires.get("top3_drop_margin", 0.005),
+    }
     for name, margin in drops.items():
         if (lower := (comparison[name] or {}).get("lower95") or 0) > margin:
             reasons.append(f"{name} drops by at least {lower:.4f}, more than {margin}")

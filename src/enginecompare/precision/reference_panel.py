@@ -19,7 +19,9 @@ from enginecompare.precision.top_files import read_top_rows
 _RULE = RowRule(superset=True, needs_index=True)
 
 
-def score_arms(window: Window, path: Path, arms: Mapping[str, Path], vocab: int, top_k: int | None) -> dict[str, WindowScores]:
+def score_arms(
+    window: Window, path: Path, arms: Mapping[str, Path], vocab: int, top_k: int | None
+) -> dict[str, WindowScores]:
     reference = read_reference_rows(path, window, vocab)
     own = {
         "generated": reference.generated,
@@ -32,7 +34,11 @@ def score_arms(window: Window, path: Path, arms: Mapping[str, Path], vocab: int,
     reference_source = {"sha256": sha256_file(path), "layout": "reference-file"}
     scores = {}
     for label, rows in arms.items():
-        arm, source = _top_arm(label, rows, window, reference, vocab, top_k) if top_k else _full_arm(label, rows, window, reference, vocab)
+        arm, source = (
+            _top_arm(label, rows, window, reference, vocab, top_k)
+            if top_k
+            else _full_arm(label, rows, window, reference, vocab)
+        )
         rank = reference.ids[:, :3] == arm["argmax"][:, None]
         columns = {"top1": rank[:, 0], "top3": rank.any(axis=1), "kl_unclamped": arm["kl"], **arm, **own}
         columns["kl"] = row_metrics.non_negative(arm["kl"], label, window)
@@ -69,11 +75,15 @@ def score_block(label: str, window: Window, span: slice, values: Array, referenc
     return {"kl": kl} | row_metrics.side_columns(neighbours, near - log_total, argmax, entropy, constant)
 
 
-def _top_arm(label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int, top_k: int) -> tuple[Columns, Json]:
+def _top_arm(
+    label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int, top_k: int
+) -> tuple[Columns, Json]:
     """KL over those of the engine's top ids that the reference holds, and one cell for the rest."""
     rows, source = read_top_rows(label, path, window, _RULE, top_k, vocab)
     known = row_metrics.look_up(reference.ids, reference.logprobs[:, :-1], rows.ids)
     reference_cells, _ = row_metrics.with_rest(known, np.isfinite(known))
     arm_cells, floored = row_metrics.with_rest(rows.logprobs, np.isfinite(known))
     coverage = {"floored": floored, "cover": -np.expm1(reference_cells[:, -1])}
-    return {"kl": row_metrics.cell_kl(reference_cells, arm_cells)} | row_metrics.top_side(window, rows) | coverage, source
+    return {"kl": row_metrics.cell_kl(reference_cells, arm_cells)} | row_metrics.top_side(
+        window, rows
+    ) | coverage, source

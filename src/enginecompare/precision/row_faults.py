@@ -46,20 +46,28 @@ class Faults:
             who = f"{label}, window {window['window_id']}"
             found = self.alignment.setdefault(window["window_id"], {})[key] = alignment(table, prefix, span)
             if not found["aligned"]:
-                figures = ", ".join("none" if found[name] is None else f"{found[name]:.2f}" for name in _OFFSETS.values())
+                figures = ", ".join(
+                    "none" if found[name] is None else f"{found[name]:.2f}" for name in _OFFSETS.values()
+                )
                 self.errors.append(f"{who}: the rows look shifted (mean NLL at offsets -1, 0, +1: {figures}).")
             if rows := _rows_where(table, table[f"{prefix}constant"], span):
                 self.errors.append(f"{who}: constant values in row {rows}.")
         if dropped := max(source.get("dropped_columns", 0) for source in panel.sources[label].values()):
             self.notes.append(f"{label}: {counted(dropped, 'column')} of padding dropped from each row.")
-        if any((source.get("dtype"), source.get("values_tensor")) == ("BF16", "logprobs") for source in panel.sources[label].values()):
+        if any(
+            (source.get("dtype"), source.get("values_tensor")) == ("BF16", "logprobs")
+            for source in panel.sources[label].values()
+        ):
             self.notes.append(f"{label}: log-probs stored as BF16 are off by up to 0.03 nat, which inflates KL.")
 
     def check_infinite(self, panel: ScoredPanel, table: Columns, name: str) -> None:
         infinite = np.isinf(table["kl"]) | np.isinf(table.get("kl_ba", table["kl"]))
         for window, span in window_spans(panel, table) if infinite.any() else ():
             if rows := _rows_where(table, infinite, span):
-                self.notes.append(f"{name}, window {window['window_id']}: KL is infinite in row {rows}, where one side rules out a token.")
+                self.notes.append(
+                    f"{name}, window {window['window_id']}: KL is infinite in row {rows}, where one side rules out a"
+                    " token."
+                )
 
     def fields(self, panel: ScoredPanel) -> Json:
         return {"errors": [*panel.errors, *self.errors], "notes": self.notes}

@@ -39,7 +39,9 @@ def check_tokens(header: Header, window: Window) -> bool:
         stated.append(header.load("tokens_sha256").tobytes().hex())
     for value in stated:
         if value != window.sha256:
-            raise InputError(f"{header.path} was made from other tokens (hash {value:.12}) than planned ({window.sha256:.12}).")
+            raise InputError(
+                f"{header.path} was made from other tokens (hash {value:.12}) than planned ({window.sha256:.12})."
+            )
     if header.metadata.get("window_id", window.id) != window.id and not stated:
         raise InputError(f"{header.path} says that it holds window {header.metadata['window_id']}.")
     return bool(stated)
@@ -128,7 +130,9 @@ class WindowFileReader(RowReader):
             raise InputError(f"{path} has neither a `logprobs` nor a `logits` tensor.{hint}")
         self._values = header.tensors[name]
         if self._values.dtype not in FLOAT_TYPES or len(self._values.shape) != 2:
-            raise InputError(f"{path}: `{name}` is {self._values.dtype} {list(self._values.shape)}, not rows of floats.")
+            raise InputError(
+                f"{path}: `{name}` is {self._values.dtype} {list(self._values.shape)}, not rows of floats."
+            )
         self.dtype, self.width = self._values.dtype, self._values.shape[1]
         checked = check_tokens(header, window)
         self._places, rows_source = planned_places(header, self._values.shape[0], window, rule)
@@ -199,7 +203,9 @@ class RowBlocks(ExitStack):
     def _check_widths(self, declared: bool) -> None:
         for label, reader in zip(self.labels, self._readers, strict=True):
             if declared and reader.width < self.vocab:
-                raise fault(label, self.window, f"its rows have {reader.width} columns, but the vocabulary has {self.vocab}.")
+                raise fault(
+                    label, self.window, f"its rows have {reader.width} columns, but the vocabulary has {self.vocab}."
+                )
             if not declared and reader.width != self.vocab:
                 raise fault(
                     label,

@@ -44,7 +44,10 @@ def side_columns(neighbours: Array, logprobs: Array, argmax: Array, entropy: Arr
         "agree_text": argmax == neighbours[:, 1],
         "entropy": entropy,
         "constant": constant,
-        **{f"align_{name}": nll[:, offset].astype(np.float32) for offset, name in enumerate(("before", "here", "after"))},
+        **{
+            f"align_{name}": nll[:, offset].astype(np.float32)
+            for offset, name in enumerate(("before", "here", "after"))
+        },
     }
 
 

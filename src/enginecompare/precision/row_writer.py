@@ -48,11 +48,15 @@ def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, 
     dtype, width, count = float_type(first), first.shape[1], len(window.rows)
 
     def pieces() -> Iterable[bytes | memoryview]:
-        yield header_bytes({"logits": (dtype, (count, width)), "rows": ("I32", (count,))}, window_metadata(window, shape))
+        yield header_bytes(
+            {"logits": (dtype, (count, width)), "rows": ("I32", (count,))}, window_metadata(window, shape)
+        )
         written = 0
         for block in chain([first], remaining):
             if (block.dtype, block.shape[1:]) != (first.dtype, (width,)) or written + len(block) > count:
-                raise MachineError(f"Window {window.id}: the engine gave more rows than planned, or rows of another kind.")
+                raise MachineError(
+                    f"Window {window.id}: the engine gave more rows than planned, or rows of another kind."
+                )
             for row in block:
                 _require_distribution(widen(row[:vocab]), window, written)
                 written += 1

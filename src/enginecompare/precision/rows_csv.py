@@ -66,7 +66,9 @@ def csv_bytes(cells: Cells) -> bytes:
 def parse_cells(data: bytes, path: Path) -> Cells:
     """The columns of a per-position file, also as a spreadsheet saves one."""
     lines = decode_text(data, path).split("\n")
-    start = next((index for index, line in enumerate(lines[:20]) if line.lower().lstrip('" ').startswith("window")), None)
+    start = next(
+        (index for index, line in enumerate(lines[:20]) if line.lower().lstrip('" ').startswith("window")), None
+    )
     if start is None:
         raise InputError(f"{path} is not a per-position file: no line starts with the column `window`.")
     separator = max(",;\t|", key=lines[start].count)

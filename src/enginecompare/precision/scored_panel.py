@@ -54,11 +54,16 @@ class ScoredPanel:
     sources: dict[str, dict[str, Json]] = field(default_factory=dict)
     """By label and window: the file that was read."""
 
-    def add(self, series: Series, scored: Sequence[tuple[Window, WindowScores]], paths: Callable[[str, Window], str]) -> None:
+    def add(
+        self, series: Series, scored: Sequence[tuple[Window, WindowScores]], paths: Callable[[str, Window], str]
+    ) -> None:
         places = {window["window_id"]: index for index, window in enumerate(self.windows)}
         parts = []
         for window, scores in scored:
-            where = {"window": np.full(len(window.rows), places[window.id], np.int32), "row": window.rows.astype(np.int32)}
+            where = {
+                "window": np.full(len(window.rows), places[window.id], np.int32),
+                "row": window.rows.astype(np.int32),
+            }
             parts.append(where | scores.columns)
             for label, source in zip(series, scores.sources, strict=True):
                 self.sources.setdefault(label, {})[window.id] = {"path": paths(label, window), **source}
@@ -137,7 +142,9 @@ class ScoredPanel:
     def _check_rows(self, series: Series, path: Path) -> None:
         table = self.tables[series]
         covered = [w["n_rows"] * all(w["window_id"] in self.sources[label] for label in series) for w in self.windows]
-        planned = sum(covered) == len(table["window"]) and np.array_equal(table["window"], np.repeat(range(len(covered)), covered))
+        planned = sum(covered) == len(table["window"]) and np.array_equal(
+            table["window"], np.repeat(range(len(covered)), covered)
+        )
         if not planned or any(len(values) != len(table["row"]) for values in table.values()):
             raise InputError(f"{path} does not hold exactly the planned rows of the panel's windows.")
 

@@ -28,7 +28,9 @@ def tail(values: Array) -> Json:
     ordered = np.sort(values)
     total = math.fsum(ordered.tolist())
     figures = {"n": len(ordered), "kl_mean": total / len(ordered)}
-    figures |= {f"kl_p{name}": quantile(ordered, q) for name, q in (("50", 0.5), ("90", 0.9), ("99", 0.99), ("99.9", 0.999))}
+    figures |= {
+        f"kl_p{name}": quantile(ordered, q) for name, q in (("50", 0.5), ("90", 0.9), ("99", 0.99), ("99.9", 0.999))
+    }
     figures["kl_max"] = float(ordered[-1])
     for percent in (1, 5, 10):
         largest = ordered[-max(1, math.floor(len(ordered) * (percent / 100))) :]
@@ -118,9 +120,13 @@ def _arm_tails(positions: _Positions, exact_means: Mapping[str, float]) -> Json:
 
     def in_band(match: re.Match[str], rows: Array) -> Json:
         figures = tail(values(match[0], rows))
-        return {name: figures.get(name) for name in ("kl_mean", "kl_p99", "kl_p99.9")} | {"top1": _mean(values(f"top1_{match[2]}", rows))}
+        return {name: figures.get(name) for name in ("kl_mean", "kl_p99", "kl_p99.9")} | {
+            "top1": _mean(values(f"top1_{match[2]}", rows))
+        }
 
-    bands = [band | {"arms": {m[2]: in_band(m, rows) for m in positions.kl_columns}} for band, rows in positions.bands()]
+    bands = [
+        band | {"arms": {m[2]: in_band(m, rows) for m in positions.kl_columns}} for band, rows in positions.bands()
+    ]
     return {"arms": arms, "by_position": bands}
 
 
@@ -136,7 +142,8 @@ def _pair_tails(positions: _Positions) -> Json:
 
     def figures(pairs: dict[str, re.Match[str]], rows: Array) -> Json:
         return {
-            key: tail(positions.values(match[0], rows)) | {"top1_agree": _mean(positions.values(f"top1_{match[2]}", rows))}
+            key: tail(positions.values(match[0], rows))
+            | {"top1_agree": _mean(positions.values(f"top1_{match[2]}", rows))}
             for key, match in pairs.items()
         }
 

@@ -42,7 +42,7 @@ def read_teacher_set(folder: Path) -> TeacherSet:
             }
             windows.append(Window(window_id, tokens, last_rows(len(tokens), entry.get("scored_rows")), labels))
             files[window_id] = inside(folder, entry["path"])
-        facts = {"model_revision": manifest.get("model_revision"), "manifest_sha256": sha256_file(path)}
+        facts: Json = {"model_revision": manifest.get("model_revision"), "manifest_sha256": sha256_file(path)}
     require_distinct(windows, path)
     for mask in sorted((folder / teacher_set.ARRAYS).glob("causal-mask-*.npy")):
         if not np.all(np.load(mask, allow_pickle=False) == 1):

@@ -35,7 +35,9 @@ def score_block(labels: list[str], window: Window, span: slice, values: Array) -
     return [_against_teacher(teacher, confident, tied, *arm) for arm in zip(arms, sums.kl[1:], ranks, strict=True)]
 
 
-def score_full_rows(window: Window, teacher: Path, arms: Mapping[str, Path], vocab: int | None) -> dict[str, WindowScores]:
+def score_full_rows(
+    window: Window, teacher: Path, arms: Mapping[str, Path], vocab: int | None
+) -> dict[str, WindowScores]:
     """All arms in one read of the teacher."""
     with RowBlocks([(TEACHER, teacher), *arms.items()], window, _RULE, vocab) as blocks:
         parts = [score_block(blocks.labels, window, span, values) for span, values in blocks]

@@ -8,7 +8,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json
 from enginecompare.base.tensors import FLOAT_TYPES, Header, read_header, widen
-from enginecompare.base.windows import Array, Window
+from enginecompare.base.windows import Window
 from enginecompare.engines.top_rows import TopRows, cut_to_top
 from enginecompare.precision.row_files import RowBlocks, RowRule, check_tokens, fault, planned_places
 from enginecompare.precision.row_writer import window_metadata, write_tensors
@@ -33,7 +33,9 @@ def stored_top_k(path: Path) -> int | None:
     return tensor.shape[-1] if tensor and tensor.shape else None
 
 
-def read_top_rows(label: str, path: Path, window: Window, rule: RowRule, top_k: int, vocab: int | None) -> tuple[TopRows, Json]:
+def read_top_rows(
+    label: str, path: Path, window: Window, rule: RowRule, top_k: int, vocab: int | None
+) -> tuple[TopRows, Json]:
     """The first `top_k` entries of each planned row, and the source. Full rows are cut down."""
     try:
         stored = _read_stored(read_header(path), window, rule, top_k) if stored_top_k(path) else None
@@ -52,10 +54,17 @@ def read_top_rows(label: str, path: Path, window: Window, rule: RowRule, top_k: 
 
 def _read_stored(header: Header, window: Window, rule: RowRule, top_k: int) -> tuple[TopRows, Json]:
     ids, values, actual = (header.tensors.get(name) for name in ("top_ids", "top_logprobs", "next_token_logprob"))
-    if not (ids and values and actual and len(ids.shape) == 2 and (values.shape, actual.shape) == (ids.shape, ids.shape[:1])):
-        raise InputError(f"{header.path} needs top_ids and top_logprobs as [rows, k], and next_token_logprob as [rows].")
+    if not (
+        ids and values and actual and len(ids.shape) == 2 and (values.shape, actual.shape) == (ids.shape, ids.shape[:1])
+    ):
+        raise InputError(
+            f"{header.path} needs top_ids and top_logprobs as [rows, k], and next_token_logprob as [rows]."
+        )
     if ids.dtype[0] not in "IU" or not {values.dtype, actual.dtype} <= set(FLOAT_TYPES) or ids.shape[1] < top_k:
-        raise InputError(f"{header.path} holds {ids.shape[1]} entries a row, where {top_k} integer ids with float log-probs are needed.")
+        raise InputError(
+            f"{header.path} holds {ids.shape[1]} entries a row, where {top_k} integer ids with float log-probs are"
+            " needed."
+        )
     checked = check_tokens(header, window)
     places, rows_source = planned_places(header, ids.shape[0], window, rule)
     all_ids, logprobs = header.load("top_ids")[places].astype(np.int64), widen(header.load("top_logprobs"))[places]
@@ -65,7 +74,12 @@ def _read_stored(header: Header, window: Window, rule: RowRule, top_k: int) -> t
         np.take_along_axis(logprobs, order, 1).astype(np.float64),
         widen(header.load("next_token_logprob"))[places].astype(np.float64),
     )
-    source = {"sha256": sha256_file(header.path), "layout": "top-k-file", "dtype": values.dtype, "rows_source": rows_source}
+    source = {
+        "sha256": sha256_file(header.path),
+        "layout": "top-k-file",
+        "dtype": values.dtype,
+        "rows_source": rows_source,
+    }
     return rows, source | {"token_meta_checked": checked, "score_path": header.metadata.get("score_path")}
 
 
@@ -74,7 +88,7 @@ def _require_log_probs(label: str, window: Window, rows: TopRows, vocab: int | N
     with np.errstate(all="ignore"):
         mass = np.exp(rows.logprobs).sum(axis=1) + np.where(is_next.any(axis=1), 0, np.exp(rows.next_token_logprob))
         disagrees = is_next & (np.abs(rows.logprobs - rows.next_token_logprob[:, None]) > 1e-3)
-    faults: dict[str, Array] = {
+    faults = {
         "it holds NaN, +inf or nothing but -inf": ~np.isfinite(rows.logprobs[:, 0]) | np.isnan(rows.next_token_logprob),
         "its probabilities add up to more than 1: these are not log-probs": mass > _MAX_MASS,
         "an id is there twice": (np.diff(np.sort(rows.ids), axis=1) == 0).any(axis=1),

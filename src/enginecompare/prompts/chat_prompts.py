@@ -35,7 +35,9 @@ class ChatPrompts:
     def __post_init__(self) -> None:
         protocol = self.bundle.protocol
         self._frame = self.tokenizer.chat_frame(protocol.sampling.thinking)
-        self._nonces = choose_nonces(self.tokenizer, protocol.prompts.nonce_line, self._frame, protocol.prompts.nonce_seed)
+        self._nonces = choose_nonces(
+            self.tokenizer, protocol.prompts.nonce_line, self._frame, protocol.prompts.nonce_seed
+        )
         framing = self.bundle.text(protocol.prompts.frame) if protocol.block_t else "{{ task }}"
         self._framed = filler_of(framing, protocol.prompts.frame)
         selector = TaskSelector(
@@ -48,7 +50,9 @@ class ChatPrompts:
                 self.warnings.append(f"The selection {name} gives {ids}, where the protocol expects {expected}.")
 
     def _total(self, message: str) -> int:
-        return self.tokenizer.count(self._frame[0] + self._nonces.prepend(self._nonces.reference, message) + self._frame[1])
+        return self.tokenizer.count(
+            self._frame[0] + self._nonces.prepend(self._nonces.reference, message) + self._frame[1]
+        )
 
     def _tasks_of(self, content: Content) -> list[Task]:
         return [task for name in content.tasks for task in self._tasks[name]]
@@ -66,7 +70,9 @@ class ChatPrompts:
     def _add(self, file: str, head: Json, message: str, tokens: int, details: Json) -> Json:
         """Store one prompt, and return its entry in the index."""
         exact = tokens if self.tokenizer.has_template else None
-        controls = {text: times for text in {*self.tokenizer.control_strings, *_THINK_TAGS} if (times := message.count(text))}
+        controls = {
+            text: times for text in {*self.tokenizer.control_strings, *_THINK_TAGS} if (times := message.count(text))
+        }
         if controls:
             found = ", ".join(f"{text} ({times}x)" for text, times in sorted(controls.items()))
             self.warnings.append(f"{head['id']} holds {found}, which engines may tokenize differently.")
@@ -78,7 +84,11 @@ class ChatPrompts:
         cells, shortest = [], []
         for name, content in block.contents.items():
             lengths = block.lengths_of(name)
-            context = self.library.joined(content.context) if content.context else filler_document(self.tokenizer, max(lengths))
+            context = (
+                self.library.joined(content.context)
+                if content.context
+                else filler_document(self.tokenizer, max(lengths))
+            )
             for length in lengths:
                 for index, task in enumerate(self._tasks_of(content)):
                     prompt_id = f"T-{name}-{size_label(length)}-p{index}"
@@ -86,9 +96,15 @@ class ChatPrompts:
                     def message(text: str, task: Task = task) -> str:
                         return self._framed(context=text, task=task.text)
 
-                    cut = cut_context(context, lambda text: self._total(message(text)), length, f"The prompt {prompt_id}")  # noqa: B023
+                    cut = cut_context(
+                        context, lambda text: self._total(message(text)), length, f"The prompt {prompt_id}"
+                    )
                     head = {"id": prompt_id, "content": name, "input_length": length, "prompt_index": index}
-                    used = {"document": context.id, "chars_used": len(cut.text), "cut": "rstrip" if cut.trimmed else "raw"}
+                    used = {
+                        "document": context.id,
+                        "chars_used": len(cut.text),
+                        "cut": "rstrip" if cut.trimmed else "raw",
+                    }
                     file = f"T/{name}/{size_label(length)}/p{index}.json"
                     entry = self._add(file, head, message(cut.text), cut.tokens, {"context": used, "item": task.item})
                     cells.append(entry | {"deviation": cut.tokens - length})

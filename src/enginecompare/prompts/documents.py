@@ -109,14 +109,20 @@ class Library:
             while total < spec.tokens:
                 while total < spec.tokens + _POOL_SLACK_TOKENS:
                     if cursor == len(order):
-                        raise InputError(f"The pool {pool_name} runs out of files before {name} has {spec.tokens:,} tokens.")
+                        raise InputError(
+                            f"The pool {pool_name} runs out of files before {name} has {spec.tokens:,} tokens."
+                        )
                     piece = _piece(order[cursor], eligible[order[cursor]])
                     text, total, cursor = text + piece, total + self._tokenizer.count(piece), cursor + 1
                 total = self._tokenizer.count(text)
             files = [{"path": path, "sha256": source.files[path]} for path in order[first:cursor]]
             origin = {"files": files, "first_file_index_in_order": first}
             self._documents[name] = [Document(name, spec.kind, text, origin, self._tokenizer)]
-        self.pool_facts[pool_name] = {"eligible_files": len(order), "eligible_list_sha256": list_sha256, "files_consumed": cursor}
+        self.pool_facts[pool_name] = {
+            "eligible_files": len(order),
+            "eligible_list_sha256": list_sha256,
+            "files_consumed": cursor,
+        }
 
 
 def _start_after_front_matter(text: str, skip_chars: int, file: str) -> int:

@@ -61,4 +61,6 @@ def choose_nonces(tokenizer: Tokenizer, line_format: str, frame: tuple[str, str]
         nonces = Nonces(line_format, alphabet, joiner)
         if nonces.keep_count(tokenizer, frame, ["Text"], seed):
             return nonces
-    raise InputError(f"With this tokenizer, the nonce line {line_format!r} changes the token count. Try another nonce_line.")
+    raise InputError(
+        f"With this tokenizer, the nonce line {line_format!r} changes the token count. Try another nonce_line."
+    )

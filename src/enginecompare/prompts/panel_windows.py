@@ -65,7 +65,12 @@ def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[
         window_id = f"w{index:04d}"
         if panel.kind == "reference":
             block, score_from = string.ascii_uppercase[kinds.index(document.kind) % 26], int(rows[0]) + 1
-            labels |= {"score_from": score_from, "block": block, "bucket": context_bucket(score_from), "gen_rows": len(rows)}
+            labels |= {
+                "score_from": score_from,
+                "block": block,
+                "bucket": context_bucket(score_from),
+                "gen_rows": len(rows),
+            }
             window_id = f"{block.lower()}{numbers[block]:02d}"
             numbers[block] += 1
         windows.append(Window(window_id, tokens, rows, labels))

@@ -59,7 +59,8 @@ def read_plan(path: Path) -> tuple[int | None, list[Window]]:
         described = read_object(meta)["windows"] if meta.is_file() else []
         labels = {entry["window_id"]: labels_of(entry) for entry in described}
         windows = [
-            _indexed_window(path, entry) if "file" in entry else _listed_window(path, entry, labels) for entry in entries
+            _indexed_window(path, entry) if "file" in entry else _listed_window(path, entry, labels)
+            for entry in entries
         ]
         vocab = content.get("vocab") if isinstance(content, dict) else None
     require_distinct(windows, path)

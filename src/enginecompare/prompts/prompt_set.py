@@ -77,5 +77,7 @@ def load_prompts(run: Run, block: str) -> BlockPrompts:
         path = checked_file(run, entry["file"], entry["sha256"])
         body = parse_json(path.read_text(), path)
         place = entry["id"], entry["content"], entry.get("input_length"), entry["prompt_index"]
-        prompts.append(Prompt(*place, entry["sha256"], body["messages"][0]["content"], entry["prompt_tokens"], body.get("checker")))
+        prompts.append(
+            Prompt(*place, entry["sha256"], body["messages"][0]["content"], entry["prompt_tokens"], body.get("checker"))
+        )
     return BlockPrompts(prompts, Nonces.described(index["nonce"]), index["cacheable_tokens"])

@@ -44,7 +44,9 @@ class TextRecord:
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):  # a chat of one message
             value = value[0].get("content")
         if not isinstance(value, str):
-            raise InputError(f"{self.place}: the field {names[0]!r} should hold text or one message, not {value!r:.60}.")
+            raise InputError(
+                f"{self.place}: the field {names[0]!r} should hold text or one message, not {value!r:.60}."
+            )
         return value.replace("\r\n", "\n")
 
 
@@ -110,7 +112,10 @@ def _find_header(name: str, lines: list[str], field: str | None) -> tuple[int, s
     """The header's index and the separator: the first line that names a text column, below any titles."""
     wanted = {_key(field)} if field else set(TEXT_FIELDS)
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        cells = {separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for separator in _SEPARATORS}
+        cells = {
+            separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            for separator in _SEPARATORS
+        }
         named = [separator for separator in _SEPARATORS if wanted & set(map(_key, cells[separator]))]
         if named:
             separator = max(named, key=lambda separator: len(cells[separator]))

@@ -66,7 +66,9 @@ class TaskSelector:
             spec = self.bundle.protocol.tasks[name]
             taken = [task.item for task in selected[spec.without]] if spec.without else []
             tasks = (self._task(spec, record) for record in self._candidates(spec, taken))
-            fitting = (task for task in tasks if not spec.max_tokens or self.prompt_tokens(task.text) <= spec.max_tokens)
+            fitting = (
+                task for task in tasks if not spec.max_tokens or self.prompt_tokens(task.text) <= spec.max_tokens
+            )
             selected[name] = list(islice(fitting, spec.skip, spec.take and spec.skip + spec.take))
             if len(selected[name]) < (spec.take or 1):
                 problem = f"{len(selected[name])} records pass this selection, which needs {spec.take or 1}."
@@ -95,7 +97,10 @@ class TaskSelector:
         if spec.seed is not None:
             random.Random(spec.seed).shuffle(records)
         for record in records:
-            if not spec.solution_field or check_math(record.get(spec.solution_field), str(record.get("answer")))["correct"]:
+            if (
+                not spec.solution_field
+                or check_math(record.get(spec.solution_field), str(record.get("answer")))["correct"]
+            ):
                 yield record
 
     def _task(self, spec: Tasks, record: TextRecord) -> Task:
@@ -134,7 +139,12 @@ class TaskSelector:
             case "code":
                 tests = self.bundle.under(f"{fields['project']}/tests")
                 hashes = {name: sha256_bytes(data) for name, data in tests.items()}
-                return {"kind": "code", "project": fields["project"], "package": fields["package"], "tests_sha256": hashes}
+                return {
+                    "kind": "code",
+                    "project": fields["project"],
+                    "package": fields["package"],
+                    "tests_sha256": hashes,
+                }
             case "prose":
                 return {"kind": "prose", "required_words": int(record.get("length"))}
         return {"kind": "prose", "required_words": None}

@@ -83,7 +83,9 @@ class ModelTokenizer(Tokenizer):
         if self._template is None:
             return "", ""
         marker = "MESSAGE0MARKER"
-        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         try:
             text = environment.from_string(self._template).render(

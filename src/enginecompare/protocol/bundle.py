@@ -111,7 +111,9 @@ def load_bundle(folder: Path, *, alone: bool = False) -> Bundle:
     for key, name in _named_material(protocol):
         root = next((root for root in roots if is_plain_relative(name) and (root / name).exists()), None)
         if root is None:
-            raise problems_error(chain, [(key, f"There is no {name} below the protocol's folder or among the built-in material.")])
+            raise problems_error(
+                chain, [(key, f"There is no {name} below the protocol's folder or among the built-in material.")]
+            )
         files |= _read_material(root, name)
     return Bundle(folder, protocol, files, tuple(chain))
 

@@ -67,7 +67,8 @@ class Comparison(Record):
     candidate: Name
     """Differences are candidate minus baseline, and ratios candidate over baseline."""
     measures: tuple[str, ...] = Field(min_length=1)
-    """`<panel>.kl`, `.top1`, `.nll`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`; `l.passed`, `.loops`, `.errors`."""
+    """`<panel>.kl`, `.top1`, `.nll`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`; `l.passed`, `.loops`,
+    `.errors`."""
     unit: Literal["document", "window"] = "document"
     """What a precision interval treats as independent."""
 

@@ -29,7 +29,7 @@ def reference_problems(protocol: Protocol) -> Iterator[Problem]:
 
 
 def _known(key: Key, what: str, used: Iterable[object], valid: Collection[object]) -> Iterator[Problem]:
-    for name, times in Counter(used).items():
+    for name, times in Counter(iter(used)).items():
         if name is not None and name not in valid:
             yield key, unknown_name(what, str(name), map(str, valid))
         elif times > 1:
@@ -44,7 +44,10 @@ def _source_problems(protocol: Protocol) -> Iterator[Problem]:
         while isinstance(source, DerivedSource):
             if source.of in chain or source.of not in sources:
                 circle = "This source is derived from itself."
-                yield ("sources", name, "of"), circle if source.of in chain else unknown_name("source", source.of, sources)
+                yield (
+                    ("sources", name, "of"),
+                    circle if source.of in chain else unknown_name("source", source.of, sources),
+                )
                 break
             chain.append(source.of)
             source = sources[source.of]
@@ -60,7 +63,9 @@ def _source_problems(protocol: Protocol) -> Iterator[Problem]:
         yield from _known(("documents", name, "pool"), "pool", [documents.pool], protocol.pools)
     for index, (name, tasks) in enumerate(protocol.tasks.items()):
         yield from _known(("tasks", name, "source"), "source", [tasks.source], sources)
-        yield from _known(("tasks", name, "without"), "earlier selection", [tasks.without], list(protocol.tasks)[:index])
+        yield from _known(
+            ("tasks", name, "without"), "earlier selection", [tasks.without], list(protocol.tasks)[:index]
+        )
 
 
 def _panel_problems(protocol: Protocol) -> Iterator[Problem]:
@@ -78,7 +83,10 @@ def _panel_problems(protocol: Protocol) -> Iterator[Problem]:
             yield key, "Windows are cut with the model's tokenizer: set `tokenizer`."
         labels = Counter(label.casefold() for arm in panel.arms for label in panel.labels(arm))
         for label in [label for label, times in labels.items() if times > 1 or label == "teacher"]:
-            yield (*key, "arms"), f"The label {label!r} is taken, by the teacher or by another arm or pass. Rename the arm."
+            yield (
+                (*key, "arms"),
+                f"The label {label!r} is taken, by the teacher or by another arm or pass. Rename the arm.",
+            )
 
 
 def _grid_problems(protocol: Protocol, block: BlockT) -> Iterator[Problem]:

@@ -43,7 +43,7 @@ class UrlSource(_Source):
 
 
 class PackageSource(_Source):
-    """The source archive of a Python package, from the index that PIP_INDEX_URL names, else PyPI. Nothing in it is run."""
+    """A Python package's source archive, from PIP_INDEX_URL or else PyPI. Nothing in it is run."""
 
     kind: Literal["pypi"]
     package: str

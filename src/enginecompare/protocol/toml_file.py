@@ -43,7 +43,9 @@ def parse_toml(data: bytes, where: object) -> Json:
             hint = " It holds typographic quotes or a no-break space: use plain ones."
         elif re.search(r'(?<![\w"])\d+[kKmM]\b', culprit):
             hint = ' A size with a suffix needs quotes, as in "8k".'
-        raise InputError(f"{where} is not valid TOML: {error}.{hint}" + (f"\n    {culprit[:200]}" if culprit else "")) from None
+        raise InputError(
+            f"{where} is not valid TOML: {error}.{hint}" + (f"\n    {culprit[:200]}" if culprit else "")
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def _problem(model: type[BaseModel], values: Any, detail: Json) -> Problem:
     owners = [model]
     for position, part in enumerate(detail["loc"]):
         last = position == len(detail["loc"]) - 1
-        present = isinstance(values, list) and isinstance(part, int) or isinstance(values, dict) and part in values
+        present = (isinstance(values, list) and isinstance(part, int)) or (isinstance(values, dict) and part in values)
         if present or (last and detail["type"] == "missing"):
             key.append(part)
         if last:
@@ -132,7 +134,9 @@ def _message(detail: Json, owners: list[type[BaseModel]]) -> str:
     context = detail.get("ctx", {})
     match detail["type"]:
         case "extra_forbidden":
-            return unknown_name("key", str(detail["loc"][-1]), [name for owner in owners for name in owner.model_fields])
+            return unknown_name(
+                "key", str(detail["loc"][-1]), [name for owner in owners for name in owner.model_fields]
+            )
         case "missing":
             return "This key is required."
         case "union_tag_not_found":

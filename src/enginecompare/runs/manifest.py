@@ -20,7 +20,10 @@ def manifest_files(hashes: Mapping[str, str]) -> dict[str, bytes]:
     about = f"SHA-256 of every file of this run except this one and {SUMS_FILE}, which lists this one too."
     manifest = json_bytes({"schema": schema_label("manifest"), "about": about, "files": _in_order(hashes)})
     listed = _in_order({**hashes, MANIFEST_FILE: sha256_bytes(manifest)})
-    return {MANIFEST_FILE: manifest, SUMS_FILE: "".join(f"{value}  {name}\n" for name, value in listed.items()).encode()}
+    return {
+        MANIFEST_FILE: manifest,
+        SUMS_FILE: "".join(f"{value}  {name}\n" for name, value in listed.items()).encode(),
+    }
 
 
 def hash_folder(folder: Path) -> dict[str, str]:
@@ -28,7 +31,9 @@ def hash_folder(folder: Path) -> dict[str, str]:
     return {
         name: sha256_file(path)
         for name, path in names.items()
-        if name not in (MANIFEST_FILE, SUMS_FILE) and not name.endswith(PARTIAL_SUFFIX) and ".git" not in name.split("/")
+        if name not in (MANIFEST_FILE, SUMS_FILE)
+        and not name.endswith(PARTIAL_SUFFIX)
+        and ".git" not in name.split("/")
     }
 
 

@@ -85,8 +85,8 @@ def planned_run(choice: RunChoice) -> Run:
     if bundle.is_builtin and origin.name == record["protocol"]["name"]:
         return stored_run(choice)  # another release of ec: the run keeps the protocol it began with
     raise InputError(
-        f"{folder} follows protocol {record['protocol']['name']} ({record['protocol']['sha256'][:12]}), and {origin} is "
-        "neither that nor an amendment of it. Start a new run with --run DIR."
+        f"{folder} follows protocol {record['protocol']['name']} ({record['protocol']['sha256'][:12]}), and {origin} is"
+        " neither that nor an amendment of it. Start a new run with --run DIR."
     )
 
 
@@ -116,7 +116,9 @@ def _locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise MachineError(f"Another ec is working in {folder}. Wait for it to end; `ec status` shows how far it is.") from None
+        raise MachineError(
+            f"Another ec is working in {folder}. Wait for it to end; `ec status` shows how far it is."
+        ) from None
     try:
         yield
     finally:
@@ -185,5 +187,6 @@ def _refuse_changed_measurements(run: Run) -> None:
         names = [name for name in listed if layout.is_measurement(name) and run.has(name)]
     if changed := [name for name, value in run.inputs(*names).items() if value != listed[name]]:
         raise InputError(
-            f"In {run.folder}, {listing(changed)} changed after being measured. Restore it, or delete it to measure again."
+            f"In {run.folder}, {listing(changed)} changed after being measured. Restore it, or delete it to measure"
+            " again."
         )

@@ -69,5 +69,7 @@ class Placeholders:
         if isinstance(value, Path):
             value = str(value.absolute())
         if isinstance(value, str) and not value.isalnum():
-            return hide_private(self._pattern.sub(lambda match: self._names[match[0]], value) if "/" in value else value)
+            return hide_private(
+                self._pattern.sub(lambda match: self._names[match[0]], value) if "/" in value else value
+            )
         return value

@@ -68,7 +68,9 @@ def load_settings(flags: Mapping[str, Any] | None = None, protocol_folder: Path 
     try:
         return Settings.model_validate(values)
     except ValidationError:
-        raise InputError(f"The port (--port or EC_PORT) must be a number from 1 to 65535, not {values['port']!r}.") from None
+        raise InputError(
+            f"The port (--port or EC_PORT) must be a number from 1 to 65535, not {values['port']!r}."
+        ) from None
 
 
 def _anchored(value: Any, folder: Path) -> Any:

@@ -18,12 +18,16 @@ def probe_length(conversation: Conversation, spec: CacheProbe, text: str, length
     ids, as_text = _first_tokens(conversation.tokenizer, text, length)
     body = {"model": conversation.model, "max_tokens": spec.max_tokens, "temperature": 0}
     # Ids leave no doubt about the length, but not every server takes them.
-    takes_ids = send(conversation.endpoint, _ROUTE, body | {"prompt": ids[-2:], "max_tokens": 1}, 120).status_code == 200
+    takes_ids = (
+        send(conversation.endpoint, _ROUTE, body | {"prompt": ids[-2:], "max_tokens": 1}, 120).status_code == 200
+    )
     body |= {"prompt": ids if takes_ids else as_text, "stream": True, "stream_options": {"include_usage": True}}
     sends = []
     for _ in range(spec.sends):
         before = telemetry.counters()
-        exchange = Exchange(conversation.endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s)
+        exchange = Exchange(
+            conversation.endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s
+        )
         exchange.connect()
         request = exchange.send().observations()
         counters = {name: value for name, value in rise(before, telemetry.counters()).items() if "cache" in name}

@@ -33,12 +33,16 @@ _SPARE_FILES = 256
 class Exchange:
     """One request on a connection of its own, with no retry."""
 
-    def __init__(self, endpoint: Endpoint, route: str, body: Json, idle_timeout_s: float, max_chunks: int | None = None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, route: str, body: Json, idle_timeout_s: float, max_chunks: int | None = None
+    ) -> None:
         self.reply = Reply()
         self._idle_s, self._max_chunks = idle_timeout_s, max_chunks
         headers = {"Content-Type": "application/json", "Accept": "text/event-stream", "Accept-Encoding": "identity"}
         url = endpoint.url + route
-        self._request = requests.Request("POST", url, headers | authorization(endpoint.key), data=json.dumps(body).encode()).prepare()
+        self._request = requests.Request(
+            "POST", url, headers | authorization(endpoint.key), data=json.dumps(body).encode()
+        ).prepare()
         with session_for(url) as session:
             found = session.merge_environment_settings(url, {}, True, True, None)
         self._route: Json = {"verify": found["verify"], "proxies": found["proxies"]}
@@ -71,7 +75,10 @@ class Exchange:
                 if response.status_code == 200:
                     self._read_events(response)
                 else:
-                    reply.fail(f"HTTP {response.status_code}", response.raw.read(_READ_BYTES, decode_content=True).decode(errors="replace"))
+                    reply.fail(
+                        f"HTTP {response.status_code}",
+                        response.raw.read(_READ_BYTES, decode_content=True).decode(errors="replace"),
+                    )
         except (TimeoutError, ReadTimeoutError, requests.ReadTimeout):
             reply.fail("timeout", f"no event for {self._idle_s:g} s")
         except Exception as error:
@@ -107,7 +114,9 @@ def allow_connections(count: int) -> None:
     needed = count + _SPARE_FILES
     if soft != resource.RLIM_INFINITY and soft < needed:
         if hard != resource.RLIM_INFINITY and hard < needed:
-            raise MachineError(f"{count} streams need {needed} open files, and the limit is {hard}. Raise it with `ulimit -n`.")
+            raise MachineError(
+                f"{count} streams need {needed} open files, and the limit is {hard}. Raise it with `ulimit -n`."
+            )
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 

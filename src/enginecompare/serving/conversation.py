@@ -52,5 +52,9 @@ class Conversation:
         }
         if usage_count(request, "completion_tokens") is None and self.tokenizer.name and reply.pieces:
             completion = sum(self.tokenizer.counts([reply.text(REASONING), reply.text(CONTENT)]))
-            request["counted"] = {"tokenizer": self.tokenizer.name, "prompt_tokens": prompt.tokens, "completion_tokens": completion}
+            request["counted"] = {
+                "tokenizer": self.tokenizer.name,
+                "prompt_tokens": prompt.tokens,
+                "completion_tokens": completion,
+            }
         return request | request_metrics(request)

@@ -7,7 +7,13 @@ from typing import Any
 from enginecompare.base.jsonio import Json
 
 _MIB = 2**20
-_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "hardware thermal", 0x80: "power brake"}
+_THROTTLES = {
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x20: "thermal",
+    0x40: "hardware thermal",
+    0x80: "power brake",
+}
 
 
 @cache
@@ -37,7 +43,10 @@ def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Json
 
     memory, load = ask(pynvml.nvmlDeviceGetMemoryInfo), ask(pynvml.nvmlDeviceGetUtilizationRates)
     milliwatts, reasons = ask(pynvml.nvmlDeviceGetPowerUsage), ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
-    clients = {"graphics": pynvml.nvmlDeviceGetGraphicsRunningProcesses, "compute": pynvml.nvmlDeviceGetComputeRunningProcesses}
+    clients = {
+        "graphics": pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        "compute": pynvml.nvmlDeviceGetComputeRunningProcesses,
+    }
     foreign = {
         process.pid: {"kind": kind, "used_mib": (process.usedGpuMemory or 0) // _MIB}
         for kind, question in clients.items()

@@ -59,7 +59,7 @@ def grid_cells(block: BlockT) -> Iterator[tuple[int, str, int]]:
 
 
 def plan_batches(block: BlockT, arm: str, prompts: Mapping[str, int], part: Cells, replicates: int) -> list[Batch]:
-    """The warm-up, the chosen part of the grid and the cached cell. Seeds count in the whole grid, whatever the part."""
+    """The warm-up, a part of the grid and the cached cell. Seeds count in the whole grid, whatever the part."""
     batches = []
     if warmup := block.warmup:
         groups = _groups(warmup.level, prompts[warmup.content], warmup.seed)

@@ -44,7 +44,9 @@ class _Probe:
             reply = self.ask()
         rejected = self.conversation.dialect.rejected_fields
         for name in rejected if len(rejected) > 1 else ():  # some may have been left out for nothing
-            fewer = self.speaking(rejected_fields=tuple(n for n in self.conversation.dialect.rejected_fields if n != name))
+            fewer = self.speaking(
+                rejected_fields=tuple(n for n in self.conversation.dialect.rejected_fields if n != name)
+            )
             if not (trial := self.ask(fewer)).error:
                 self.conversation, reply = fewer, trial
         return reply
@@ -69,7 +71,11 @@ class _Probe:
         if first != other:
             return []
         forced = self.speaking(needs_do_sample=True)
-        if not self.conversation.dialect.needs_do_sample and not (trial := self.ask(forced, 2)).error and _text(trial) != first:
+        if (
+            not self.conversation.dialect.needs_do_sample
+            and not (trial := self.ask(forced, 2)).error
+            and _text(trial) != first
+        ):
             self.conversation = forced
             return self.sampling_lacks()
         return ["sampling: every seed got the same reply"]
@@ -83,7 +89,11 @@ class _Probe:
             for thinking in (True, False)
         )
         prompt_tokens = {(reply.usage or {}).get("prompt_tokens") for reply in (on, off)}
-        if on.text(REASONING) and not off.text(REASONING) and (prompt_tokens != {None} and len(prompt_tokens) == 1 or THINK_CLOSE in _text(off)):
+        if (
+            on.text(REASONING)
+            and not off.text(REASONING)
+            and ((prompt_tokens != {None} and len(prompt_tokens) == 1) or THINK_CLOSE in _text(off))
+        ):
             return ["thinking switch: turned off, the prompt stays the same and the reasoning arrives as content"]
         if bool(on.text(REASONING)) == bool(off.text(REASONING)) and len(prompt_tokens) == 1:
             return ["thinking switch: it changes neither the prompt nor the reply"]
@@ -115,6 +125,8 @@ def probe_server(conversation: Conversation) -> tuple[Conversation, Json]:
     lacks = probe.limit_lacks(reply)
     if not (probe.ask() if _overran(reply) and not lacks else reply).usage and not lacks:
         counter = conversation.tokenizer.name
-        lacks.append(f"usage: tokens are counted with the tokenizer {counter}" if counter else "usage: token rates are unknown")
+        lacks.append(
+            f"usage: tokens are counted with the tokenizer {counter}" if counter else "usage: token rates are unknown"
+        )
     lacks += probe.sampling_lacks() + probe.thinking_lacks()
     return probe.conversation, {"dialect": asdict(probe.conversation.dialect), "lacks": lacks, "error": None}

@@ -85,9 +85,9 @@ def recompute(stored: Json, where: object) -> Receipt:
         content = stored | {"label": str(stored["label"])}
         if stored["block"] == "L":
             return Receipt(content | {"stages": [stage(old) for old in stored["stages"]]}, problems)
-        content["batches"] = [batch(old) for old in stored["batches"]]
+        batches = [batch(old) for old in stored["batches"]]
         keys = [batch_key(old) for old in stored["batches"]]
         problems.extend(f"{key}: this batch is there twice" for key in sorted(set(keys)) if keys.count(key) > 1)
-        total = {"errors_total": sum(new["summary"]["errors"] for new in content["batches"])}
+        total = {"errors_total": sum(new["summary"]["errors"] for new in batches)}
         problems.extend(_disagreements("the receipt", stored, total, (name for name in total if name in stored)))
-        return Receipt(content, problems)
+        return Receipt(content | {"batches": batches}, problems)

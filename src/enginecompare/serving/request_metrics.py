@@ -18,9 +18,15 @@ def usage_count(request: Json, name: str) -> int | None:
 def request_metrics(request: Json) -> Json:
     """A count that nobody observed is None, and the rates that would rest on it are absent."""
     usage, counted = request.get("usage") or {}, request.get("counted") or {}
-    prompt, completion = (usage_count(request, name) or counted.get(name) for name in ("prompt_tokens", "completion_tokens"))
+    prompt, completion = (
+        usage_count(request, name) or counted.get(name) for name in ("prompt_tokens", "completion_tokens")
+    )
     details = usage.get("prompt_tokens_details") or {}
-    source = "usage" if usage_count(request, "completion_tokens") is not None else counted and f"tokenizer:{counted['tokenizer']}"
+    source = (
+        "usage"
+        if usage_count(request, "completion_tokens") is not None
+        else counted and f"tokenizer:{counted['tokenizer']}"
+    )
     metrics = {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
@@ -74,7 +80,8 @@ def undisturbed_decodes(group: Sequence[Json]) -> list[float]:
         request["decode_tok_s"]
         for request in group
         if "decode_tok_s" in request
-        and (min(prefill_end, request["t_last"]) - request["t_first"]) / (request["t_last"] - request["t_first"]) < UNDISTURBED_OVERLAP
+        and (min(prefill_end, request["t_last"]) - request["t_first"]) / (request["t_last"] - request["t_first"])
+        < UNDISTURBED_OVERLAP
     ]
 
 
@@ -89,7 +96,11 @@ def batch_summary(groups: Sequence[Sequence[Json]]) -> Json:
     }
     if not ok:
         return summary
-    medians = {"ttft_median_s": "ttft_s", "prefill_tok_s_median": "prefill_tok_s", "decode_tok_s_per_stream_median": "decode_tok_s"}
+    medians = {
+        "ttft_median_s": "ttft_s",
+        "prefill_tok_s_median": "prefill_tok_s",
+        "decode_tok_s_per_stream_median": "decode_tok_s",
+    }
     summary |= {name: median_of(request.get(metric) for request in ok) for name, metric in medians.items()}
     summary |= {
         "completion_tokens": [request["completion_tokens"] for request in ok],

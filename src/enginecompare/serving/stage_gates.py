@@ -7,9 +7,13 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import counted, strip_colours
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|\bOOM\b|oom-kill|failed to allocate|std::bad_alloc", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|\bOOM\b|oom-kill|failed to allocate|std::bad_alloc", re.IGNORECASE
+)
 # Levels as loggers print them; the bare word "error" turns up in healthy logs.
-_ERROR = re.compile(r"(?:^|[\s\[])(?:ERROR|CRITICAL|FATAL)(?:[\s:\]]|$)|panicked|Traceback \(most recent call last\)|CUDA error")
+_ERROR = re.compile(
+    r"(?:^|[\s\[])(?:ERROR|CRITICAL|FATAL)(?:[\s:\]]|$)|panicked|Traceback \(most recent call last\)|CUDA error"
+)
 # Engines fill a card on purpose, to a fraction such as 0.97. This much leaves no room for anything.
 _FULL_GPU_SHARE = 0.995
 
@@ -32,5 +36,7 @@ def gate_reasons(gates: Collection[str], requests: Sequence[Json], log: str, sam
         if gpu["total_mib"] and gpu["used_mib"] > _FULL_GPU_SHARE * gpu["total_mib"]
     }
     if "memory" in gates and full:
-        reasons.append(f"the memory of GPU {', '.join(map(str, sorted(full)))} was more than {_FULL_GPU_SHARE:.1%} full")
+        reasons.append(
+            f"the memory of GPU {', '.join(map(str, sorted(full)))} was more than {_FULL_GPU_SHARE:.1%} full"
+        )
     return reasons

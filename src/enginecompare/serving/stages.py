@@ -24,7 +24,13 @@ class StageRequest:
 
     @property
     def head(self) -> Json:
-        return {"stage": self.stage, "content": self.content, "prompt_index": self.prompt_index, "rep": self.rep, "seed": self.seed}
+        return {
+            "stage": self.stage,
+            "content": self.content,
+            "prompt_index": self.prompt_index,
+            "rep": self.rep,
+            "seed": self.seed,
+        }
 
     @property
     def key(self) -> str:
@@ -83,7 +89,10 @@ def run_queue(
             finished = ended.get(timeout=_PROGRESS_INTERVAL_S)
         except queue.Empty:
             finished = None
-        now = {request: cap if request == finished else min(cap, exchange.reply.chunks) for request, exchange in running.items()}
+        now = {
+            request: cap if request == finished else min(cap, exchange.reply.chunks)
+            for request, exchange in running.items()
+        }
         advance(sum(steps - shown.get(request, 0) for request, steps in now.items()))
         shown = now
         if finished:

@@ -16,7 +16,9 @@ from enginecompare.serving.gpus import read_gpus
 
 INTERVAL_S = 5.0
 
-_COUNTER = re.compile(r"^([\w:]*(?:spec_decode|draft|prefix_cache|_cached)[\w:]*)(?:\{.*\})?[ \t]+([-+.\deE]+)", re.MULTILINE)
+_COUNTER = re.compile(
+    r"^([\w:]*(?:spec_decode|draft|prefix_cache|_cached)[\w:]*)(?:\{.*\})?[ \t]+([-+.\deE]+)", re.MULTILINE
+)
 
 
 class Telemetry:
@@ -46,14 +48,16 @@ class Telemetry:
     def watching(self) -> Iterator[Json]:
         """Gives a record that is complete when the block ends."""
         own = self._own_processes()  # found once, and before the block: it walks the whole process table
-        pids = own and {process.pid for process in own}
+        pids = {process.pid for process in own} if own else None
         record: Json = {"interval_s": INTERVAL_S, "samples": []}
         before, stop = self.counters(), threading.Event()
         started, busy_started, own_started = time.monotonic(), _busy_seconds(), _cpu_seconds(own)
 
         def sample() -> None:
             gpus = [{key: value for key, value in gpu.items() if key != "name"} for gpu in read_gpus(pids)]
-            record["samples"].append({"t": time.monotonic(), **({"gpus": gpus} if gpus else {"load_1min": round(os.getloadavg()[0], 2)})})
+            record["samples"].append(
+                {"t": time.monotonic(), **({"gpus": gpus} if gpus else {"load_1min": round(os.getloadavg()[0], 2)})}
+            )
 
         def keep_sampling() -> None:
             while not stop.wait(INTERVAL_S):

@@ -41,7 +41,9 @@ def _head(cell: Cell) -> Json:
 
 
 def _values(batches: Replicates, metric: str) -> dict[int, float]:
-    return {rep: value for rep, batch in batches.items() if (value := batch["summary"].get(METRICS[metric])) is not None}
+    return {
+        rep: value for rep, batch in batches.items() if (value := batch["summary"].get(METRICS[metric])) is not None
+    }
 
 
 def spread(values: Iterable[float]) -> Json | None:
@@ -51,7 +53,11 @@ def spread(values: Iterable[float]) -> Json | None:
 
 def _percentiles(requests: Sequence[Json], name: str) -> Json | None:
     ordered = sorted(request[name] for request in requests if name in request)
-    return {f"p{level}": quantile(ordered, level / 100) for level in (50, 90, 99)} | {"n": len(ordered)} if ordered else None
+    return (
+        {f"p{level}": quantile(ordered, level / 100) for level in (50, 90, 99)} | {"n": len(ordered)}
+        if ordered
+        else None
+    )
 
 
 def _share(flags: Iterable[object]) -> float | None:
@@ -90,7 +96,9 @@ def _draft_acceptance(batches: Sequence[Json]) -> Json | None:
         counters = (batch.get("telemetry", {}).get("counters", {}) for batch in batches)
         return float(sum(value for own in counters for name, value in own.items() if name.endswith(ending)))
 
-    accepted, steps, drafted = (total(f"spec_decode_num_{name}_total") for name in ("accepted_tokens", "drafts", "draft_tokens"))
+    accepted, steps, drafted = (
+        total(f"spec_decode_num_{name}_total") for name in ("accepted_tokens", "drafts", "draft_tokens")
+    )
     return {"accepted_per_step": accepted / steps, "accepted_share": accepted / drafted} if steps and drafted else None
 
 
@@ -143,7 +151,9 @@ def replicate_log_ratios(first: Receipt, second: Receipt, metric: str) -> list[f
 def drift_summary(main: Receipt, repeat: Receipt) -> Json:
     """For each metric, the ratios of the repeated batches to their first measurement."""
     ratios = {metric: log_ratios(main, repeat, metric).values() for metric in METRICS}
-    return {metric: spread(math.exp(value) for own in cells for value in own.values()) for metric, cells in ratios.items()}
+    return {
+        metric: spread(math.exp(value) for own in cells for value in own.values()) for metric, cells in ratios.items()
+    }
 
 
 def noise_band(drifts: Iterable[Json], metric: str) -> float | None:
@@ -153,7 +163,9 @@ def noise_band(drifts: Iterable[Json], metric: str) -> float | None:
 
 def paired_requests(first: Receipt, second: Receipt) -> list[tuple[Cell, Json, Json]]:
     def keyed(receipt: Receipt) -> dict[tuple[Cell, int, int], Json]:
-        return {(cell_of(b), b["rep"], request["stream"]): request for b in receipt.batches() for request in requests_of(b)}
+        return {
+            (cell_of(b), b["rep"], request["stream"]): request for b in receipt.batches() for request in requests_of(b)
+        }
 
     others = keyed(second)
     return [(key[0], request, others[key]) for key, request in keyed(first).items() if key in others]
@@ -161,7 +173,7 @@ def paired_requests(first: Receipt, second: Receipt) -> list[tuple[Cell, Json, J
 
 def _ratio_interval(values: Sequence[float]) -> list[float] | None:
     interval = t_interval(values)
-    return interval and interval.exp().bounds
+    return interval.exp().bounds if interval else None
 
 
 def compare(first: Receipt, second: Receipt, drifts: Sequence[Json]) -> Json:
@@ -173,9 +185,15 @@ def compare(first: Receipt, second: Receipt, drifts: Sequence[Json]) -> Json:
         ratios = log_ratios(first, second, metric)
         for cell, entry in cells.items():
             a, b = (median_of(_values(side.get(cell, {}), metric).values()) for side in (first_cells, second_cells))
-            entry[metric] = {"ratio": b / a, "ci95": _ratio_interval(list(ratios.get(cell, {}).values()))} if a and b else None
+            entry[metric] = (
+                {"ratio": b / a, "ci95": _ratio_interval(list(ratios.get(cell, {}).values()))} if a and b else None
+            )
         means = replicate_log_ratios(first, second, metric)
-        figures = {"ratio": math.exp(fmean(means)), "ci95": _ratio_interval(means), "replicates": len(means)} if means else None
+        figures = (
+            {"ratio": math.exp(fmean(means)), "ci95": _ratio_interval(means), "replicates": len(means)}
+            if means
+            else None
+        )
         overall[metric] = figures and figures | {"noise_band": noise_band(drifts, metric)}
     pairs = paired_requests(first, second)
     differing = {
@@ -186,7 +204,9 @@ def compare(first: Receipt, second: Receipt, drifts: Sequence[Json]) -> Json:
     return {"A": first.label, "B": second.label, "pairing": pairing, "overall": overall, "cells": list(cells.values())}
 
 
-def throughput_summary(receipts: Mapping[str, Receipt], repeats: Mapping[str, Receipt], pairs: Iterable[tuple[str, str]]) -> Json:
+def throughput_summary(
+    receipts: Mapping[str, Receipt], repeats: Mapping[str, Receipt], pairs: Iterable[tuple[str, str]]
+) -> Json:
     drifts = {label: drift_summary(receipts[label], repeat) for label, repeat in repeats.items() if label in receipts}
     return {
         "runs": {label: run_summary(receipt) for label, receipt in receipts.items()},

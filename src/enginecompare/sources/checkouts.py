@@ -26,7 +26,16 @@ def clone(source: GitSource, folder: Path) -> None:
         return
     partial = folder.with_name(f".{folder.name}.cloning")
     shutil.rmtree(partial, ignore_errors=True)
-    git("clone", "--quiet", "--depth=1", "--config=core.autocrlf=false", f"--branch={source.tag}", "--", source.url, partial)
+    git(
+        "clone",
+        "--quiet",
+        "--depth=1",
+        "--config=core.autocrlf=false",
+        f"--branch={source.tag}",
+        "--",
+        source.url,
+        partial,
+    )
     partial.rename(folder)
 
 

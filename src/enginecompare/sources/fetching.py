@@ -46,7 +46,14 @@ def fetch_source(run: Run, key: str) -> Json:
 
     hashes = {name: file["sha256"] for name, file in files.items()}
     identity = fingerprint(hashes, facts.get("commit"), facts.get("reference"))
-    record = {"key": key, "about": source.about, "source": _pins(source), "identity": identity, "facts": facts, "files": files}
+    record = {
+        "key": key,
+        "about": source.about,
+        "source": _pins(source),
+        "identity": identity,
+        "facts": facts,
+        "files": files,
+    }
     origins = [layout.source(source.of)] if isinstance(source, kinds.DerivedSource) else []
     run.write(layout.source(key), "source", record, run.inputs(*origins))
     return record

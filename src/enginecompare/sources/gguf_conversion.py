@@ -11,7 +11,9 @@ from enginecompare.base.tensors import read_header, widen
 from enginecompare.base.windows import Array
 from enginecompare.sources.tokenizer_files import chat_template, special_tokens
 
-_BRING_YOUR_OWN = "Convert it with llama.cpp's convert_hf_to_gguf.py and give that file as the source; ec can quantise it."
+_BRING_YOUR_OWN = (
+    "Convert it with llama.cpp's convert_hf_to_gguf.py and give that file as the source; ec can quantise it."
+)
 
 
 def interleave_heads(weight: Array, heads: int) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError, MachineError
@@ -20,8 +21,8 @@ def _asking_hub(what: str) -> Iterator[None]:
     except Exception as error:  # the client's error types change with its HTTP library
         cause = error.__cause__ or error
         raise MachineError(
-            f"Cannot get {what} from the Hugging Face Hub: {str(cause).strip().splitlines()[0]}\n"
-            "Either it does not exist there, or it needs HF_TOKEN, or the Hub cannot be reached and it is not in the cache."
+            f"Cannot get {what} from the Hugging Face Hub: {str(cause).strip().splitlines()[0]}\nEither it does not"
+            " exist there, or it needs HF_TOKEN, or the Hub cannot be reached and it is not in the cache."
         ) from error
 
 
@@ -30,8 +31,10 @@ def repository_listing(repo: str, repo_type: str, revision: str | None) -> Json:
     from huggingface_hub import HfApi
 
     with _asking_hub(f"the list of files of {repo}"):
-        info = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, files_metadata=True)
-    files = {file.rfilename: {"bytes": file.size, "sha256": file.lfs and file.lfs.sha256} for file in info.siblings or []}
+        info: Any = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, files_metadata=True)
+    files = {
+        file.rfilename: {"bytes": file.size, "sha256": file.lfs and file.lfs.sha256} for file in info.siblings or []
+    }
     return {"revision": info.sha, "files": files}
 
 

@@ -49,7 +49,9 @@ def copy_from_image(source: ImageFilesSource, reference: str, folder: Path) -> l
         return list(read_json(listing))
     folder.mkdir(parents=True, exist_ok=True)
     with docker_client() as client, tempfile.TemporaryFile(dir=folder) as archive:
-        container = client.containers.create("@".join(split_reference(reference)), entrypoint=["true"], network_mode="none")
+        container = client.containers.create(
+            "@".join(split_reference(reference)), entrypoint=["true"], network_mode="none"
+        )
         try:
             archive.writelines(container.get_archive(source.path)[0])
         finally:

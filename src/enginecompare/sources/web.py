@@ -35,7 +35,9 @@ def download(url: str, target: Path, sha256: str) -> None:
         return
     partial.unlink()
     if not resumed:
-        raise InputError(f"{url} has sha256 {found}, not the pinned {sha256}. The file has changed, or the pin is wrong.")
+        raise InputError(
+            f"{url} has sha256 {found}, not the pinned {sha256}. The file has changed, or the pin is wrong."
+        )
     download(url, target, sha256)
 
 
@@ -53,7 +55,9 @@ def _continue_download(url: str, partial: Path) -> None:
                 for chunk in reply.iter_content(CHUNK_BYTES // 16):
                     advance(file.write(chunk))
     except requests.RequestException as error:
-        raise MachineError(f"Cannot download {url}: {error}. The same command goes on from where this one stopped.") from error
+        raise MachineError(
+            f"Cannot download {url}: {error}. The same command goes on from where this one stopped."
+        ) from error
 
 
 def download_urls(source: UrlSource, folder: Path) -> list[str]:

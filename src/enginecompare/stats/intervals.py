@@ -52,7 +52,9 @@ def paired_rate_interval(only_first: int, only_second: int, pairs: int, level: f
     """Second rate minus first, by Bonett and Price (2012), which keeps a width when no pair disagrees."""
     first, second = (only_first + 1) / (pairs + 2), (only_second + 1) / (pairs + 2)
     half = NormalDist().inv_cdf((1 + level) / 2) * math.sqrt((first + second - (second - first) ** 2) / (pairs + 2))
-    return Interval((only_second - only_first) / pairs, max(-1.0, second - first - half), min(1.0, second - first + half))
+    return Interval(
+        (only_second - only_first) / pairs, max(-1.0, second - first - half), min(1.0, second - first + half)
+    )
 
 
 def observations_needed(interval: Interval, observations: int, half_width: float) -> int | None:

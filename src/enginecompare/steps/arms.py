@@ -18,7 +18,10 @@ _NOT_MEASURED = ("like", "url", "expect", "ready_timeout_s")
 def arm_engine(run: Run, name: str) -> Engine:
     protocol, arm = run.protocol, run.protocol.arms[name]
     roles = {role: key for role in ("model", "drafter", "checkout", "image") if (key := getattr(arm, role))}
-    lengths, streams = [max(panel.lengths, default=0) for panel in protocol.panels.values() if name in panel.captured_arms], [1]
+    lengths, streams = (
+        [max(panel.lengths, default=0) for panel in protocol.panels.values() if name in panel.captured_arms],
+        [1],
+    )
     if (block_t := protocol.block_t) and name in block_t.arms:
         probed = block_t.cache_probe.lengths if block_t.cache_probe else ()
         lengths.append(max((*block_t.lengths, *probed)) + block_t.max_tokens + _PROMPT_ROOM_TOKENS // 4)
@@ -52,12 +55,20 @@ def arm_fingerprint(run: Run, name: str, *, capture: bool) -> str:
     arm = run.protocol.arms[name]
     left_out = (*_NOT_MEASURED, *(() if capture else ("capture_settings", "shape")))
     declared = {key: value for key, value in arm.declared().items() if key not in left_out}
-    identities = [source_record(run, key)["identity"] for key in arm.sources]
+    identities = [_identity(run, key) for key in arm.sources]
     return fingerprint(name, declared, identities, arm.config and run.bundle.hashes[arm.config])
 
 
+def _identity(run: Run, key: str) -> object:
+    """A pin names its content, fetched here or not. What is local or derived is known only by its hashes."""
+    source = run.protocol.sources[key]
+    if source.kind in ("local", "gguf"):
+        return source_record(run, key)["identity"]
+    return source.declared("repo", "revision", "include", "reference", "tag", "commit", "sha256", "archive_sha256")
+
+
 def arm_inputs(run: Run, name: str) -> dict[str, str]:
-    return run.inputs(*map(layout.source, run.protocol.arms[name].sources))
+    return run.inputs(*filter(run.has, map(layout.source, run.protocol.arms[name].sources)))
 
 
 def inabilities(run: Run) -> Json:
@@ -68,7 +79,9 @@ def inabilities(run: Run) -> Json:
     for name, panel in protocol.panels.items():
         if panel.teacher and (reason := engines[panel.teacher].cannot_capture(None)):
             raise run.bundle.error(("panels", name, "teacher"), f"Arm {panel.teacher} cannot be the teacher: {reason}.")
-        unable[name] = {arm: reason for arm in panel.arms if (reason := engines[arm].cannot_capture(panel.engine_top_k))}
+        unable[name] = {
+            arm: reason for arm in panel.arms if (reason := engines[arm].cannot_capture(panel.engine_top_k))
+        }
     for name, block in (("t", protocol.block_t), ("l", protocol.block_l)):
         if block:
             unable[name] = {arm: reason for arm in block.arms if (reason := engines[arm].cannot_serve())}

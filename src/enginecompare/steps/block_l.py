@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from enginecompare.base.console import note, progress
-from enginecompare.base.hashing import fingerprint
 from enginecompare.base.errors import InputError
+from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json, timestamp
 from enginecompare.base.text import resolve_name
 from enginecompare.prompts.prompt_set import BlockPrompts, built, load_prompts
@@ -50,7 +50,11 @@ class BlockLStep:
             }
             for name in self.stages
         ]
-        return {"label": self.target.label, "requests": sum(len(stage["requests"]) for stage in stages), "stages": stages}
+        return {
+            "label": self.target.label,
+            "requests": sum(len(stage["requests"]) for stage in stages),
+            "stages": stages,
+        }
 
     @cached_property
     def text_folder(self) -> Path:
@@ -73,7 +77,9 @@ class BlockLStep:
         sampling = self.run.protocol.sampling.declared("temperature", "top_p", "thinking")
         common = [self.target.fingerprint(self.run), sampling, self.block.extra_body, index["nonce"]]
         return {
-            r.key: fingerprint(common, prompts[r.content, r.prompt_index], r.seed, self.cap(name), self.block.stages[name].workers)
+            r.key: fingerprint(
+                common, prompts[r.content, r.prompt_index], r.seed, self.cap(name), self.block.stages[name].workers
+            )
             for name, requests in self.planned.items()
             for r in requests
         }
@@ -88,11 +94,17 @@ class BlockLStep:
         return bool(request["fingerprint"] != self._fingerprints.get(request_key(request)))
 
     def stale(self) -> list[str]:
-        return [request_key(request) for name in self.stages for request in self._requests(name) if self._is_stale(request)]
+        return [
+            request_key(request) for name in self.stages for request in self._requests(name) if self._is_stale(request)
+        ]
 
     def _staying(self, name: str) -> list[Json]:
         redo = self.target.redo
-        return [r for r in self._requests(name) if not (self._is_stale(r) or redo.covers(stale=False, failed=bool(r["error"])))]
+        return [
+            r
+            for r in self._requests(name)
+            if not (self._is_stale(r) or redo.covers(stale=False, failed=bool(r["error"])))
+        ]
 
     def remaining(self, name: str) -> list[StageRequest]:
         done = {request_key(request) for request in self._staying(name)}
@@ -165,7 +177,10 @@ class BlockLStep:
         stops = "errors" in spec.gates and not self.ignore_gates
         if stops and any(request["error"] for request in stage["requests"]):
             todo = []
-        with progress(f"Block L, {label}, {name}", len(todo) * cap) as advance, connection.telemetry.watching() as watched:
+        with (
+            progress(f"Block L, {label}, {name}", len(todo) * cap) as advance,
+            connection.telemetry.watching() as watched,
+        ):
             for request, reply in run_queue(todo, prepare, spec.workers, stops, cap, advance):
                 request_id, prompt = f"{label}-{request.key}", prompts.of(request.content)[request.prompt_index]
                 file = f"{request_id}-a{sent[request]['attempt']}.json.gz"
@@ -182,24 +197,41 @@ class BlockLStep:
                 self._save()
         log = launch.server.log(launch.handle)[stage.pop("log_start")["characters"] :]
         reasons = gate_reasons(spec.gates, stage["requests"], log, watched["samples"])
-        checked = [gate for gate in spec.gates if gate == "errors" or launch.server.launches or (gate == "memory" and read_gpus())]
+        checked = [
+            gate
+            for gate in spec.gates
+            if gate == "errors" or launch.server.launches or (gate == "memory" and read_gpus())
+        ]
         stage["telemetry"].append(watched)
-        stage |= {"finished": timestamp(), "gate": "closed" if reasons else "open", "gate_reasons": reasons, "gates_checked": checked}
+        stage |= {
+            "finished": timestamp(),
+            "gate": "closed" if reasons else "open",
+            "gate_reasons": reasons,
+            "gates_checked": checked,
+        }
         self._save()
 
     def _save(self) -> None:
         receipt, deviations = self.receipt, self.target.deviations(self.run)
         receipt["stages"] = [stage for name in self.planned if (stage := self._stage(name))]
         for stage in receipt["stages"]:
-            done, frozen_cap = {request_key(request) for request in stage["requests"]}, self.block.stages[stage["stage"]].cap
+            done, frozen_cap = (
+                {request_key(request) for request in stage["requests"]},
+                self.block.stages[stage["stage"]].cap,
+            )
             reason = "; ".join(stage["gate_reasons"]) or "not reached"
-            stage["not_started"] = [r.head | {"reason": reason} for r in self.planned[stage["stage"]] if r.key not in done]
+            stage["not_started"] = [
+                r.head | {"reason": reason} for r in self.planned[stage["stage"]] if r.key not in done
+            ]
             stage["errors"] = sum(bool(request["error"]) for request in stage["requests"])
             if stage["cap"] != frozen_cap:
                 deviations.append(deviation(f"block_l.stages.{stage['stage']}.cap", frozen_cap, stage["cap"]))
         if receipt["gates_ignored"]:
             deviations.append(deviation("block_l.stages.gates", "enforced", "ignored"))
-        if all((self._stage(name) or {}).get("not_started") == [] for name in self.stages) and "finished" not in receipt:
+        if (
+            all((self._stage(name) or {}).get("not_started") == [] for name in self.stages)
+            and "finished" not in receipt
+        ):
             receipt |= {"finished": timestamp(), "gpu_after": {"gpus": read_gpus()}}
         launches = sorted({request["launch"] for stage in receipt["stages"] for request in stage["requests"]} - {None})
         inputs = self.run.inputs(layout.prompt_index("l"), *launches)

@@ -57,7 +57,11 @@ class BlockTStep:
             raise InputError(f"A level lies between 1 and {MAX_STREAMS}.")
         contents = tuple(resolve_name("content", name, block.contents) for name in subset.contents)
         whole = drift or Cells()
-        part = Cells(lengths=subset.lengths or whole.lengths, contents=contents or whole.contents, levels=subset.levels or whole.levels)
+        part = Cells(
+            lengths=subset.lengths or whole.lengths,
+            contents=contents or whole.contents,
+            levels=subset.levels or whole.levels,
+        )
         changes = {
             "levels": tuple(dict.fromkeys((*block.levels, *subset.levels))),
             "warmup": block.warmup if subset.warmup else None,
@@ -93,14 +97,20 @@ class BlockTStep:
     @cached_property
     def _common_fingerprint(self) -> str:
         sampling = self.run.protocol.sampling.declared("temperature", "top_p", "thinking")
-        return fingerprint(self.target.fingerprint(self.run), sampling, self.block.extra_body, self.max_tokens, self._index["nonce"])
+        return fingerprint(
+            self.target.fingerprint(self.run), sampling, self.block.extra_body, self.max_tokens, self._index["nonce"]
+        )
 
     @cached_property
     def _index(self) -> Json:
         return built(self.run, layout.prompt_index("t"), "prompt-index")
 
     def _fingerprint(self, batch: Batch) -> str:
-        prompts = [c["sha256"] for c in self._index["cells"] if (c["content"], c["input_length"]) == (batch.content, batch.length)]
+        prompts = [
+            c["sha256"]
+            for c in self._index["cells"]
+            if (c["content"], c["input_length"]) == (batch.content, batch.length)
+        ]
         return fingerprint(self._common_fingerprint, prompts, [request.seed for request in batch.requests])
 
     @cached_property
@@ -108,7 +118,9 @@ class BlockTStep:
         """As it stands on disk; changed in place from then on."""
         receipt = self.run.read(self.name, "block-t") or {"label": self.target.label, "batches": [], "abandoned": []}
         if (receipt["label"], receipt.get("phase", self.phase)) != (self.target.label, self.phase):
-            raise InputError(f"{self.name} is the receipt of {receipt['label']} ({receipt['phase']}). Choose another file.")
+            raise InputError(
+                f"{self.name} is the receipt of {receipt['label']} ({receipt['phase']}). Choose another file."
+            )
         return receipt
 
     def stale(self) -> list[str]:
@@ -126,7 +138,8 @@ class BlockTStep:
         good = {
             batch_key(batch)
             for batch in self.receipt["batches"]
-            if batch_key(batch) not in stale and not self.target.redo.covers(stale=False, failed=batch["summary"]["errors"] > 0)
+            if batch_key(batch) not in stale
+            and not self.target.redo.covers(stale=False, failed=batch["summary"]["errors"] > 0)
         }
         todo = [batch for batch in self.batches if batch.key not in good]
         # Whatever is left may meet a cold server, so the warm-up goes first again.
@@ -143,13 +156,20 @@ class BlockTStep:
             if todo:
                 self.receipt["batches"] = [batch for batch in self.receipt["batches"] if batch_key(batch) not in stale]
                 title = f"Block T, {label}" + ", drift repeat" * (self.phase == "drift")
-                with connect(self.run, self.target, self.block.extra_body) as connection, progress(title, sum(map(self._work, todo))) as advance:
+                with (
+                    connect(self.run, self.target, self.block.extra_body) as connection,
+                    progress(title, sum(map(self._work, todo))) as advance,
+                ):
                     self._begin(connection, prompts.cacheable_tokens)
                     for batch in todo:
                         attempt = next_attempt(self.run, connection, f"T/{self.phase}/{batch.key}")
                         salt = f"{self.receipt['nonce_salt']}:{self.phase}:{batch.kind}:{attempt}"
-                        sent = send_batch(batch, connection.conversation, prompts, self.max_tokens, salt, connection.telemetry)
-                        self._keep(batch, sent | {"nonce_salt": salt, "attempt": attempt, "retried": attempt > 1}, connection)
+                        sent = send_batch(
+                            batch, connection.conversation, prompts, self.max_tokens, salt, connection.telemetry
+                        )
+                        self._keep(
+                            batch, sent | {"nonce_salt": salt, "attempt": attempt, "retried": attempt > 1}, connection
+                        )
                         advance(self._work(batch))
             if self.receipt["batches"]:
                 self._save()
@@ -177,7 +197,11 @@ class BlockTStep:
     def _keep(self, batch: Batch, sent: Json, connection: Connection) -> None:
         """Save a batch. If it failed because the server is gone, the rest of the grid is not spent on a dead port."""
         failure = connection.launch.failure() if sent["summary"]["errors"] else None
-        sent |= {"launch": connection.launch.state["record"], "fingerprint": self._fingerprint(batch), "settings_fingerprint": self._common_fingerprint}
+        sent |= {
+            "launch": connection.launch.state["record"],
+            "fingerprint": self._fingerprint(batch),
+            "settings_fingerprint": self._common_fingerprint,
+        }
         others = [old for old in self.receipt["batches"] if batch_key(old) != batch.key]
         # A failure is never lost, even when its batch is measured again.
         replaced = [old for old in self.receipt["batches"] if old not in others and old["summary"]["errors"]]
@@ -197,14 +221,22 @@ class BlockTStep:
             for name, default in vars(Subset()).items():
                 if (used := getattr(self._subset, name)) != default:
                     declared = getattr(self.block, name)
-                    found.append(deviation(f"block_t.{name}", list(declared) if isinstance(used, tuple) else declared if name == "replicates" else True, used))
+                    found.append(
+                        deviation(
+                            f"block_t.{name}",
+                            list(declared) if isinstance(used, tuple) else declared if name == "replicates" else True,
+                            used,
+                        )
+                    )
         if held - frozen and not any(one["key"] in ("block_t.levels", "block_t.replicates") for one in found):
             found.append(deviation("block_t", "the frozen grid", f"{len(held - frozen)} more batches"))
         return found
 
     def _save(self) -> None:
         receipt = self.receipt
-        if {batch.key for batch in self.batches} <= {batch_key(batch) for batch in receipt["batches"]} and "finished" not in receipt:
+        if {batch.key for batch in self.batches} <= {
+            batch_key(batch) for batch in receipt["batches"]
+        } and "finished" not in receipt:
             receipt |= {"finished": timestamp(), "gpu_after": {"gpus": read_gpus()}}
         receipt["errors_total"] = sum(batch["summary"]["errors"] for batch in receipt["batches"])
         launches = sorted({batch["launch"] for batch in receipt["batches"]} - {None})

@@ -25,12 +25,26 @@ from enginecompare.steps.arms import inabilities
 
 CACHE_PROBE_TEXT = "T/cache-probe.txt"
 _PROBE_CHARACTERS_PER_TOKEN = 12
-_WINDOW_KEYS = ("kind", "source", "folder", "documents", "lengths", "windows", "scored_rows", "tokens_sha256", "file_sha256")
+_WINDOW_KEYS = (
+    "kind",
+    "source",
+    "folder",
+    "documents",
+    "lengths",
+    "windows",
+    "scored_rows",
+    "tokens_sha256",
+    "file_sha256",
+)
 
 
 def _fingerprint(run: Run) -> str:
     protocol = run.protocol
-    material = {name: value for name, value in run.bundle.hashes.items() if name.rpartition("/")[2].lower() not in ("protocol.toml", "protocol.md")}
+    material = {
+        name: value
+        for name, value in run.bundle.hashes.items()
+        if name.rpartition("/")[2].lower() not in ("protocol.toml", "protocol.md")
+    }
     return fingerprint(
         protocol.declared("tokenizer", "vocab", "pools", "documents", "tasks", "prompts"),
         protocol.sampling.thinking,
@@ -103,10 +117,14 @@ def _build(run: Run) -> None:
         for block, index in indexes.items():
             if index:
                 records[layout.prompt_index(block)] = "prompt-index", index
-                details["counts"][f"Block {block.upper()}"] = counted(len(index.get("cells") or index["prompts"]), "prompt")
+                details["counts"][f"Block {block.upper()}"] = counted(
+                    len(index.get("cells") or index["prompts"]), "prompt"
+                )
         details |= {"selection": chat.selection, "warnings": details["warnings"] + chat.warnings}
     if protocol.block_t and (probe := protocol.block_t.cache_probe):
-        files[CACHE_PROBE_TEXT] = library.joined(probe.document).text[: _PROBE_CHARACTERS_PER_TOKEN * max(probe.lengths)].encode()
+        files[CACHE_PROBE_TEXT] = (
+            library.joined(probe.document).text[: _PROBE_CHARACTERS_PER_TOKEN * max(probe.lengths)].encode()
+        )
 
     for name, data in files.items():
         write_atomic(prompts_folder(run) / name, data)
@@ -118,7 +136,13 @@ def _build(run: Run) -> None:
 
 
 def _build_panel(
-    name: str, panel: Panel, vocab: int | None, tokenizer_size: int, library: Library, find: Callable[[str], Fetched], files: dict[str, bytes]
+    name: str,
+    panel: Panel,
+    vocab: int | None,
+    tokenizer_size: int,
+    library: Library,
+    find: Callable[[str], Fetched],
+    files: dict[str, bytes],
 ) -> Json:
     own: dict[str, bytes] = {}
     reference: Json = {"teacher": panel.teacher, "top_k": panel.reference_top_k} if panel.kind == "reference" else {}
@@ -129,9 +153,17 @@ def _build_panel(
         source = find(panel.source)
         folder = source.folder / panel.folder
         found = read_teacher_set(folder) if panel.kind == "teacher" else read_reference_set(folder)
-        windows, vocab, reference, errors = found.windows, vocab or found.vocab, found.facts, getattr(found, "errors", [])
+        windows, vocab, reference, errors = (
+            found.windows,
+            vocab or found.vocab,
+            found.facts,
+            getattr(found, "errors", []),
+        )
         names = {window_id: path.relative_to(source.folder).as_posix() for window_id, path in found.files.items()}
-        published = {window_id: {"file": file, "sha256": source.files.get(file) or sha256_file(source.folder / file)} for window_id, file in names.items()}
+        published = {
+            window_id: {"file": file, "sha256": source.files.get(file) or sha256_file(source.folder / file)}
+            for window_id, file in names.items()
+        }
     elif panel.kind == "pair":
         cut = cut_prefix_windows(name, panel, documents)
         windows = [window for window, _ in cut]
@@ -151,9 +183,15 @@ def _build_panel(
     own |= dict(plans.values())
     files |= own
     hashes = {file.rpartition("/")[2]: sha256_bytes(data) for file, data in own.items()}
-    warnings = [f"{file} does not have the hash that the protocol expects." for file, value in panel.file_sha256.items() if hashes.get(file) != value]
+    warnings = [
+        f"{file} does not have the hash that the protocol expects."
+        for file, value in panel.file_sha256.items()
+        if hashes.get(file) != value
+    ]
     if panel.windows and panel.kind != "pair" and len(windows) < panel.windows:
-        warnings.append(f"Panel {name} asks for {panel.windows} windows, and its documents have text for {len(windows)}.")
+        warnings.append(
+            f"Panel {name} asks for {panel.windows} windows, and its documents have text for {len(windows)}."
+        )
     shared = shared_row_counts(windows)
     return {
         "panel": name,
@@ -175,6 +213,8 @@ def _require_expected_tokens(name: str, panel: Panel, windows: list[Window], voc
     found = {window.id: window.sha256 for window in windows}
     if wrong := [window_id for window_id, value in panel.tokens_sha256.items() if found.get(window_id) != value]:
         raise InputError(
-            f"In panel {name}, the tokens of {listing(wrong)} do not have the pinned hash: the tokenizer or the text is "
-            f"not the protocol's. To go on regardless, extend the protocol with without = [\"panels.{name}.tokens_sha256\"]."
+            f"In panel {name}, the tokens of {listing(wrong)} do not have the pinned hash: the tokenizer or the"
+            " text is "
+            "not the protocol's. To go on regardless, extend the protocol with without ="
+            f' ["panels.{name}.tokens_sha256"].'
         )

@@ -24,13 +24,19 @@ class CacheProbeStep:
         self.name = self.target.receipt_name(layout.cache_probe(self.target.label))
 
     def plan(self) -> Json:
-        return {"label": self.target.label, "lengths": self.spec.lengths, "requests": len(self.spec.lengths) * self.spec.sends}
+        return {
+            "label": self.target.label,
+            "lengths": self.spec.lengths,
+            "requests": len(self.spec.lengths) * self.spec.sends,
+        }
 
     def _text_sha256(self) -> str:
         return str(built(self.run, layout.PROMPTS, "prompts")["files"][CACHE_PROBE_TEXT])
 
     def _fingerprint(self) -> str:
-        return fingerprint(self.target.fingerprint(self.run), self.spec.declared("lengths", "sends", "max_tokens"), self._text_sha256())
+        return fingerprint(
+            self.target.fingerprint(self.run), self.spec.declared("lengths", "sends", "max_tokens"), self._text_sha256()
+        )
 
     def state(self) -> str:
         earlier = self.run.read(self.name, "cache-probe")
@@ -48,8 +54,17 @@ class CacheProbeStep:
                 with progress(f"Cache probe, {target.label}", sum(self.spec.lengths)) as advance:
                     for length in self.spec.lengths:
                         own_text = nonces.prepend(nonces.nonce(salt, length), text)
-                        lengths.append(probe_length(connection.conversation, self.spec, own_text, length, connection.telemetry))
+                        lengths.append(
+                            probe_length(connection.conversation, self.spec, own_text, length, connection.telemetry)
+                        )
                         advance(length)
-                body = {"label": target.label, "fingerprint": self._fingerprint(), "finished": timestamp(), "lengths": lengths}
-                run.write(self.name, "cache-probe", body, run.inputs(*filter(None, [connection.launch.state["record"]])))
+                body = {
+                    "label": target.label,
+                    "fingerprint": self._fingerprint(),
+                    "finished": timestamp(),
+                    "lengths": lengths,
+                }
+                run.write(
+                    self.name, "cache-probe", body, run.inputs(*filter(None, [connection.launch.state["record"]]))
+                )
         return run.read(self.name, "cache-probe") or {}

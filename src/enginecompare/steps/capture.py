@@ -122,7 +122,12 @@ def take_over(state: PanelState, label: str, record: Json, folder: Path, *, need
     for window_id in state.window_ids(label):
         entry, rows = record["windows"].get(window_id), folder / f"{window_id}.safetensors"
         fits = entry and entry["fingerprint"] == state.fingerprint(label, window_id)
-        if fits and window_id not in own["windows"] and own.get("engine") in (None, record["engine"]) and (rows.is_file() or not needs_rows):
+        if (
+            fits
+            and window_id not in own["windows"]
+            and own.get("engine") in (None, record["engine"])
+            and (rows.is_file() or not needs_rows)
+        ):
             if rows.is_file():
                 link_or_copy(rows, state.rows_path(label, window_id))
             own["windows"][window_id], own["engine"] = entry, record["engine"]
@@ -130,7 +135,14 @@ def take_over(state: PanelState, label: str, record: Json, folder: Path, *, need
     return taken
 
 
-def _capture_pass(planned: Pass, windows: dict[str, Window], engine: Engine, scorer: Scorer, launch: str | None, options: CaptureOptions) -> None:
+def _capture_pass(
+    planned: Pass,
+    windows: dict[str, Window],
+    engine: Engine,
+    scorer: Scorer,
+    launch: str | None,
+    options: CaptureOptions,
+) -> None:
     state, label, run = planned.state, planned.label, planned.state.run
     record, facts = state.record(label), run.placeholders.apply(scorer.facts())
     staying = [w for w in state.window_ids(label) if w not in planned.window_ids]

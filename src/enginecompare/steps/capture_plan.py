@@ -78,7 +78,9 @@ def plan_pass(state: PanelState, label: str, redo: Redo) -> Pass:
 
 def describe_passes(run: Run, passes: Sequence[Pass], discard_rows: bool) -> Json:
     """Sizes, and the most that is on disk at once when the passes are taken in this order."""
-    entries, held, peak = [], {}, 0
+    entries: list[Json] = []
+    held: dict[tuple[str, str], tuple[int, set[str]]] = {}
+    peak = 0
     todo = [(one.state.name, one.label) for one in passes if one.window_ids]
     for one in (one for one in passes if one.window_ids):
         state, sizes = one.state, one.window_bytes()
@@ -100,7 +102,11 @@ def describe_passes(run: Run, passes: Sequence[Pass], discard_rows: bool) -> Jso
         # An engine may hold a window of its own while ours is written.
         peak = max(peak, sum(size for size, _ in held.values()) + (sum(sizes) if waiting else max(sizes)) + max(sizes))
         held[state.name, one.label] = sum(sizes), waiting
-        held = {key: (size, left) for key, (size, own) in held.items() if (left := own - {one.label} if key[0] == state.name else own)}
+        held = {
+            key: (size, left)
+            for key, (size, own) in held.items()
+            if (left := own - {one.label} if key[0] == state.name else own)
+        }
         entries.append(
             {
                 "panel": state.name,
@@ -112,7 +118,12 @@ def describe_passes(run: Run, passes: Sequence[Pass], discard_rows: bool) -> Jso
                 "rows_are": kept,
             }
         )
-    return {"passes": entries, "bytes": sum(entry["bytes"] for entry in entries), "peak_bytes": peak, "free_bytes": free_bytes(run.data)}
+    return {
+        "passes": entries,
+        "bytes": sum(entry["bytes"] for entry in entries),
+        "peak_bytes": peak,
+        "free_bytes": free_bytes(run.data),
+    }
 
 
 def describe_size(plan: Json) -> str:

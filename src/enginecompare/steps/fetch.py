@@ -17,12 +17,18 @@ _PINS = ("repo", "revision", "url", "tag", "commit", "reference", "archive", "of
 
 def plan_fetch(run: Run, only: Sequence[str] = ()) -> Json:
     protocol = run.protocol
-    keys = protocol.with_origins([resolve_name("source", key, protocol.sources) for key in only]) or protocol.used_sources
+    keys = (
+        protocol.with_origins([resolve_name("source", key, protocol.sources) for key in only]) or protocol.used_sources
+    )
     sources = []
     for key in keys:
         source = protocol.sources[key]
         path = None if isinstance(source, ImageSource) else source_path(run, key)
-        present = is_fetched(run, key) if path is None else path.exists() and all((path / name).exists() for name in source.sha256)
+        present = (
+            is_fetched(run, key)
+            if path is None
+            else path.exists() and all((path / name).exists() for name in source.sha256)
+        )
         sources.append(
             {
                 "key": key,
@@ -44,7 +50,10 @@ def plan_fetch(run: Run, only: Sequence[str] = ()) -> Json:
 
 def describe_size(plan: Json) -> str:
     unknown = f", not counting {', '.join(plan['unknown_sizes'])}, of no stated size" if plan["unknown_sizes"] else ""
-    return f"About {format_bytes(plan['total_bytes'])} in all, {format_bytes(plan['missing_bytes'])} still to fetch{unknown}."
+    return (
+        f"About {format_bytes(plan['total_bytes'])} in all, {format_bytes(plan['missing_bytes'])} still to"
+        f" fetch{unknown}."
+    )
 
 
 def fetch(run: Run, only: Sequence[str] = ()) -> Json:
@@ -54,13 +63,24 @@ def fetch(run: Run, only: Sequence[str] = ()) -> Json:
     missing = [source for source in plan["sources"] if not source["present"] and source["path"]]
     for from_hub, folder, variable in ((True, hub_cache(), "HF_HOME"), (False, run.settings.cache_dir, "EC_CACHE_DIR")):
         own = [s for s in missing if isinstance(run.protocol.sources[s["key"]], HubSource) == from_hub]
-        require_space(folder, sum(source["size_bytes"] or 0 for source in own), f"Free some, or point {variable} at another disk.")
+        require_space(
+            folder, sum(source["size_bytes"] or 0 for source in own), f"Free some, or point {variable} at another disk."
+        )
     fetched = {}
     with run.step("fetch"):
         for source in plan["sources"]:
             record = fetch_source(run, source["key"])
             size = sum(file["bytes"] for file in record["files"].values())
-            fetched[source["key"]] = {"files": len(record["files"]), "bytes": size, "identity": record["identity"], **record["facts"]}
+            fetched[source["key"]] = {
+                "files": len(record["files"]),
+                "bytes": size,
+                "identity": record["identity"],
+                **record["facts"],
+            }
             bits = record["facts"].get("bits_per_weight")
-            note(f"  {source['key']}: checked" + f", {format_bytes(size)}" * (size > 0) + (f", {bits:.2f} bits per weight" if bits else ""))
+            note(
+                f"  {source['key']}: checked"
+                + f", {format_bytes(size)}" * (size > 0)
+                + (f", {bits:.2f} bits per weight" if bits else "")
+            )
     return {"sources": fetched}

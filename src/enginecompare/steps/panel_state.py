@@ -37,7 +37,9 @@ class PanelState:
         return [
             window_id
             for window_id, window in self.windows.items()
-            if not chosen or window["doc_id"] in chosen or window["doc_id"].startswith(tuple(f"{name}-" for name in chosen))
+            if not chosen
+            or window["doc_id"] in chosen
+            or window["doc_id"].startswith(tuple(f"{name}-" for name in chosen))
         ]
 
     def record(self, label: str) -> Json:
@@ -55,7 +57,9 @@ class PanelState:
         arm = self.arm_of[label]
         if arm not in self._arm_fingerprints:
             self._arm_fingerprints[arm] = arm_fingerprint(self.run, arm, capture=True)
-        return fingerprint(self._arm_fingerprints[arm], label, self.stored_form(label), self._window_identity(window_id))
+        return fingerprint(
+            self._arm_fingerprints[arm], label, self.stored_form(label), self._window_identity(window_id)
+        )
 
     def _window_identity(self, window_id: str) -> list[object]:
         window = self.windows[window_id]
@@ -82,7 +86,9 @@ class PanelState:
     @cached_property
     def repeats(self) -> dict[str, list[str]]:
         found = {arm: self.run.protocol.repeats(self.name, arm)[1:] for arm in self.arms}
-        return {arm: kept for arm, labels in found.items() if (kept := [label for label in labels if label in self.arm_of])}
+        return {
+            arm: kept for arm, labels in found.items() if (kept := [label for label in labels if label in self.arm_of])
+        }
 
     @cached_property
     def pairs(self) -> list[tuple[str, str]]:
@@ -143,10 +149,17 @@ class PanelState:
         for series, table in panel.tables.items():
             for window, span in window_spans(panel, table):
                 identity = [window[key] for key in ("window_id", "tokens_sha256", "first_row", "last_row")]
-                sources = [{k: v for k, v in panel.sources[label][window["window_id"]].items() if k != "path"} for label in series]
-                path = self._scores_path([*identity, panel.reference["vocab"]], [source["sha256"] for source in sources])
+                sources = [
+                    {k: v for k, v in panel.sources[label][window["window_id"]].items() if k != "path"}
+                    for label in series
+                ]
+                path = self._scores_path(
+                    [*identity, panel.reference["vocab"]], [source["sha256"] for source in sources]
+                )
                 if not path.is_file():
-                    columns = {name: np.array(values[span]) for name, values in table.items() if name not in ("window", "row")}
+                    columns = {
+                        name: np.array(values[span]) for name, values in table.items() if name not in ("window", "row")
+                    }
                     keep_scores(path, WindowScores(columns, sources))
 
 

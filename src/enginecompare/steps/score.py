@@ -38,7 +38,9 @@ def score_window(state: PanelState, window: Window) -> None:
     for series, scores in scorer.score(window, wanted, files).items():
         for label, source in zip(series, scores.sources, strict=True):
             if source["sha256"] != (state.entry(label, window.id) or {})["sha256"]:
-                raise InputError(f"{files[label]} has changed since it was recorded. Delete it, and run `ec run` again.")
+                raise InputError(
+                    f"{files[label]} has changed since it was recorded. Delete it, and run `ec run` again."
+                )
         path = state.scores_path(series, window.id)
         assert path
         keep_scores(path, scores)
@@ -46,7 +48,11 @@ def score_window(state: PanelState, window: Window) -> None:
 
 def discard_used_rows(state: PanelState, window_id: str) -> None:
     for label in state.arm_of:
-        if state.stored_form(label)[0] != "reference" and state.entry(label, window_id) and not state.rows_are_needed(label, window_id):
+        if (
+            state.stored_form(label)[0] != "reference"
+            and state.entry(label, window_id)
+            and not state.rows_are_needed(label, window_id)
+        ):
             state.rows_path(label, window_id).unlink(missing_ok=True)
 
 
@@ -61,7 +67,9 @@ def score_panel(state: PanelState, jobs: int) -> Scored | None:
             for _ in in_parallel(lambda window: score_window(state, window), todo, jobs):
                 advance(1)
 
-    whole = [series for series in state.series if all(state.is_scored(series, w) for w in state.window_ids(series.second))]
+    whole = [
+        series for series in state.series if all(state.is_scored(series, w) for w in state.window_ids(series.second))
+    ]
     if left_out := [series.name for series in state.series if series not in whole]:
         warn(f"Panel {state.name}: not captured whole, or stale, and so left out: {', '.join(left_out)}.")
     panel = _assemble(state, windows, whole)
@@ -69,7 +77,9 @@ def score_panel(state: PanelState, jobs: int) -> Scored | None:
         return None
     records = [layout.capture(state.name, label) for label in panel.sources if label in state.arm_of]
     inputs = run.inputs(layout.panel_plan(state.name), *records)
-    scored = write_panel(panel, run, lambda file: layout.panel_file(state.name, file), inputs, _validations(state, panel))
+    scored = write_panel(
+        panel, run, lambda file: layout.panel_file(state.name, file), inputs, _validations(state, panel)
+    )
     for path in (run.folder / layout.panel_file(state.name, "")).iterdir():  # results of arms or pairs that are gone
         if path.relative_to(run.folder).as_posix() not in scored.files:
             path.unlink()
@@ -79,14 +89,26 @@ def score_panel(state: PanelState, jobs: int) -> Scored | None:
 def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> ScoredPanel:
     spec, labels = state.spec, {label for series in whole for label in series}
     if spec.kind == "pair":
-        pairs = [pair for pair in state.pairs if pair in whole]
+        pairs = [pair for pair in state.pairs if Series(*pair) in whole]
         repeats = {arm: [label for label in own if (arm, label) in whole] for arm, own in state.repeats.items()}
     else:
         pairs = [pair for pair in state.pairs if set(MEAN_OF.join(pair).split(MEAN_OF)) <= labels]
-        repeats = {arm: [label for label in own if label in labels] for arm, own in state.repeats.items() if arm in labels}
+        repeats = {
+            arm: [label for label in own if label in labels] for arm, own in state.repeats.items() if arm in labels
+        }
     reference = state.meta["reference"] | {"teacher": spec.teacher, "source": spec.source, "vocab": state.meta["vocab"]}
     bootstrap = spec.bootstrap or default_bootstrap(spec.kind)
-    panel = ScoredPanel(state.name, spec.kind, spec.engine_top_k, bootstrap, state.meta["windows"], reference, pairs, repeats, state.meta["errors"])
+    panel = ScoredPanel(
+        state.name,
+        spec.kind,
+        spec.engine_top_k,
+        bootstrap,
+        state.meta["windows"],
+        reference,
+        pairs,
+        repeats,
+        state.meta["errors"],
+    )
 
     def place(label: str, window: Window) -> str:
         if label == TEACHER and spec.source:
@@ -94,7 +116,9 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
         return str(state.rows_path(label, window.id))
 
     for series in whole:
-        paths = {window: state.scores_path(series, window.id) for window in windows if series in state.series_in(window.id)}
+        paths = {
+            window: state.scores_path(series, window.id) for window in windows if series in state.series_in(window.id)
+        }
         panel.add(series, [(window, kept_scores(path)) for window, path in paths.items() if path], place)
     return panel
 
@@ -115,7 +139,9 @@ def scores_state(state: PanelState) -> str:
     index = state.run.read(layout.panel_file(state.name, index_file(state.name)), "panel-scores")
     if index is None:
         return "to do" if state.series else "done"
-    current = [list(series) for series in state.series] == index["series"] and list(map(list, state.pairs)) == index["pairs"]
+    current = [list(series) for series in state.series] == index["series"] and list(map(list, state.pairs)) == index[
+        "pairs"
+    ]
     for label in {label for series in state.series for label in series} if current else ():
         scored = {window_id: source["sha256"] for window_id, source in index["sources"][label].items()}
         current &= scored == {w: (state.entry(label, w) or {}).get("sha256") for w in state.window_ids(label)}

@@ -82,18 +82,24 @@ def score_loose(loose: LooseFiles, out: Path, jobs: int) -> Scored:
             results.append(scores)
             advance(1)
     head = _PANEL_NAMES[loose.kind], loose.kind, top_k, default_bootstrap(loose.kind)
-    panel = ScoredPanel(*head, [window.describe() for window in windows], facts | {"vocab": vocab}, pairs, repeats, errors)
+    panel = ScoredPanel(
+        *head, [window.describe() for window in windows], facts | {"vocab": vocab}, pairs, repeats, errors
+    )
     roots = folders | {TEACHER: loose.source}
     for one in series:
         scored = [(window, scores[one]) for window, scores in zip(windows, results, strict=True) if one in scores]
-        panel.add(one, scored, lambda label, w: f"<rows:{label}>/{files[label][w.id].relative_to(roots[label]).as_posix()}")
+        panel.add(
+            one, scored, lambda label, w: f"<rows:{label}>/{files[label][w.id].relative_to(roots[label]).as_posix()}"
+        )
     validations = [validate_against_cli(panel, arm, own, same_dump=loose.same_dump) for arm, own in cli_scores.items()]
     return write_panel(panel, _Folder(out, Placeholders({})), str, {}, validations)
 
 
 def _labelled_folders(loose: LooseFiles) -> dict[str, Path]:
     if len(loose.arms) < (2 if loose.kind == "pair" else 1):
-        raise InputError(f"There is nothing to score: give {'two arms' if loose.kind == 'pair' else 'an arm'} with --arm NAME=DIR.")
+        raise InputError(
+            f"There is nothing to score: give {'two arms' if loose.kind == 'pair' else 'an arm'} with --arm NAME=DIR."
+        )
     if loose.cli_records and loose.kind != "reference":
         raise InputError("--cli-records goes with --reference.")
     folders = dict(loose.arms)
@@ -103,7 +109,9 @@ def _labelled_folders(loose: LooseFiles) -> dict[str, Path]:
         folders[pass_label(arm, 2)] = folder
     for label in folders:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", label) or label in (TEACHER, "tails"):
-            raise InputError(f"An arm cannot be named {label!r}: use letters, digits and . _ -, and neither `teacher` nor `tails`.")
+            raise InputError(
+                f"An arm cannot be named {label!r}: use letters, digits and . _ -, and neither `teacher` nor `tails`."
+            )
     return folders
 
 
@@ -126,7 +134,9 @@ def _common_windows(loose: LooseFiles, windows: list[Window], files: Mapping[str
     for label, own in files.items():
         missing = [window.id for window in windows if window.id not in own]
         if missing and (label in loose.arms or loose.kind != "pair"):
-            raise InputError(f"Arm {label} lacks window {listing(missing)}. Means over different windows cannot be compared.")
+            raise InputError(
+                f"Arm {label} lacks window {listing(missing)}. Means over different windows cannot be compared."
+            )
     return windows
 
 
@@ -137,7 +147,9 @@ def _top_k(asked: int | None, files: Mapping[str, dict[str, Path]]) -> int | Non
     if len(set(sizes.values())) > 1:
         kinds = ", ".join(f"{label}: {f'top {size}' if size else 'full rows'}" for label, size in sizes.items())
         least = min(filter(None, sizes.values()))
-        raise InputError(f"The arms would get different kinds of KL ({kinds}). Cut them all alike with --top-k {least}.")
+        raise InputError(
+            f"The arms would get different kinds of KL ({kinds}). Cut them all alike with --top-k {least}."
+        )
     return next(iter(sizes.values()))
 
 
@@ -162,7 +174,9 @@ def make_reference(teacher: Path, out: Path, top_k: int, vocab: int | None) -> J
     found, files, width = read_teacher_set(teacher), {}, 0
     with progress("Making the reference", len(found.windows)) as advance:
         for window in found.windows:
-            with RowBlocks([(TEACHER, found.files[window.id])], window, RowRule(superset=False), vocab or found.vocab) as blocks:
+            with RowBlocks(
+                [(TEACHER, found.files[window.id])], window, RowRule(superset=False), vocab or found.vocab
+            ) as blocks:
                 width, rows = blocks.vocab, (values[0] for _, values in blocks)
                 files[window.id] = write_reference_rows(out / f"{window.id}.safetensors", window, rows, top_k, width)
             advance(1)

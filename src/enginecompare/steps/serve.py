@@ -57,7 +57,9 @@ def launches(run: Run) -> list[Launch]:
     for path in sorted((run.data / "servers").glob("*.json")):
         state = read_object(path)
         if state["arm"] not in run.protocol.arms:
-            raise InputError(f"The server of arm {state['arm']} was never stopped, and the arm is gone. End it, then delete {path}.")
+            raise InputError(
+                f"The server of arm {state['arm']} was never stopped, and the arm is gone. End it, then delete {path}."
+            )
         at_its_port = replace(run, settings=run.settings.model_copy(update={"port": state["port"]}))
         found.append(Launch(arm_engine(at_its_port, state["arm"]).server(state["capture"]), state))
     return found
@@ -81,7 +83,10 @@ def plan_serve(run: Run, arm: str, capture: bool) -> Json:
     if capture and not engine.captures_through_server:
         raise InputError(f"Arm {arm} is captured without a server: run `ec capture {arm}`.")
     capture = capture and engine.has_capture_mode
-    pins = {role: source.declared("repo", "revision", "reference", "url", "tag", "commit", "quantisation") for role, source in engine.setup.sources.items()}
+    pins = {
+        role: source.declared("repo", "revision", "reference", "url", "tag", "commit", "quantisation")
+        for role, source in engine.setup.sources.items()
+    }
     head = {"arm": arm, "engine": engine.setup.arm.engine, "mode": "capture" if capture else "serve", "pins": pins}
     return head | {"plan": engine.server(capture).plan(), "expect": engine.setup.arm.expect}
 
@@ -129,7 +134,9 @@ def _why_unusable(run: Run, launch: Launch, wanted: Json) -> str:
     if launch.arm != wanted["arm"]:
         reason = "is running, and two engines would disturb each other"
     elif launch.state["capture"] != wanted["capture"]:
-        reason = "is in capture mode, whose timings would be wrong" if launch.state["capture"] else "is not in capture mode"
+        reason = (
+            "is in capture mode, whose timings would be wrong" if launch.state["capture"] else "is not in capture mode"
+        )
     else:
         reason = "was started before its settings were amended"
     return f"The server of arm {launch.arm} {reason}. Next: ec serve {launch.arm} --stop --run {run.folder}"
@@ -164,7 +171,10 @@ def _record(run: Run, launch: Launch, ready_s: float, kept: bool) -> Launch:
         if str(resolved.get(key)) != str(value)
     ]
     for difference in differences:
-        warn(f"Arm {launch.arm} runs with {difference['key']} = {difference['found']}, not the declared {difference['declared']}.")
+        warn(
+            f"Arm {launch.arm} runs with {difference['key']} = {difference['found']}, not the declared"
+            f" {difference['declared']}."
+        )
     name = next(name for number in range(1, 10**6) if not run.has(name := layout.launch(launch.arm, number)))
     record = plan_serve(run, launch.arm, launch.state["capture"]) | {
         "started": timestamp(),
@@ -183,7 +193,11 @@ def serving(run: Run, arm: str, *, capture: bool = False) -> Iterator[Launch]:
     """The arm's server for the length of a step. One that `ec serve` started is left, or put back, as it was."""
     displaced = None
     if capture and arm_engine(run, arm).has_capture_mode:
-        normal = (launch for launch in launches(run) if launch.arm == arm and launch.state["kept"] and not launch.state["capture"])
+        normal = (
+            launch
+            for launch in launches(run)
+            if launch.arm == arm and launch.state["kept"] and not launch.state["capture"]
+        )
         if displaced := next(normal, None):
             stop(run, displaced)
     try:

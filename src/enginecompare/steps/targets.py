@@ -54,15 +54,25 @@ class Target:
         return replace(self, base_url=normalise_base_url(self.base_url))
 
     def fingerprint(self, run: Run) -> str:
-        """A server that is given by URL is known only by its label."""
-        return fingerprint(self.label) if self.base_url else arm_fingerprint(run, self.label, capture=False)
+        """Of the arm as it is declared, also where its server is given by URL; a stranger is known by its label."""
+        return (
+            arm_fingerprint(run, self.label, capture=False)
+            if self.label in run.protocol.arms
+            else fingerprint(self.label)
+        )
 
     def sampling(self, run: Run) -> Sampling:
-        return run.protocol.sampling.model_copy(update={"idle_timeout_s": self.idle_timeout_s} if self.idle_timeout_s else {})
+        return run.protocol.sampling.model_copy(
+            update={"idle_timeout_s": self.idle_timeout_s} if self.idle_timeout_s else {}
+        )
 
     def deviations(self, run: Run) -> list[Json]:
         frozen = run.protocol.sampling.idle_timeout_s
-        return [deviation("sampling.idle_timeout_s", frozen, self.idle_timeout_s)] if self.idle_timeout_s not in (None, frozen) else []
+        return (
+            [deviation("sampling.idle_timeout_s", frozen, self.idle_timeout_s)]
+            if self.idle_timeout_s not in (None, frozen)
+            else []
+        )
 
     def receipt_name(self, in_run: str) -> str | Path:
         return self.out.absolute() if self.out else in_run
@@ -82,7 +92,10 @@ class Connection:
         conversation = self.conversation
         model = run.placeholders.apply(conversation.model)
         if target.redo is not Redo.ALL and earlier.get("model", model) != model and not self.launch.server.launches:
-            raise InputError(f"{target.label} was begun on the model {earlier['model']}, and this server has {model}. Use another label.")
+            raise InputError(
+                f"{target.label} was begun on the model {earlier['model']}, and this server has {model}. Use another"
+                " label."
+            )
         return {
             "label": target.label,
             "block": block.upper(),
@@ -93,7 +106,9 @@ class Connection:
             "top_p": conversation.sampling.top_p,
             "extra_body": conversation.extra_body,
             "nonce_salt": f"{run.uid}:{block.upper()}",
-            "nonce_rule": "A request's first line is a nonce from its seed and a salt of run, block, phase and attempt.",
+            "nonce_rule": (
+                "A request's first line is a nonce from its seed and a salt of run, block, phase and attempt."
+            ),
             "api_key": "given" if conversation.endpoint.key else "none",
             "probe": self.probe,
         }
@@ -112,7 +127,9 @@ def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
             note(f"  {target.label} lacks {lack}")
         if probe and probe["error"]:
             warn(f"The probe of {target.label} failed: {probe['error']}")
-        yield Connection(launch, conversation, probe, Telemetry(endpoint, launch.state["pid"]), audience or f"{endpoint.url} {model}")
+        yield Connection(
+            launch, conversation, probe, Telemetry(endpoint, launch.state["pid"]), audience or f"{endpoint.url} {model}"
+        )
 
 
 @contextmanager
@@ -122,7 +139,10 @@ def _reach(run: Run, target: Target) -> Iterator[tuple[Launch, str | None]]:
             yield launch, launch.arm if launch.server.launches else None
         return
     for own in launches(run):
-        if own.server.endpoint.url == target.base_url.replace("localhost", "127.0.0.1") and own.server.failure(own.handle) is None:
+        if (
+            own.server.endpoint.url == target.base_url.replace("localhost", "127.0.0.1")
+            and own.server.failure(own.handle) is None
+        ):
             if own.state["capture"]:
                 raise InputError(f"{target.base_url} is arm {own.arm} in capture mode, whose timings would be wrong.")
             yield own, own.arm
@@ -154,6 +174,9 @@ def prompt_counts(run: Run, block: str) -> dict[str, int]:
     for name, content in spec.contents.items():
         takes = [run.protocol.tasks[key].take for key in content.tasks]
         if name not in counts and not all(takes):
-            raise InputError(f"The prompts of {name} cannot be counted before they are built. Next: ec build-prompts --run {run.folder}")
+            raise InputError(
+                f"The prompts of {name} cannot be counted before they are built. Next: ec build-prompts --run"
+                f" {run.folder}"
+            )
         counts.setdefault(name, sum(filter(None, takes)))
     return counts

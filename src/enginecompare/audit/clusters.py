@@ -1,0 +1,33 @@
+"""The careful view of a panel: its primary rows, and intervals on the means of whole clusters."""
+
+import numpy as np
+
+from enginecompare.base.windows import Array
+from enginecompare.precision.columns import Columns
+from enginecompare.precision.groups import Group, Metric
+from enginecompare.stats.intervals import LEVEL, Interval, t_interval
+
+BROKEN = "BROKEN: too far from the teacher to be rounding"
+# Four-bit weights cost a 135M model a quarter of a nat; a wrong tensor layout costs it more than two.
+_BROKEN_KL = 1.0
+_BROKEN_TOP1 = 0.5
+
+
+def primary_rows(table: Columns) -> Array:
+    """A reference panel's context rows are kept out of every headline figure."""
+    return table["generated"] if "generated" in table else np.ones(len(table["row"]), bool)
+
+
+def is_broken(table: Columns) -> bool:
+    rows = primary_rows(table)
+    return bool(rows.any() and (table["kl"][rows].mean() > _BROKEN_KL or table["top1"][rows].mean() < _BROKEN_TOP1))
+
+
+def cluster_means(group: Group, values: Array) -> list[float]:
+    sums, counts = group.totals(Metric(values))
+    return list(map(float, sums / counts))
+
+
+def cluster_interval(group: Group, values: Array, level: float = LEVEL) -> Interval | None:
+    """Student's interval on the clusters' means, which keeps its level with few and unlike clusters."""
+    return t_interval(cluster_means(group, values), level)

@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+from enginecompare.base.console import note
+from enginecompare.base.files import format_bytes
+from enginecompare.cli import options
+from enginecompare.cli.output import emit
+
+
+def command(
+    teacher: Annotated[
+        Path, options.path_option("--teacher", "DIR", "A teacher's full rows, as for `ec score --teacher`.")
+    ],
+    out: Annotated[Path, options.path_option("--out", "DIR", "A new folder for the reference.")],
+    top_k: Annotated[int, options.count_option("--top-k", "Log-probs kept for each row.")] = 1024,
+    vocab: Annotated[
+        int | None, options.count_option("--vocab", "The vocabulary's size; columns beyond it are padding.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Cut a teacher's rows down to a compact top-k reference."""
+    from enginecompare.steps.score_loose import make_reference
+
+    made = make_reference(teacher, out, top_k, vocab)
+    emit(
+        as_json,
+        made,
+        [f"{out}: {format_bytes(made['reference_bytes'])} in place of {format_bytes(made['teacher_bytes'])}."],
+    )
+    note(f"Next: ec score --reference {out} --arm NAME=DIR --out DIR")

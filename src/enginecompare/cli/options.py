@@ -1,0 +1,133 @@
+"""The flags that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import parse_count, split_list
+from enginecompare.steps.redo import Redo
+
+if TYPE_CHECKING:
+    from enginecompare.runs.opening import RunChoice
+
+
+def user_path(text: str) -> Path:
+    """Also after `=`, where the shell leaves a tilde alone."""
+    return Path(text).expanduser()
+
+
+def count(text: str) -> int:
+    try:
+        value = parse_count(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    if value < 1:
+        raise typer.BadParameter("it must be 1 or more")
+    return value
+
+
+def path_option(flag: str, metavar: str, help: str, envvar: str | None = None) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        flag, metavar=metavar, help=help, parser=user_path, envvar=envvar, show_default=False
+    )
+    return option
+
+
+def count_option(flag: str, help: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(flag, metavar="N", help=help, parser=count)
+    return option
+
+
+RunFolder = Annotated[
+    Path | None, path_option("--run", "DIR", "The run's folder. Default: results/<protocol>.", "EC_RUN")
+]
+ProtocolName = Annotated[
+    str | None,
+    typer.Option("--protocol", metavar="NAME|DIR", help="For a new run; the run remembers it. Default: cpu-demo."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print the plan. Nothing is downloaded, started, sent or written.")
+]
+CacheDir = Annotated[
+    Path | None, path_option("--cache-dir", "DIR", "Where sources and derived checkpoints are kept (EC_CACHE_DIR).")
+]
+DataDir = Annotated[
+    Path | None, path_option("--data-dir", "DIR", "Where rows, replies and logs are kept (EC_DATA_DIR).")
+]
+Port = Annotated[
+    int | None, typer.Option("--port", metavar="N", help="Where launched servers listen (EC_PORT). Default: 8001.")
+]
+ApiKeyFile = Annotated[
+    Path | None,
+    path_option("--api-key-file", "FILE", "The server's key (EC_API_KEY_FILE, or the key itself in EC_API_KEY)."),
+]
+Jobs = Annotated[int | None, count_option("--jobs", "Windows scored at once. Default: the number of cores, at most 8.")]
+DiscardRows = Annotated[
+    bool, typer.Option("--discard-rows", help="Score each window as it arrives and delete its rows.")
+]
+RedoChoice = Annotated[
+    Redo,
+    typer.Option("--redo", case_sensitive=False, help="Measure again what is stale; what is stale or failed; or all."),
+]
+BaseUrl = Annotated[str | None, typer.Option("--base-url", metavar="URL", help="A server that is already running.")]
+Label = Annotated[str | None, typer.Option("--label", metavar="NAME", help="With --base-url: its name in the results.")]
+Model = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME", help="The model's name in requests. Default: the server's first."),
+]
+Out = Annotated[Path | None, path_option("--out", "FILE", "Write the receipt here instead of into the run.")]
+MaxTokens = Annotated[
+    int | None, count_option("--max-tokens", "Override the length of replies. The run becomes exploratory.")
+]
+IdleTimeout = Annotated[
+    float | None,
+    typer.Option("--idle-timeout", metavar="SECONDS", min=0.001, help="Override how long a stream may be silent."),
+]
+NoProbe = Annotated[
+    bool, typer.Option("--no-probe", help="Do not send the short requests that find the server's dialect.")
+]
+
+
+def choose(folder: Path | None, protocol: str | None, **settings: object) -> "RunChoice":
+    from enginecompare.runs.opening import RunChoice
+
+    return RunChoice(folder, protocol, settings)
+
+
+def default_jobs(jobs: int | None) -> int:
+    from enginecompare.engines.options import usable_cores
+
+    return jobs or min(8, usable_cores())
+
+
+def names(values: Sequence[str] | None) -> tuple[str, ...]:
+    """From a flag that may be repeated, or hold a list."""
+    return tuple(dict.fromkeys(name for value in values or () for name in split_list(value)))
+
+
+def counts(flag: str, values: Sequence[str] | None) -> tuple[int, ...]:
+    try:
+        return tuple(dict.fromkeys(map(parse_count, names(values))))
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from None
+
+
+def named_paths(flag: str, values: Sequence[str] | None) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for value in values or ():
+        name, _, path = value.partition("=")
+        if not path or name.strip() in found:
+            raise InputError(f"{flag} takes NAME=PATH, with each name once; found {value!r}.")
+        found[name.strip()] = user_path(path)
+    return found
+
+
+def target_label(arm: str | None, base_url: str | None, label: str | None) -> str:
+    chosen = arm or label
+    if not chosen or (arm and label) or (label and not base_url):
+        raise InputError("Name an arm, or give --base-url with --label.")
+    return chosen

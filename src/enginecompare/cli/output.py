@@ -1,0 +1,44 @@
+"""What a command prints: one JSON object, or tables and lines, and then the next command."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from enginecompare.base.console import note
+from enginecompare.base.errors import EcError
+from enginecompare.base.jsonio import Json, strict
+from enginecompare.base.secrets import mask
+from enginecompare.base.text import printable
+
+if TYPE_CHECKING:
+    from enginecompare.report.table import Table
+    from enginecompare.runs.run import Run
+
+_printed_json = False
+
+
+def emit(as_json: bool, content: Json, lines: Iterable[str] = (), tables: Iterable["Table"] = ()) -> None:
+    global _printed_json
+    if as_json:
+        print(json.dumps(strict(content), indent=1, default=str), flush=True)
+        _printed_json = True
+        return
+    if shown := list(tables):
+        from enginecompare.report.terminal import print_tables, terminal
+
+        print_tables(shown, terminal())
+        print()
+    for line in lines:
+        print(printable(mask(line)), flush=True)
+
+
+def report_failure(error: EcError, as_json: bool) -> None:
+    note(f"Error: {error}")
+    if as_json and not _printed_json:
+        emit(True, {"error": mask(str(error)), "exit_status": error.exit_status})
+
+
+def name_next(run: "Run") -> None:
+    from enginecompare.steps.status import next_command
+
+    note(f"Next: {next_command(run)}")

@@ -1,0 +1,117 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import split_list
+from enginecompare.cli import options
+from enginecompare.cli.output import emit, name_next
+
+if TYPE_CHECKING:
+    from enginecompare.protocol.panels import PanelKind
+    from enginecompare.steps.panel_output import Scored
+
+
+def _emit_scores(as_json: bool, scored: list["Scored"], folder: Path) -> None:
+    from enginecompare.report.precision_tables import panel_tables
+    from enginecompare.steps.panel_output import require_sound
+
+    tables = {one.panel.name: panel_tables(one.panel, one.results, {}) for one in scored}
+    content = {
+        one.panel.name: {
+            "files": one.files,
+            "errors": one.errors,
+            "tables": [table.as_json() for table in tables[one.panel.name]],
+        }
+        for one in scored
+    }
+    shown = [table for own in tables.values() for table in own if table.id.endswith(("-arms", "-pairs", "-gates"))]
+    emit(as_json, {"folder": str(folder), "panels": content}, [f"The results are in {folder}."], shown)
+    require_sound(scored)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    sides = split_list(text)
+    if len(sides) != 2:
+        raise InputError(f"--pair takes two arms, as in A,B; found {text!r}.")
+    return sides[0], sides[1]
+
+
+def command(
+    panel: Annotated[str | None, typer.Option(metavar="ID", help="In a run: only this panel.")] = None,
+    teacher: Annotated[
+        Path | None, options.path_option("--teacher", "DIR", "Loose files: a teacher's full rows (P-A).")
+    ] = None,
+    reference: Annotated[
+        Path | None, options.path_option("--reference", "DIR", "Loose files: a top-k reference (P-B).")
+    ] = None,
+    plan: Annotated[
+        Path | None, options.path_option("--plan", "FILE", "Loose files: windows, for arm against arm (Q2).")
+    ] = None,
+    arm: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=DIR", help="An arm's rows. Repeat it for each arm.")
+    ] = None,
+    pair: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Also give B - A. A side X+Y is the per-row mean of X and Y."),
+    ] = None,
+    repeat: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=DIR", help="A second pass of an arm, labelled NAMEr.")
+    ] = None,
+    out: Annotated[Path | None, options.path_option("--out", "DIR", "Where the results of loose files go.")] = None,
+    vocab: Annotated[
+        int | None, options.count_option("--vocab", "The vocabulary's size; columns beyond it are padding.")
+    ] = None,
+    top_k: Annotated[int | None, options.count_option("--top-k", "Use only each arm's top log-probs.")] = None,
+    cli_records: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE", help="Check an arm against CuteAFD's fidelity result.")
+    ] = None,
+    separate_capture: Annotated[
+        bool, typer.Option("--separate-capture", help="Those records come from another capture.")
+    ] = False,
+    jobs: options.Jobs = None,
+    run: options.RunFolder = None,
+    protocol: options.ProtocolName = None,
+    as_json: options.AsJson = False,
+    cache_dir: options.CacheDir = None,
+    data_dir: options.DataDir = None,
+) -> None:
+    """Score captured rows, in a run or as loose files."""
+    sources: dict[PanelKind, Path | None] = {"teacher": teacher, "reference": reference, "pair": plan}
+    given = {kind: path for kind, path in sources.items() if path}
+    if given or arm or pair or repeat or out or vocab or top_k or cli_records:
+        from enginecompare.steps.score_loose import LooseFiles, score_loose
+
+        if len(given) != 1 or out is None or panel:
+            raise InputError(
+                "Loose files need one of --teacher, --reference and --plan, and --out; --panel is for runs."
+            )
+        [(kind, source)] = given.items()
+        loose = LooseFiles(
+            kind=kind,
+            source=source,
+            arms=options.named_paths("--arm", arm),
+            pairs=[_pair(text) for text in pair or ()],
+            repeats=options.named_paths("--repeat", repeat),
+            cli_records=options.named_paths("--cli-records", cli_records),
+            same_dump=not separate_capture,
+            vocab=vocab,
+            top_k=top_k,
+        )
+        _emit_scores(as_json, [score_loose(loose, out, options.default_jobs(jobs))], out)
+        return
+
+    from enginecompare.runs.opening import open_run
+    from enginecompare.steps.capture_plan import panel_states
+    from enginecompare.steps.score import score_panel
+    from enginecompare.steps.status import next_command
+
+    with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)) as opened:
+        states = panel_states(opened, panel)
+        with opened.step("score"):
+            scored = [one for state in states if (one := score_panel(state, options.default_jobs(jobs)))]
+        if not scored:
+            raise InputError(f"There is nothing to score yet. Next: {next_command(opened)}")
+        _emit_scores(as_json, scored, opened.folder / "q")
+        name_next(opened)

@@ -1,0 +1,69 @@
+import shlex
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from enginecompare.base.console import note
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import resolve_name
+from enginecompare.cli import options
+from enginecompare.cli.output import emit, name_next
+
+
+def _outline(content: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in content.items():
+        if isinstance(value, dict) and value:
+            yield f"{indent}{key}:"
+            yield from _outline(value, indent + "    ")
+        elif value not in ({}, [], None):
+            yield f"{indent}{key} = {shlex.join(map(str, value)) if isinstance(value, list) else value}"
+
+
+def command(
+    arm: Annotated[
+        str | None, typer.Argument(metavar="ARM", help="With --stop it may be left out: all are stopped.")
+    ] = None,
+    capture: Annotated[
+        bool, typer.Option("--capture", help="Launch it for `ec capture`. It cannot then be timed.")
+    ] = False,
+    stop: Annotated[bool, typer.Option("--stop", help="Stop the server.")] = False,
+    run: options.RunFolder = None,
+    protocol: options.ProtocolName = None,
+    dry_run: options.DryRun = False,
+    as_json: options.AsJson = False,
+    cache_dir: options.CacheDir = None,
+    data_dir: options.DataDir = None,
+    port: options.Port = None,
+    api_key_file: options.ApiKeyFile = None,
+) -> None:
+    """Start an arm's server and leave it running once it is ready, or stop it."""
+    from enginecompare.runs.opening import open_run, planned_run, stored_run
+    from enginecompare.steps.serve import plan_serve, serve, stop_arm
+
+    choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
+    found = stored_run(choice) if stop else planned_run(choice)
+    name = arm and resolve_name("arm", arm, found.protocol.arms)
+    if stop and dry_run:
+        raise InputError("--stop has no dry run; `ec status` shows what is running.")
+    if stop:
+        with open_run(choice, stored=True) as opened:
+            stopped = stop_arm(opened, name)
+        emit(
+            as_json,
+            stopped,
+            [f"Stopped {', '.join(stopped['stopped'])}." if stopped["stopped"] else "No server was running."],
+        )
+        name_next(opened)
+        return
+    if not name:
+        raise InputError(f"Name an arm: {', '.join(found.protocol.arms)}.")
+    plan = plan_serve(found, name, capture)
+    if dry_run:
+        emit(as_json, plan, _outline(plan))
+        return
+    with open_run(choice) as opened:
+        served = serve(opened, name, capture)
+    emit(as_json, served, [served["url"]])
+    where = f"--run {shlex.quote(str(opened.folder))}"
+    note(f"Next: ec {'capture' if capture else 'block-t'} {name} {where}\nThen: ec serve {name} --stop {where}")

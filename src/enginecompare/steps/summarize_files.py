@@ -1,0 +1,75 @@
+"""`ec summarize` on loose files: receipts, ours or the study's, or a per-position CSV."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.hashing import sha256_bytes
+from enginecompare.base.jsonio import Json, expecting_layout, read_object, require_schema
+from enginecompare.base.text import read_bytes
+from enginecompare.precision.rows_csv import MAX_CSV_BYTES, parse_cells
+from enginecompare.precision.tails import compute_tails
+from enginecompare.report.precision_tables import tails_table
+from enginecompare.report.table import Table
+from enginecompare.report.throughput_tables import throughput_tables
+from enginecompare.serving.receipts import Receipt, recompute
+from enginecompare.serving.throughput import throughput_summary
+
+
+@dataclass
+class FileSummary:
+    content: Json = field(default_factory=dict)
+    tables: list[Table] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    disagreements: list[str] = field(default_factory=list)
+
+
+def summarize_files(paths: Sequence[Path]) -> FileSummary:
+    summary, receipts = FileSummary(), []
+    for path in paths:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. For a run, use: ec summarize --run {path}")
+        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            _add_tails(summary, path)
+        else:
+            receipts += _read_receipts(path)
+    summary.disagreements = [f"{receipt.label}, {text}" for receipt in receipts for text in receipt.disagreements]
+    if throughput := [receipt for receipt in receipts if receipt.content["block"] == "T"]:
+        _add_throughput(summary, throughput)
+    return summary
+
+
+def _add_tails(summary: FileSummary, path: Path) -> None:
+    data = read_bytes(path, MAX_CSV_BYTES)
+    cells = parse_cells(data, path)
+    panel = "q2" if "doc_type" in cells else "pb" if "role" in cells else "pa"
+    with expecting_layout(path, "a per-position file"):
+        tails = {"panel": panel, "input": path.name, "input_sha256": sha256_bytes(data)} | compute_tails(cells, {})
+    summary.content.setdefault("tails", []).append(tails)
+    summary.tables.append(tails_table(tails))
+
+
+def _read_receipts(path: Path) -> list[Receipt]:
+    """A file holds one receipt, or several under `runs`."""
+    content = read_object(path)
+    with expecting_layout(path, "a Block T or Block L receipt"):
+        stored = list(content["runs"].values()) if "block" not in content and "runs" in content else [content]
+        for one in stored:
+            if "schema" in one:
+                require_schema(one, f"block-{one['block'].lower()}", path)
+    return [recompute(one, path) for one in stored]
+
+
+def _add_throughput(summary: FileSummary, receipts: Sequence[Receipt]) -> None:
+    """A second receipt with one label is that arm's drift repeat."""
+    main: dict[str, Receipt] = {}
+    repeats: dict[str, Receipt] = {}
+    for receipt in sorted(receipts, key=lambda receipt: receipt.content.get("phase") == "drift"):
+        if receipt.label in repeats:
+            raise InputError(f"Three receipts are labelled {receipt.label}; an arm has one grid and one drift repeat.")
+        (repeats if receipt.label in main else main)[receipt.label] = receipt
+    labels = list(main)
+    found = throughput_summary(main, repeats, [(labels[0], label) for label in labels[1:]])
+    summary.content["throughput"] = found
+    summary.tables += throughput_tables(found, labels, [], lambda label, cell: "n/a")

@@ -1,0 +1,66 @@
+"""What a verification checked, what it could not, and all that failed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from enginecompare.base.errors import EcError
+from enginecompare.base.jsonio import Json
+from enginecompare.runs.private import hide_private
+
+
+@dataclass
+class Check:
+    name: str
+    detail: str = ""
+    """What was covered, with counts."""
+    failures: list[str] = field(default_factory=list)
+
+    def fail(self, message: str) -> None:
+        self.failures.append(message)
+
+    @contextmanager
+    def on(self, subject: str) -> Iterator[None]:
+        """A file that cannot be read or worked through is a failure of that file, and the other checks go on."""
+        try:
+            yield
+        except EcError as error:
+            self.fail(str(error) if subject in str(error) else f"{subject}: {error}")
+        except Exception as error:  # the folder is a stranger's, so no shape of it may crash us
+            self.fail(hide_private(f"{subject}: malformed ({type(error).__name__}: {error})"))
+
+
+@dataclass
+class Verification:
+    """The result of `verify`."""
+
+    layout: str
+    digest: str | None = None
+    """One hash for the whole folder, to quote."""
+    checks: list[Check] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[str]:
+        return [failure for check in self.checks for failure in check.failures]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    @contextmanager
+    def check(self, name: str) -> Iterator[Check]:
+        self.checks.append(check := Check(name))
+        with check.on(name):
+            yield check
+
+    def as_json(self) -> Json:
+        checks = [vars(check) for check in self.checks]
+        return {
+            "ok": self.ok,
+            "layout": self.layout,
+            "digest": self.digest,
+            "checks": checks,
+            "not_checked": self.not_checked,
+            "failures": self.failures,
+        }

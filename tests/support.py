@@ -1,0 +1,189 @@
+"""What the tests share: the real command, a toy study, and the reasons to skip."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from scripted_server import WORDS
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+STANDINS = ROOT / "tests" / "standins"
+
+
+def needs(available, reason):
+    """Skips where something is missing, except in CI, which has everything and so must skip nothing."""
+    return pytest.mark.skipif(not available and not os.environ.get("EC_TEST_EVERYTHING"), reason=reason)
+
+
+def needs_program(name, package):
+    return needs(shutil.which(name), f"needs {name} on PATH ({package})")
+
+
+needs_shared = needs(SHARED.is_dir(), "needs the study's published files in ../shared")
+needs_cpu_extra = needs(all(map(find_spec, ("torch", "transformers", "llama_cpp", "gguf"))), "needs the cpu extra")
+
+
+def read(path):
+    """A JSON file, which must be strictly valid."""
+
+    def refuse(constant):
+        raise AssertionError(f"{path} holds {constant}")
+
+    return json.loads(Path(path).read_text(), parse_constant=refuse)
+
+
+def free_port():
+    with socket.socket() as trial:
+        trial.bind(("127.0.0.1", 0))
+        return trial.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.01)
+    return found
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Ec:
+    """Runs `ec` in a folder of its own, with its own cache, data, port and run (`run/`)."""
+
+    def __init__(self, folder, cache=None):
+        self.folder, self.run = folder, folder / "run"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("EC_")} | {
+            "EC_RUN": str(self.run),
+            "EC_CACHE_DIR": str(cache or folder / "cache"),
+            "EC_DATA_DIR": str(folder / "data"),
+            "EC_PORT": str(free_port()),
+            "XDG_CONFIG_HOME": str(folder / "config"),
+            "PYTHONPATH": str(STANDINS),
+        }
+
+    def start(self, *arguments, env=None, **options):
+        command = [sys.executable, "-m", "enginecompare", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=self.env | (env or {}), **pipes, **options)
+
+    def __call__(self, *arguments, status=0, env=None, **options):
+        """Asserts the exit status, unless that is None, and that no traceback reached the user."""
+        with self.start(*arguments, env=env, **options) as process:
+            out, err = process.communicate()
+        assert status in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
+        assert "Traceback" not in err and "Unexpected" not in err, err
+        return Result(process.returncode, out, err)
+
+    @property
+    def data(self):
+        return self.folder / "data" / "runs" / read(self.run / "RUN.json")["uid"]
+
+    def stop_servers(self):
+        if list((self.folder / "data").glob("runs/*/servers/*.json")):
+            self("serve", "--stop", status=None)
+
+
+def toy_text(seed, words=1500):
+    generator = random.Random(seed)
+    return " ".join(generator.choice(WORDS) + generator.choice(["", "", "", ",", ".", ".\n\n"]) for _ in range(words))
+
+
+def write_toy_tokenizer(folder):
+    """A byte-level tokenizer of about 300 ids that splits digits, with a chat template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    splitters = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(splitters), decoders.ByteLevel()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=["<u>", "<a>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([toy_text(0)], trainer)
+    folder.mkdir(parents=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("<u>{{ messages[0].content }}<a>")
+
+
+TOY_BASE = """
+format = 1
+title = "A toy study"
+tokenizer = "tokenizer"
+sources.tokenizer = { kind = "local", path = "tokenizer" }
+sources.texts = { kind = "local", path = "texts" }
+documents.texts = { source = "texts" }
+arms.exact = { engine = "toy" }
+arms.fine = { engine = "toy", settings = { noise = 0.05, seed = 1 } }
+arms.rough = { engine = "toy", settings = { noise = 0.4, seed = 2, gap_s = 0.002 } }
+tasks.short = { file = "stage0/small/throughput.toml", take = 2 }
+"""
+TOY_PANEL = """
+[panels.pa]
+kind = "teacher"
+teacher = "exact"
+arms = ["fine", "rough"]
+documents = ["texts"]
+lengths = [48]
+"""
+TOY_BLOCK_T = """
+[block_t]
+arms = ["fine", "rough"]
+lengths = [256]
+levels = [1, 4]
+replicates = 2
+max_tokens = 8
+contents.prose = { tasks = ["short"], context = "texts" }
+warmup = { length = 256, content = "prose", level = 2 }
+"""
+TOY_BLOCK_L = """
+[block_l]
+arms = ["fine", "rough"]
+contents.prose = { tasks = ["short"] }
+stages.L1 = { cap = 16, workers = 2 }
+stages.L2 = { cap = 32 }
+"""
+
+
+def toy_study(ec, *parts, documents=5):
+    """Writes `study/`: TOY_BASE and the given parts, with its tokenizer and texts. Returns its protocol.toml."""
+    folder = ec.folder / "study"
+    write_toy_tokenizer(folder / "tokenizer")
+    (folder / "texts").mkdir()
+    for index in range(documents):
+        (folder / "texts" / f"doc{index}.txt").write_text(toy_text(index + 1))
+    (folder / "protocol.toml").write_text(TOY_BASE + "".join(parts))
+    return folder / "protocol.toml"
+
+
+def prepared(ec, *parts, **options):
+    """A toy study whose run has its sources and prompts."""
+    protocol = toy_study(ec, *parts, **options)
+    ec("fetch", "--protocol", protocol)
+    ec("build-prompts")
+    return protocol
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
