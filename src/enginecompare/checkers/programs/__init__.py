@@ -1,0 +1,1 @@
+"""Programs that the checkers start in other processes. They import nothing from ec."""

@@ -1,0 +1,76 @@
+"""Reads a JSON pair [gold, answer] from each line and writes true or false. The argument is CPU seconds a pair."""
+
+import json
+import re
+import resource
+import signal
+import sys
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+from math_verify import LatexExtractionConfig, parse, verify
+
+_MEMORY_BYTES = 2 * 1024**3
+_DECORATION = re.compile(r"\\(?:left|right)(?![a-z])|(?<!\\)\\[!,; ]|\^\{\\circ\}|\^\\circ|°|\\?[$%]")
+_TEXT = re.compile(r"\\(?:text|textbf|mbox|mathrm)\{([^{}]*)\}")
+_THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
+_DECIMAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)")
+_FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d+)\}\{(-?\d+)\}|(\d+)/(\d+))")
+
+
+def _tidy(latex: str) -> str:
+    """Without what only changes the looks, and with the braces that LaTeX lets a writer leave out."""
+    latex = _DECORATION.sub("", " ".join(latex.split())).replace("{,}", ",")
+    latex = re.sub(r"\\[dt]frac", r"\\frac", latex)
+    latex = re.sub(r"\\sqrt ?(\w)", r"\\sqrt{\1}", latex)
+    latex = re.sub(r"\\frac ?(\w)", r"\\frac{\1}", latex)
+    return re.sub(r"(\\frac\{\w+\}) ?(\w)", r"\1{\2}", latex).strip().removesuffix(".")
+
+
+def _spelling(latex: str) -> str:
+    text = _TEXT.sub(r"\1", latex).replace(" ", "")
+    return text.replace(",", "") if _THOUSANDS.fullmatch(latex) else text
+
+
+def _rational(text: str) -> Fraction | None:
+    with suppress(ValueError, ZeroDivisionError):
+        if _DECIMAL.fullmatch(text):
+            return Fraction(text)
+        if match := _FRACTION.fullmatch(text):
+            return Fraction(int(match[2] or match[4]), int(match[3] or match[5])) * (-1 if match[1] else 1)
+    return None
+
+
+def _parsed(latex: str) -> Any:
+    # Only the whole box counts: by default, a box that does not parse is searched for any number.
+    config = [LatexExtractionConfig(boxed_match_priority=0)]
+    return parse(f"$\\boxed{{{latex}}}$", config, extraction_mode="first_match", parsing_timeout=None)
+
+
+def equal(gold: str, answer: str) -> bool:
+    gold, answer = _tidy(gold), _tidy(answer)
+    if _spelling(gold) == _spelling(answer):
+        return bool(answer)
+    # math-verify rounds decimals to six places, which would make 0.0000001 equal 0.0000002.
+    numbers = _rational(_spelling(gold)), _rational(_spelling(answer))
+    if None not in numbers and not re.search(r"\d \d", answer):
+        return numbers[0] == numbers[1]
+    return bool(verify(_parsed(gold), _parsed(answer), timeout_seconds=None))
+
+
+def main() -> None:
+    verdicts, sys.stdout = sys.stdout, sys.stderr
+    if not equal("x+1", "1+x"):
+        return
+    with suppress(ValueError):  # a lower limit is in force already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    print("ready", file=verdicts, flush=True)
+    for line in sys.stdin:
+        # SIGPROF ends the process. It counts CPU time, so a busy machine gives the same verdicts.
+        signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+        print(json.dumps(equal(*json.loads(line))), file=verdicts, flush=True)
+
+
+if __name__ == "__main__":
+    main()
