@@ -1,16 +1,16 @@
 """Scoring one arm against another, with no teacher (the study's panel Q2)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from enginecompare.base.windows import Array, Window
 from enginecompare.precision import row_metrics
-from enginecompare.precision.columns import Columns, WindowScores, concatenated
-from enginecompare.precision.kernel import jensen_shannon, sum_rows
+from enginecompare.precision.columns import Columns, WindowScores
+from enginecompare.precision.kernel import PairScan
 from enginecompare.precision.row_files import RowBlocks, RowRule
-from enginecompare.precision.top_files import read_top_rows
+from enginecompare.precision.top_files import read_top_rows, stored_top_k
 
 _RULE = RowRule(superset=True)
 
@@ -29,21 +29,26 @@ def _pair_columns(first: Columns, second: Columns, kl: Array, reverse_kl: Array,
     return between | row_metrics.prefixed("a_", first) | row_metrics.prefixed("b_", second)
 
 
-def score_block(labels: list[str], window: Window, span: slice, values: Array) -> Columns:
-    sums = sum_rows(values, both_ways=True)
-    row_metrics.require_finite(labels, window, span, sums.peak)
-    first, second = row_metrics.full_sides(window, span, values, sums)
-    return _pair_columns(first, second, sums.kl[1], sums.reverse_kl[1], jensen_shannon(values, sums))
+def score_blocks(labels: list[str], window: Window, vocab: int, blocks: Iterable[tuple[slice, Array]]) -> Columns:
+    scan = PairScan(row_metrics.neighbour_tokens(window))
+    for span, values in blocks:
+        scan.add(span, values)
+    sums = scan.finish()
+    first, second = row_metrics.full_sides(labels, window, vocab, sums)
+    return _pair_columns(first, second, sums.kl[1], sums.reverse_kl[1], scan.jensen_shannon(sums))
 
 
 def _full_pair(window: Window, sides: Sides, vocab: int | None) -> WindowScores:
     with RowBlocks(sides, window, _RULE, vocab) as blocks:
-        parts = [score_block(blocks.labels, window, span, values) for span, values in blocks]
-        return WindowScores(concatenated(parts), list(blocks.sources().values()))
+        columns = score_blocks(blocks.labels, window, blocks.vocab, blocks)
+        return WindowScores(columns, list(blocks.sources().values()))
 
 
 def _top_pair(window: Window, sides: Sides, vocab: int | None, top_k: int) -> WindowScores:
     """The divergences over the ids that both sides hold, and one cell for the rest."""
+    if full := [(label, path) for label, path in sides if not stored_top_k(label, path, window)]:
+        with RowBlocks(full, window, _RULE, vocab) as blocks:  # refuses unequal widths, which cutting would hide
+            vocab = blocks.vocab
     (first, first_source), (second, second_source) = (
         read_top_rows(*side, window, _RULE, top_k, vocab) for side in sides
     )

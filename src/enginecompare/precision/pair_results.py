@@ -63,6 +63,7 @@ def _pair(panel: ScoredPanel, series: Series) -> Json:
         faults.check_side(panel, table, arm, f"{side.lower()}_", side)
     for side, floor in floors.items():
         faults.check_side(panel, floor, repeats[side], "b_", f"{side}2")
+        faults.check_infinite(panel, floor, Series(arms[side], repeats[side]).name)
         metrics = {f"{name}_{side}{side}2": metric for name, metric in pair_metrics(panel, floor).items()}
         for window_id, means in by_window(panel, floor).by_cluster(metrics).items():
             per_window[window_id] |= means

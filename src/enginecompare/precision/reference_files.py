@@ -111,8 +111,8 @@ def read_reference_rows(path: Path, window: Window, vocab: int) -> ReferenceRows
     from safetensors.numpy import load_file
 
     read_header(path)  # for its clearer errors
-    tensors = load_file(path)
     with expecting_layout(path, "a reference window"), np.errstate(all="ignore"):
+        tensors = load_file(path)
         ids = tensors["top_ids"].astype(np.int64)
         cells = np.column_stack([tensors["top_log_probs"].astype(np.float64), tensors["tail_log_mass"]])
         cells -= logsumexp(cells, axis=1, keepdims=True)
@@ -126,9 +126,9 @@ def read_reference_rows(path: Path, window: Window, vocab: int) -> ReferenceRows
             "its next token is not the planned one": tensors["next_token_ids"] != window.next_tokens,
             "an id is there twice": (np.diff(np.sort(ids), axis=1) == 0).any(axis=1),
             "an id lies outside the vocabulary": ((ids < 0) | (ids >= vocab)).any(axis=1),
-            "a log-prob is not finite": ~np.isfinite(cells[:, :-1]).all(axis=1) | np.isnan(cells[:, -1]),
+            "it holds NaN, +inf or nothing but -inf": np.isnan(cells).any(axis=1),
             "its log-probs do not fall": (np.diff(cells[:, :-1], axis=1) > 0).any(axis=1),
-            "next_token_log_prob is not a finite log-prob": ~(np.isfinite(actual) & (actual <= 0)),
+            "next_token_log_prob is not a log-prob": ~(actual <= 0),
         }
         generated = tensors["roles"] == 1
     for problem, where in faults.items():

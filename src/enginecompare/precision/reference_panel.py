@@ -1,6 +1,6 @@
 """Scoring against a reference of top-k log-probs plus a tail (the study's panel P-B)."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,10 @@ from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
 from enginecompare.precision import row_metrics
-from enginecompare.precision.columns import Columns, WindowScores, concatenated
-from enginecompare.precision.kernel import sum_rows
+from enginecompare.precision.columns import Columns, WindowScores
+from enginecompare.precision.kernel import RowScan
 from enginecompare.precision.reference_files import ReferenceRows, read_reference_rows
-from enginecompare.precision.row_files import RowBlocks, RowRule
+from enginecompare.precision.row_files import RowBlocks, RowRule, require_finite
 from enginecompare.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 from enginecompare.precision.top_files import read_top_rows
 
@@ -48,31 +48,36 @@ def score_arms(
 
 def _full_arm(label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int) -> tuple[Columns, Json]:
     with RowBlocks([(label, path)], window, _RULE, vocab) as blocks:
-        parts = [score_block(label, window, span, values[0], reference) for span, values in blocks]
-        return concatenated(parts), blocks.sources()[label]
+        return score_blocks(label, window, vocab, blocks, reference), blocks.sources()[label]
 
 
-def score_block(label: str, window: Window, span: slice, values: Array, reference: ReferenceRows) -> Columns:
-    """One arm's columns for rows [rows, vocabulary], which are overwritten."""
-    index, ids = np.arange(len(values))[:, None], reference.ids[span]
-    neighbours = row_metrics.neighbour_tokens(window, span)
-    argmax = values.argmax(axis=1)
-    peak = values[index, argmax[:, None]].astype(np.float64)
-    row_metrics.require_finite([label], window, span, peak.T)
-    top, near = values[index, ids] - peak, values[index, neighbours] - peak
-
-    # The tail is summed under its own maximum: 1 minus the top's mass would cancel near 1e-13.
-    values[index, ids] = -np.inf
-    tail = sum_rows(values[None])
+def score_blocks(
+    label: str, window: Window, vocab: int, blocks: Iterable[tuple[slice, Array]], reference: ReferenceRows
+) -> Columns:
+    """One arm's columns, from blocks shaped [1, rows, vocabulary], which are overwritten."""
+    neighbours = row_metrics.neighbour_tokens(window)
+    argmax, peak = np.zeros(len(neighbours), np.int64), np.zeros((len(neighbours), 1))
+    top, near = np.zeros(reference.ids.shape), np.zeros(neighbours.shape)
+    scan = RowScan(1, neighbours[:, :0])
+    for span, block in blocks:
+        for row, values in enumerate(block[0], span.start):
+            argmax[row] = values.argmax()
+            peak[row], top[row], near[row] = values[argmax[row]], values[reference.ids[row]], values[neighbours[row]]
+            # The tail is summed under its own maximum: 1 minus the top's mass would cancel near 1e-13.
+            values[reference.ids[row]] = -np.inf
+        scan.add(span, block)
+    require_finite([label], window, peak.T)
+    top -= peak
+    tail = scan.finish()
     empty = tail.peak[0] == -np.inf
     cells = np.column_stack([top, np.where(empty, -np.inf, tail.peak[0] - peak[:, 0] + np.log(tail.total[0]))])
     log_total = np.log(np.exp(cells).sum(axis=1, keepdims=True))
     cells -= log_total
 
     entropy = np.exp(cells[:, -1]) * np.where(empty, 0, tail.entropy[0]) - row_metrics.weighted_sum(cells, cells)
-    constant = (np.abs(entropy - np.log(values.shape[1])) < 1e-12) & (values.shape[1] >= MIN_VOCAB_FOR_CONSTANT)
-    kl = row_metrics.cell_kl(reference.logprobs[span], cells)
-    return {"kl": kl} | row_metrics.side_columns(neighbours, near - log_total, argmax, entropy, constant)
+    constant = (np.abs(entropy - np.log(vocab)) < 1e-12) & (vocab >= MIN_VOCAB_FOR_CONSTANT)
+    kl = row_metrics.cell_kl(reference.logprobs, cells)
+    return {"kl": kl} | row_metrics.side_columns(neighbours, near - peak - log_total, argmax, entropy, constant)
 
 
 def _top_arm(
@@ -84,6 +89,5 @@ def _top_arm(
     reference_cells, _ = row_metrics.with_rest(known, np.isfinite(known))
     arm_cells, floored = row_metrics.with_rest(rows.logprobs, np.isfinite(known))
     coverage = {"floored": floored, "cover": -np.expm1(reference_cells[:, -1])}
-    return {"kl": row_metrics.cell_kl(reference_cells, arm_cells)} | row_metrics.top_side(
-        window, rows
-    ) | coverage, source
+    kl = row_metrics.cell_kl(reference_cells, arm_cells)
+    return {"kl": kl} | row_metrics.top_side(window, rows) | coverage, source

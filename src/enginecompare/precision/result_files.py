@@ -1,9 +1,11 @@
 """Every file that follows from a scored panel."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
+from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.precision.arm_results import Result, reference_results, teacher_results
 from enginecompare.precision.pair_results import pair_results
@@ -34,4 +36,7 @@ def result_files(panel: ScoredPanel) -> ResultFiles:
         means = {arm: float(np.mean(table["kl"][table.get("generated", slice(None))])) for arm, table in tables.items()}
         head = {"panel": panel.name, "kl_kind": panel.kl_kind, "input": csv_name, "input_sha256": sha256_bytes(csv)}
         documents.append((f"{panel.name}-tails.json", "tails", head | compute_tails(cells, means)))
+    [(name, times)] = Counter(name for name, _, _ in documents).most_common(1)
+    if times > 1:
+        raise InputError(f"Two results would both be written to {name}. Rename an arm.")
     return ResultFiles(documents, csv_name, csv)

@@ -1,4 +1,4 @@
-"""Faults that show in the per-row results: shifted rows, constant rows and infinite divergence."""
+"""Faults that show in the per-row results: shifted, constant or doubled rows, and infinite divergence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +12,12 @@ from enginecompare.precision.columns import Columns
 from enginecompare.precision.scored_panel import ScoredPanel
 
 ALIGNMENT_MARGIN = 0.5
+# One token that a side rules out would otherwise decide the alignment of a whole window.
+_RULED_OUT_NLL = 30.0
+# Rows that are all but certain can share an entropy by chance.
+_TELLING_ENTROPY = 1e-3
+_ENTROPY_ROUNDING = 1e-13
+_OTHER_SIDE = {"": "ref_", "ref_": "", "a_": "b_", "b_": "a_"}
 _OFFSETS = {"before": "nll_offset_minus1", "here": "nll_offset_0", "after": "nll_offset_plus1"}
 
 
@@ -28,7 +34,7 @@ def alignment(table: Columns, prefix: str, span: slice) -> Json:
         values = table[f"{prefix}align_{column}"][span]
         if column == "here" and np.array_equal(values, table[f"{prefix}nll"][span].astype(np.float32)):
             values = table[f"{prefix}nll"][span]
-        known = values[~np.isnan(values)].astype(np.float64)
+        known = np.where(np.isinf(values), _RULED_OUT_NLL, values)[~np.isnan(values)].astype(np.float64)
         means[name] = float(known.mean()) if len(known) else None
     others = [mean for name, mean in means.items() if name != _OFFSETS["here"] and mean is not None]
     return means | {"aligned": all(means[_OFFSETS["here"]] + ALIGNMENT_MARGIN < mean for mean in others)}
@@ -42,6 +48,7 @@ class Faults:
     notes: list[str] = field(default_factory=list)
 
     def check_side(self, panel: ScoredPanel, table: Columns, label: str, prefix: str, key: str) -> None:
+        doubled = _same_as_before(table, prefix) & ~_same_as_before(table, _OTHER_SIDE[prefix]) & (not panel.top_k)
         for window, span in window_spans(panel, table):
             who = f"{label}, window {window['window_id']}"
             found = self.alignment.setdefault(window["window_id"], {})[key] = alignment(table, prefix, span)
@@ -52,6 +59,8 @@ class Faults:
                 self.errors.append(f"{who}: the rows look shifted (mean NLL at offsets -1, 0, +1: {figures}).")
             if rows := _rows_where(table, table[f"{prefix}constant"], span):
                 self.errors.append(f"{who}: constant values in row {rows}.")
+            elif rows := _rows_where(table, doubled, span):
+                self.errors.append(f"{who}: the values of the row before are there again in row {rows}.")
         if dropped := max(source.get("dropped_columns", 0) for source in panel.sources[label].values()):
             self.notes.append(f"{label}: {counted(dropped, 'column')} of padding dropped from each row.")
         if any(
@@ -71,6 +80,15 @@ class Faults:
 
     def fields(self, panel: ScoredPanel) -> Json:
         return {"errors": [*panel.errors, *self.errors], "notes": self.notes}
+
+
+def _same_as_before(table: Columns, prefix: str) -> Array:
+    """Rows with the very entropy and first choice of the row before: the mark of a buffer that was not refilled."""
+    entropy = table[f"{prefix}entropy"]
+    same = [
+        np.abs(np.diff(values)) < _ENTROPY_ROUNDING for values in (entropy, table[f"{prefix}argmax"], table["window"])
+    ]
+    return np.asarray(np.append(False, np.all(same, axis=0)) & (entropy > _TELLING_ENTROPY))
 
 
 def _rows_where(table: Columns, flags: Array, span: slice) -> str:

@@ -17,6 +17,7 @@ from enginecompare.base.tensors import FLOAT_TYPES, STORAGE, Header, read_header
 from enginecompare.base.text import listing
 from enginecompare.base.windows import Array, Window
 from enginecompare.engines.row_dump import DUMP_MANIFEST, dump_files, dump_row_header
+from enginecompare.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 
 # Small enough that a block is still in the processor's cache when the kernel comes to it.
 _BLOCK_BYTES = 4 << 20
@@ -94,7 +95,12 @@ class RowReader(ABC):
         if self._stored is None:
             self._stored = np.empty(self.width, STORAGE[self.dtype])
         self._read_stored(index, self._stored)
-        widen_into(out, self._stored[: len(out)])
+        if self.dtype == "F16":
+            from enginecompare.precision.kernel import widen_half  # numba is slow to load
+
+            widen_half(out, self._stored[: len(out)])
+        else:
+            widen_into(out, self._stored[: len(out)])
 
     def _take(self, file: FileIO, out: memoryview) -> None:
         filled = 0
@@ -166,8 +172,9 @@ class DumpReader(RowReader):
         self._digest.update((path / DUMP_MANIFEST).read_bytes())
 
     def _read_stored(self, index: int, out: Array) -> None:
-        with FileIO(self._files[index]) as file:
-            self._pass_over(file, dump_row_header(self._files[index], self.width).tensors["log_probs"].offset)
+        header = dump_row_header(self._files[index], self.width)
+        with FileIO(header.path) as file:
+            self._pass_over(file, header.tensors["log_probs"].offset)
             self._take(file, out.data.cast("B"))
             self._pass_over(file)
 
@@ -179,6 +186,14 @@ class DumpReader(RowReader):
 def fault(label: str, window: Window, problem: object, index: int | None = None) -> InputError:
     who = "The teacher" if label == "teacher" else f"Arm {label}"
     return InputError(f"{who}, window {window.id}{'' if index is None else f', row {window.rows[index]}'}: {problem}")
+
+
+def require_finite(labels: Sequence[str], window: Window, peaks: Array, first_row: int = 0) -> None:
+    """`peaks` [sides, rows] holds each row's maximum."""
+    if not np.isfinite(peaks).all():
+        side, row = np.argwhere(~np.isfinite(peaks))[0]
+        found = "NaN" if np.isnan(peaks[side, row]) else "+inf" if peaks[side, row] > 0 else "nothing but -inf"
+        raise fault(labels[side], window, f"it holds {found}.", first_row + int(row))
 
 
 class RowBlocks(ExitStack):
@@ -223,10 +238,24 @@ class RowBlocks(ExitStack):
         for start in range(0, total, step):
             count = min(step, total - start)
             block = buffer[: sides * count * self.vocab].reshape(sides, count, self.vocab)
-            for reader, rows in zip(self._readers, block, strict=True):
-                for offset, out in enumerate(rows):
-                    reader.read_row(start + offset, out)
+            for label, reader, rows in zip(self.labels, self._readers, block, strict=True):
+                for index, out in enumerate(rows, start):
+                    try:
+                        reader.read_row(index, out)
+                    except InputError as error:
+                        raise fault(label, self.window, error, index) from error
             yield slice(start, start + count), block
+
+    def distributions(self) -> Iterator[Array]:
+        """The first side's rows, for cutting down: afterwards an unfilled row could no longer be told."""
+        for span, block in self:
+            peaks = block[:1].max(axis=2)
+            require_finite(self.labels, self.window, peaks, span.start)
+            if self.vocab >= MIN_VOCAB_FOR_CONSTANT and (constant := block[0].min(axis=1) == peaks[0]).any():
+                raise fault(
+                    self.labels[0], self.window, "its values are constant.", span.start + int(constant.argmax())
+                )
+            yield block[0]
 
     def sources(self) -> dict[str, Json]:
         return {

@@ -8,7 +8,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.engines.top_rows import TopRows
 from enginecompare.precision.columns import Columns
 from enginecompare.precision.kernel import RowSums
-from enginecompare.precision.row_files import fault
+from enginecompare.precision.row_files import fault, require_finite
 from enginecompare.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 
 KL_ROUNDING = 1e-10
@@ -16,16 +16,9 @@ KL_ROUNDING = 1e-10
 REST_FLOOR = 1e-7
 
 
-def neighbour_tokens(window: Window, span: slice) -> Array:
+def neighbour_tokens(window: Window) -> Array:
     """For each row: the token before the one it predicts, that one, and the one after, or -1 past the end."""
-    return np.asarray(np.append(window.tokens, -1)[window.rows[span, None] + np.arange(3)])
-
-
-def require_finite(labels: Sequence[str], window: Window, span: slice, peaks: Array) -> None:
-    if not np.isfinite(peaks).all():
-        side, row = np.argwhere(~np.isfinite(peaks))[0]
-        found = "NaN" if np.isnan(peaks[side, row]) else "+inf" if peaks[side, row] > 0 else "nothing but -inf"
-        raise fault(labels[side], window, f"it holds {found}.", span.start + int(row))
+    return np.asarray(np.append(window.tokens, -1)[window.rows[:, None] + np.arange(3)])
 
 
 def non_negative(kl: Array, label: str, window: Window) -> Array:
@@ -38,29 +31,30 @@ def non_negative(kl: Array, label: str, window: Window) -> Array:
 def side_columns(neighbours: Array, logprobs: Array, argmax: Array, entropy: Array, constant: Array) -> Columns:
     """One side's own results, from its log-probs of the neighbour tokens."""
     nll = np.where(neighbours < 0, np.nan, 0.0 - logprobs)
+    with np.errstate(over="ignore"):
+        coarse = nll.astype(np.float32)
     return {
         "nll": nll[:, 1],
         "argmax": argmax.astype(np.int32),
         "agree_text": argmax == neighbours[:, 1],
         "entropy": entropy,
         "constant": constant,
-        **{
-            f"align_{name}": nll[:, offset].astype(np.float32)
-            for offset, name in enumerate(("before", "here", "after"))
-        },
+        **{f"align_{name}": coarse[:, offset] for offset, name in enumerate(("before", "here", "after"))},
     }
 
 
-def full_sides(window: Window, span: slice, values: Array, sums: RowSums) -> list[Columns]:
-    neighbours = neighbour_tokens(window, span)
-    constant = sums.constant & (values.shape[2] >= MIN_VOCAB_FOR_CONSTANT)
-    sides = zip(sums.logprobs(values, neighbours), sums.argmax, sums.entropy, constant, strict=True)
+def full_sides(labels: Sequence[str], window: Window, vocab: int, sums: RowSums) -> list[Columns]:
+    """Each side's own results, from a scan whose first three ids were the neighbour tokens."""
+    require_finite(labels, window, sums.peak)
+    neighbours = neighbour_tokens(window)
+    constant = sums.constant & (vocab >= MIN_VOCAB_FOR_CONSTANT)
+    sides = zip(sums.logprobs[..., :3], sums.argmax, sums.entropy, constant, strict=True)
     return [side_columns(neighbours, *side) for side in sides]
 
 
 def top_side(window: Window, rows: TopRows) -> Columns:
     """Entropy counts the rest as one cell, so it is a lower bound."""
-    neighbours = neighbour_tokens(window, slice(None))
+    neighbours = neighbour_tokens(window)
     # For alignment, a token outside the top k counts as the k-th: alike for all three, so none is favoured.
     clipped = np.maximum(look_up(rows.ids, rows.logprobs, neighbours), rows.logprobs[:, -1:])
     cells = np.column_stack([rows.logprobs, log_rest(rows.logprobs)[0]])

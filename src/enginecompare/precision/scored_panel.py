@@ -78,9 +78,11 @@ class ScoredPanel:
         tables = [self.tables[Series(TEACHER, label)] for label in side.split(MEAN_OF)]
         if len(tables) == 1:
             return tables[0]
-        averaged = ("kl", "nll", "top1", "top3", "agree_text", "entropy")
+        averaged = ("kl", "nll", "top1", "top3", "agree_text", "entropy", "cover", "floored")
         shared = {name: values for name, values in tables[0].items() if name != "argmax"}
-        return shared | {name: np.mean([table[name] for table in tables], axis=0) for name in averaged}
+        return shared | {
+            name: np.mean([table[name] for table in tables], axis=0) for name in averaged if name in shared
+        }
 
     def label_of_rows(self, table: Columns, label: str) -> Array:
         """A label of the windows, such as `doc_id`, for each row."""

@@ -15,6 +15,7 @@ from enginecompare.precision.row_writer import window_metadata, write_tensors
 
 # Float32 log-probs can add up to a little over 1. Logits given for log-probs add up to far more.
 _MAX_MASS = 1.001
+_SLACK = 1e-3
 
 
 def write_top_rows(path: Path, window: Window, rows: TopRows, shape: str) -> Json:
@@ -27,9 +28,12 @@ def write_top_rows(path: Path, window: Window, rows: TopRows, shape: str) -> Jso
     return write_tensors(path, tensors, window_metadata(window, shape)) | {"dtype": "F64", "width": rows.ids.shape[1]}
 
 
-def stored_top_k(path: Path) -> int | None:
+def stored_top_k(label: str, path: Path, window: Window) -> int | None:
     """How many entries a row of this file has; None if it holds full rows."""
-    tensor = read_header(path).tensors.get("top_ids") if path.is_file() else None
+    try:
+        tensor = read_header(path).tensors.get("top_ids") if path.is_file() else None
+    except InputError as error:
+        raise fault(label, window, error) from error
     return tensor.shape[-1] if tensor and tensor.shape else None
 
 
@@ -37,19 +41,15 @@ def read_top_rows(
     label: str, path: Path, window: Window, rule: RowRule, top_k: int, vocab: int | None
 ) -> tuple[TopRows, Json]:
     """The first `top_k` entries of each planned row, and the source. Full rows are cut down."""
+    if not stored_top_k(label, path, window):
+        with RowBlocks([(label, path)], window, rule, vocab) as blocks:
+            return cut_to_top(blocks.distributions(), window, top_k, blocks.vocab), blocks.sources()[label]
     try:
-        stored = _read_stored(read_header(path), window, rule, top_k) if stored_top_k(path) else None
+        rows, source = _read_stored(read_header(path), window, rule, top_k)
     except InputError as error:
         raise fault(label, window, error) from error
-    if stored is None:
-        with RowBlocks([(label, path)], window, rule, vocab) as blocks:
-            try:
-                rows = cut_to_top((block[0] for _, block in blocks), window, top_k, blocks.vocab)
-            except InputError as error:
-                raise InputError(f"Arm {label}: {error}") from error
-            return rows, blocks.sources()[label]
-    _require_log_probs(label, window, stored[0], vocab)
-    return stored
+    _require_log_probs(label, window, rows, vocab)
+    return rows, source
 
 
 def _read_stored(header: Header, window: Window, rule: RowRule, top_k: int) -> tuple[TopRows, Json]:
@@ -87,12 +87,14 @@ def _require_log_probs(label: str, window: Window, rows: TopRows, vocab: int | N
     is_next = rows.ids == window.next_tokens[:, None]
     with np.errstate(all="ignore"):
         mass = np.exp(rows.logprobs).sum(axis=1) + np.where(is_next.any(axis=1), 0, np.exp(rows.next_token_logprob))
-        disagrees = is_next & (np.abs(rows.logprobs - rows.next_token_logprob[:, None]) > 1e-3)
+        disagrees = is_next & (np.abs(rows.logprobs - rows.next_token_logprob[:, None]) > _SLACK)
+        left_out = ~is_next.any(axis=1) & (rows.next_token_logprob > rows.logprobs[:, -1] + _SLACK)
     faults = {
         "it holds NaN, +inf or nothing but -inf": ~np.isfinite(rows.logprobs[:, 0]) | np.isnan(rows.next_token_logprob),
         "its probabilities add up to more than 1: these are not log-probs": mass > _MAX_MASS,
         "an id is there twice": (np.diff(np.sort(rows.ids), axis=1) == 0).any(axis=1),
         "an id lies outside the vocabulary": ((rows.ids < 0) | (rows.ids >= (vocab or np.inf))).any(axis=1),
+        "the next token is likelier than entries of the top, yet not among them": left_out,
         "next_token_logprob is not the log-prob of the planned next token": disagrees.any(axis=1),
     }
     for problem, where in faults.items():

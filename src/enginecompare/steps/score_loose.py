@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from enginecompare.base.console import note, progress
+from enginecompare.base.console import note, progress, warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, write_json
 from enginecompare.base.text import listing, resolve_name
@@ -60,8 +60,11 @@ def score_loose(loose: LooseFiles, out: Path, jobs: int) -> Scored:
     folders = _labelled_folders(loose)
     windows, teacher_files, vocab, facts, errors = _read_source(loose)
     files = {label: find_rows(label, folder, windows) for label, folder in folders.items()}
+    for label, folder in folders.items():
+        if unplanned := sorted(path.name for path in set(folder.glob("*.safetensors")) - set(files[label].values())):
+            warn(f"Arm {label}: not in the plan, and so not scored: {listing(unplanned)}.")
     windows = _common_windows(loose, windows, files)
-    top_k = _top_k(loose.top_k, files)
+    top_k = _top_k(loose.top_k, files, windows)
     repeats = {arm: [pass_label(arm, 2)] for arm in loose.repeats}
     pairs = _pairs(loose, list(folders), repeats)
     if loose.kind == "pair":
@@ -92,7 +95,10 @@ def score_loose(loose: LooseFiles, out: Path, jobs: int) -> Scored:
             one, scored, lambda label, w: f"<rows:{label}>/{files[label][w.id].relative_to(roots[label]).as_posix()}"
         )
     validations = [validate_against_cli(panel, arm, own, same_dump=loose.same_dump) for arm, own in cli_scores.items()]
-    return write_panel(panel, _Folder(out, Placeholders({})), str, {}, validations)
+    written = write_panel(panel, _Folder(out, Placeholders({})), str, {}, validations)
+    if earlier := sorted({path.name for path in out.glob(f"{panel.name}-*")} - set(written.files)):
+        warn(f"{out} still holds files of an earlier scoring, which are no part of this one: {listing(earlier)}.")
+    return written
 
 
 def _labelled_folders(loose: LooseFiles) -> dict[str, Path]:
@@ -140,10 +146,15 @@ def _common_windows(loose: LooseFiles, windows: list[Window], files: Mapping[str
     return windows
 
 
-def _top_k(asked: int | None, files: Mapping[str, dict[str, Path]]) -> int | None:
+def _top_k(asked: int | None, files: Mapping[str, dict[str, Path]], windows: list[Window]) -> int | None:
     if asked:
         return asked
-    sizes = {label: stored_top_k(next(iter(own.values()))) for label, own in files.items()}
+    sizes = {
+        label: stored_top_k(label, own[window.id], window)
+        for label, own in files.items()
+        for window in windows
+        if window.id in own
+    }
     if len(set(sizes.values())) > 1:
         kinds = ", ".join(f"{label}: {f'top {size}' if size else 'full rows'}" for label, size in sizes.items())
         least = min(filter(None, sizes.values()))
@@ -163,7 +174,10 @@ def _pairs(loose: LooseFiles, labels: list[str], repeats: Mapping[str, list[str]
     if same := [first for first, second in pairs if first == second]:
         raise InputError(f"The pair {same[0]},{same[0]} compares an arm with itself.")
     if loose.kind == "pair":
-        return list(dict.fromkeys(pairs)) or [(labels[0], arm) for arm in list(loose.arms)[1:]]
+        pairs = list(dict.fromkeys(pairs)) or [(labels[0], arm) for arm in list(loose.arms)[1:]]
+        if unpaired := [arm for arm in loose.arms if not any(arm in pair for pair in pairs)]:
+            raise InputError(f"Arm {unpaired[0]} is in no pair, so it would not be scored. Add a --pair, or drop it.")
+        return pairs
     return list(dict.fromkeys(pairs + [(arm, own[0]) for arm, own in repeats.items()]))
 
 
@@ -177,7 +191,7 @@ def make_reference(teacher: Path, out: Path, top_k: int, vocab: int | None) -> J
             with RowBlocks(
                 [(TEACHER, found.files[window.id])], window, RowRule(superset=False), vocab or found.vocab
             ) as blocks:
-                width, rows = blocks.vocab, (values[0] for _, values in blocks)
+                width, rows = blocks.vocab, blocks.distributions()
                 files[window.id] = write_reference_rows(out / f"{window.id}.safetensors", window, rows, top_k, width)
             advance(1)
     write_reference_manifest(out, found.windows, files, width, str(found.facts["model_revision"]))
