@@ -1,8 +1,9 @@
 """Top-k rows over plain HTTP, from any server with vLLM's `prompt_logprobs`."""
 
+import json
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,14 @@ from enginecompare.engines.top_rows import TopRows
 
 _TIMEOUT_S = 3600.0
 _MINUS_INFINITY = -9999.0  # how vLLM spells it in JSON
+_ROUNDING = 1e-3
+
+
+def server_version(endpoint: Endpoint) -> str | None:
+    text = optional_text(endpoint, "/version")
+    with suppress(ValueError, LookupError, TypeError):
+        text = str(json.loads(text or "")["version"])
+    return text and text[:200]
 
 
 def complete_prompt(endpoint: Endpoint, window: Window, top_k: int) -> list[Json | None]:
@@ -59,8 +68,8 @@ class PromptLogprobsScorer(Scorer):
     endpoint: Endpoint
 
     def facts(self) -> Json:
-        version = optional_text(self.endpoint, "/version")
-        return {"route": "prompt_logprobs", "model": served_model(self.endpoint), "version": version and version[:200]}
+        model = served_model(self.endpoint)
+        return {"route": "prompt_logprobs", "model": model, "version": server_version(self.endpoint)}
 
     def rows(self, window: Window) -> Iterator[Array]:
         raise InputError("This server gives only its top log-probs: set engine_top_k on the panel.")
@@ -72,6 +81,11 @@ class PromptLogprobsScorer(Scorer):
             values = logprobs_at(entries, window, row)
             if len(values) < top_k:
                 raise MachineError(f"Window {window.id}, row {row}: {len(values)} log-probs came back, not {top_k}.")
+            if not np.logaddexp.reduce(list(values.values())) <= _ROUNDING:
+                raise MachineError(
+                    f"Window {window.id}, row {row}: the probabilities add up to more than 1, so these are no "
+                    "log-probs. Is --logprobs-mode set to logits?"
+                )
             best = sorted(values.items(), key=lambda item: (-item[1], item[0]))[:top_k]
             ids.append([token for token, _ in best])
             logprobs.append([value for _, value in best])
