@@ -73,9 +73,11 @@ def _ratio(entry: Json | None) -> Cell:
 def _ratios(comparison: Json) -> Table:
     a, b, overall = comparison["A"], comparison["B"], comparison["overall"]
     note = (
-        "A cell shows the ratio of medians, with a 95% t-interval on the replicates' log ratios; the last row is their "
-        "geometric mean. A ratio within the noise band, the largest drift of a repeat, is no difference."
+        "A cell shows the ratio of medians, with a 95% t-interval on the replicates' log ratios; the row `all` is "
+        "their geometric mean. A ratio within the noise band, the largest drift of a repeat, cannot be told from noise."
     )
+    if differing := comparison["pairing"]["differing"]["prompt_tokens"]:
+        note += f" The prompt lengths differ between the arms in {differing:,} paired requests."
     table = Table(
         f"t-ratio-{a}-vs-{b}",
         f"Speed ratios, {b} / {a}",

@@ -5,8 +5,8 @@ import json
 import resource
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import requests
@@ -19,6 +19,7 @@ from enginecompare.base.secrets import authorization
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import root_cause, session_for
 from enginecompare.serving.events import EventParser
+from enginecompare.serving.held_requests import hold_requests
 from enginecompare.serving.reply import Reply
 from enginecompare.stats.bootstrap import quantile
 
@@ -47,12 +48,14 @@ class Exchange:
             found = session.merge_environment_settings(url, {}, True, True, None)
         self._route: Json = {"verify": found["verify"], "proxies": found["proxies"]}
         self._adapter = HTTPAdapter(pool_connections=1, pool_maxsize=1)
+        self._release: Callable[[], object] | None = None
 
     def connect(self) -> None:
         """Open the connection that `send` will find waiting. If this fails, `send` tries once more and records why."""
         started = time.monotonic()
-        try:
+        with suppress(Exception):
             pool: Any = self._adapter.get_connection_with_tls_context(self._request, **self._route)
+            hold_requests(pool, self._start_clock)
             self._adapter.cert_verify(pool, self._request.url, self._route["verify"], None)  # type: ignore[no-untyped-call]
             if pool.proxy is None:
                 connection = pool._get_conn()  # neither library has a public way to connect early
@@ -61,13 +64,19 @@ class Exchange:
                     connection.connect()
                 finally:
                     pool._put_conn(connection)
-        except Exception:
-            self._adapter.close()
         self.reply.connect_s = time.monotonic() - started
 
-    def send(self) -> Reply:
+    def _start_clock(self) -> None:
+        release, self._release = self._release, None
+        if release:
+            release()
+        self.reply.wall_send, self.reply.t_send = time.time(), time.monotonic()
+
+    def send(self, release: Callable[[], object] | None = None) -> Reply:
+        """After `connect`, the request is written, and its clock started, the moment that `release` returns."""
         reply = self.reply
-        reply.wall_send, reply.t_send = time.time(), time.monotonic()
+        self._start_clock()
+        self._release = release
         try:
             timeout = min(_CONNECT_TIMEOUT_S, self._idle_s), self._idle_s
             with self._adapter.send(self._request, stream=True, timeout=timeout, **self._route) as response:
@@ -85,6 +94,8 @@ class Exchange:
             reply.fail("failed", root_cause(error))
         finally:
             self._adapter.close()
+            if self._release:  # it failed before the write, and the others of its group are waiting
+                self._start_clock()
         reply.t_end = time.monotonic()
         return reply
 
@@ -138,8 +149,7 @@ def send_together(exchanges: Sequence[Exchange]) -> Json:
 
     def stream(exchange: Exchange) -> None:
         exchange.connect()
-        release.wait()
-        exchange.send()
+        exchange.send(release.wait)
 
     threads = [threading.Thread(target=stream, args=(exchange,), daemon=True) for exchange in exchanges]
     lags = [0.0]

@@ -2,6 +2,8 @@
 
 import codecs
 
+_DATA = (b"data", codecs.BOM_UTF8 + b"data")
+
 
 class EventParser:
     def __init__(self) -> None:
@@ -23,7 +25,7 @@ class EventParser:
         payloads = []
         for line in lines:
             name, _, value = line.partition(b":")
-            if name in (b"data", codecs.BOM_UTF8 + b"data"):
+            if name in _DATA:
                 self._data.append(value.removeprefix(b" "))
             elif not line and self._data:
                 payloads.append(b"\n".join(self._data))

@@ -10,7 +10,10 @@ from enginecompare.serving.conversation import Conversation
 from enginecompare.serving.reply import CONTENT, REASONING, THINK_CLOSE, Reply
 
 _TOKENS = 12
+_MAX_CHUNKS = 3 * _TOKENS
 _IDLE_S = 120.0
+# At a study's own settings, a reasoning model often opens every reply with the same dozen tokens.
+_HOT = {"temperature": 2.0, "top_p": 1.0}
 _OPTIONAL_FIELDS = ("chat_template_kwargs", "stream_options", "seed")
 _REFUSED = (400, 422)
 
@@ -23,7 +26,10 @@ class _Probe:
     def ask(self, conversation: Conversation | None = None, seed: int = 1) -> Reply:
         chosen = conversation or self.conversation
         patient = chosen.sampling.model_copy(update={"idle_timeout_s": min(_IDLE_S, chosen.sampling.idle_timeout_s)})
-        return replace(chosen, sampling=patient).exchange(self._message, _TOKENS, seed, max_chunks=3 * _TOKENS).send()
+        return replace(chosen, sampling=patient).exchange(self._message, _TOKENS, seed, _MAX_CHUNKS).send()
+
+    def sample(self, conversation: Conversation, seed: int) -> Reply:
+        return self.ask(replace(conversation, sampling=conversation.sampling.model_copy(update=_HOT)), seed)
 
     def speaking(self, **changes: object) -> Conversation:
         return replace(self.conversation, dialect=replace(self.conversation.dialect, **changes))  # type: ignore[arg-type]
@@ -65,7 +71,10 @@ class _Probe:
             return []
         if "seed" in self.conversation.dialect.rejected_fields:
             return ["seed: the field is refused"]
-        first, again, other = (_text(self.ask(seed=seed)) for seed in (1, 1, 2))
+        replies = [self.sample(self.conversation, seed) for seed in (1, 1, 2)]
+        if any(reply.error for reply in replies):
+            return []
+        first, again, other = map(_text, replies)
         if first != again:
             return ["seed: two requests with one seed got different replies"]
         if first != other:
@@ -73,7 +82,7 @@ class _Probe:
         forced = self.speaking(needs_do_sample=True)
         if (
             not self.conversation.dialect.needs_do_sample
-            and not (trial := self.ask(forced, 2)).error
+            and not (trial := self.sample(forced, 2)).error
             and _text(trial) != first
         ):
             self.conversation = forced
@@ -123,7 +132,9 @@ def probe_server(conversation: Conversation) -> tuple[Conversation, Json]:
         return conversation, {"dialect": asdict(conversation.dialect), "lacks": [], "error": reply.error}
 
     lacks = probe.limit_lacks(reply)
-    if not (probe.ask() if _overran(reply) and not lacks else reply).usage and not lacks:
+    if _overran(reply) and not lacks:
+        reply = probe.ask()
+    if not reply.usage and reply.chunks < _MAX_CHUNKS:  # a reply that we broke off never came to its usage
         counter = conversation.tokenizer.name
         lacks.append(
             f"usage: tokens are counted with the tokenizer {counter}" if counter else "usage: token rates are unknown"

@@ -12,6 +12,7 @@ THINK_CLOSE = "</think>"
 REASONING, CONTENT = "r", "c"
 
 _MAX_ERROR_CHARS = 500
+_FAILED_FINISHES = ("error", "abort")
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Reply:
             self.done = True
             return
         event = json.loads(payload.decode(errors="replace")) if payload.strip() else {}
-        if error := event.get("error"):
+        if error := event.get("error") or (event.get("object") == "error" and event):
             self.fail("stream error", error if isinstance(error, str) else json.dumps(error, ensure_ascii=False))
             return
         if usage := event.get("usage"):
@@ -61,6 +62,8 @@ class Reply:
                 self.chunks += 1
             if choice.get("finish_reason"):
                 self.finish_reason, self.stop_reason = str(choice["finish_reason"]), choice.get("stop_reason")
+                if self.finish_reason in _FAILED_FINISHES:
+                    self.fail("stream error", f"the finish reason is {self.finish_reason}")
 
     def text(self, kind: str) -> str:
         return "".join(text for _, own, text in self.pieces if own == kind)

@@ -9,7 +9,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json, timestamp
 from enginecompare.base.text import resolve_name
-from enginecompare.prompts.prompt_set import built, load_prompts
+from enginecompare.prompts.prompt_set import BlockPrompts, built, load_prompts
 from enginecompare.protocol.blocks import MAX_STREAMS, BlockT, Cells
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import deviation
@@ -62,13 +62,14 @@ class BlockTStep:
             contents=contents or whole.contents,
             levels=subset.levels or whole.levels,
         )
+        levels = tuple(dict.fromkeys((*block.levels, *subset.levels)))
+        if len(levels) > 10:
+            raise InputError("With those of the protocol there may be at most 10 levels, or seeds would collide.")
         changes = {
-            "levels": tuple(dict.fromkeys((*block.levels, *subset.levels))),
+            "levels": levels,
             "warmup": block.warmup if subset.warmup else None,
             "cached": block.cached if subset.cached and not drift else None,
         }
-        if len(changes["levels"]) > 10:  # type: ignore[arg-type]
-            raise InputError("With those of the protocol there may be at most 10 levels, or seeds would collide.")
         replicates = subset.replicates or (min(drift.replicates, block.replicates) if drift else block.replicates)
         batches = plan_batches(block.model_copy(update=changes), self.target.label, self._counts, part, replicates)
         if subset != Subset() and not any(batch.kind == "measured" for batch in batches):
@@ -150,30 +151,34 @@ class BlockTStep:
         prompts, label = load_prompts(self.run, "t"), self.target.label
         stale, todo = self.stale(), self.remaining()
         refuse_stale(self.target.redo, f"Block T of {label}", [f"batch {key}" for key in stale])
+        title = f"Block T, {label}" + ", drift repeat" * (self.phase == "drift")
         if not todo:
-            note(f"Block T of {label}{', drift repeat' * (self.phase == 'drift')}: already measured")
+            note(f"{title}: already measured")
         with self.run.step("block-t"):
             if todo:
                 self.receipt["batches"] = [batch for batch in self.receipt["batches"] if batch_key(batch) not in stale]
-                title = f"Block T, {label}" + ", drift repeat" * (self.phase == "drift")
-                with (
-                    connect(self.run, self.target, self.block.extra_body) as connection,
-                    progress(title, sum(map(self._work, todo))) as advance,
-                ):
-                    self._begin(connection, prompts.cacheable_tokens)
-                    for batch in todo:
-                        attempt = next_attempt(self.run, connection, f"T/{self.phase}/{batch.key}")
-                        salt = f"{self.receipt['nonce_salt']}:{self.phase}:{batch.kind}:{attempt}"
-                        sent = send_batch(
-                            batch, connection.conversation, prompts, self.max_tokens, salt, connection.telemetry
-                        )
-                        self._keep(
-                            batch, sent | {"nonce_salt": salt, "attempt": attempt, "retried": attempt > 1}, connection
-                        )
-                        advance(self._work(batch))
+                self._send(todo, prompts, title)
             if self.receipt["batches"]:
+                if "finished" not in self.receipt:
+                    self.receipt |= {"finished": timestamp(), "gpu_after": {"gpus": read_gpus()}}
                 self._save()
         return self.receipt
+
+    def _send(self, batches: list[Batch], prompts: BlockPrompts, title: str) -> None:
+        with (
+            connect(self.run, self.target, self.block.extra_body) as connection,
+            progress(title, sum(map(self._work, batches))) as advance,
+        ):
+            self._begin(connection, prompts.cacheable_tokens)
+            for batch in batches:
+                item = f"T/{self.phase}/{batch.key}"
+                attempt = next_attempt(self.run, connection, item)
+                # Another label's turn at the same server calls for new nonces, but is no retry.
+                retried = next_attempt(self.run, connection, f"{item} as {self.target.label}") > 1
+                salt = f"{self.receipt['nonce_salt']}:{self.phase}:{batch.kind}:{attempt}"
+                sent = send_batch(batch, connection.conversation, prompts, self.max_tokens, salt, connection.telemetry)
+                self._keep(batch, sent | {"nonce_salt": salt, "attempt": attempt, "retried": retried}, connection)
+                advance(self._work(batch))
 
     def _work(self, batch: Batch) -> float:
         """A rough cost for the progress bar: a prompt token takes about a twentieth of a generated one."""
@@ -218,26 +223,26 @@ class BlockTStep:
             found.append(deviation("block_t.max_tokens", self.block.max_tokens, self.max_tokens))
         held, frozen = {batch_key(batch) for batch in self.receipt["batches"]}, {batch.key for batch in self.frozen}
         if held != frozen:  # a grid that was completed piece by piece is the frozen one
-            for name, default in vars(Subset()).items():
-                if (used := getattr(self._subset, name)) != default:
-                    declared = getattr(self.block, name)
-                    found.append(
-                        deviation(
-                            f"block_t.{name}",
-                            list(declared) if isinstance(used, tuple) else declared if name == "replicates" else True,
-                            used,
-                        )
-                    )
+            block = self.block
+            declared = {
+                "lengths": list(block.lengths),
+                "contents": list(block.contents),
+                "levels": list(block.levels),
+                "replicates": block.replicates,
+                "warmup": True,
+                "cached": True,
+            }
+            found += [
+                deviation(f"block_t.{name}", declared[name], used)
+                for name, used in vars(self._subset).items()
+                if used != getattr(Subset(), name)
+            ]
         if held - frozen and not any(one["key"] in ("block_t.levels", "block_t.replicates") for one in found):
             found.append(deviation("block_t", "the frozen grid", f"{len(held - frozen)} more batches"))
         return found
 
     def _save(self) -> None:
         receipt = self.receipt
-        if {batch.key for batch in self.batches} <= {
-            batch_key(batch) for batch in receipt["batches"]
-        } and "finished" not in receipt:
-            receipt |= {"finished": timestamp(), "gpu_after": {"gpus": read_gpus()}}
         receipt["errors_total"] = sum(batch["summary"]["errors"] for batch in receipt["batches"])
         launches = sorted({batch["launch"] for batch in receipt["batches"]} - {None})
         inputs = self.run.inputs(layout.prompt_index("t"), *launches)

@@ -213,8 +213,7 @@ def _require_expected_tokens(name: str, panel: Panel, windows: list[Window], voc
     found = {window.id: window.sha256 for window in windows}
     if wrong := [window_id for window_id, value in panel.tokens_sha256.items() if found.get(window_id) != value]:
         raise InputError(
-            f"In panel {name}, the tokens of {listing(wrong)} do not have the pinned hash: the tokenizer or the"
-            " text is "
-            "not the protocol's. To go on regardless, extend the protocol with without ="
-            f' ["panels.{name}.tokens_sha256"].'
+            f"In panel {name}, the tokens of {listing(wrong)} do not have the pinned hash: the tokenizer or the text "
+            "is not the protocol's. To go on regardless, extend the protocol with "
+            f'without = ["panels.{name}.tokens_sha256"].'
         )

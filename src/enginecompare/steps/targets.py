@@ -12,7 +12,7 @@ from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json, read_object, write_json
 from enginecompare.base.text import resolve_name
 from enginecompare.base.urls import normalise_base_url
-from enginecompare.engines.adapter import Endpoint
+from enginecompare.engines.adapter import LOOPBACK, Endpoint
 from enginecompare.engines.dialect import Dialect
 from enginecompare.engines.external import ExternalServer
 from enginecompare.engines.http import served_model
@@ -127,9 +127,12 @@ def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
             note(f"  {target.label} lacks {lack}")
         if probe and probe["error"]:
             warn(f"The probe of {target.label} failed: {probe['error']}")
-        yield Connection(
-            launch, conversation, probe, Telemetry(endpoint, launch.state["pid"]), audience or f"{endpoint.url} {model}"
-        )
+        audience = audience or f"{_numeric(endpoint.url)} {model}"
+        yield Connection(launch, conversation, probe, Telemetry(endpoint, launch.state["pid"]), audience)
+
+
+def _numeric(url: str) -> str:
+    return url.replace("://localhost:", f"://{LOOPBACK}:")
 
 
 @contextmanager
@@ -139,10 +142,7 @@ def _reach(run: Run, target: Target) -> Iterator[tuple[Launch, str | None]]:
             yield launch, launch.arm if launch.server.launches else None
         return
     for own in launches(run):
-        if (
-            own.server.endpoint.url == target.base_url.replace("localhost", "127.0.0.1")
-            and own.server.failure(own.handle) is None
-        ):
+        if own.server.endpoint.url == _numeric(target.base_url) and own.server.failure(own.handle) is None:
             if own.state["capture"]:
                 raise InputError(f"{target.base_url} is arm {own.arm} in capture mode, whose timings would be wrong.")
             yield own, own.arm
