@@ -6,7 +6,7 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import requests
@@ -21,12 +21,12 @@ from enginecompare.engines.http import root_cause, session_for
 from enginecompare.serving.events import EventParser
 from enginecompare.serving.held_requests import hold_requests
 from enginecompare.serving.reply import Reply
+from enginecompare.serving.shared_reader import READ_BYTES, SharedReader
 from enginecompare.stats.bootstrap import quantile
 
 CHAT_ROUTE = "/v1/chat/completions"
 
 _CONNECT_TIMEOUT_S = 30.0
-_READ_BYTES = 65_536
 _LAG_TICK_S = 0.02
 _SPARE_FILES = 256
 
@@ -48,6 +48,7 @@ class Exchange:
             found = session.merge_environment_settings(url, {}, True, True, None)
         self._route: Json = {"verify": found["verify"], "proxies": found["proxies"]}
         self._adapter = HTTPAdapter(pool_connections=1, pool_maxsize=1)
+        self._parser, self._opening, self._last_event = EventParser(), b"", 0.0
         self._release: Callable[[], object] | None = None
 
     def connect(self) -> None:
@@ -72,7 +73,7 @@ class Exchange:
             release()
         self.reply.wall_send, self.reply.t_send = time.time(), time.monotonic()
 
-    def send(self, release: Callable[[], object] | None = None) -> Reply:
+    def send(self, release: Callable[[], object] | None = None, reader: SharedReader | None = None) -> Reply:
         """After `connect`, the request is written, and its clock started, the moment that `release` returns."""
         reply = self.reply
         self._start_clock()
@@ -82,11 +83,11 @@ class Exchange:
             with self._adapter.send(self._request, stream=True, timeout=timeout, **self._route) as response:
                 reply.http_status = response.status_code
                 if response.status_code == 200:
-                    self._read_events(response)
+                    self._read_body(response, reader)
                 else:
                     reply.fail(
                         f"HTTP {response.status_code}",
-                        response.raw.read(_READ_BYTES, decode_content=True).decode(errors="replace"),
+                        response.raw.read(READ_BYTES, decode_content=True).decode(errors="replace"),
                     )
         except (TimeoutError, ReadTimeoutError, requests.ReadTimeout):
             reply.fail("timeout", f"no event for {self._idle_s:g} s")
@@ -99,25 +100,30 @@ class Exchange:
         reply.t_end = time.monotonic()
         return reply
 
-    def _read_events(self, response: requests.Response) -> None:
-        reply, parser, read = self.reply, EventParser(), response.raw.read1
-        last_event, opening = time.monotonic(), b""
-        while True:
-            received = read(_READ_BYTES, decode_content=True)
-            now = time.monotonic()
-            opening = opening or received
-            for payload in parser.feed(received) if received else parser.finish():
-                last_event = now
-                reply.take(payload, now)
-                if reply.done or reply.error or (self._max_chunks and reply.chunks >= self._max_chunks):
-                    return
-            if not received:
-                break
-            if now - last_event > self._idle_s:  # comments keep a socket busy, but mean nothing
-                raise TimeoutError
-        if not (reply.finish_reason or reply.usage):
-            seen = f"after {reply.chunks} chunks" if reply.chunks else f"and began {opening.decode(errors='replace')!r}"
+    def _read_body(self, response: requests.Response, reader: SharedReader | None) -> None:
+        self._last_event = time.monotonic()
+        if reader and reader.can_read(response):
+            reader.read(response, self._take, self._idle_s)
+            return
+        while not self._take(response.raw.read1(READ_BYTES, decode_content=True), time.monotonic()):
+            pass
+
+    def _take(self, received: bytes, now: float) -> bool:
+        """Take in a part of the body, or nothing at its end. True when the reply is over."""
+        reply = self.reply
+        self._opening = self._opening or received
+        for payload in self._parser.feed(received) if received else self._parser.finish():
+            self._last_event = now
+            reply.take(payload, now)
+            if reply.done or reply.error or (self._max_chunks and reply.chunks >= self._max_chunks):
+                return True
+        if received and now - self._last_event > self._idle_s:  # comments keep a socket busy, but mean nothing
+            raise TimeoutError
+        if not (received or reply.finish_reason or reply.usage):
+            opening = self._opening.decode(errors="replace")
+            seen = f"after {reply.chunks} chunks" if reply.chunks else f"and began: {opening}"
             reply.fail("stream closed", f"it had no finish reason, usage or [DONE], {seen}")
+        return not received
 
 
 def allow_connections(count: int) -> None:
@@ -145,21 +151,21 @@ def _without_collection() -> Iterator[None]:
 def send_together(exchanges: Sequence[Exchange]) -> Json:
     """Release requests together and wait for all. Returns how much the client itself got in the way."""
     allow_connections(len(exchanges))
-    release = threading.Barrier(len(exchanges) + 1)
+    release, reader = threading.Barrier(len(exchanges) + 1), SharedReader()
 
     def stream(exchange: Exchange) -> None:
         exchange.connect()
-        exchange.send(release.wait)
+        exchange.send(release.wait, reader)
 
     threads = [threading.Thread(target=stream, args=(exchange,), daemon=True) for exchange in exchanges]
     lags = [0.0]
-    with _without_collection():
+    with _without_collection(), closing(reader):
         for thread in threads:
             thread.start()
         release.wait()
         started, cpu_started = time.monotonic(), time.process_time()
         for thread in threads:
-            # How late this thread wakes is how late a stream's thread can be to read the clock.
+            # How late this thread wakes is how late the reading thread can be to read the clock.
             while thread.is_alive():
                 before = time.monotonic()
                 thread.join(_LAG_TICK_S)
