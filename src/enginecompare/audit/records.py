@@ -11,6 +11,7 @@ from enginecompare.precision.result_files import ResultFiles, result_files
 from enginecompare.precision.scored_panel import ScoredPanel, index_file
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs import layout
+from enginecompare.serving.long_output import long_output_summary
 from enginecompare.serving.receipts import Receipt, recompute
 from enginecompare.serving.throughput import throughput_summary
 
@@ -95,6 +96,10 @@ class Records:
     @cached_property
     def throughput_summary(self) -> Json:
         return throughput_summary(self.throughput, self.drift, self.pairs("t", list(self.throughput)))
+
+    @cached_property
+    def long_output_summary(self) -> Json:
+        return long_output_summary(self.long_output, self.analyses, self.pairs("l", list(self.long_output)))
 
     def absence(self, part: str, arm: str) -> str:
         """What stands in place of an arm's missing results in a panel, or in the block `t` or `l`."""

@@ -23,6 +23,10 @@ def percent(value: float) -> str:
     return f"{100 * value:.1f}%"
 
 
+def whole_percent(value: float) -> str:
+    return f"{100 * value:.0f}%"
+
+
 def points(value: float) -> str:
     """A difference of two shares, in percentage points."""
     return f"{100 * value:+.2f}"

@@ -37,6 +37,9 @@ def command(
     ignore_gates: Annotated[
         bool, typer.Option("--ignore-gates", help="Go on past a closed gate. The run becomes exploratory.")
     ] = False,
+    analyse: Annotated[
+        bool, typer.Option("--analyse", help="Send nothing: analyse and judge the saved replies again.")
+    ] = False,
     idle_timeout: options.IdleTimeout = None,
     no_probe: options.NoProbe = False,
     redo: options.RedoChoice = Redo.NONE,
@@ -52,11 +55,14 @@ def command(
     """Collect long replies in stages, and judge them (Block L)."""
     from contextlib import nullcontext
 
+    from enginecompare.cli.summarize import emit_receipts
     from enginecompare.runs.opening import open_run, planned_run
     from enginecompare.steps.block_l import BlockLStep
     from enginecompare.steps.targets import Target
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
+    if analyse and (arm or label):  # no server is needed, so a label will do without its URL
+        arm, label, base_url = None, arm or label, base_url or "localhost"
     name = "" if dry_run and not (arm or label) else options.target_label(arm, base_url, label)
     with nullcontext(planned_run(choice)) if dry_run else open_run(choice) as opened:
         name = name or (opened.protocol.block_l.arms if opened.protocol.block_l else list(opened.protocol.arms))[0]
@@ -74,9 +80,11 @@ def command(
         if dry_run:
             emit(as_json, step.plan(), _plan_lines(step.plan()))
             return
-        receipt = step.measure()
-        emit(as_json, receipt)
+        receipt = step.analyse_again() if analyse else step.measure()
+        emit_receipts(as_json, [opened.folder / step.name])
         name_next(opened)
+    if analyse:
+        return
     if gate := step.closed_gate(step.stages[-1]):
         raise CheckFailed(
             f"Later stages do not run: {gate}.\nMend the cause and pass --redo failed, or go on with --ignore-gates."

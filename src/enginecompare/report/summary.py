@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from enginecompare.audit.records import Records
-from enginecompare.base import figures
+from enginecompare.report.long_output_tables import long_output_tables
 from enginecompare.report.markdown import escaped, markdown_table
 from enginecompare.report.precision_tables import panel_tables
-from enginecompare.report.table import Table, count, figure
+from enginecompare.report.table import Table
 from enginecompare.report.throughput_tables import cache_probe_table, throughput_tables
 from enginecompare.serving.grid import grid_cells, skip_reason
-from enginecompare.serving.request_metrics import median_of
+from enginecompare.serving.stages import stages_of
 from enginecompare.serving.throughput import Cell
 
 
@@ -69,20 +69,22 @@ def _throughput(records: Records) -> list[Table]:
 
 
 def _long_output(records: Records) -> list[Table]:
-    table = Table("l-stages", "Long output", ["Arm", "Stage", "Replies", "Failed", "At the cap", "Decode, tokens/s"])
-    for label, receipt in records.long_output.items():
-        for stage in receipt.content["stages"]:
-            requests = stage["requests"]
-            rate = figure(median_of(request.get("decode_tok_s") for request in requests), figures.fixed(1))
-            table.add(
-                label,
-                stage["stage"],
-                count(len(requests)),
-                count(stage["errors"]),
-                count(sum(r["hit_cap"] for r in requests)),
-                rate,
-            )
-    return [table] * bool(table.rows)
+    block = records.protocol.block_l
+    if block is None:
+        return []
+    summary = records.long_output_summary
+    absent: dict[tuple[str, str], str] = {}
+    for label in dict.fromkeys([*block.arms, *records.long_output]):
+        stages = {stage["stage"]: stage for stage in summary["runs"].get(label, {"stages": []})["stages"]}
+        closed = next(
+            (f"not run: the gate of {name} is closed" for name, own in stages.items() if own["gate_reasons"]), None
+        )
+        absent |= {
+            (label, name): closed or records.absence("l", label)
+            for name in stages_of(block, label)
+            if name not in stages
+        }
+    return long_output_tables(summary, absent)
 
 
 def summary_markdown(summary: Summary) -> str:

@@ -51,8 +51,8 @@ def long_output_receipt(label: str) -> str:
     return f"l/{label}-block-l.json"
 
 
-def long_output_analysis(label: str) -> str:
-    return f"l/{label}-analysis.json"
+def analysis_beside(receipt: str) -> str:
+    return receipt.removesuffix(".json").removesuffix("-block-l") + "-analysis.json"
 
 
 def is_measurement(name: str) -> bool:

@@ -20,6 +20,7 @@ from enginecompare.serving.receipts import hit_cap
 from enginecompare.serving.reply_texts import ReplyText, write_reply_text
 from enginecompare.serving.stage_gates import gate_reasons
 from enginecompare.serving.stages import StageRequest, plan_stage, request_key, run_queue, stages_of
+from enginecompare.steps.analyse_replies import analyse_replies
 from enginecompare.steps.build_prompts import require_prompts
 from enginecompare.steps.redo import Redo, refuse_stale
 from enginecompare.steps.targets import Connection, Target, connect, next_attempt, prompt_counts
@@ -139,8 +140,17 @@ class BlockLStep:
                     for name, requests in todo.items():
                         if not self.closed_gate(name):
                             self._run_stage(name, requests, prompts, connection)
+                            analyse_replies(self.run, self.name, self.text_folder)
             if self.receipt["stages"]:
                 self._save()
+            analyse_replies(self.run, self.name, self.text_folder)
+        return self.receipt
+
+    def analyse_again(self) -> Json:
+        if not self.receipt["stages"]:
+            raise InputError(f"There are no replies of {self.target.label} to analyse: {self.name} does not exist.")
+        with self.run.step("block-l"):
+            analyse_replies(self.run, self.name, self.text_folder, again=True)
         return self.receipt
 
     def _begin(self, connection: Connection) -> None:

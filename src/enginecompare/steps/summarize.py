@@ -13,6 +13,8 @@ def summarize(run: Run) -> Summary:
         summary, inputs = build_summary(records), run.inputs(*records.files)
         if records.throughput:
             run.write(layout.THROUGHPUT_SUMMARY, "throughput-summary", records.throughput_summary, inputs)
+        if records.long_output:
+            run.write(layout.LONG_OUTPUT_SUMMARY, "long-output-summary", records.long_output_summary, inputs)
         run.write(layout.TABLE_FIGURES, "tables", {"tables": [table.as_json() for table in summary.tables]}, inputs)
         write_atomic(run.folder / layout.SUMMARY, summary_markdown(summary).encode())
     return summary

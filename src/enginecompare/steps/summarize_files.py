@@ -1,18 +1,23 @@
 """`ec summarize` on loose files: receipts, ours or the study's, or a per-position CSV."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from enginecompare.audit.finding import Finding
+from enginecompare.audit.throughput_checks import throughput_findings
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.jsonio import Json, expecting_layout, read_object, require_schema
+from enginecompare.base.jsonio import Json, expecting_layout, read_object, require_schema, schema_label
 from enginecompare.base.text import read_bytes
 from enginecompare.precision.rows_csv import MAX_CSV_BYTES, parse_cells
 from enginecompare.precision.tails import compute_tails
+from enginecompare.report.long_output_tables import long_output_tables
 from enginecompare.report.precision_tables import tails_table
 from enginecompare.report.table import Table
 from enginecompare.report.throughput_tables import throughput_tables
+from enginecompare.runs import layout
+from enginecompare.serving.long_output import long_output_summary
 from enginecompare.serving.receipts import Receipt, recompute
 from enginecompare.serving.throughput import throughput_summary
 
@@ -37,6 +42,8 @@ def summarize_files(paths: Sequence[Path]) -> FileSummary:
     summary.disagreements = [f"{receipt.label}, {text}" for receipt in receipts for text in receipt.disagreements]
     if throughput := [receipt for receipt in receipts if receipt.content["block"] == "T"]:
         _add_throughput(summary, throughput)
+    if long_output := [receipt for receipt in receipts if receipt.content["block"] == "L"]:
+        _add_long_output(summary, long_output, paths)
     return summary
 
 
@@ -70,6 +77,36 @@ def _add_throughput(summary: FileSummary, receipts: Sequence[Receipt]) -> None:
             raise InputError(f"Three receipts are labelled {receipt.label}; an arm has one grid and one drift repeat.")
         (repeats if receipt.label in main else main)[receipt.label] = receipt
     labels = list(main)
-    found = throughput_summary(main, repeats, [(labels[0], label) for label in labels[1:]])
+    pairs = [(labels[0], label) for label in labels[1:]]
+    found = throughput_summary(main, repeats, pairs)
     summary.content["throughput"] = found
     summary.tables += throughput_tables(found, labels, [], lambda label, cell: "n/a")
+    findings = [entry for entry in throughput_findings(main, repeats, pairs) if isinstance(entry, Finding)]
+    summary.content.setdefault("findings", []).extend(map(asdict, findings))
+    summary.warnings += [finding.text for finding in findings if finding.severity == "caveat"]
+
+
+def _add_long_output(summary: FileSummary, receipts: Sequence[Receipt], paths: Sequence[Path]) -> None:
+    """Receipts with one label are the stages of one arm. An analysis is found beside its receipt."""
+    merged: dict[str, Receipt] = {}
+    for receipt in receipts:
+        stages = [
+            *(merged[receipt.label].content["stages"] if receipt.label in merged else []),
+            *receipt.content["stages"],
+        ]
+        if len({stage["stage"] for stage in stages}) < len(stages):
+            raise InputError(f"Two receipts of {receipt.label} hold the same stage.")
+        merged[receipt.label] = Receipt(receipt.content | {"stages": stages}, [])
+    analyses: dict[str, Json] = {}
+    for path in (path.with_name(layout.analysis_beside(path.name)) for path in paths):
+        if path.is_file() and (analysis := read_object(path)).get("schema") == schema_label("reply-analysis"):
+            analyses.setdefault(analysis["label"], {"results": []})["results"] += analysis["results"]
+    labels = list(merged)
+    found = long_output_summary(merged, analyses, [(labels[0], label) for label in labels[1:]])
+    summary.content |= {"outcomes": found["outcomes"], "long_output": found}
+    summary.tables += long_output_tables(found, {})
+    summary.warnings += [
+        f"No analysis lies beside the receipt of {label}, so its loops and answers are unchecked."
+        for label in labels
+        if label not in analyses
+    ]
