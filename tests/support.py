@@ -78,6 +78,7 @@ class Ec:
             "EC_DATA_DIR": str(folder / "data"),
             "EC_PORT": str(free_port()),
             "XDG_CONFIG_HOME": str(folder / "config"),
+            "DOCKER_HOST": f"unix://{folder / 'no-docker.sock'}",
             "PYTHONPATH": str(STANDINS),
         }
 

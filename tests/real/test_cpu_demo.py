@@ -43,7 +43,9 @@ L2 = { cap = 96, prompts = 1 }
 """
 BROKEN = """
 extends = "cpu-demo"
-without = ["block_t", "block_l", "comparisons", "panels.top20", "panels.pb", "panels.q2", "panels.decode", "panels.pa.passes"]
+without = [
+    "block_t", "block_l", "comparisons", "panels.top20", "panels.pb", "panels.q2", "panels.decode", "panels.pa.passes",
+]
 sources.unpermuted = { kind = "local", path = "unpermuted.gguf" }
 arms.unpermuted = { engine = "llama-cpp-python", model = "unpermuted" }
 arms.F16 = { engine = "llama-cpp-python", model = "gguf-f16" }

@@ -46,11 +46,14 @@ class Header:
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
 
-    def load(self, name: str) -> Array:
-        """A whole tensor in its storage type."""
+    def load(self, name: str, rows: slice | None = None) -> Array:
+        """A tensor, or some of its rows, in its storage type."""
         tensor = self.tensors[name]
-        values = np.fromfile(self.path, STORAGE[tensor.dtype], math.prod(tensor.shape), offset=tensor.offset)
-        return values.reshape(tensor.shape)
+        shape = (rows.stop - rows.start, *tensor.shape[1:]) if rows else tensor.shape
+        skipped = rows.start * tensor.nbytes // tensor.shape[0] if rows else 0
+        return np.fromfile(self.path, STORAGE[tensor.dtype], math.prod(shape), offset=tensor.offset + skipped).reshape(
+            shape
+        )
 
 
 def read_header(path: Path) -> Header:

@@ -16,7 +16,7 @@ from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
     "run", "status", "fetch", "build-prompts", "serve", "capture", "score", "block-t", "block-l",
-    "summarize", "verify", "freeze", "make-reference", "prune", "selfcheck",
+    "summarize", "verify", "freeze", "doctor", "checkpoints", "make-reference", "prune", "selfcheck",
 )  # fmt: skip
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 

@@ -39,6 +39,8 @@ class ArmSetup:
     """The longest sequence that the protocol sends to this arm."""
     streams: int = 1
     """The most requests that it has in flight."""
+    gives_full_rows: bool = True
+    """False if every panel asks it only for its top log-probs."""
 
     @property
     def model(self) -> Path:
@@ -75,9 +77,18 @@ class CaptureJob:
     top_k: int | None
     """Set where only the top log-probs will be asked for."""
     windows: list[Window]
+    panel_window_ids: list[str] = field(default_factory=list)
+    """All the panel's windows in order, those of an earlier attempt too."""
     reference: Source | None = None
     """The panel's published source, if it has one."""
     reference_folder: str = ""
+
+
+@dataclass(frozen=True)
+class HostNeed:
+    what: str
+    met: bool
+    remedy: str
 
 
 class Scorer(ABC):
@@ -144,7 +155,10 @@ class Server(ABC):
         """End it, keeping its log in the arm's folder. Harmless if it has ended."""
 
     def observe(self, handle: Json) -> Json:
-        """What the ready server turns out to be: its `version`, and the `settings` that `expect` is held against."""
+        """What the ready server turns out to be: its `version`, and the `settings` that `expect` is held against.
+
+        `pid` names its process, and `handle` holds additions to its handle; neither is published.
+        """
         return {}
 
 
@@ -152,9 +166,9 @@ class Engine:
     """The base of every adapter. One that overrides nothing can do nothing, and says so."""
 
     dialect: ClassVar[Dialect] = Dialect()
-    captures_through_server: ClassVar[bool] = False
+    captures_through_server: bool = False
     """Whether `scorer` needs a running server."""
-    has_capture_mode: ClassVar[bool] = False
+    has_capture_mode: bool = False
     """Whether that server is launched differently for capture, and so may not be timed."""
 
     def __init__(self, setup: ArmSetup) -> None:
@@ -177,6 +191,10 @@ class Engine:
 
     def scorer(self, endpoint: Endpoint | None) -> AbstractContextManager[Scorer]:
         raise InputError(f"Arm {self.setup.name} cannot be captured: {self.cannot_capture(None)}.")
+
+    def host_needs(self) -> list[HostNeed]:
+        """What the arm needs of this machine beyond its sources, for `ec doctor`."""
+        return []
 
     def bytes_per_logit(self) -> int:
         """For the estimate of a capture's size."""

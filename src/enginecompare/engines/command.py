@@ -1,13 +1,16 @@
 """Any command that serves the OpenAI chat API."""
 
 from enginecompare.base.errors import InputError
-from enginecompare.engines.adapter import Server
+from enginecompare.engines.adapter import HostNeed, Server
 from enginecompare.engines.options import as_flags, filled
-from enginecompare.engines.processes import ProcessServer
+from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 
 
 class CommandEngine(PromptLogprobsEngine):
+    def host_needs(self) -> list[HostNeed]:
+        return [program_need(self.setup, program) for program in self.setup.arm.command[:1]]
+
     def server(self, capture: bool) -> Server:
         setup = self.setup
         if not setup.arm.command:

@@ -12,11 +12,11 @@ from typing import Any, Literal
 from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, Scorer, Server
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
 from enginecompare.engines.dialect import Dialect
 from enginecompare.engines.forward_steps import forward_steps
 from enginecompare.engines.options import as_flags, checked_options
-from enginecompare.engines.processes import ProcessServer
+from enginecompare.engines.processes import ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
 
 
@@ -44,6 +44,9 @@ class TransformersEngine(Engine):
 
     def bytes_per_logit(self) -> int:
         return 4 if self._capture_options.dtype == "float32" else 2
+
+    def host_needs(self) -> list[HostNeed]:
+        return [extra_need("transformers", "torch")]
 
     def server(self, capture: bool) -> Server:
         settings = checked_options(Options, self.setup, capture=False).model_dump(

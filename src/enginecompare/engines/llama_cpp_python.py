@@ -14,11 +14,11 @@ from pydantic import Field
 from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, Scorer, Server
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
 from enginecompare.engines.dialect import Dialect
 from enginecompare.engines.forward_steps import forward_steps
 from enginecompare.engines.options import as_flags, checked_options, usable_cores
-from enginecompare.engines.processes import ProcessServer
+from enginecompare.engines.processes import ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
 
 LLAMA_CPP_DIALECT = Dialect(neutral_sampling=(("top_k", 0), ("min_p", 0.0), ("repeat_penalty", 1.0)))
@@ -61,6 +61,9 @@ class LlamaCppPythonEngine(Engine):
             "type_k": _GGML_TYPES[options.kv_type],
             "type_v": _GGML_TYPES[options.kv_type],
         }
+
+    def host_needs(self) -> list[HostNeed]:
+        return [extra_need("llama_cpp", "gguf")]
 
     def server(self, capture: bool) -> Server:
         parameters = self._parameters(capture=False)

@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import ArmSetup, Endpoint, Server
+from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.http import optional_text
 
 _GRACE_S = 15.0
@@ -29,6 +30,17 @@ def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
             f"Arm {setup.name} needs the program {name}: put it on PATH, or under [programs] in ec.toml. {advice}"
         )
     return program
+
+
+def program_need(setup: ArmSetup, name: str, remedy: str = "") -> HostNeed:
+    found = shutil.which(setup.machine.programs.get(name, name))
+    return HostNeed(
+        f"the program {name}", found is not None, remedy or "Put it on PATH, or under [programs] in ec.toml."
+    )
+
+
+def extra_need(*modules: str) -> HostNeed:
+    return HostNeed(" and ".join(modules), all(map(find_spec, modules)), "Install the cpu extra with tools/install.")
 
 
 def new_log(work: Path) -> Path:

@@ -10,10 +10,14 @@ ENTRY_POINT_GROUP = "enginecompare.engines"
 
 _BUILT_IN = {
     "command": "command:CommandEngine",
+    "container": "containers:ContainerEngine",
+    "cuteafd": "cuteafd:CuteAfdEngine",
     "llama-cpp-python": "llama_cpp_python:LlamaCppPythonEngine",
     "llama-server": "llama_server:LlamaServerEngine",
     "transformers": "hf_transformers:TransformersEngine",
     "url": "external:UrlEngine",
+    "vllm": "vllm:VllmEngine",
+    "vllm-fork": "vllm_fork:VllmForkEngine",
 }
 
 

@@ -35,6 +35,10 @@ class Arm(Record):
     """The source of the checkout that holds the engine's launcher."""
     config: str | None = None
     """A launch file among the protocol's material."""
+    container: str | None = None
+    """The name that the engine's launcher gives its container."""
+    gpus: str = Field("all", pattern=r"^(all|none|\d+(,\d+)*)$")
+    """The GPUs of a container that ec itself starts: `all`, `none`, or indexes such as `0,1`."""
     command: tuple[str, ...] = ()
     """The program and its arguments, or a container's arguments. `{model}`, `{host}` and `{port}` are filled in."""
     url: str | None = None

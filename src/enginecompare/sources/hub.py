@@ -38,24 +38,42 @@ def repository_listing(repo: str, repo_type: str, revision: str | None) -> Json:
     return {"revision": info.sha, "files": files}
 
 
-def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, str | None]:
-    """Each file to download, with its hash as pinned or else as the Hub states it."""
+def _listing_file(source: HubSource, cache_dir: Path) -> Path | None:
+    """Where the repository's list of files is kept; None if the protocol itself names every file."""
     if source.sha256 and not source.include:
-        return dict(source.sha256)
-    kept = cache_dir / "hub-listings" / f"{fingerprint(source.kind, source.repo, source.revision)[:16]}.json"
-    if not kept.is_file():
-        write_json(kept, repository_listing(source.repo, source.kind.removeprefix("hf-"), source.revision))
-    files = read_object(kept)["files"]
-    names = matching(files, source.include or ["**"])
-    if not names:
-        raise InputError(f"No file of {source.repo} matches {', '.join(source.include)}.")
-    return {name: files[name]["sha256"] for name in names} | source.sha256
+        return None
+    return cache_dir / "hub-listings" / f"{fingerprint(source.kind, source.repo, source.revision)[:16]}.json"
+
+
+def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, Json]:
+    """Each file to download, with its size if known, and its hash as pinned or else as the Hub states it."""
+    wanted: dict[str, Json] = {}
+    if kept := _listing_file(source, cache_dir):
+        if not kept.is_file():
+            write_json(kept, repository_listing(source.repo, source.kind.removeprefix("hf-"), source.revision))
+        files = read_object(kept)["files"]
+        wanted = {name: files[name] for name in matching(files, source.include or ["**"])}
+        if not wanted:
+            raise InputError(f"No file of {source.repo} matches {', '.join(source.include)}.")
+    return wanted | {
+        name: {"bytes": None, **wanted.get(name, {}), "sha256": value} for name, value in source.sha256.items()
+    }
+
+
+def hub_state(source: HubSource, snapshot: Path, cache_dir: Path, ask_hub: bool) -> tuple[bool, int | None]:
+    """Whether every file is here, and their size if the Hub has told it."""
+    kept = _listing_file(source, cache_dir)
+    if kept and not kept.is_file() and not ask_hub:
+        return False, None
+    files = _wanted_files(source, cache_dir)
+    sizes = [file["bytes"] for file in files.values()]
+    return all((snapshot / name).is_file() for name in files), None if None in sizes else sum(sizes)
 
 
 def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> list[str]:
     from huggingface_hub import hf_hub_download
 
-    wanted = _wanted_files(source, cache_dir)
+    wanted = {name: file["sha256"] for name, file in _wanted_files(source, cache_dir).items()}
     for name, expected in wanted.items():
         path = snapshot / name
         damaged = path.is_file() and expected is not None and known_sha256(path, cache_dir) != expected

@@ -39,6 +39,10 @@ def arm_engine(run: Run, name: str) -> Engine:
         config=run.bundle.text(arm.config) if arm.config else None,
         context_tokens=max(2 * _PROMPT_ROOM_TOKENS, -(-max(lengths, default=0) // 256) * 256),
         streams=max(streams),
+        gives_full_rows=any(
+            name == panel.teacher or (name in panel.arms and not panel.engine_top_k)
+            for panel in protocol.panels.values()
+        ),
     )
     try:
         adapter = engine_class(arm.engine)

@@ -160,6 +160,7 @@ def _capture_pass(
         vocab=state.meta["vocab"],
         top_k=state.stored_form(label)[1] if label != TEACHER else None,
         windows=[windows[window_id] for window_id in planned.window_ids],
+        panel_window_ids=list(windows),
         reference=source,
         reference_folder=state.spec.folder,
     )

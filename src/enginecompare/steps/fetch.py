@@ -1,6 +1,7 @@
 """`ec fetch`: pinned downloads and derived checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from enginecompare.base.console import note
 from enginecompare.base.files import format_bytes, require_space
@@ -10,12 +11,14 @@ from enginecompare.protocol.sources import HubSource, ImageSource, LocalSource
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import hub_cache
 from enginecompare.sources.fetching import fetch_source, is_fetched
+from enginecompare.sources.hub import hub_state
 from enginecompare.sources.places import source_path
 
 _PINS = ("repo", "revision", "url", "tag", "commit", "reference", "archive", "of", "quantisation")
 
 
-def plan_fetch(run: Run, only: Sequence[str] = ()) -> Json:
+def plan_fetch(run: Run, only: Sequence[str] = (), *, ask_hub: bool = False) -> Json:
+    """With `ask_hub`, the size of a whole repository is the Hub's, not the protocol's estimate."""
     protocol = run.protocol
     keys = (
         protocol.with_origins([resolve_name("source", key, protocol.sources) for key in only]) or protocol.used_sources
@@ -29,13 +32,17 @@ def plan_fetch(run: Run, only: Sequence[str] = ()) -> Json:
             if path is None
             else path.exists() and all((path / name).exists() for name in source.sha256)
         )
+        size = 0 if isinstance(source, LocalSource) or key in run.settings.paths else source.size_bytes
+        if isinstance(source, HubSource) and path and size != 0:
+            present, stated = hub_state(source, path, run.settings.cache_dir, ask_hub)
+            size = stated or size
         sources.append(
             {
                 "key": key,
                 "kind": source.kind,
                 "pins": {name: value for name in _PINS if (value := getattr(source, name, None))},
                 "pinned_files": len(source.sha256),
-                "size_bytes": 0 if isinstance(source, LocalSource) or key in run.settings.paths else source.size_bytes,
+                "size_bytes": size,
                 "present": present,
                 "path": path and str(path),
             }
@@ -56,16 +63,24 @@ def describe_size(plan: Json) -> str:
     )
 
 
-def fetch(run: Run, only: Sequence[str] = ()) -> Json:
-    plan = plan_fetch(run, only)
-    if plan["sources"]:
-        note(f"Sources: {describe_size(plan)}")
+def download_space(run: Run, plan: Json) -> Iterator[tuple[Path, int, str]]:
+    """Each folder that downloads go to, how much is still to go there, and what to do if that is too much."""
     missing = [source for source in plan["sources"] if not source["present"] and source["path"]]
     for from_hub, folder, variable in ((True, hub_cache(), "HF_HOME"), (False, run.settings.cache_dir, "EC_CACHE_DIR")):
-        own = [s for s in missing if isinstance(run.protocol.sources[s["key"]], HubSource) == from_hub]
-        require_space(
-            folder, sum(source["size_bytes"] or 0 for source in own), f"Free some, or point {variable} at another disk."
+        own = [source for source in missing if source["kind"].startswith("hf-") == from_hub]
+        yield (
+            folder,
+            sum(source["size_bytes"] or 0 for source in own),
+            f"Free some, or point {variable} at another disk.",
         )
+
+
+def fetch(run: Run, only: Sequence[str] = ()) -> Json:
+    plan = plan_fetch(run, only, ask_hub=True)
+    if plan["sources"]:
+        note(f"Sources: {describe_size(plan)}")
+    for folder, needed, remedy in download_space(run, plan):
+        require_space(folder, needed, remedy)
     fetched = {}
     with run.step("fetch"):
         for source in plan["sources"]:

@@ -81,7 +81,7 @@ def run_all(run: Run, options: CaptureOptions, jobs: int, show: Callable[[Scored
     return Outcome(summarize(run), failures)
 
 
-def _capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
+def capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
     """Passes in groups that share one engine.
 
     A launch takes minutes, so where there is one each arm does all its panels at once. Otherwise the first panel is
@@ -89,7 +89,7 @@ def _capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
     """
     passes = [(state, label) for state in states for label in state.arm_of]
     launches = any(arm_engine(run, state.arm_of[label]).captures_through_server for state, label in passes)
-    arms = list(dict.fromkeys(state.arm_of[label] for state, label in passes))
+    arms = list(run.protocol.arms)
 
     def turn(one: tuple[PanelState, str]) -> tuple[bool, bool, int]:
         state, label = one
@@ -102,7 +102,7 @@ def _precision(run: Run, options: CaptureOptions, jobs: int, show: Callable[[Sco
     states = [PanelState(run, name) for name in run.protocol.panels]
     for state in states:
         state.take_over_scores(run)
-    groups = _capture_order(run, states)
+    groups = capture_order(run, states)
     announce(
         run, [plan_pass(state, label, options.redo) for group in groups for state, label in group], options.discard_rows
     )

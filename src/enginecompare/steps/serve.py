@@ -164,6 +164,7 @@ def _record(run: Run, launch: Launch, ready_s: float, kept: bool) -> Launch:
     arm = run.protocol.arms[launch.arm]
     observed = launch.server.observe(launch.handle)
     pid = observed.pop("pid", launch.handle.get("process", {}).get("pid"))
+    handle = launch.handle | observed.pop("handle", {})
     resolved = observed.get("settings", {})
     differences = observed.pop("differences", []) + [
         {"key": key, "declared": value, "found": resolved.get(key)}
@@ -185,7 +186,7 @@ def _record(run: Run, launch: Launch, ready_s: float, kept: bool) -> Launch:
     }
     run.write(name, "launch", record, {})
     note(f"Arm {launch.arm} is ready after {format_duration(ready_s)}")
-    return _remember(run, launch, record=name, pid=pid, kept=kept)
+    return _remember(run, launch, record=name, pid=pid, handle=handle, kept=kept)
 
 
 @contextmanager

@@ -125,6 +125,9 @@ def _summary_state(run: Run) -> str:
 
 def next_command(run: Run) -> str:
     folder = shlex.quote(str(run.folder))
+    if not run.has(layout.RUN):
+        protocol = run.bundle.folder.name if run.bundle.is_builtin else shlex.quote(str(run.bundle.folder))
+        return f"ec run --protocol {protocol} --run {folder}"
     for item in run_items(run):
         if item.state in (STALE, TO_DO, INCOMPLETE):
             redo = " --redo stale" * (item.state == STALE and item.command.startswith(("capture", "block")))

@@ -1,0 +1,122 @@
+"""Any image that serves the OpenAI chat API, started through the docker SDK."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from enginecompare.base.containers import docker_client
+from enginecompare.base.errors import MachineError
+from enginecompare.base.jsonio import Json
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.docker_server import DockerServer, pinned_image
+from enginecompare.engines.http import optional_text
+from enginecompare.engines.options import as_flags, filled
+from enginecompare.engines.processes import new_log
+from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
+from enginecompare.sources.images import split_reference
+
+CONTAINER_PORT = 8000
+
+
+def _mounted(setup: ArmSetup, role: str) -> Path:
+    """A Hub snapshot is made of links into its repository, so that is what gets mounted."""
+    path = setup.model if role == "model" else setup.paths[role]
+    repository = next((parent.parent for parent in path.parents if parent.name == "snapshots"), None)
+    return repository or (path.parent if path.suffix == ".gguf" else path)
+
+
+def container_path(setup: ArmSetup, role: str) -> str:
+    """Where the arm's `model` or `drafter` lies inside the container."""
+    mounted = _mounted(setup, role)
+    return (Path("/", role) / setup.paths[role].relative_to(mounted)).as_posix()
+
+
+def docker_needs(gpus: bool) -> list[HostNeed]:
+    try:
+        with docker_client() as client:
+            runtimes = client.info().get("Runtimes") or {}
+    except MachineError as error:
+        return [HostNeed("a Docker daemon", False, str(error))]
+    toolkit = "nvidia" in runtimes or shutil.which("nvidia-container-runtime-hook") is not None
+    remedy = "Install it, run `nvidia-ctk runtime configure --runtime=docker`, and restart Docker."
+    return [HostNeed("a Docker daemon", True, ""), *[HostNeed("the NVIDIA container toolkit", toolkit, remedy)] * gpus]
+
+
+@dataclass(kw_only=True)
+class ContainerServer(DockerServer):
+    arguments: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    mounts: list[str] = field(default_factory=list)
+    """As `host:container[:ro]`, beside those of the model and the drafter."""
+    ready_route: str = "/v1/models"
+    describe: Callable[[Endpoint], Json] | None = None
+    before_start: Callable[[], object] | None = None
+
+    @property
+    def container_name(self) -> str:
+        return f"ec-{self.setup.name}-{self.setup.machine.port}"
+
+    def plan(self) -> Json:
+        setup = self.setup
+        weights = [f"{_mounted(setup, role)}:/{role}:ro" for role in ("model", "drafter") if role in setup.paths]
+        return {
+            "image": pinned_image(setup),
+            "container": self.container_name,
+            "arguments": self.arguments,
+            "env": self.env | setup.arm.env,
+            "mounts": weights + self.mounts,
+            "gpus": setup.arm.gpus,
+            "publish": f"{LOOPBACK}:{setup.machine.port}:{CONTAINER_PORT}",
+        }
+
+    def start(self) -> Json:
+        from docker.types import DeviceRequest
+
+        plan, gpus = self.plan(), self.setup.arm.gpus
+        self.clear_name()
+        if self.before_start:
+            self.before_start()
+        chosen: Json = {"count": -1} if gpus == "all" else {"device_ids": gpus.split(",")}
+        log = new_log(self.setup.work)
+        log.touch()
+        with docker_client() as client:
+            container = client.containers.create(
+                "@".join(split_reference(plan["image"])),
+                plan["arguments"] or None,
+                name=plan["container"],
+                environment=plan["env"],
+                volumes=plan["mounts"],
+                ports={f"{CONTAINER_PORT}/tcp": (LOOPBACK, self.setup.machine.port)},
+                device_requests=[] if gpus == "none" else [DeviceRequest(capabilities=[["gpu"]], **chosen)],
+                ipc_mode="host",  # tensor parallelism needs more shared memory than Docker's default
+                init=True,
+            )
+            try:
+                container.start()
+            except BaseException:
+                container.remove(force=True)
+                raise
+        return {"name": plan["container"], "id": container.id, "log": str(log)}
+
+    def is_ready(self, handle: Json) -> bool:
+        return optional_text(self.endpoint, self.ready_route) is not None
+
+    def observe(self, handle: Json) -> Json:
+        found, own = super().observe(handle), self.describe(self.endpoint) if self.describe else {}
+        return found | own | {"settings": found["settings"] | own.get("settings", {})}
+
+
+class ContainerEngine(PromptLogprobsEngine):
+    """`command` holds the image's arguments, which must make it listen on `{host}` and `{port}`."""
+
+    def host_needs(self) -> list[HostNeed]:
+        return docker_needs(self.setup.arm.gpus != "none")
+
+    def server(self, capture: bool) -> Server:
+        setup = self.setup
+        model = container_path(setup, "model") if "model" in setup.paths else None
+        arguments = filled(
+            [*setup.arm.command, *as_flags(setup.settings(capture))], port=CONTAINER_PORT, model=model, host="0.0.0.0"
+        )
+        return ContainerServer(setup=setup, arguments=arguments)

@@ -1,0 +1,139 @@
+"""What all servers in containers share, whoever starts them: health, logs, identity and stopping."""
+
+import re
+from abc import abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from enginecompare.base.containers import docker_client
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.files import write_atomic
+from enginecompare.base.jsonio import Json
+from enginecompare.base.secrets import mask
+from enginecompare.engines.adapter import ArmSetup, Endpoint, Server
+from enginecompare.engines.processes import read_log
+from enginecompare.protocol.sources import ImageSource
+from enginecompare.sources.images import split_reference
+
+_STOP_GRACE_S = 60
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+
+
+def pinned_image(setup: ArmSetup) -> str:
+    source = setup.sources.get("image")
+    if not isinstance(source, ImageSource):
+        raise InputError(f"Arm {setup.name} needs `image`: the source of its container image.")
+    return source.reference
+
+
+def inspect_container(name_or_id: str) -> Json | None:
+    from docker.errors import NotFound
+
+    with docker_client() as client, suppress(NotFound):
+        return dict(client.api.inspect_container(name_or_id))
+    return None
+
+
+def parsed_arguments(arguments: list[str]) -> Json:
+    """Each `--flag` with its value, or True where it has none."""
+    found: Json = {}
+    for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
+        if argument.startswith("--"):
+            name, equals, value = argument.partition("=")
+            found[name] = value if equals else True if following.startswith("--") else following
+    return found
+
+
+@dataclass(kw_only=True)
+class DockerServer(Server):
+    """Its handle has the container's `name`, its `id` once that is known, and the `log` file that outlives it."""
+
+    setup: ArmSetup
+
+    @property
+    def endpoint(self) -> Endpoint:
+        setup = self.setup
+        return Endpoint(url=setup.local_url, key=setup.machine.api_key(setup.name), model=setup.arm.served_model)
+
+    @property
+    @abstractmethod
+    def container_name(self) -> str: ...
+
+    def inspect(self, handle: Json) -> Json | None:
+        return inspect_container(handle.get("id") or handle["name"])
+
+    def clear_name(self) -> None:
+        """Remove a stopped container of this name. A running one is somebody's, and stays."""
+        if found := inspect_container(self.container_name):
+            if found["State"]["Running"]:
+                raise MachineError(
+                    f"A container named {self.container_name} is already running, and this run did not start it. "
+                    f"Stop it with `docker stop {self.container_name}`, or measure it as it is with --base-url."
+                )
+            handle = {"id": found["Id"], "log": str(self.setup.work / f"earlier-{found['Id'][:12]}.log")}
+            DockerServer.stop(self, handle)
+
+    def failure(self, handle: Json) -> str | None:
+        found = self.inspect(handle)
+        if found is None:
+            return "its container is gone"
+        state = found["State"]
+        # Under a restart policy a failing server never exits: it loops.
+        if found.get("RestartCount") or state.get("Restarting"):
+            return f"its container keeps restarting ({found.get('RestartCount', 0)} restarts)"
+        if state["Running"] or state.get("Status") == "created":
+            return None
+        return f"its container has exited with status {state.get('ExitCode')}" + ", out of memory" * bool(
+            state.get("OOMKilled")
+        )
+
+    def log(self, handle: Json) -> str:
+        from docker.errors import NotFound
+
+        with docker_client() as client, suppress(NotFound):
+            return str(client.api.logs(handle.get("id") or handle["name"]).decode(errors="replace"))
+        return read_log(handle["log"])
+
+    def save_log(self, handle: Json) -> None:
+        write_atomic(Path(handle["log"]), mask(DockerServer.log(self, handle)).encode())
+
+    def stop(self, handle: Json) -> None:
+        if found := self.inspect(handle):
+            with docker_client() as client:
+                if found["State"]["Running"]:
+                    client.api.stop(found["Id"], timeout=_STOP_GRACE_S)
+                self.save_log(handle)
+                client.api.remove_container(found["Id"], force=True)
+
+    def observe(self, handle: Json) -> Json:
+        found: Any = self.inspect(handle)
+        name, digest = split_reference(pinned_image(self.setup))
+        with docker_client() as client:
+            image = client.api.inspect_image(found["Image"])
+        digests = [reference.partition("@")[2] for reference in image.get("RepoDigests") or []]
+        if digest not in digests:
+            raise MachineError(
+                f"The container of arm {self.setup.name} runs the image {', '.join(digests) or found['Image']}, "
+                f"not the pinned {digest}. Another release would be measured, so it has been stopped."
+            )
+        host, arguments = found.get("HostConfig") or {}, found["Config"].get("Cmd") or []
+        variables = (entry.partition("=") for entry in found["Config"].get("Env") or [])
+        settings = {
+            "docker.restart": (host.get("RestartPolicy") or {}).get("Name"),
+            "docker.init": host.get("Init"),
+            "docker.ipc": host.get("IpcMode"),
+            "docker.shm_size": host.get("ShmSize"),
+            **parsed_arguments(arguments),
+            **{f"env.{key}": value for key, _, value in variables},
+        }
+        return {
+            "version": f"{name.rpartition('/')[2]} {digest[7:19]}",
+            "image_digest": digest,
+            "command": arguments[:1],
+            "mounts": host.get("Binds") or [],
+            "settings": {key: "<secret>" if _SECRET_NAME.search(key) else value for key, value in settings.items()},
+            "pid": found["State"].get("Pid"),
+            "handle": {"id": found["Id"]},
+        }

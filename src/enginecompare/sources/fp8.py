@@ -1,0 +1,58 @@
+"""FP8 (E4M3) weights with a scale for each block of 128 x 128, held against the same weights in a wider type."""
+
+import numpy as np
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.tensors import Header, widen
+from enginecompare.base.windows import Array
+
+BLOCK = 128
+_LARGEST = np.float32(448)
+_SMALLEST_NORMAL = 2.0**-6
+
+
+def _values_of_codes() -> Array:
+    codes = np.arange(256)
+    exponent, mantissa = (codes >> 3) & 15, codes & 7
+    size = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
+    return np.where(codes & 127 == 127, np.nan, np.where(codes & 128, -size, size)).astype(np.float32)
+
+
+E4M3 = _values_of_codes()
+
+
+def to_e4m3(values: Array) -> Array:
+    """The nearest codes of float32 values, ties to even, saturating at 448."""
+    size = np.minimum(np.abs(values), _LARGEST)
+    bits = size.view(np.uint32)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20).astype(np.int32) - (120 << 3)
+    codes = np.where(size < _SMALLEST_NORMAL, np.rint(size * 512), normal).astype(np.uint8)
+    return np.asarray(codes | (np.signbit(values).astype(np.uint8) << 7))
+
+
+def compare_fp8(wide: Header, narrow: Header, scales: Array, name: str) -> Json:
+    """How far the FP8 weights lie from the wide ones, and whether those give them again. A band at a time."""
+    rows, columns = wide.tensors[name].shape
+    starts = np.arange(0, columns, BLOCK)
+    squared_error = squared_value = 0.0
+    equal_codes = equal_scales = most_ulps = 0
+    for band, own_scales in enumerate(scales.astype(np.float32)):
+        span = slice(band * BLOCK, min(rows, (band + 1) * BLOCK))
+        values, codes = widen(wide.load(name, span)).astype(np.float32), narrow.load(name, span)
+        error = (E4M3[codes] * np.repeat(own_scales, BLOCK)[:columns] - values).astype(np.float64)
+        squared_error += float(np.square(error).sum())
+        squared_value += float(np.square(values, dtype=np.float64).sum())
+        again = np.maximum(np.maximum.reduceat(np.abs(values).max(axis=0), starts), np.float32(1e-12)) / _LARGEST
+        with np.errstate(invalid="ignore"):
+            equal_codes += int((E4M3[to_e4m3(values / np.repeat(again, BLOCK)[:columns])] == E4M3[codes]).sum())
+        ulps = np.abs(again.view(np.int32).astype(np.int64) - own_scales.view(np.int32))
+        equal_scales, most_ulps = equal_scales + int((ulps == 0).sum()), max(most_ulps, int(ulps.max()))
+    return {
+        "codes": rows * columns,
+        "equal_codes": equal_codes,
+        "scales": int(scales.size),
+        "equal_scales": equal_scales,
+        "scale_ulps_max": most_ulps,
+        "squared_error": squared_error,
+        "squared_value": squared_value,
+    }
