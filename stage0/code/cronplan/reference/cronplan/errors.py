@@ -1,0 +1,10 @@
+class CronError(ValueError):
+    pass
+
+
+class NeverFires(CronError):
+    pass
+
+
+class UnknownJob(KeyError):
+    pass

@@ -1,0 +1,6 @@
+class OrderError(ValueError):
+    pass
+
+
+class UnknownOrder(KeyError):
+    pass

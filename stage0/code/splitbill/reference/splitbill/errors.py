@@ -1,0 +1,6 @@
+class BillError(ValueError):
+    pass
+
+
+class UnknownMember(BillError):
+    pass

@@ -1,0 +1,10 @@
+class VersionError(ValueError):
+    pass
+
+
+class RangeError(ValueError):
+    pass
+
+
+class NoMatch(LookupError):
+    pass
