@@ -14,7 +14,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 _MEMORY_BYTES = 2 * 1024**3
 _DECORATION = re.compile(r"\\(?:left|right)(?![a-z])|(?<!\\)\\[!,; ]|\^\{\\circ\}|\^\\circ|°|\\?[$%]")
 _TEXT = re.compile(r"\\(?:text|textbf|mbox|mathrm)\{([^{}]*)\}")
-_THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
+_THOUSANDS = re.compile(r"-?\d{1,3}(?:[, ]\d{3})+(?:\.\d+)?")
 _DECIMAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)")
 _FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d+)\}\{(-?\d+)\}|(\d+)/(\d+))")
 
@@ -29,8 +29,10 @@ def _tidy(latex: str) -> str:
 
 
 def _spelling(latex: str) -> str:
-    text = _TEXT.sub(r"\1", latex).replace(" ", "")
-    return text.replace(",", "") if _THOUSANDS.fullmatch(latex) else text
+    if _THOUSANDS.fullmatch(latex):
+        return re.sub("[, ]", "", latex)
+    # A space between digits has a meaning: 1 1/2 is not 11/2.
+    return re.sub(r"(?<!\d) | (?!\d)", "", _TEXT.sub(r"\1", latex))
 
 
 def _rational(text: str) -> Fraction | None:
@@ -54,7 +56,7 @@ def equal(gold: str, answer: str) -> bool:
         return bool(answer)
     # math-verify rounds decimals to six places, which would make 0.0000001 equal 0.0000002.
     numbers = _rational(_spelling(gold)), _rational(_spelling(answer))
-    if None not in numbers and not re.search(r"\d \d", answer):
+    if None not in numbers:
         return numbers[0] == numbers[1]
     return bool(verify(_parsed(gold), _parsed(answer), timeout_seconds=None))
 

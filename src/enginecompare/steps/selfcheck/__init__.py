@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from enginecompare.base.jsonio import Json
-from enginecompare.steps.selfcheck import generators, scorers
+from enginecompare.steps.selfcheck import checkers, generators, scorers
 from enginecompare.steps.selfcheck.known_answer import KnownAnswer
 
 GROUPS: dict[str, Sequence[KnownAnswer]] = {
@@ -13,7 +13,7 @@ GROUPS: dict[str, Sequence[KnownAnswer]] = {
 
 
 def run_checks() -> Iterator[Json]:
-    for group, checks in GROUPS.items():
+    for group, checks in (*GROUPS.items(), ("checkers", checkers.checks())):
         for check in checks:
             failure = check.failure()
             yield {"group": group, "name": check.name, "ok": failure is None, "failure": failure}
