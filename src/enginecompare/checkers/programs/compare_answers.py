@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +15,8 @@ from math_verify import LatexExtractionConfig, parse, verify
 _MEMORY_BYTES = 2 * 1024**3
 _DECORATION = re.compile(r"\\(?:left|right)(?![a-z])|(?<!\\)\\[!,; ]|\^\{\\circ\}|\^\\circ|°|\\?[$%]")
 _TEXT = re.compile(r"\\(?:text|textbf|mbox|mathrm)\{([^{}]*)\}")
+_UNIT = re.compile(r"(?:(?<=[\d}])|(?<=pi)) ?\\(?:text|mbox)\{[A-Za-z ./]*\}(?:\^\{?\d\}?)?$")
+_BASE = re.compile(r"\d_\{?(\d+)")
 _THOUSANDS = re.compile(r"-?\d{1,3}(?:[, ]\d{3})+(?:\.\d+)?")
 _DECIMAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)")
 _FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d+)\}\{(-?\d+)\}|(\d+)/(\d+))")
@@ -46,7 +49,9 @@ def _rational(text: str) -> Fraction | None:
 
 def _parsed(latex: str) -> Any:
     # Only the whole box counts: by default, a box that does not parse is searched for any number.
-    config = [LatexExtractionConfig(boxed_match_priority=0)]
+    # math-verify's units include single letters, which would make 2t equal 2.
+    literal = replace(LatexExtractionConfig().normalization_config, units=False)
+    config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=literal)]
     return parse(f"$\\boxed{{{latex}}}$", config, extraction_mode="first_match", parsing_timeout=None)
 
 
@@ -54,6 +59,9 @@ def equal(gold: str, answer: str) -> bool:
     gold, answer = _tidy(gold), _tidy(answer)
     if _spelling(gold) == _spelling(answer):
         return bool(answer)
+    gold, answer = _UNIT.sub("", gold), _UNIT.sub("", answer)
+    if _BASE.findall(gold) != _BASE.findall(answer):  # math-verify drops the base of 52_8
+        return False
     # math-verify rounds decimals to six places, which would make 0.0000001 equal 0.0000002.
     numbers = _rational(_spelling(gold)), _rational(_spelling(answer))
     if None not in numbers:
