@@ -19,6 +19,8 @@ def _values_of_codes() -> Array:
 
 
 E4M3 = _values_of_codes()
+# Each code's place on the number line. The two zeros share one, and NaN lies far from every number.
+_RANKS = np.where(np.isnan(E4M3), 999, np.concatenate([np.arange(128), -np.arange(128)])).astype(np.int16)
 
 
 def to_e4m3(values: Array) -> Array:
@@ -35,7 +37,7 @@ def compare_fp8(wide: Header, narrow: Header, scales: Array, name: str) -> Json:
     rows, columns = wide.tensors[name].shape
     starts = np.arange(0, columns, BLOCK)
     squared_error = squared_value = 0.0
-    equal_codes = equal_scales = most_ulps = 0
+    equal_codes = most_steps = equal_scales = most_ulps = 0
     for band, own_scales in enumerate(scales.astype(np.float32)):
         span = slice(band * BLOCK, min(rows, (band + 1) * BLOCK))
         values, codes = widen(wide.load(name, span)).astype(np.float32), narrow.load(name, span)
@@ -44,12 +46,14 @@ def compare_fp8(wide: Header, narrow: Header, scales: Array, name: str) -> Json:
         squared_value += float(np.square(values, dtype=np.float64).sum())
         again = np.maximum(np.maximum.reduceat(np.abs(values).max(axis=0), starts), np.float32(1e-12)) / _LARGEST
         with np.errstate(invalid="ignore"):
-            equal_codes += int((E4M3[to_e4m3(values / np.repeat(again, BLOCK)[:columns])] == E4M3[codes]).sum())
+            steps = np.abs(_RANKS[to_e4m3(values / np.repeat(again, BLOCK)[:columns])] - _RANKS[codes])
+        equal_codes, most_steps = equal_codes + int((steps == 0).sum()), max(most_steps, int(steps.max()))
         ulps = np.abs(again.view(np.int32).astype(np.int64) - own_scales.view(np.int32))
         equal_scales, most_ulps = equal_scales + int((ulps == 0).sum()), max(most_ulps, int(ulps.max()))
     return {
         "codes": rows * columns,
         "equal_codes": equal_codes,
+        "code_steps_max": most_steps,
         "scales": int(scales.size),
         "equal_scales": equal_scales,
         "scale_ulps_max": most_ulps,

@@ -65,7 +65,9 @@ def _compare(first: Checkpoint, second: Checkpoint, name: str) -> Json:
             return {"result": f"FP8, but not with a scale for each block of {BLOCK} x {BLOCK}"}
         found = compare_fp8(wide[name], narrow[name], scales, name)
         agrees = (
-            found["equal_codes"] >= _MIN_EQUAL_CODES * found["codes"] and found["scale_ulps_max"] <= _MAX_SCALE_ULPS
+            found["equal_codes"] >= _MIN_EQUAL_CODES * found["codes"]
+            and found["code_steps_max"] <= 1
+            and found["scale_ulps_max"] <= _MAX_SCALE_ULPS
         )
         return {"result": "equal as FP8" if agrees else "different as FP8", **found}
     if (a.dtype, a.shape) != (b.dtype, b.shape):
