@@ -5,7 +5,7 @@ import numpy as np
 from enginecompare.base.windows import Array
 from enginecompare.precision.columns import Columns
 from enginecompare.precision.groups import Group, Metric
-from enginecompare.stats.intervals import LEVEL, Interval, t_interval
+from enginecompare.stats.intervals import LEVEL, Interval, t_interval, t_quantile
 
 BROKEN = "BROKEN: too far from the teacher to be rounding"
 # Four-bit weights cost a 135M model a quarter of a nat; a wrong tensor layout costs it more than two.
@@ -31,3 +31,16 @@ def cluster_means(group: Group, values: Array) -> list[float]:
 def cluster_interval(group: Group, values: Array, level: float = LEVEL) -> Interval | None:
     """Student's interval on the clusters' means, which keeps its level with few and unlike clusters."""
     return t_interval(cluster_means(group, values), level)
+
+
+def without_each(sums: Array, counts: Array) -> Array:
+    """The mean over rows with each cluster left out in turn."""
+    return np.asarray((sums.sum() - sums) / (counts.sum() - counts))
+
+
+def jackknife_interval(sums: Array, counts: Array, level: float = LEVEL) -> Interval:
+    """For the mean over rows, as the study's bootstrap is, but wide enough where a few clusters hold most rows."""
+    mean, clusters = float(sums.sum() / counts.sum()), len(sums)
+    error = float(np.sqrt((clusters - 1) * np.mean(np.square(without_each(sums, counts) - mean))))
+    half = t_quantile(level, clusters - 1) * error
+    return Interval(mean, mean - half, mean + half)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from enginecompare.base.console import note, warn
-from enginecompare.base.errors import CheckFailed
+from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.base.jsonio import Json
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
@@ -16,15 +16,17 @@ if TYPE_CHECKING:
 
 
 def emit_summary(as_json: bool, run: "Run", summary: "Summary", more: Json, everything: bool = False) -> None:
-    content = {
-        "run": str(run.folder),
-        "exploratory": summary.exploratory,
-        "tables": [t.as_json() for t in summary.tables],
-        **more,
-    }
-    lines = ["EXPLORATORY: this run deviates from its frozen protocol."] * summary.exploratory
-    shown = [table for table in summary.tables if everything or not table.detail]
-    emit(as_json, content, [*lines, f"All tables: {run.folder / 'SUMMARY.md'}"], shown)
+    from enginecompare.report.terminal import print_summary, terminal
+    from enginecompare.runs import layout
+
+    if as_json:
+        head = {"run": str(run.folder), "exploratory": summary.exploratory, **summary.audit.as_json()}
+        emit(
+            True, head | {"outcomes": summary.outcomes, "tables": [table.as_json() for table in summary.tables], **more}
+        )
+        return
+    print_summary(summary, terminal(), everything=everything)
+    emit(False, {}, [f"\nIn full: {run.folder / layout.SUMMARY} and {run.folder / layout.SITE / 'index.html'}"])
 
 
 def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False) -> None:
@@ -36,7 +38,7 @@ def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False
         "warnings": found.warnings,
         "disagreements": found.disagreements,
     }
-    emit(as_json, content, tables=[table for table in found.tables if everything or not table.detail])
+    emit(as_json, content, found.sentences, [table for table in found.tables if everything or not table.detail])
     for warning in found.warnings:
         warn(warning)
     if found.disagreements:
@@ -47,22 +49,39 @@ def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Block T or L receipts, or a per-position CSV, in place of a run."),
+        typer.Argument(metavar="[FILE]...", help="Receipts, score files or a per-position CSV, in place of a run."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Print every table, not only the main ones.")] = False,
+    against: Annotated[
+        Path | None, options.path_option("--against", "RUN", "Lay the run beside an earlier one, or the study's files.")
+    ] = None,
+    readme: Annotated[
+        Path | None, options.path_option("--readme", "FILE", "Also refresh this file's marked results section.")
+    ] = None,
     run: options.RunFolder = None,
     protocol: options.ProtocolName = None,
     as_json: options.AsJson = False,
     cache_dir: options.CacheDir = None,
     data_dir: options.DataDir = None,
 ) -> None:
-    """Print the comparison, and write SUMMARY.md."""
+    """Audit a run, and write its summary, tables and site."""
+    if files and (against or readme):
+        raise InputError("--against and --readme are for a run, not for loose files.")
     if files:
-        emit_receipts(as_json, files, everything=True)
+        emit_receipts(as_json, [file.expanduser() for file in files], everything=True)
         return
     from enginecompare.runs.opening import open_run
-    from enginecompare.steps.summarize import summarize
+    from enginecompare.steps.against import lay_beside
+    from enginecompare.steps.summarize import refresh_readme, summarize
 
     with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir), stored=True) as opened:
-        emit_summary(as_json, opened, summarize(opened), {}, everything)
+        beside, tables = lay_beside(opened.folder, against) if against else ({}, [])
+        summary = summarize(opened)
+    if readme:
+        refresh_readme(readme, opened, summary)
+    emit_summary(as_json, opened, summary, {"against": beside} if against else {}, everything)
+    if against and not as_json:
+        answers = {True: "reproduces", False: "does not show that it reproduces", None: "has no panel to set beside"}
+        lines = [f"This run {answers[beside['reproduces']]} the precision results in {against}."]
+        emit(False, {}, lines, [table for table in tables if everything or not table.detail])
     note(f"Next: ec verify {opened.folder}")

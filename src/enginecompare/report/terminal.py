@@ -1,7 +1,8 @@
-"""Tables on a terminal."""
+"""Tables and summaries on a terminal."""
 
 import sys
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from enginecompare.base.text import printable
+from enginecompare.report.summary import EXPLORATORY, Summary
 from enginecompare.report.table import Table
 
 # In a pipe or a log there is no width to respect, and a wrapped cell only hinders grep.
@@ -32,6 +34,40 @@ def print_tables(tables: Iterable[Table], console: Console) -> None:
         for row in table.rows:
             grid.add_row(*(Text(printable(cell.text)) for cell in row))
         console.print(Text(f"\n{printable(table.title)}", "bold"))
-        console.print(grid)
+        for line in console.render_lines(grid, pad=False):
+            text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+            text.rstrip()
+            console.print(text, no_wrap=True)
         if table.note:
             console.print(Text(printable(table.note), "dim"))
+
+
+def _print_list(title: str, texts: Sequence[str], console: Console) -> None:
+    if texts:
+        console.print(Text(f"\n{title}", "bold"))
+    for text in texts:
+        width = console.width if console.is_terminal else len(text) + 2
+        console.print(
+            textwrap.fill(printable(text), width, initial_indent="- ", subsequent_indent="  "), soft_wrap=True
+        )
+
+
+def print_summary(summary: Summary, console: Console, *, everything: bool) -> None:
+    """The answer comes last, where it stays on the screen."""
+    print_tables(
+        [table for tables in summary.sections.values() for table in tables if everything or not table.detail], console
+    )
+    audit = summary.audit
+    if everything:
+        _print_list(
+            "Further findings", [finding.text for finding in audit.findings if finding.severity == "note"], console
+        )
+        _print_list(
+            "Checks that could not be run", [f"{check.id}: {check.reason}." for check in audit.not_run], console
+        )
+    console.print(Text(f"\n{printable(summary.title)}", "bold underline"))
+    if summary.exploratory:
+        console.print(Text(EXPLORATORY, "bold red"))
+    print_tables([summary.headline] * bool(summary.headline.rows), console)
+    _print_list("Verdicts", [verdict.text for verdict in audit.verdicts], console)
+    _print_list("Caveats", summary.caveats, console)

@@ -58,3 +58,7 @@ def analysis_beside(receipt: str) -> str:
 def is_measurement(name: str) -> bool:
     in_a_block = name.startswith(("q/", "t/", "l/", "launches/"))
     return in_a_block and name not in (THROUGHPUT_SUMMARY, LONG_OUTPUT_SUMMARY)
+
+
+def table_csv(table: str) -> str:
+    return f"{TABLES}/{table}.csv"

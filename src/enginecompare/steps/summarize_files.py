@@ -1,10 +1,11 @@
-"""`ec summarize` on loose files: receipts, ours or the study's, or a per-position CSV."""
+"""`ec summarize` on loose files: receipts, ours or the study's, score files, or a per-position CSV."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from enginecompare.audit.finding import Finding
+from enginecompare.audit.published import audit_window_means, is_score_file, read_window_means
 from enginecompare.audit.throughput_checks import throughput_findings
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
@@ -28,17 +29,22 @@ class FileSummary:
     tables: list[Table] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     disagreements: list[str] = field(default_factory=list)
+    sentences: list[str] = field(default_factory=list)
 
 
 def summarize_files(paths: Sequence[Path]) -> FileSummary:
-    summary, receipts = FileSummary(), []
+    summary, receipts, scores = FileSummary(), [], []
     for path in paths:
         if path.is_dir():
             raise InputError(f"{path} is a folder. For a run, use: ec summarize --run {path}")
         if path.suffix.lower() in (".csv", ".tsv", ".txt"):
             _add_tails(summary, path)
+        elif is_score_file(content := read_object(path)):
+            scores.append(content)
         else:
-            receipts += _read_receipts(path)
+            receipts += _receipts_in(content, path)
+    if scores:
+        _add_audit(summary, scores)
     summary.disagreements = [f"{receipt.label}, {text}" for receipt in receipts for text in receipt.disagreements]
     if throughput := [receipt for receipt in receipts if receipt.content["block"] == "T"]:
         _add_throughput(summary, throughput)
@@ -57,9 +63,19 @@ def _add_tails(summary: FileSummary, path: Path) -> None:
     summary.tables.append(tails_table(tails))
 
 
-def _read_receipts(path: Path) -> list[Receipt]:
+def _add_audit(summary: FileSummary, scores: Sequence[Json]) -> None:
+    with expecting_layout("One of the files", "a file of scores"):
+        panels = read_window_means(scores)
+        if not any(len(means.arms) > 1 for means in panels.values()):
+            raise InputError("An audit of score files needs the per-window results of two arms of one panel.")
+        audit = audit_window_means(panels)
+    summary.content |= audit.as_json()
+    summary.sentences += [verdict.text for verdict in audit.verdicts] + [finding.text for finding in audit.findings]
+    summary.sentences += [f"Not checked: {entry.id}, since {entry.reason}." for entry in audit.not_run]
+
+
+def _receipts_in(content: Json, path: Path) -> list[Receipt]:
     """A file holds one receipt, or several under `runs`."""
-    content = read_object(path)
     with expecting_layout(path, "a Block T or Block L receipt"):
         stored = list(content["runs"].values()) if "block" not in content and "runs" in content else [content]
         for one in stored:
