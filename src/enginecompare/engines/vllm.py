@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import LOOPBACK, Endpoint, HostNeed, Server
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.containers import CONTAINER_PORT, ContainerServer, container_path, docker_needs
 from enginecompare.engines.http import call
 from enginecompare.engines.options import as_flags, filled
@@ -21,6 +21,10 @@ _EVERY_INTERFACE = "0.0.0.0"
 
 class VllmEngine(VllmCapturingEngine):
     """Its settings are the long flags of `vllm serve`. In them, `{drafter}` stands for the draft model's folder."""
+
+    def __init__(self, setup: ArmSetup) -> None:
+        super().__init__(setup)
+        self.has_capture_mode |= bool(setup.arm.capture_settings)
 
     def host_needs(self) -> list[HostNeed]:
         arm = self.setup.arm
