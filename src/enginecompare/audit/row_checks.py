@@ -64,7 +64,7 @@ def determinism(panel: ScoredPanel) -> Findings:
             text = f"{subject} on every row. A noise floor of 0 holds for this build and these settings only."
         else:
             start = int(first["row"][~equal].min())
-            earlier = f"on all {counted(int((first['row'] < start).sum()), 'row')} before row {start:,} and " * (
+            earlier = f"on all {counted(int((first['row'] < start).sum()), 'row')} before row {start:,} and " * bool(
                 start > first["row"].min()
             )
             later = figures.percent(float(equal[first["row"] >= start].mean()))
