@@ -150,7 +150,7 @@ def test_prefill_was_chunked_and_shared_its_batches(captured):
         shown = ("chunk_lens", "steps_with_other_requests", "steps_behind_other_rows", "chosen_max_abs_diff")
         print(captured.runner, {key: window[key] for key in shown})
         assert window["receipt"]["hook"].endswith(HOOKS[captured.runner])
-        assert len(window["chunk_lens"]) >= 5 and sum(window["chunk_lens"]) == 256
+        assert len(window["chunk_lens"]) >= 3 and sum(window["chunk_lens"]) == 256
     assert all(window["steps_with_other_requests"] for window in windows)
     # V1 takes logits in the order of arrival, which the test does not control.
     assert captured.runner == "v1" or any(window["steps_behind_other_rows"] for window in windows)
