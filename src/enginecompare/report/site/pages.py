@@ -1,9 +1,30 @@
-"""The pages of the site."""
+"""The files of the site."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from enginecompare.audit.records import Records
 from enginecompare.base.jsonio import Json
-from enginecompare.report.summary import Summary
+from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.runs import layout
 
 
 def site_files(summary: Summary, records: Records, run_record: Json) -> dict[str, bytes]:
-    return {}
+    # Imported here, since matplotlib takes half a second to load and most commands draw nothing.
+    from enginecompare.report.site.contents import site_pages
+
+    templates = Environment(
+        loader=PackageLoader("enginecompare.report.site"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.globals["table_csv"] = layout.table_csv
+    pages = site_pages(summary, records, run_record)
+    shared = {"pages": pages, "summary": summary, "run": run_record, "exploratory": EXPLORATORY}
+    files = {plot.path: plot.svg for page in pages for plot in page.plots}
+    for page in pages:
+        text = templates.get_template(f"{page.template}.html.jinja").render(shared, page=page)
+        files[f"{page.name}.html"] = text.encode(errors="replace")
+    return files
