@@ -32,15 +32,28 @@ def container_path(setup: ArmSetup, role: str) -> str:
     return (Path("/", role) / setup.paths[role].relative_to(mounted)).as_posix()
 
 
-def docker_needs(gpus: bool) -> list[HostNeed]:
+def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
     try:
         with docker_client() as client:
-            runtimes = client.info().get("Runtimes") or {}
+            daemon = client.info()
     except MachineError as error:
         return [HostNeed("a Docker daemon", False, str(error))]
-    toolkit = "nvidia" in runtimes or shutil.which("nvidia-container-runtime-hook") is not None
-    remedy = "Install it, run `nvidia-ctk runtime configure --runtime=docker`, and restart Docker."
-    return [HostNeed("a Docker daemon", True, ""), *[HostNeed("the NVIDIA container toolkit", toolkit, remedy)] * gpus]
+    needs = [HostNeed("a Docker daemon", True, "")]
+    if gpus:
+        found = "nvidia" in (daemon.get("Runtimes") or {}) or shutil.which("nvidia-container-runtime-hook") is not None
+        remedy = "Install it, run `nvidia-ctk runtime configure --runtime=docker`, and restart Docker."
+        needs.append(HostNeed("the NVIDIA container toolkit", found, remedy))
+    if cdi:
+        # A daemon that has CDI switched off lists no folder.
+        folders = daemon.get("CDISpecDirs") or []
+        remedy = (
+            f"Run `nvidia-ctk cdi generate --output={folders[0]}/nvidia.yaml` as root."
+            if folders
+            else "Docker reads none: run `nvidia-ctk runtime configure --runtime=docker --cdi.enabled`, and restart it."
+        )
+        found = any("nvidia" in path.name for folder in folders for path in Path(folder).glob("*"))
+        needs.append(HostNeed("NVIDIA CDI specifications", found, remedy))
+    return needs
 
 
 @dataclass(kw_only=True)

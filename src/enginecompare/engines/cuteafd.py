@@ -21,11 +21,10 @@ from enginecompare.engines.cuteafd_probe import ProbeScorer, uses_fidelity_tool
 from enginecompare.engines.docker_server import pinned_image
 from enginecompare.engines.http import optional_text
 from enginecompare.engines.infiniband import guard_infiniband
-from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings
-from enginecompare.engines.processes import is_running, program_need
+from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
+from enginecompare.engines.processes import is_running
 
 _PLAN_KEYS = ("family", "snapshot", "rtx_gpus", "speculator", "estimated_placement")
-_CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
 
 
 def container_name(setup: ArmSetup) -> str:
@@ -50,9 +49,10 @@ class CuteAfdServer(LauncherServer):
 
     @property
     def endpoint(self) -> Endpoint:
-        return replace(
-            super().endpoint, key=read_key(self._key_file) if self.capture and self._key_file.is_file() else None
-        )
+        return replace(super().endpoint, key=self._read_key())
+
+    def _read_key(self) -> str | None:
+        return read_key(self._key_file) if self.capture and self._key_file.is_file() else None
 
     def _settings(self) -> dict[str, str]:
         setup = self.setup
@@ -151,6 +151,7 @@ class CuteAfdServer(LauncherServer):
 
     def stop(self, handle: Json) -> None:
         try:
+            self._read_key()  # a later process has not met the key yet, and has to mask it in the saved log
             super().stop(handle)
         finally:
             self._delete_key()
@@ -161,16 +162,7 @@ class CuteAfdEngine(Engine):
     has_capture_mode = True
 
     def host_needs(self) -> list[HostNeed]:
-        has_cdi = any("nvidia" in path.name for folder in _CDI_FOLDERS for path in folder.glob("*"))
-        return [
-            *docker_needs(gpus=True),
-            HostNeed(
-                "NVIDIA CDI specifications",
-                has_cdi,
-                "Run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` as root.",
-            ),
-            *(program_need(self.setup, name) for name in ("bash", "docker", "curl", "python3", "nvidia-smi")),
-        ]
+        return [*docker_needs(gpus=True, cdi=True), *script_needs("curl", "nvidia-smi")]
 
     def server(self, capture: bool) -> Server:
         return CuteAfdServer(setup=self.setup, capture=capture)

@@ -24,6 +24,7 @@ from enginecompare.protocol.sources import HubSource
 
 _TIMEOUT_S = 960.0
 _FIDELITY_SCHEMA = "cuteafd.fidelity.run/2"
+_FIDELITY_REPOSITORY = "wrldsuksgo2mars/cuteafd-fidelity"  # the tool's default
 _QUALITY_GATE_FAILED = 3  # its output is whole all the same
 _ADVICE = {
     401: "The key is missing or wrong.",
@@ -102,6 +103,8 @@ class ProbeScorer(Scorer):
             "it was not run cold and without drafts": False in (probe.get("cold"), probe.get("no_speculation")),
             f"it took the {probe.get('score_path')} path": probe.get("score_path") != self._shape,
             f"it scored {probe.get('scored')} rows of {len(positions)}": probe.get("scored") != len(positions),
+            # In a dump, a NaN has become minus infinity and would pass for a token of no probability.
+            "some of its logits are not finite": any(row.get("finite") is False for row in probe.get("rows") or []),
         }
         if problem := next((problem for problem, holds in faults.items() if holds), None):
             raise MachineError(f"The probe of window {window.id} failed: {problem}.")
@@ -111,17 +114,23 @@ class ProbeScorer(Scorer):
     def rows(self, window: Window) -> Iterator[Array]:
         if self._fidelity:
             dump = self._fidelity[0] / f"window-{self._job.panel_window_ids.index(window.id):03d}"
+            described: list[Json] = []  # the tool's records are held against our scores instead
         else:
             dump = self._dump_root / f"{window.id}-{secrets.token_hex(4)}"
-            self._probe(window, top_k=1, dump_rows=dump.name)
+            described = self._probe(window, top_k=1, dump_rows=dump.name).get("rows") or []
+        choices = {row.get("position"): row.get("argmax") for row in described}
         vocab, files = dump_files(dump)
         if list(files) != window.rows.tolist():
             raise MachineError(
                 f"The dump of window {window.id} holds {len(files)} rows, not exactly the {len(window.rows)} planned"
                 " ones."
             )
-        for path in files.values():
-            yield dump_row_header(path, vocab).load("log_probs")[None]
+        for row, path in files.items():
+            values = dump_row_header(path, vocab).load("log_probs")
+            # By value: rounding to F32 can make the largest of two logits a tie.
+            if (choice := choices.get(row + 1)) is not None and values[choice] != values.max():
+                raise MachineError(f"Window {window.id}, row {row}: {path} is not the row that the probe described.")
+            yield values[None]
             path.unlink()
         shutil.rmtree(dump)
 
@@ -130,12 +139,8 @@ class ProbeScorer(Scorer):
         probe = self._probe(window, top_k=top_k, want={str(position): [token] for position, token in actual.items()})
         with expecting_layout(f"The probe of window {window.id}", "a list of top log-probs"):
             rows = {row["position"]: row for row in probe["rows"]}
-            if len(probe["rows"]) != len(actual) or any(
-                len(rows[p]["top"]) != top_k or not rows[p]["finite"] for p in actual
-            ):
-                raise MachineError(
-                    f"The probe of window {window.id} gave rows that are not finite, or not {top_k} entries for each."
-                )
+            if len(probe["rows"]) != len(actual) or any(len(rows[p]["top"]) != top_k for p in actual):
+                raise MachineError(f"The probe of window {window.id} did not give {top_k} entries for each row.")
             tops = [rows[position]["top"] for position in actual]
             wanted = [dict(rows[position]["wanted"])[token] for position, token in actual.items()]
             return TopRows(
@@ -165,6 +170,8 @@ class ProbeScorer(Scorer):
             "dump-dir": dump,
             "out": result,
         }
+        if job.reference.repo != _FIDELITY_REPOSITORY:
+            flags["dataset"] = job.reference.repo
         command = [
             "cuteafd",
             "bench",

@@ -15,6 +15,11 @@ _GUARDED = f"$([ -e /dev/infiniband ] && echo {_OPTION})"
 _TOP_LEVEL_RUN = re.compile(r"^docker run\b(?:.*\\\n)*.*", re.MULTILINE)
 
 
+def _has_it_once_and_bare(command: str) -> bool:
+    """Within quotes or a longer word, the guard would leave Docker an empty or a broken argument."""
+    return command.count(_OPTION) == 1 and _OPTION in command.split()
+
+
 def guard_infiniband(checkout: Path) -> bool:
     """Make that one option conditional, if this host needs it. Returns whether the launcher is guarded."""
     path = checkout / _SCRIPT
@@ -24,7 +29,7 @@ def guard_infiniband(checkout: Path) -> bool:
     commands = [match for match in _TOP_LEVEL_RUN.finditer(script) if "coordinator" in match[0]]
     if commands and _OPTION not in commands[-1][0]:
         return False  # guarded by hand, or a release that no longer needs it
-    if not commands or commands[-1][0].count(_OPTION) != 1:
+    if not commands or not _has_it_once_and_bare(commands[-1][0]):
         raise MachineError(
             f"This host has no {DEVICE}, and the guard for that does not fit {path}. "
             f"Take {_OPTION} out of the `docker run` that starts the coordinator, and start again."

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import ArmSetup
+from enginecompare.engines.adapter import ArmSetup, HostNeed
 from enginecompare.engines.docker_server import DockerServer
 from enginecompare.engines.processes import exit_status, is_running, new_log, read_log, spawn, terminate
 from enginecompare.protocol.sources import HubSource
@@ -45,6 +46,14 @@ def hf_home() -> str:
             f"The engine's launcher looks in $HF_HOME/hub, but the Hub cache is {hub_cache()}. Unset HF_HUB_CACHE."
         )
     return str(hub_cache().parent)
+
+
+def script_needs(*programs: str) -> list[HostNeed]:
+    """A launcher finds its programs on PATH, whatever ec.toml says."""
+    return [
+        HostNeed(f"the program {name}", shutil.which(name) is not None, "Install it, and put it on PATH.")
+        for name in ("git", "bash", "docker", "python3", *programs)
+    ]
 
 
 @dataclass(kw_only=True)

@@ -10,8 +10,8 @@ from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, HostNeed, Server
 from enginecompare.engines.containers import docker_needs
 from enginecompare.engines.docker_server import pinned_image
-from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings
-from enginecompare.engines.processes import is_running, program_need
+from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
+from enginecompare.engines.processes import is_running
 from enginecompare.engines.vllm_capture import CaptureFolders, VllmCapturingEngine
 
 _READY_LINE = "startup warmup complete; container is ready"
@@ -87,12 +87,19 @@ class ForkServer(LauncherServer):
 
     def observe(self, handle: Json) -> Json:
         found = super().observe(handle)
-        # The launcher chooses the checkpoint from its profile, not from our pin.
+        # The launcher chooses its checkpoints from its profile, not from our pins.
         revision, served = hub_source(self.setup, "model").revision, "".join(found["command"])
         if not served.endswith(revision):
             raise MachineError(
                 f"Arm {self.setup.name} serves {served}, not the pinned revision {revision}. Check MODEL_PROFILE."
             )
+        drafts = re.search(r"/snapshots/([0-9a-f]{40})", str(found["settings"].get("--speculative-config")))
+        if (
+            drafts
+            and "drafter" in self.setup.sources
+            and drafts[1] != (pin := hub_source(self.setup, "drafter").revision)
+        ):
+            raise MachineError(f"Arm {self.setup.name} drafts with revision {drafts[1]}, not the pinned {pin}.")
         capacity = re.findall(r"GPU KV cache size: ([\d,]+) tokens", self.log(handle))
         return found | {"pool_tokens": int(capacity[-1].replace(",", "")) if capacity else None}
 
@@ -105,7 +112,7 @@ class ForkServer(LauncherServer):
 
 class VllmForkEngine(VllmCapturingEngine):
     def host_needs(self) -> list[HostNeed]:
-        return [*docker_needs(gpus=True), *(program_need(self.setup, name) for name in ("bash", "docker", "python3"))]
+        return [*docker_needs(gpus=True), *script_needs()]
 
     def server(self, capture: bool) -> Server:
         return ForkServer(setup=self.setup, capture=capture, folders=self.folders)
