@@ -211,6 +211,15 @@ def test_a_run_with_nothing_measured_shows_what_is_missing(ec):
         assert "not measured" in pages_of(files)[name].text
 
 
+def test_the_method_lists_amendments(ec):
+    protocol = prepared(ec, TOY_PANEL)
+    edit(protocol, "A toy study", "A small study")
+    ec("freeze", protocol.parent, "--amend", "A better <i>title</i>")
+    ec("fetch")
+    ec("summarize")
+    assert "A better <i>title</i>" in pages_of(stored_site(ec.run))["method"].text
+
+
 def test_one_arm_in_one_cell_gets_only_its_blocks_page(ec):
     grid = TOY_BLOCK_T.replace('["fine", "rough"]', '["fine"]').replace("[1, 4]", "[1]")
     ec("run", "--protocol", toy_study(ec, grid.replace("replicates = 2", "replicates = 1")))

@@ -148,7 +148,7 @@ class Canvas:
                 borderaxespad=0,
                 labelspacing=0.35,
                 columnspacing=1,
-                handlelength=1.6,
+                handlelength=2.4,
                 handletextpad=0.4,
             )
         for axis in (self.axes.xaxis, self.axes.yaxis):
@@ -158,7 +158,7 @@ class Canvas:
 
 def _legend_columns(labels: Sequence[str]) -> int:
     """The most that fit, when the labels fill one column after another."""
-    widths = np.array([text_width(label) + 3 * FONT_SIZE for label in labels])
+    widths = np.array([text_width(label) + 3.8 * FONT_SIZE for label in labels])
     counts = range(1, len(labels) + 1)
     return max((n for n in counts if sum(own.max() for own in np.array_split(widths, n)) < WIDTH - 10), default=1)
 

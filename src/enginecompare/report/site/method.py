@@ -92,7 +92,7 @@ def _stages(block: BlockL) -> Facts:
             _sentences(
                 f"Up to {counted(stage.cap, 'token')} a reply, {stage.workers} at a time,"
                 f" {counted(stage.replicates, 'request')} a prompt",
-                f"Only the first {counted(stage.prompts, 'prompt')} of each content" if stage.prompts else "",
+                f"Only {counted(stage.prompts, 'prompt')} of each content" if stage.prompts else "",
                 f"Only {_listed(stage.arms)}" * bool(stage.arms),
                 f"Gates: {_listed(stage.gates)}" * bool(stage.gates),
             ),
@@ -111,7 +111,7 @@ def _sampling(protocol: Protocol) -> Facts:
 def _reading_rule(protocol: Protocol) -> Facts:
     margins = protocol.margins
     shares = {
-        "top-1": margins.top1,
+        "top-1 agreement": margins.top1,
         "failed requests": margins.errors,
         "loops": margins.loops,
         "passed tasks": margins.passed,

@@ -20,6 +20,7 @@ from enginecompare.serving.throughput import cell_of
 
 _POSITION_BINS = 12
 _TAIL_POINTS = 30
+_MOST_NAMED_POINTS = 5
 _DASHES = ("-", "--", ":", "-.")
 _SCATTER_HEIGHT, _SCATTER_WIDTH = 190, 290
 
@@ -55,6 +56,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
     if not speeds:
         return
     canvas = Canvas("Precision against speed", "Decode, tokens/s a stream", "Mean KL, nats", _SCATTER_HEIGHT)
+    legend: dict[str, Artist] = {}
     axes, places = canvas.axes, {}
     scale_from_zero(axes, "y", finite.values())
     axes.set_ylim(top=(axes.transAxes + axes.transData.inverted()).transform((0, 1.08))[1])  # room for a name
@@ -63,13 +65,17 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
     for arm, mean in finite.items():
         look = arm_look(records, arm)
         if speed := speeds.get(arm):
+            name = shortened(arm, 24) + " (teacher)" * (arm not in panel.arms)
             axes.plot([speed["min"], speed["max"]], [mean, mean], color=look["color"], clip_on=False, zorder=3)
-            axes.plot(speed["median"], mean, markersize=8, clip_on=False, zorder=4, **look)
-            places[shortened(arm, 24) + " (teacher)" * (arm not in panel.arms)] = speed["median"], mean
+            (legend[name],) = axes.plot(speed["median"], mean, markersize=8, clip_on=False, zorder=4, **look)
+            places[name] = speed["median"], mean
         else:
-            axes.axhline(mean, color=look["color"], linestyle=":", linewidth=1.2)
-            places[f"{shortened(arm, 20)} (no speed)"] = axes.get_xlim()[1], mean
-    _name_points(canvas, places)
+            name = f"{shortened(arm, 20)} (not timed)"
+            legend[name] = axes.axhline(mean, color=look["color"], linestyle=":", linewidth=1.2)
+            places[name] = axes.get_xlim()[1], mean
+    is_crowded = len(places) > _MOST_NAMED_POINTS
+    if not is_crowded:
+        _name_points(canvas, places)
     points = (
         f"{arm}, {figures.nats(finite[arm])} nats at {speed['median']:.1f} tokens/s" for arm, speed in speeds.items()
     )
@@ -79,6 +85,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
         f"Lower and further right is better. Panel {panel.name}; {chosen[1]} prompts of {chosen[0]:,} tokens,"
         f" {chosen[2]} at a time; bars span the replicates."
         + _left_out([arm for arm in means if arm not in finite], "Infinite, and so"),
+        legend if is_crowded else None,
     )
 
 

@@ -20,7 +20,7 @@ def tick_text(value: float) -> str:
 
 
 def linear_ticks(axis: Axis, integer: bool = False) -> None:
-    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=integer))
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=integer))
     axis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))
 
 
