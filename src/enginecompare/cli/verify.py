@@ -9,22 +9,30 @@ from enginecompare.cli.output import emit
 
 
 def command(
-    path: Annotated[Path | None, typer.Argument(metavar="[PATH]", help="A run's folder.")] = None,
+    path: Annotated[
+        Path | None, typer.Argument(metavar="[PATH]", help="A run's folder, or a checkout of the published study.")
+    ] = None,
+    expect: Annotated[
+        str | None, typer.Option("--expect", metavar="DIGEST", help="Fail unless the folder has this digest.")
+    ] = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also score the rows and judge the replies again, where they are at hand.")
+    ] = False,
+    data_dir: options.DataDir = None,
     run: options.RunFolder = None,
     protocol: options.ProtocolName = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check every hash and every link of provenance."""
+    """Check every hash and link, and recompute every number."""
     from enginecompare.steps.verify import verify
 
-    result = verify(options.choose(path or run, protocol).locate())
+    result = verify(options.choose(path or run, protocol).locate(), expect=expect, deep=deep, data_dir=data_dir)
     lines = [
         f"{'FAILED' if check.failures else 'ok':6} {check.name}{': ' * bool(check.detail)}{check.detail}"
         for check in result.checks
     ]
-    lines += [f"not checked: {text}" for text in result.not_checked] + [
-        f"FAIL {failure}" for failure in result.failures
-    ]
+    lines += [f"not checked: {text}" for text in result.not_checked]
+    lines += [f"FAIL {failure}" for failure in result.failures]
     ending = f"OK, digest {result.digest}" if result.ok else counted(len(result.failures), "failure")
     emit(as_json, result.as_json(), [*lines, ending])
     raise typer.Exit(0 if result.ok else 1)

@@ -3,7 +3,7 @@
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +39,18 @@ PRIVATE_PATTERNS: dict[str, tuple[tuple[str, ...], re.Pattern[str]]] = {
 }
 
 
-def hide_private(text: str) -> str:
+def denied_words(words: Sequence[str]) -> re.Pattern[str] | None:
+    """The `deny` setting as a pattern: each word anywhere, in any letter case."""
+    longest_first = sorted(filter(str.strip, words), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)), re.IGNORECASE) if longest_first else None
+
+
+def hide_private(text: str, denied: re.Pattern[str] | None = None) -> str:
     """`text` with each private match replaced by the name of its class."""
     for name, (hints, pattern) in PRIVATE_PATTERNS.items():
         if any(hint in text for hint in hints):
             text = pattern.sub(f"<{name.replace(' ', '-')}>", text)
-    return text
+    return denied.sub("<denied-word>", text) if denied else text
 
 
 class Placeholders:

@@ -1,8 +1,10 @@
 """A stranger's folder: only its regular files are read, within limits, and no link is followed."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
@@ -13,10 +15,8 @@ from enginecompare.verify.outcome import Check
 
 MAX_FILES = 100_000
 MAX_DEPTH = 32
-MAX_FILE_BYTES = 1_000_000_000
-MAX_TOTAL_BYTES = 8_000_000_000
-
-_SKIPPED = (".git", "__pycache__")
+MAX_FILE_BYTES = 256_000_000
+MAX_TOTAL_BYTES = 4_000_000_000
 
 
 @dataclass
@@ -26,22 +26,30 @@ class Folder:
     """Of each regular file, by its path."""
     irregular: list[str]
     """Links, devices, pipes and sockets."""
+    folders: set[str]
 
     @classmethod
-    def survey(cls, root: Path) -> "Folder":
-        """List the folder, and refuse one beyond the limits before a byte of it is read."""
-        folder, waiting, entries = cls(root, {}, []), [""], 0
+    def survey(cls, root: Path, skipped: Collection[str] = ()) -> "Folder":
+        """List the folder, and refuse one beyond the limits before a byte of it is read.
+
+        `skipped` names are left out at every level. Without them only the root's .git is, so that no name which a
+        record gives can reach a link that was not seen.
+        """
+        folder, waiting, entries = cls(root, {}, [], set()), [""], 0
         while waiting:
             prefix = waiting.pop()
-            for entry in sorted(os.scandir(root / prefix), key=lambda entry: entry.name):
+            with os.scandir(root / prefix) as listing:
+                found = list(islice(listing, MAX_FILES + 1))
+            for entry in sorted(found, key=lambda entry: entry.name):
                 name, entries = prefix + entry.name, entries + 1
                 if entries > MAX_FILES or name.count("/") > MAX_DEPTH:
                     raise InputError(
                         f"{root} has more than {MAX_FILES:,} files or {MAX_DEPTH} levels, the limits of ec verify."
                     )
-                if entry.name in _SKIPPED and not entry.is_symlink():
+                if name == ".git" or entry.name in skipped:
                     continue
                 if entry.is_dir(follow_symlinks=False):
+                    folder.folders.add(name)
                     waiting.append(f"{name}/")
                 elif entry.is_file(follow_symlinks=False):
                     folder.sizes[name] = entry.stat().st_size
@@ -66,6 +74,15 @@ class Folder:
 
     def bytes(self, name: str) -> bytes:
         return self.path(name).read_bytes()
+
+    def text(self, name: str) -> str:
+        return self.bytes(name).decode(errors="replace")
+
+    def below(self, prefix: str) -> list[str]:
+        return [name for name in self.sizes if name.startswith(prefix)]
+
+    def holds(self, name: str) -> bool:
+        return name in self.sizes or name.rstrip("/") in self.folders
 
     def json(self, name: str) -> Json:
         return read_object(self.path(name))

@@ -1,12 +1,14 @@
 """What a verification checked, what it could not, and all that failed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 
 from enginecompare.base.errors import EcError
 from enginecompare.base.jsonio import Json
-from enginecompare.runs.private import hide_private
+
+_LISTED_FOR_A_FILE = 20
 
 
 @dataclass
@@ -19,6 +21,13 @@ class Check:
     def fail(self, message: str) -> None:
         self.failures.append(message)
 
+    def fail_each(self, name: str, problems: Iterable[str]) -> None:
+        """One changed record can move thousands of figures of a file: past the first few they are counted."""
+        remaining = iter(problems)
+        self.failures += [f"{name}: {problem}" for problem in islice(remaining, _LISTED_FOR_A_FILE)]
+        if more := sum(1 for _ in remaining):
+            self.fail(f"{name}: and {more:,} more")
+
     @contextmanager
     def on(self, subject: str) -> Iterator[None]:
         """A file that cannot be read or worked through is a failure of that file, and the other checks go on."""
@@ -27,7 +36,7 @@ class Check:
         except EcError as error:
             self.fail(str(error) if subject in str(error) else f"{subject}: {error}")
         except Exception as error:  # the folder is a stranger's, so no shape of it may crash us
-            self.fail(hide_private(f"{subject}: malformed ({type(error).__name__}: {error})"))
+            self.fail(f"{subject}: malformed ({type(error).__name__}: {str(error)[:300]})")
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Verification:
     """The result of `verify`."""
 
     layout: str
+    """`ec` for a run, `study` for a checkout in the published study's layout."""
     digest: str | None = None
     """One hash for the whole folder, to quote."""
     checks: list[Check] = field(default_factory=list)

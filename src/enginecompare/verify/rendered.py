@@ -1,0 +1,143 @@
+"""SUMMARY.md, the tables' CSV files and the site, held against tables.json and findings.json."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, zip_longest
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.text import counted, printable
+from enginecompare.protocol.model import Protocol
+from enginecompare.report.exports import table_csv
+from enginecompare.report.table import Cell, Table
+from enginecompare.runs import layout
+from enginecompare.verify.compare import Comparer, has_number, wording
+from enginecompare.verify.folder import Folder
+from enginecompare.verify.outcome import Check
+from enginecompare.verify.pages import Page, forbidden_in, has_scheme, link_target
+
+SITE_INDEX = f"{layout.SITE}/index.html"
+_FINDINGS_PAGE = f"{layout.SITE}/findings.html"
+_MARKDOWN_CELL = re.compile(r"((?:\\.|[^\\|])*)\|")
+
+
+def _plain(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def _unescaped(markdown: str) -> str:
+    return _plain(re.sub(r"\\(.)", r"\1", markdown))
+
+
+def _cell(stored: Json) -> Cell:
+    figures = {key: math.nan if value is None else value for key, value in stored.items() if key != "text"}
+    return Cell(stored["text"], {key: float(v) if isinstance(v, str) else v for key, v in figures.items()})
+
+
+def _stored_tables(document: Json) -> list[Table]:
+    return [
+        Table(one["id"], one["title"], one["columns"], one["note"], rows=[list(map(_cell, r)) for r in one["rows"]])
+        for one in document["tables"]
+    ]
+
+
+def _sentences(findings: Json) -> list[str]:
+    return [_plain(entry["text"]) for entry in (*findings["verdicts"], *findings["findings"])]
+
+
+def _table_differences(shown: Sequence[Sequence[str]], table: Table) -> Iterator[str]:
+    expected = [table.columns, *([cell.text for cell in row] for row in table.rows)]
+    for number, (row, texts) in enumerate(zip_longest(shown, expected, fillvalue=())):
+        if [_plain(text).replace(" ", "") for text in row] != [_plain(text).replace(" ", "") for text in texts]:
+            yield f"row {number} of table {table.id} reads {list(row)}, but {layout.TABLE_FIGURES} has {list(texts)}"
+
+
+def _markdown_differences(text: str, tables: list[Table], findings: Json, protocol: Protocol) -> Iterator[str]:
+    blocks = [(is_table, list(lines)) for is_table, lines in groupby(text.split("\n"), lambda line: line[:1] == "|")]
+    shown = [
+        [list(map(_unescaped, _MARKDOWN_CELL.findall(line[1:]))) for line in (lines[0], *lines[2:])]
+        for is_table, lines in blocks
+        if is_table
+    ]
+    expected = tables if tables[0].rows else tables[1:]  # an empty headline is left out
+    if len(shown) != len(expected):
+        yield f"has {counted(len(shown), 'table')}, but {layout.TABLE_FIGURES} has {len(expected)}"
+    else:
+        for rows, table in zip(shown, expected, strict=True):
+            yield from _table_differences(rows, table)
+
+    prose = [_unescaped(re.sub(r"^(#+|-) ", "", line)) for is_table, lines in blocks if not is_table for line in lines]
+    needed = {*_sentences(findings), *(_plain(table.note) for table in expected if table.note)}
+    others = [protocol.title, *protocol.notes, *(table.title for table in tables)]
+    others += [f"{entry['id']}: {entry['reason']}." for entry in findings["not_run"]]
+    known = needed | set(map(_plain, others))
+    yield from (f"lacks {sentence!r}" for sentence in sorted(needed - set(prose)))
+    yield from (
+        f"{line[:300]!r} is in neither the findings nor the tables"
+        for line in prose
+        if has_number(line) and line not in known
+    )
+
+
+def check_exports(check: Check, folder: Folder, artifacts: Mapping[str, Json], protocol: Protocol) -> None:
+    document = artifacts[layout.TABLE_FIGURES]
+    tables = _stored_tables(document)
+    with check.on(layout.SUMMARY):
+        text = folder.text(layout.SUMMARY)
+        check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, artifacts[layout.FINDINGS], protocol))
+    files = {layout.table_csv(table.id): table for table in tables}
+    for name, table in files.items():
+        with check.on(name):
+            check.fail_each(name, Comparer.for_artifact(document).of_csv(folder.bytes(name), table_csv(table)))
+    for name in sorted({*folder.below(f"{layout.TABLES}/")} - {*files, layout.TABLE_FIGURES}):
+        check.fail(f"{name}: not one of the tables in {layout.TABLE_FIGURES}")
+    check.detail = f"{layout.SUMMARY} and {counted(len(files), 'CSV file')}"
+
+
+def _broken_links(name: str, pages: Mapping[str, Page], folder: Folder) -> Iterator[str]:
+    for link in pages[name].links:
+        target, fragment = link_target(name, link)
+        if has_scheme(link):
+            if not link.startswith(("https:", "http:", "data:")):
+                yield f"links to {link}, which is not a web address"
+        elif target not in folder.sizes:
+            yield f"links to {link}, which is not in the run"
+        elif fragment and target in pages and fragment not in pages[target].ids:
+            yield f"links to {link}, but that page has no such id"
+
+
+def _altered_copies(page: Page, sentences: Sequence[str]) -> Iterator[str]:
+    """A sentence may be repeated on any page, and must have its own numbers there too."""
+    known, wordings = set(sentences), {wording(sentence) for sentence in sentences if " " in sentence}
+    for text in map(_plain, page.texts):
+        if text not in known and wording(text) in wordings:
+            yield f"{text[:300]!r} has other numbers than the findings and tables"
+
+
+def check_site(check: Check, folder: Folder, artifacts: Mapping[str, Json]) -> None:
+    names = folder.below(f"{layout.SITE}/")
+    for name in names:
+        check.fail_each(name, forbidden_in(folder.text(name)))
+    pages = {name: Page.parse(folder.text(name)) for name in names if name.endswith(".html")}
+    tables = {table.id: table for table in _stored_tables(artifacts[layout.TABLE_FIGURES])}
+    sentences = _sentences(artifacts[layout.FINDINGS])
+    captions = [_plain(text) for table in tables.values() for text in (table.title, table.note)]
+    cells = {_plain(cell.text) for table in tables.values() for row in table.rows for cell in row}
+    for name, page in pages.items():
+        check.fail_each(name, (f"holds active content ({what})" for what in sorted(page.active)))
+        check.fail_each(name, _broken_links(name, pages, folder))
+        prose = Page(texts=[text for text in page.texts if _plain(text) not in cells])
+        check.fail_each(name, _altered_copies(prose, sentences + captions))
+        for table_id, rows in page.tables:
+            if table_id in tables:
+                check.fail_each(name, _table_differences(rows, tables[table_id]))
+    shown = {table_id for page in pages.values() for table_id, _ in page.tables}
+    check.fail_each(
+        layout.SITE, (f"no page shows table {t.id}" for t in tables.values() if t.rows and t.id not in shown)
+    )
+    for name in sorted({SITE_INDEX, _FINDINGS_PAGE} - pages.keys()):
+        check.fail(f"{name}: missing")
+    if _FINDINGS_PAGE in pages:
+        text = _plain("".join(pages[_FINDINGS_PAGE].texts))
+        check.fail_each(_FINDINGS_PAGE, (f"lacks {sentence!r}" for sentence in sentences if sentence not in text))
+    check.detail = f"{counted(len(pages), 'page')}, {counted(sum(len(page.links) for page in pages.values()), 'link')}"

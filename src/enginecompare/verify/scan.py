@@ -1,0 +1,85 @@
+"""The content scan: nothing private, and no binary but those that are allowed."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from enginecompare.base.text import counted
+from enginecompare.runs.private import PRIVATE_PATTERNS, denied_words, hide_private
+from enginecompare.verify.folder import Folder
+from enginecompare.verify.outcome import Check
+
+_SHOWN_CHARACTERS = 160
+_DENIED = "denied word"
+
+# Split at `|`, so that this file itself passes a scan.
+_MUST_MATCH = {
+    "local path": ("/|home/ann/x", "DIR=${X:-/|data/x}", '"/|tmp/x"'),
+    "private address": ("192.|168.0.1", "at 172.|16.4.2:80", "10.|0.0.7"),
+    "e-mail address": ("ann.b+c|@mail.example.org",),
+    "credential": (
+        "sk|-abcdefghijkl", "hf|_" + "a" * 20, "ghp|_" + "a" * 20, "github|_pat_a", "AK|IA" + "A" * 16,
+        "-----BEGIN RSA PRIVATE| KEY-----", "Bearer| " + "a" * 20,
+    ),
+    "GPU identity": ("GPU|-0123abcd-ef01", "Serial| Number: 12345678"),
+}  # fmt: skip
+_MUST_PASS = (
+    "pkg/data/x", "<data>/x", "127.0.0.1", "172.32.0.1", "1.10.2.3.4", "name@sha256:0a", "k4@tpurtell+v0.9.2",
+    "1+ann@users.noreply.github.com", "task-abcdefghijkl", "Bearer <key>",
+)  # fmt: skip
+
+
+def _lines_holding(text: str, hint: str) -> Iterator[tuple[int, int]]:
+    end = 0
+    while (found := text.find(hint, end)) >= 0:
+        end = text.find("\n", found)
+        end = len(text) if end < 0 else end
+        yield text.rfind("\n", 0, found) + 1, end
+
+
+def _matches(text: str, denied: re.Pattern[str] | None) -> list[tuple[int, str]]:
+    """The start of each line that has a match, with the match's class."""
+    found = set()
+    for name, (hints, pattern) in PRIVATE_PATTERNS.items():
+        lines = {line for hint in hints for line in _lines_holding(text, hint)}
+        found |= {(start, name) for start, end in lines if pattern.search(text, start, end)}
+    position = 0
+    while denied and (match := denied.search(text, position)):
+        found.add((text.rfind("\n", 0, match.start()) + 1, _DENIED))
+        position = text.find("\n", match.end()) + 1 or len(text)
+    return sorted(found)
+
+
+def _self_test() -> Iterator[str]:
+    for name, samples in _MUST_MATCH.items():
+        for number, sample in enumerate(samples, 1):
+            if (0, name) not in _matches(sample.replace("|", ""), None):
+                yield f"the pattern for a {name} misses its sample {number}"
+    yield from (f"a pattern matches the harmless {sample}" for sample in _MUST_PASS if _matches(sample, None))
+
+
+def _hits(text: str, denied: re.Pattern[str] | None) -> Iterator[str]:
+    number, counted_to = 1, 0
+    for start, name in _matches(text, denied):
+        number, counted_to = number + text.count("\n", counted_to, start), start
+        end = text.find("\n", start)
+        masked = hide_private(text[start : end if end >= 0 else None], denied)
+        yield f"line {number}: {name}: {masked.strip()[:_SHOWN_CHARACTERS]}"
+
+
+def check_content(check: Check, folder: Folder, deny: Sequence[str], binaries: Collection[str] = ()) -> None:
+    check.fail_each("The scan's self-test", _self_test())
+    denied = denied_words(deny)
+    for name in folder.sizes:
+        check.fail_each(name, (f"its name holds a {kind}" for _, kind in _matches(name, denied)))
+        if name not in binaries:
+            with check.on(name):
+                data = folder.bytes(name)
+                try:
+                    text = data.decode()
+                except UnicodeDecodeError:
+                    text = "\0"
+                if "\0" in text:
+                    check.fail(f"{name}: not UTF-8 text, and such a file is never published")
+                else:
+                    check.fail_each(name, _hits(text, denied))
+    check.detail = f"{counted(len(folder.sizes) - len(binaries), 'file')}, {counted(len(deny), 'denied word')}"
