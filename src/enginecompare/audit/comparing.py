@@ -25,6 +25,15 @@ class Side:
         reason = records.unable.get(part, {}).get(self.arm)
         return f"{self.arm} cannot be measured so ({reason})" if reason else f"{self.arm} has not been measured"
 
+    def incompleteness(self, part: str) -> str | None:
+        """Why a block that was begun cannot stand for the whole, if it cannot."""
+        receipt = {"t": self.records.throughput, "l": self.records.long_output}.get(part, {}).get(self.arm)
+        return (
+            f"Block {part.upper()} of {self.arm} is unfinished"
+            if receipt and "finished" not in receipt.content
+            else None
+        )
+
 
 def difference_between(
     baseline: Side, candidate: Side, measure: Measure, unit: str, level: float = LEVEL

@@ -15,8 +15,8 @@ from enginecompare.base.version import __version__
 from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
-    "run", "status", "fetch", "build-prompts", "serve", "capture", "score", "block-t", "block-l",
-    "summarize", "verify", "freeze", "doctor", "checkpoints", "make-reference", "prune", "selfcheck",
+    "init", "run", "status", "fetch", "build-prompts", "serve", "capture", "score", "block-t", "block-l", "summarize",
+    "verify", "gate", "freeze", "doctor", "selfcheck", "checkpoints", "make-reference", "prune",
 )  # fmt: skip
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
@@ -47,7 +47,7 @@ def _root(
 ) -> None:
     """What an engine, quantisation or setting costs in precision, throughput and long output.
 
-    Start with `ec run`, which compares real engines on this CPU.
+    Start with `ec run`, which compares real engines on this CPU, or with `ec init` for a study of your own.
     """
 
 

@@ -71,7 +71,12 @@ DiscardRows = Annotated[
 ]
 RedoChoice = Annotated[
     Redo,
-    typer.Option("--redo", case_sensitive=False, help="Measure again what is stale; what is stale or failed; or all."),
+    typer.Option(
+        "--redo",
+        metavar="WHAT",
+        case_sensitive=False,
+        help="Measure again: `stale`; `failed`, which takes in stale; or `all`.",
+    ),
 ]
 BaseUrl = Annotated[str | None, typer.Option("--base-url", metavar="URL", help="A server that is already running.")]
 Label = Annotated[str | None, typer.Option("--label", metavar="NAME", help="With --base-url: its name in the results.")]

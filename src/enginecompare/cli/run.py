@@ -1,7 +1,8 @@
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from enginecompare.base.console import note
-from enginecompare.base.errors import CheckFailed
+from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 from enginecompare.steps.redo import Redo
@@ -22,6 +23,12 @@ def command(
     run: options.RunFolder = None,
     protocol: options.ProtocolName = None,
     discard_rows: options.DiscardRows = False,
+    reuse: Annotated[
+        Path | None, options.path_option("--reuse", "RUN", "Take over what fits of this earlier run's Block Q.")
+    ] = None,
+    reuse_teacher: Annotated[
+        Path | None, options.path_option("--reuse-teacher", "RUN", "Take over only its teacher's rows.")
+    ] = None,
     jobs: options.Jobs = None,
     redo: options.RedoChoice = Redo.NONE,
     dry_run: options.DryRun = False,
@@ -33,14 +40,20 @@ def command(
 ) -> None:
     """Run every step in order. Run it again to resume."""
     from enginecompare.cli.summarize import emit_summary
-    from enginecompare.runs.opening import open_run, planned_run
+    from enginecompare.runs.opening import open_run, planned_run, read_record
     from enginecompare.steps.capture import CaptureOptions
     from enginecompare.steps.fetch import describe_size
+    from enginecompare.steps.reuse import Earlier
     from enginecompare.steps.run_all import plan_run, run_all
     from enginecompare.steps.verify import verify
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     plan = plan_run(planned_run(choice))  # also finds a wrong setting before anything is frozen or written
+    if reuse and reuse_teacher:
+        raise InputError("Give --reuse or --reuse-teacher, not both.")
+    earlier = Earlier(folder, only_teacher=reuse is None) if (folder := reuse or reuse_teacher) else None
+    if earlier:
+        read_record(earlier.folder)
     if dry_run:
         captures = [
             f"capture {c['arm']} --panel {c['panel']}" + (f"  (cannot: {c['cannot']})" if c["cannot"] else "")
@@ -56,7 +69,9 @@ def command(
         emit(as_json, plan, [f"ec {step}" for step in (*steps, "summarize", "verify")])
         return
     with open_run(choice) as opened:
-        outcome = run_all(opened, CaptureOptions(discard_rows, redo), options.default_jobs(jobs), _show_first_panel)
+        outcome = run_all(
+            opened, CaptureOptions(discard_rows, redo), options.default_jobs(jobs), _show_first_panel, earlier
+        )
         verification = verify(opened.folder)
     note(
         f"Verified {opened.folder}: digest {verification.digest}"

@@ -1,10 +1,18 @@
 """Any command that serves the OpenAI chat API."""
 
+from collections.abc import Sequence
+
 from enginecompare.base.errors import InputError
-from enginecompare.engines.adapter import HostNeed, Server
+from enginecompare.engines.adapter import ArmSetup, HostNeed, Server
 from enginecompare.engines.options import as_flags, filled
 from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
+
+
+def command_server(setup: ArmSetup, command: Sequence[str], *, ready_route: str = "/v1/models") -> Server:
+    """A local command, ready once the route answers. `{model}`, `{host}` and `{port}` in it are filled in."""
+    arguments = filled(command, port=setup.machine.port, model=setup.paths.get("model"))
+    return ProcessServer(setup=setup, command=arguments, ready_route=ready_route)
 
 
 class CommandEngine(PromptLogprobsEngine):
@@ -17,7 +25,4 @@ class CommandEngine(PromptLogprobsEngine):
             raise InputError(
                 f"Arm {setup.name} needs `command`: the program and its arguments, with {{port}} among them."
             )
-        arguments = [*setup.arm.command, *as_flags(setup.settings(capture))]
-        return ProcessServer(
-            setup=setup, command=filled(arguments, port=setup.machine.port, model=setup.paths.get("model"))
-        )
+        return command_server(setup, [*setup.arm.command, *as_flags(setup.settings(capture))])

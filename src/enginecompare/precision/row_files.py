@@ -196,6 +196,11 @@ def require_finite(labels: Sequence[str], window: Window, peaks: Array, first_ro
         raise fault(labels[side], window, f"it holds {found}.", first_row + int(row))
 
 
+def block_spans(rows: int, row_bytes: int) -> list[slice]:
+    step = max(1, _BLOCK_BYTES // row_bytes)
+    return [slice(start, min(rows, start + step)) for start in range(0, rows, step)]
+
+
 class RowBlocks(ExitStack):
     """Several sides' rows of one window, read side by side into one reused buffer."""
 
@@ -233,18 +238,18 @@ class RowBlocks(ExitStack):
         """Which planned rows, and their values as [sides, rows, vocabulary]."""
         dtype = np.dtype(np.float64 if any(reader.dtype == "F64" for reader in self._readers) else np.float32)
         sides, total = len(self._readers), len(self.window.rows)
-        step = max(1, min(total, _BLOCK_BYTES // (sides * self.vocab * dtype.itemsize)))
-        buffer = np.empty(sides * step * self.vocab, dtype)
-        for start in range(0, total, step):
-            count = min(step, total - start)
+        spans = block_spans(total, sides * self.vocab * dtype.itemsize)
+        buffer = np.empty(sides * spans[0].stop * self.vocab, dtype)
+        for span in spans:
+            count = span.stop - span.start
             block = buffer[: sides * count * self.vocab].reshape(sides, count, self.vocab)
             for label, reader, rows in zip(self.labels, self._readers, block, strict=True):
-                for index, out in enumerate(rows, start):
+                for index, out in enumerate(rows, span.start):
                     try:
                         reader.read_row(index, out)
                     except InputError as error:
                         raise fault(label, self.window, error, index) from error
-            yield slice(start, start + count), block
+            yield span, block
 
     def distributions(self) -> Iterator[Array]:
         """The first side's rows, for cutting down: afterwards an unfilled row could no longer be told."""

@@ -36,7 +36,8 @@ class TextRecord:
         return self.fields[_key(name)]
 
     def text(self, field: str | None) -> str:
-        names = [field] if field else [name for name in TEXT_FIELDS if name in self.fields]
+        """A plain text file has only its text, whatever field is asked for."""
+        names = [field] if field and holds_records(self.file) else [name for name in TEXT_FIELDS if name in self.fields]
         names = names or list(self.fields)
         if len(names) != 1:
             raise InputError(f"{self.place}: which field holds the text? Name one of {', '.join(names)} with `field`.")

@@ -97,7 +97,7 @@ def open_run(choice: RunChoice, *, stored: bool = False) -> Iterator[Run]:
     folder = find(choice).folder
     with _locked(folder):
         run = find(choice)  # again: another process may have written until we held the lock
-        _refuse_changed_measurements(run)
+        refuse_changed_measurements(run)
         for place in (folder, run.data):
             remove_partial_files(place)
         for step in run.record["steps"].values():
@@ -176,7 +176,7 @@ def _adopt_protocol(run: Run) -> None:
     run.seal()
 
 
-def _refuse_changed_measurements(run: Run) -> None:
+def refuse_changed_measurements(run: Run) -> None:
     """A step ends by hashing the folder anew, which must not bless a measurement that was changed meanwhile."""
     if not run.has(MANIFEST_FILE):
         return

@@ -70,9 +70,14 @@ def hub_state(source: HubSource, snapshot: Path, cache_dir: Path, ask_hub: bool)
     return all((snapshot / name).is_file() for name in files), None if None in sizes else sum(sizes)
 
 
-def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> list[str]:
+def download_file(repo: str, repo_type: str, revision: str, name: str, *, again: bool = False) -> Path:
     from huggingface_hub import hf_hub_download
 
+    with _asking_hub(f"{name} of {repo} at {revision[:8]}"):
+        return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision, force_download=again))
+
+
+def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> list[str]:
     wanted = {name: file["sha256"] for name, file in _wanted_files(source, cache_dir).items()}
     for name, expected in wanted.items():
         path = snapshot / name
@@ -80,14 +85,7 @@ def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> lis
         if damaged:
             warn(f"{path} does not have its pinned hash; downloading it again.")
         if damaged or not path.is_file():
-            with _asking_hub(f"{name} of {source.repo} at {source.revision[:8]}"):
-                hf_hub_download(
-                    source.repo,
-                    name,
-                    repo_type=source.kind.removeprefix("hf-"),
-                    revision=source.revision,
-                    force_download=damaged,
-                )
+            download_file(source.repo, source.kind.removeprefix("hf-"), source.revision, name, again=damaged)
         if expected and (found := known_sha256(path, cache_dir)) != expected:
             raise InputError(f"{name} of {source.repo} has sha256 {found}, not the expected {expected}.")
     return list(wanted)

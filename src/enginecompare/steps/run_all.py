@@ -19,6 +19,7 @@ from enginecompare.steps.capture_plan import plan_pass
 from enginecompare.steps.fetch import fetch, plan_fetch
 from enginecompare.steps.panel_output import Scored
 from enginecompare.steps.panel_state import PanelState
+from enginecompare.steps.reuse import Earlier, reuse
 from enginecompare.steps.score import score_panel
 from enginecompare.steps.serve import stop_leftovers
 from enginecompare.steps.status import serving_order, serving_step
@@ -45,7 +46,9 @@ def plan_run(run: Run) -> Json:
     return {"fetch": plan_fetch(run), "captures": captures, "serving": [command for command, _ in serving_order(run)]}
 
 
-def run_all(run: Run, options: CaptureOptions, jobs: int, show: Callable[[Scored], None]) -> Outcome:
+def run_all(
+    run: Run, options: CaptureOptions, jobs: int, show: Callable[[Scored], None], earlier: Earlier | None = None
+) -> Outcome:
     """`show` is given the first panel as soon as it is scored."""
     started, failures = time.monotonic(), []
 
@@ -64,6 +67,8 @@ def run_all(run: Run, options: CaptureOptions, jobs: int, show: Callable[[Scored
         build_prompts(run)
         if run.protocol.panels:
             heading("Block Q: precision")
+            if earlier:
+                reuse(run, earlier)
             failures += [
                 f"{one.panel.name}: {error}" for one in _precision(run, options, jobs, show) for error in one.errors
             ]

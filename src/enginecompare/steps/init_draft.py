@@ -1,0 +1,51 @@
+"""A protocol and its settings, written line by line so that they keep their comments."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+def toml_value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items() if item is not None) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+@dataclass
+class Draft:
+    """The two files that are being written."""
+
+    folder: Path
+    few_documents: bool = False
+    lines: list[str] = field(default_factory=list)
+    places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}})
+
+    def section(self, comment: str) -> None:
+        self.lines += ["", *(f"# {line}" for line in comment.split("\n"))]
+
+    def table(self, name: str, **values: object) -> None:
+        gap = [""] * (not self.lines[-1].startswith("# "))
+        self.lines += [
+            *gap,
+            f"[{name}]",
+            *(f"{key} = {toml_value(value)}" for key, value in values.items() if value is not None),
+        ]
+
+    def local_source(self, key: str, path: Path, include: list[str] | None = None) -> None:
+        """Its place goes to ec.toml: relative if it is nearby, so that a repository can be moved whole."""
+        path = path.expanduser().resolve()
+        nearby = path.is_relative_to(Path.cwd().resolve())
+        self.places["paths"][key] = os.path.relpath(path, self.folder.resolve()) if nearby else str(path)
+        self.table(f"sources.{key}", kind="local", include=include)
+
+    def settings(self) -> str:
+        tables = (
+            f"[{name}]\n" + "".join(f"{toml_value(k)} = {toml_value(v)}\n" for k, v in own.items())
+            for name, own in self.places.items()
+            if own
+        )
+        return (
+            "# Where things are on this machine. Unlike the protocol, this file is never hashed or published.\n\n"
+            + "\n".join(tables)
+        )

@@ -1,0 +1,55 @@
+"""What a new user does first, on real models."""
+
+import shutil
+from pathlib import Path
+
+import platformdirs
+import pytest
+from support import Ec, needs_cpu_extra, read
+
+pytestmark = needs_cpu_extra
+
+
+@pytest.fixture
+def ec(tmp_path):
+    """With four modules of Python's own library as the user's text."""
+    runner = Ec(tmp_path, cache=platformdirs.user_cache_path("enginecompare"))
+    (tmp_path / "my texts").mkdir()
+    for name in ("shutil", "textwrap", "difflib", "heapq"):
+        shutil.copy(Path(shutil.__file__).with_name(f"{name}.py"), tmp_path / "my texts")
+    return runner
+
+
+def gate(ec, baseline, candidate, status):
+    checks = ec("gate", "--baseline", baseline, "--candidate", candidate, "--json", status=status).json["checks"]
+    return {check["measure"]: check["status"] for check in checks}
+
+
+def test_the_gate_passes_f16_against_f32_and_fails_q4_against_q8(ec):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ec("init", "study", "--model", model, "--arm", "Q8_0,Q4_0,F16", "--text", "my texts", "--blocks", "q")
+    assert (
+        "Q4_0 against Q8_0, mean KL on panel pa: differs, worse"
+        in ec("run", "--protocol", "study", "--discard-rows").out
+    )
+    assert gate(ec, "float32", "F16", 0) == {"pa.kl": "pass", "pa.top1": "pass"}
+    assert gate(ec, "Q8_0", "Q4_0", 1) == {"pa.kl": "regression", "pa.top1": "regression"}
+
+
+def test_a_second_architecture_without_a_chat_template_runs_block_q_in_two_dtypes(ec):
+    ec(
+        "init",
+        "study",
+        "--model",
+        "distilbert/distilgpt2",
+        "--arm",
+        "float32",
+        "--arm",
+        "bfloat16",
+        "--text",
+        "my texts",
+    )
+    ec("run", "--protocol", "study", "--discard-rows")
+    scores = read(ec.run / "q/pa/pa-bfloat16.json")
+    assert 0 < scores["overall"]["kl"]["value"] < 0.3 and scores["errors"] == []
+    assert {source["dtype"] for source in scores["sources"].values()} == {"BF16"}
