@@ -56,7 +56,7 @@ class _Parser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.page = Page()
-        self._in_cell = False
+        self._in_cell = self._in_style = False
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         page, values = self.page, {name: value or "" for name, value in attrs}
@@ -71,6 +71,7 @@ class _Parser(HTMLParser):
         }
         if values.get("http-equiv", "").lower() == "refresh":
             page.active.add("refresh")
+        self._in_style = tag == "style"
         if tag == "table":
             page.tables.append((values.get("id", ""), []))
         elif tag == "tr" and page.tables:
@@ -82,8 +83,10 @@ class _Parser(HTMLParser):
 
     def handle_endtag(self, tag: str) -> None:
         self._in_cell &= tag not in ("td", "th", "table")
+        self._in_style = False
 
     def handle_data(self, data: str) -> None:
-        self.page.texts.append(data)
+        if not self._in_style:
+            self.page.texts.append(data)
         if self._in_cell:
             self.page.tables[-1][1][-1][-1] += data

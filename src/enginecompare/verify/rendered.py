@@ -141,3 +141,20 @@ def check_site(check: Check, folder: Folder, artifacts: Mapping[str, Json]) -> N
         text = _plain("".join(pages[_FINDINGS_PAGE].texts))
         check.fail_each(_FINDINGS_PAGE, (f"lacks {sentence!r}" for sentence in sentences if sentence not in text))
     check.detail = f"{counted(len(pages), 'page')}, {counted(sum(len(page.links) for page in pages.values()), 'link')}"
+
+
+def check_fresh_site(check: Check, folder: Folder, fresh: Mapping[str, bytes]) -> list[str]:
+    """Holds the numbers in every text of pages and plots against a fresh build. Returns the files that differ from it.
+
+    Bytes need not be equal: another matplotlib draws otherwise, and another ec words otherwise.
+    """
+    names = folder.below(f"{layout.SITE}/")
+    built = {name: fresh.get(name.removeprefix(f"{layout.SITE}/"), b"") for name in names}
+    differing = [name for name in names if folder.bytes(name) != built[name]]
+    for name in differing:
+        old, new = (Page.parse(text).texts for text in (folder.text(name), built[name].decode()))
+        if list(map(wording, old)) == list(map(wording, new)):
+            changed = ((one, other) for one, other in zip(old, new, strict=True) if one != other)
+            check.fail_each(name, (f"{one[:300]!r} follows as {other[:300]!r}" for one, other in changed))
+    check.detail = f"{len(names) - len(differing)} of {counted(len(names), 'file')} have the same bytes"
+    return differing

@@ -7,8 +7,10 @@ from pathlib import Path
 from enginecompare.audit.records import Records
 from enginecompare.base.jsonio import Json, require_schema, schema_label
 from enginecompare.base.text import counted, listing
-from enginecompare.base.version import ANALYSIS_VERSION
+from enginecompare.base.version import ANALYSIS_VERSION, __version__
 from enginecompare.protocol.bundle import Bundle, load_bundle
+from enginecompare.report.site.pages import site_files
+from enginecompare.report.summary import build_summary
 from enginecompare.runs import layout
 from enginecompare.runs.manifest import MANIFEST_FILE, SUMS_FILE
 from enginecompare.runs.opening import RunChoice
@@ -17,7 +19,7 @@ from enginecompare.verify.folder import Folder
 from enginecompare.verify.labels import check_labels, unfinished_parts
 from enginecompare.verify.outcome import Check, Verification
 from enginecompare.verify.recomputation import Recomputation
-from enginecompare.verify.rendered import check_exports, check_site
+from enginecompare.verify.rendered import check_exports, check_fresh_site, check_site
 from enginecompare.verify.scan import check_content
 
 _ROWS_FILE = re.compile(r"q/[^/]+/[^/]+\.rows\.npz")
@@ -60,11 +62,15 @@ def verify_run(folder: Folder, deny: Sequence[str], *, deep: bool, data_dir: Pat
         result.not_checked.append("any number, since the protocol or the records cannot be read")
         return result
 
+    if others := {str(document["provenance"].get("ec_version")) for document in artifacts.values()} - {__version__}:
+        result.not_checked.append(f"that no field or finding is left out of the files of ec {listing(sorted(others))}")
     recomputation = Recomputation(folder, artifacts, records)
     _check_numbers(result, recomputation)
     if deep:
         _check_deeply(result, recomputation, RunChoice(folder.root, None, {"data_dir": data_dir}))
     else:
+        if folder.below(f"{layout.SITE}/"):
+            result.not_checked.append("the plots, and the site's text beside tables and findings, which needs --deep")
         if records.panels:
             result.not_checked.append("that the per-row results follow from the engines' rows, which needs --deep")
         if records.long_output:
@@ -118,7 +124,6 @@ def _check_numbers(result: Verification, recomputation: Recomputation) -> None:
     if folder.below(f"{layout.SITE}/"):
         with result.check("site") as check:
             check_site(check, folder, artifacts)
-        result.not_checked.append("the plots, and the site's text beside its tables and findings: only hashed")
     if reworded := recomputation.reworded:
         result.not_checked.append(
             f"the words of {counted(len(reworded), 'text')}, which this ec words otherwise: {listing(reworded)}"
@@ -141,6 +146,11 @@ def _check_deeply(result: Verification, recomputation: Recomputation, choice: Ru
                 deep.check_replies(replies)
         result.not_checked += deep.not_at_hand
         recomputation.covered |= deep.covered
+    if recomputation.folder.below(f"{layout.SITE}/"):
+        with result.check("fresh site") as check:
+            fresh = site_files(build_summary(records), records, recomputation.artifacts[layout.RUN])
+            if differing := check_fresh_site(check, recomputation.folder, fresh):
+                result.not_checked.append(f"the words and shapes of {listing(differing)}: a fresh build differs")
 
 
 def _account_for_the_rest(result: Verification, recomputation: Recomputation) -> None:
