@@ -99,7 +99,7 @@ def commands_page():
             spelt = parameter.metavar if parameter.param_type_name == "argument" else parameter.opts[0]
             takes_value = parameter.param_type_name == "option" and not parameter.is_flag
             users.setdefault(
-                (f"`{spelt}{f' {parameter.metavar}' * takes_value}`", one_line(parameter.help or "")), []
+                (one_line(f"`{spelt}{f' {parameter.metavar}' * takes_value}`"), one_line(parameter.help or "")), []
             ).append(name)
     shared = {flag: names for flag, names in users.items() if len(names) > 3}
     parts = ["# Command reference", MADE_BY, COMMANDS_HEAD.strip(), "## Shared flags"]
