@@ -27,12 +27,19 @@ class Group:
 
     def __init__(self, cluster_of_row: Array, bootstrap: BootstrapSettings, rows: Array | None = None) -> None:
         self.rows = np.arange(len(cluster_of_row)) if rows is None else np.flatnonzero(rows)
-        self.ids, self._cluster = np.unique(cluster_of_row[self.rows], return_inverse=True)
+        # A cluster's rows come in runs, so only the first label of each run is sorted.
+        labels = cluster_of_row[self.rows]
+        starts = np.flatnonzero(np.append(len(labels) > 0, labels[1:] != labels[:-1]))
+        self.ids, cluster_of_run = np.unique(labels[starts], return_inverse=True)
+        self._cluster = np.repeat(cluster_of_run, np.diff(np.append(starts, len(labels))))
+        self._sizes = np.bincount(self._cluster, minlength=len(self.ids))
         self._bootstrap = bootstrap
 
     def totals(self, metric: Metric) -> tuple[Array, Array]:
         """Each cluster's sum and count."""
-        counted = np.ones(len(self.rows), bool) if metric.counted is None else metric.counted[self.rows]
+        if metric.counted is None:
+            return np.bincount(self._cluster, metric.values[self.rows], len(self.ids)), self._sizes.astype(np.float64)
+        counted = metric.counted[self.rows]
         values = np.where(counted, metric.values[self.rows], 0.0)
         return np.bincount(self._cluster, values, len(self.ids)), np.bincount(self._cluster, counted, len(self.ids))
 
@@ -73,9 +80,8 @@ class Group:
 
     def by_cluster(self, metrics: Metrics) -> dict[str, Json]:
         """Bare means for each cluster."""
-        sizes = np.bincount(self._cluster, minlength=len(self.ids))
         means: dict[str, Json] = {
-            str(id_): {"rows": int(size), "clusters": 1} for id_, size in zip(self.ids, sizes, strict=True)
+            str(id_): {"rows": int(size), "clusters": 1} for id_, size in zip(self.ids, self._sizes, strict=True)
         }
         for name, metric in metrics.items():
             for entry, total, count in zip(means.values(), *self.totals(metric), strict=True):

@@ -67,8 +67,10 @@ def estimate(sums: Array, counts: Array, settings: BootstrapSettings) -> Estimat
     if clusters < 2 or not math.isfinite(value):
         return Estimate(value, total, clusters)
 
-    both = np.stack([sums, counts], axis=1).astype(np.float64)
-    drawn = np.concatenate([times.astype(np.float64) @ both for times in _times_drawn(settings, len(sums))])
+    both = np.stack([sums, counts]).astype(np.float64)
+    # Not a matrix product: BLAS wakes its threads for each of these small ones, which costs ten times the work.
+    blocks = (times.astype(np.float64) for times in _times_drawn(settings, len(sums)))
+    drawn = np.concatenate([np.einsum("ij,kj->ik", times, both) for times in blocks])
     drawn = drawn[drawn[:, 1] > 0]
     residuals = sums - counts * value
     clustered_se = math.sqrt(clusters / (clusters - 1) * float(residuals @ residuals)) / total
