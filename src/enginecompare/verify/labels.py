@@ -64,3 +64,6 @@ def unfinished_parts(record: Json, records: Records) -> Iterator[str]:
         for label in dict.fromkeys([*able, *receipts]):
             if label not in receipts or "finished" not in receipts[label].content:
                 yield f"Block {part.upper()} of {label} is {'incomplete' if label in receipts else 'not measured'}"
+    for label in records.long_output:
+        if label not in records.analyses:
+            yield f"the replies of {label} have not been analysed"
