@@ -14,6 +14,7 @@ pytestmark = needs_cpu_extra
 
 SMALLER = """
 extends = "cpu-demo"
+without = ["block_l.stages.L3"]
 
 [panels.pa]
 documents = ["pep287", "policies", "nodes", "references"]

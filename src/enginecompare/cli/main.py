@@ -1,6 +1,7 @@
 """Assembles the commands, and turns every failure into a message and an exit status."""
 
 import errno
+import io
 import signal
 import sys
 from importlib import import_module
@@ -70,6 +71,9 @@ def _explained(error: Exception) -> EcError:
 
 def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
+    # A terminal that cannot show a character must not end a run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A job that is cancelled, or whose terminal closes, cleans up as after Ctrl-C. Under nohup it goes on.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -127,7 +127,7 @@ class _TransformersScorer(Scorer):
             with torch.inference_mode():
                 ids = torch.tensor(tokens[None], device=self.model.device)
                 output = self.model(input_ids=ids, use_cache=True, logits_to_keep=kept, **{name: cache})
-            cache = output.get(name, output.get("past_key_values"))
+            cache = output[name]
             if len(scored):
                 logits = output.logits[0, torch.tensor(scored - len(tokens))].cpu()
                 yield (logits.view(torch.uint16) if logits.dtype == torch.bfloat16 else logits).numpy()

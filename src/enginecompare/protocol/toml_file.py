@@ -143,6 +143,8 @@ def _message(detail: Json, owners: list[type[BaseModel]]) -> str:
             return "The key `kind` is required."
         case "union_tag_invalid":
             return unknown_name("kind", context["tag"], re.findall("'([^']+)'", context["expected_tags"]))
+        case "literal_error" if detail["loc"] == ("format",) and not isinstance(detail["input"], int):
+            return f"The format is a whole number without quotes, not {detail['input']!r:.80}."
         case "literal_error" if detail["loc"] == ("format",):
             return f"This ec reads format 1, not {detail['input']!r}. A later format needs a later ec."
         case "literal_error":

@@ -102,7 +102,7 @@ def headline_table(records: Records) -> Table:
         notes.append(f"Precision: panel {panel.name}, {describe_kl(panel)}.")
     if protocol.block_t:
         columns |= _speed(records, cell)
-        notes += [f"Speed: {cell[1]} prompts of {cell[0]:,} tokens, {cell[2]} at a time."] if cell else []
+        notes += [f"Speed: {cell[1]} at {cell[0]:,} tokens, {cell[2]} at a time."] if cell else []
     if protocol.block_l:
         columns |= _long_output(records)
         notes.append("Long output: all stages.")

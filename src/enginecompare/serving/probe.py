@@ -135,9 +135,7 @@ def probe_server(conversation: Conversation) -> tuple[Conversation, Json]:
     if _overran(reply) and not lacks:
         reply = probe.ask()
     if not reply.usage and reply.chunks < _MAX_CHUNKS:  # a reply that we broke off never came to its usage
-        counter = conversation.tokenizer.name
-        lacks.append(
-            f"usage: tokens are counted with the tokenizer {counter}" if counter else "usage: token rates are unknown"
-        )
+        counted = conversation.tokenizer.name
+        lacks.append("usage: the protocol's tokenizer counts instead" if counted else "usage: token rates are unknown")
     lacks += probe.sampling_lacks() + probe.thinking_lacks()
     return probe.conversation, {"dialect": asdict(probe.conversation.dialect), "lacks": lacks, "error": None}

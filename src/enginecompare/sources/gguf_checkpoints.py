@@ -1,7 +1,9 @@
 """Derived GGUF checkpoints: made once, and described by what is really in them."""
 
 import ctypes
+import io
 from collections import Counter
+from contextlib import redirect_stderr
 from importlib.metadata import version
 from pathlib import Path
 
@@ -51,8 +53,14 @@ def _quantise(origin: Path, target: Path, quantisation: str) -> None:
     set_verbose(False)
     parameters = llama_cpp.llama_model_quantize_default_params()
     parameters.ftype = getattr(llama_cpp, _FILE_TYPE_PREFIX + quantisation)
-    if llama_cpp.llama_model_quantize(bytes(origin), bytes(target), ctypes.byref(parameters)):
-        raise MachineError(f"llama.cpp could not quantise {origin} to {quantisation}; its reason is above.")
+    # It warns of every tensor that falls back to another type; its last line sums them up.
+    with redirect_stderr(io.StringIO()) as log:
+        failed = llama_cpp.llama_model_quantize(bytes(origin), bytes(target), ctypes.byref(parameters))
+    last_line = log.getvalue().strip().rpartition("\n")[2]
+    if failed:
+        raise MachineError(f"llama.cpp could not quantise {origin} to {quantisation}: {last_line}")
+    if last_line:
+        note(f"  {quantisation}: {last_line.rpartition('WARNING: ')[2]}")
 
 
 def describe_gguf(path: Path) -> Json:

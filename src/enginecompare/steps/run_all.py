@@ -27,6 +27,7 @@ from enginecompare.steps.summarize import summarize
 from enginecompare.steps.targets import Target
 
 Labels = list[tuple[PanelState, str]]
+Turn = tuple[bool, bool, int]
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ class Outcome:
 
 def plan_run(run: Run) -> Json:
     unable = inabilities(run)
+    panels = run.protocol.panels
+    passes = [(name, arm) for name, panel in panels.items() for arm in panel.captured_arms]
+    turn = _turns(run, {arm for name, arm in passes if arm not in unable[name]})
     captures = [
-        {"panel": name, "arm": arm, "passes": panel.passes.get(arm, 1), "cannot": unable[name].get(arm)}
-        for name, panel in run.protocol.panels.items()
-        for arm in panel.captured_arms
+        {"panel": name, "arm": arm, "passes": panels[name].passes.get(arm, 1), "cannot": unable[name].get(arm)}
+        for name, arm in sorted(passes, key=lambda one: turn(*one, one[1] == panels[one[0]].teacher))
     ]
     return {"fetch": plan_fetch(run), "captures": captures, "serving": [command for command, _ in serving_order(run)]}
 
@@ -86,19 +89,25 @@ def run_all(
     return Outcome(summarize(run), failures)
 
 
-def capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
-    """Passes in groups that share one engine.
+def _turns(run: Run, captured: set[str]) -> Callable[[str, str, bool], Turn]:
+    """When a pass is made, from its panel, its arm and whether it is the teacher's.
 
     A launch takes minutes, so where there is one each arm does all its panels at once. Otherwise the first panel is
     finished first, for an early table.
     """
-    passes = [(state, label) for state in states for label in state.arm_of]
-    launches = any(arm_engine(run, state.arm_of[label]).captures_through_server for state, label in passes)
-    arms = list(run.protocol.arms)
+    launches = any(arm_engine(run, arm).captures_through_server for arm in captured)
+    arms, panels = list(run.protocol.arms), list(run.protocol.panels)
+    return lambda panel, arm, teaches: (not launches and panel != panels[0], not teaches, arms.index(arm))
 
-    def turn(one: tuple[PanelState, str]) -> tuple[bool, bool, int]:
+
+def capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
+    """Passes in groups that share one engine."""
+    passes = [(state, label) for state in states for label in state.arm_of]
+    turn_of = _turns(run, {state.arm_of[label] for state, label in passes})
+
+    def turn(one: tuple[PanelState, str]) -> Turn:
         state, label = one
-        return not launches and state is not states[0], label != TEACHER, arms.index(state.arm_of[label])
+        return turn_of(state.name, state.arm_of[label], label == TEACHER)
 
     return [list(group) for _, group in groupby(sorted(passes, key=turn), key=turn)]
 

@@ -82,7 +82,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
     yield canvas.finish(
         "precision-speed",
         f"Mean KL against decode rate: {'; '.join(points)}.",
-        f"Lower and further right is better. Panel {panel.name}; {chosen[1]} prompts of {chosen[0]:,} tokens,"
+        f"Lower and further right is better. Panel {panel.name}; {chosen[1]} at {chosen[0]:,} tokens,"
         f" {chosen[2]} at a time; bars span the replicates."
         + _left_out([arm for arm in means if arm not in finite], "Infinite, and so"),
         legend if is_crowded else None,

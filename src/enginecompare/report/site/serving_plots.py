@@ -63,7 +63,7 @@ def throughput_plots(records: Records, content: str) -> Iterator[Plot]:
     if lengths.count(length) > 1 or levels.count(level) == 1:
         chosen = [cell for cell in cells if cell["length"] == length]
         for metric in ("aggregate", "ttft"):
-            yield from _against(records, chosen, "level", metric, f"{content} prompts of {length:,} tokens")
+            yield from _against(records, chosen, "level", metric, f"{content} at {length:,} tokens")
     if levels.count(level) > 1:
         chosen = [cell for cell in cells if cell["level"] == level]
         for metric in ("decode", "ttft"):
