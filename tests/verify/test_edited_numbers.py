@@ -159,6 +159,12 @@ def test_other_wording_passes_and_is_named(run):
     assert result.ok and any("words otherwise" in text for text in result.not_checked)
 
 
+def test_a_verdict_that_was_turned_round_fails(run):
+    for name in ("findings.json", "SUMMARY.md", "site/index.html", "site/findings.html"):
+        edit(run / name, "differs, worse", "differs, better")
+    assert names(repaired(run), "findings.json", "differs, better")
+
+
 def test_a_field_that_an_earlier_ec_did_not_write_is_no_failure(run):
     name = "q/pa/pa-rough.json"
     change_json(run / name, "overall", lambda group: {key: group[key] for key in group if key != "entropy"})

@@ -16,6 +16,7 @@ RELATIVE_TOLERANCE = 1e-9
 ABSOLUTE_TOLERANCE = 1e-12
 
 _NUMBER = re.compile(r"(?:(?<![\w)\]%])[-+])?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d{1,3}(?!\w))?", re.ASCII)
+_VERDICT_WORD = re.compile(r"\b(?:better|worse|differs|equivalent|inconclusive)\b")
 _PROSE_FIELDS = frozenset(
     {"text", "title", "columns", "note", "notes", "reason", "reasons", "errors", "estimator", "not_a_result"}
 )
@@ -120,6 +121,9 @@ class Comparer:
     def _says_the_same(self, stored: str, computed: str, figures: Sequence[float]) -> bool:
         old, new = _numbers(stored), _numbers(computed)
         if wording(stored) != wording(computed):
+            said, due = (set(_VERDICT_WORD.findall(text)) for text in (stored, computed))
+            if said and due and not said <= due:
+                return False
             if not self.complete:  # another release may order, round or choose its numbers otherwise
                 known = [*map(float, new), *figures]
                 return all(
