@@ -16,7 +16,7 @@ RELATIVE_TOLERANCE = 1e-9
 ABSOLUTE_TOLERANCE = 1e-12
 
 _NUMBER = re.compile(r"(?:(?<![\w)\]%])[-+])?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d{1,3}(?!\w))?", re.ASCII)
-_VERDICT_WORD = re.compile(r"\b(?:better|worse|differs|equivalent|inconclusive)\b")
+_VERDICT_WORD = re.compile(r"\b(?:better|worse|differs|no difference|inconclusive)\b")
 _PROSE_FIELDS = frozenset(
     {"text", "title", "columns", "note", "notes", "reason", "reasons", "errors", "estimator", "not_a_result"}
 )
