@@ -4,7 +4,7 @@ import runpy
 import pynvml
 from scripted_server import ScriptedServer
 from serving_support import measure, one_group
-from support import STANDINS, read
+from support import STANDINS, TOY_PANEL, read, toy_study
 
 WITH_NVML = {"PYTHONPATH": os.pathsep.join(map(str, [STANDINS / "nvml", STANDINS]))}
 
@@ -26,6 +26,11 @@ def test_beside_our_own_server_another_compute_process_is_foreign(grid):
     grid("block-t", "fine", *one_group(2), env=WITH_NVML)
     (gpu,) = read(grid.run / "t/fine-block-t.json")["batches"][0]["telemetry"]["samples"][-1]["gpus"]
     assert [process["kind"] for process in gpu["foreign"]] == ["graphics", "compute"]
+
+
+def test_the_run_names_its_gpus(ec):
+    ec("fetch", "--protocol", toy_study(ec, TOY_PANEL), env=WITH_NVML)
+    assert read(ec.run / "RUN.json")["hardware"].startswith("1 x Stand-in GPU, ")
 
 
 def test_the_stand_in_has_only_names_that_the_library_has():

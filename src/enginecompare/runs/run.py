@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.files import write_atomic
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json, json_bytes, read_object, require_schema, timestamp, write_json
 from enginecompare.protocol.bundle import Bundle
@@ -129,7 +131,6 @@ def describe_machine() -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return (
-        f"{cpu}, {os.cpu_count()} logical cores, {platform.system()} {platform.machine()}, Python"
-        f" {platform.python_version()}"
-    )
+    gpus = [f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in read_gpus()).items()]
+    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
+    return ", ".join([*gpus, cpu, f"{os.cpu_count()} logical cores", system])

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import optional_text
-from enginecompare.serving.gpus import read_gpus
 
 INTERVAL_S = 5.0
 

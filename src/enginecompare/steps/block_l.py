@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json, timestamp
 from enginecompare.base.text import resolve_name
@@ -15,7 +16,6 @@ from enginecompare.runs import layout
 from enginecompare.runs.artifacts import deviation
 from enginecompare.runs.run import Run
 from enginecompare.serving.client import Exchange
-from enginecompare.serving.gpus import read_gpus
 from enginecompare.serving.receipts import hit_cap
 from enginecompare.serving.reply_texts import ReplyText, write_reply_text
 from enginecompare.serving.stage_gates import gate_reasons

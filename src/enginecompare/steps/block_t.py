@@ -6,6 +6,7 @@ from functools import cached_property
 
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json, timestamp
 from enginecompare.base.text import resolve_name
@@ -15,7 +16,6 @@ from enginecompare.runs import layout
 from enginecompare.runs.artifacts import deviation
 from enginecompare.runs.run import Run
 from enginecompare.serving.batches import send_batch
-from enginecompare.serving.gpus import read_gpus
 from enginecompare.serving.grid import Batch, batch_key, grid_cells, plan_batches, skip_reason
 from enginecompare.steps.build_prompts import require_prompts
 from enginecompare.steps.redo import refuse_stale

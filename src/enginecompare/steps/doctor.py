@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from enginecompare.base.errors import EcError
 from enginecompare.base.files import format_bytes, free_bytes
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.text import counted, listing
 from enginecompare.checkers.judge import find_sandbox
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.engines.http import port_is_taken, served_model
 from enginecompare.runs.run import Run
-from enginecompare.serving.gpus import read_gpus
 from enginecompare.serving.reply_judging import sandbox_image
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.steps.arms import arm_engine, inabilities
