@@ -146,3 +146,8 @@ def test_block_l_plans_100_requests_with_the_studys_seeds(ec):
     ]
     seeds = [request["seed"] for stage in plan["stages"] for request in stage["requests"]]
     assert len(seeds) == 100 and sorted(seeds) == expected
+
+
+def test_a_dry_run_lists_the_captures_launch_by_launch(ec):
+    captures = ec("run", "--protocol", "glm53-k325", "--dry-run", "--json").json["captures"]
+    assert [capture["arm"] for capture in captures] == ["C1"] * 3 + ["C0"] + ["V1"] * 3 + ["V2"] * 2

@@ -1,0 +1,2 @@
+def larger(a: float, b: float) -> float:
+    return max(a, b)
