@@ -40,11 +40,11 @@ class Outcome:
 def plan_run(run: Run) -> Json:
     unable = inabilities(run)
     panels = run.protocol.panels
-    passes = [(name, arm) for name, panel in panels.items() for arm in panel.captured_arms]
-    turn = _turns(run, {arm for name, arm in passes if arm not in unable[name]})
+    passes = [(name, arm, arm == panel.teacher) for name, panel in panels.items() for arm in panel.captured_arms]
+    turn = _turns(run, {arm for name, arm, _ in passes if arm not in unable[name]})
     captures = [
         {"panel": name, "arm": arm, "passes": panels[name].passes.get(arm, 1), "cannot": unable[name].get(arm)}
-        for name, arm in sorted(passes, key=lambda one: turn(*one, one[1] == panels[one[0]].teacher))
+        for name, arm, _ in sorted(passes, key=lambda one: turn(*one))
     ]
     return {"fetch": plan_fetch(run), "captures": captures, "serving": [command for command, _ in serving_order(run)]}
 
