@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 import pytest
-from support import Ec, needs_cpu_extra, read
+from support import Ec, edit, needs_cpu_extra, read
 
 pytestmark = needs_cpu_extra
 
@@ -49,6 +49,7 @@ def test_a_second_architecture_without_a_chat_template_runs_block_q_in_two_dtype
         "--text",
         "my texts",
     )
+    edit(ec.folder / "study/protocol.toml", "lengths = [256]", "lengths = [48]")  # bfloat16 is slow on most CPUs
     ec("run", "--protocol", "study", "--discard-rows")
     scores = read(ec.run / "q/pa/pa-bfloat16.json")
     assert 0 < scores["overall"]["kl"]["value"] < 0.3 and scores["errors"] == []
