@@ -2,7 +2,7 @@
 
 import socket
 
-from support import STANDINS
+from support import STANDINS, TOY_BLOCK_T, edit, toy_study
 
 
 def remedies(result):
@@ -27,6 +27,13 @@ def test_a_bare_host(ec, world, toy_k325):
     for what, remedy in expected.items():
         assert [remedy in found for need, found in failed.items() if what in need] == [True], what
     assert len(failed) == len(expected) and not ec.run.exists()
+
+
+def test_a_missing_llama_server_is_found_before_any_launch(ec):
+    protocol = toy_study(ec, TOY_BLOCK_T)
+    edit(protocol, 'engine = "toy", settings = { noise = 0.05, seed = 1 }', 'engine = "llama-server", model = "texts"')
+    failed = remedies(ec("doctor", "--protocol", protocol, "--json", status=1, env={"PATH": str(ec.folder)}))
+    assert "conda-forge" in failed["the program llama-server"]
 
 
 def test_a_daemon_without_the_toolkit_or_cdi(world, toy_k325, tmp_path):

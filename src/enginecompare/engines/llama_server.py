@@ -1,17 +1,23 @@
 """llama.cpp's own server."""
 
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import LOOPBACK, Endpoint, Engine, Server
+from enginecompare.engines.adapter import LOOPBACK, Endpoint, Engine, HostNeed, Server
 from enginecompare.engines.http import call
 from enginecompare.engines.llama_cpp_python import LLAMA_CPP_DIALECT
 from enginecompare.engines.options import as_flags, usable_cores
-from enginecompare.engines.processes import ProcessServer
+from enginecompare.engines.processes import ProcessServer, program_need
+
+_PROGRAM = ("llama-server",)
+_ADVICE = "conda-forge has it in the package llama.cpp."
 
 
 class LlamaServerEngine(Engine):
     """Its settings are llama-server's long flags. It returns no log-probs for a prompt, so it has no Block Q."""
 
     dialect = LLAMA_CPP_DIALECT
+
+    def host_needs(self) -> list[HostNeed]:
+        return [program_need(self.setup, (self.setup.arm.command or _PROGRAM)[0], _ADVICE)]
 
     def server(self, capture: bool) -> Server:
         setup = self.setup
@@ -22,10 +28,10 @@ class LlamaServerEngine(Engine):
         flags = as_flags({**defaults, **setup.arm.settings, **fixed, "metrics": True, "no-webui": True})
         return ProcessServer(
             setup=setup,
-            command=[*(setup.arm.command or ["llama-server"]), *flags],
+            command=[*(setup.arm.command or _PROGRAM), *flags],
             cleared_prefixes=("LLAMA_ARG_", "LLAMA_API_KEY"),
             ready_route="/health",
-            advice="conda-forge has it in the package llama.cpp.",
+            advice=_ADVICE,
             describe=_describe,
         )
 

@@ -32,11 +32,10 @@ def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
     return program
 
 
-def program_need(setup: ArmSetup, name: str, remedy: str = "") -> HostNeed:
+def program_need(setup: ArmSetup, name: str, advice: str = "") -> HostNeed:
     found = shutil.which(setup.machine.programs.get(name, name))
-    return HostNeed(
-        f"the program {name}", found is not None, remedy or "Put it on PATH, or under [programs] in ec.toml."
-    )
+    remedy = f"Put it on PATH, or under [programs] in ec.toml. {advice}".strip()
+    return HostNeed(f"the program {name}", found is not None, remedy)
 
 
 def extra_need(*modules: str) -> HostNeed:
