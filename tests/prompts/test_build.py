@@ -7,8 +7,8 @@ import struct
 
 import jsonschema
 import pytest
-from support import TOY_BLOCK_T, Ec, edit, read, toy_study, toy_text
-from tokenizers import Tokenizer
+from support import TOY_BLOCK_T, TOY_PANEL, Ec, edit, read, toy_study, toy_text
+from tokenizers import Tokenizer, processors
 
 from enginecompare.protocol.toml_file import parse_toml
 
@@ -241,6 +241,26 @@ def test_expected_hashes_are_compared(built, ec):
 )
 def test_a_set_that_cannot_be_the_protocols_is_refused(ec, old, new, problem):
     assert problem in fetched(ec, old, new)("build-prompts", status=2).err
+
+
+def test_windows_open_with_the_tokenizers_bos_unless_a_panel_declines(ec):
+    pair = '[panels.q2]\nkind = "pair"\narms = ["fine", "rough"]\ndocuments = ["texts"]\nlengths = [48]\n'
+    protocol = toy_study(ec, TOY_PANEL, "windows = 2\n", pair, '[panels.bare]\nlike = "pa"\nbos = false\n', documents=1)
+    file = str(protocol.parent / "tokenizer" / "tokenizer.json")
+    tokenizer = Tokenizer.from_file(file)
+    text, bos = tokenizer.encode(toy_text(1)).ids, tokenizer.token_to_id("<u>")
+    marks = [(mark, tokenizer.token_to_id(mark)) for mark in ("<u>", "<a>")]
+    tokenizer.post_processor = processors.TemplateProcessing(single="<u> $A <a>", special_tokens=marks)
+    tokenizer.save(file)
+    ec("fetch", "--protocol", protocol)
+    ec("build-prompts")
+
+    def tokens(panel):
+        return [window["tokens"] for window in read(ec.data / f"prompts/plans/{panel}.cuteafd-plan.json")["windows"]]
+
+    assert tokens("pa") == [[bos, *text[:47]], [bos, *text[47:94]]]
+    assert tokens("q2") == [[bos, *text[:47]]]
+    assert tokens("bare") == [text[:48], text[48:96]]
 
 
 def test_a_damaged_prompt_is_built_again(ec):

@@ -44,7 +44,8 @@ def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, 
     first = next(remaining, None)
     if first is None or first.ndim != 2 or first.shape[1] < vocab:
         found = "no rows" if first is None else f"rows of shape {list(first.shape)}"
-        raise MachineError(f"Window {window.id}: the engine gave {found}, for a vocabulary of {vocab}.")
+        advice = " If the tokenizer has ids that the model lacks, set `vocab` in the protocol." * (first is not None)
+        raise MachineError(f"Window {window.id}: the engine gave {found}, for a vocabulary of {vocab}.{advice}")
     dtype, width, count = float_type(first), first.shape[1], len(window.rows)
 
     def pieces() -> Iterable[bytes | memoryview]:

@@ -18,7 +18,6 @@ from enginecompare.protocol.panels import Panel
 
 # A document that is shorter than a window is taken whole, down to this size.
 MIN_WINDOW_TOKENS = 32
-TOKENIZATION = "raw text, add_special_tokens=False, no chat template, no BOS"
 
 
 def size_label(length: int) -> str:
@@ -35,25 +34,35 @@ def context_bucket(score_from: int) -> str:
     return "0-2K" if score_from <= 2048 else "2-8K" if score_from <= 8192 else "8-16K" if score_from < 16384 else "16K+"
 
 
-def _spans_in_turn(documents: Sequence[Document], lengths: Sequence[int]) -> Iterator[tuple[Document, int, Array]]:
+def _opening(panel: Panel, document: Document) -> Array:
+    """A model that was trained with a BOS predicts far worse without one, and magnifies every difference."""
+    return np.array(document.tokenizer.opening if panel.bos else (), np.int64)
+
+
+def _tokenization(opening: Array) -> str:
+    return f"raw text, add_special_tokens=False, no chat template, {'after a' if len(opening) else 'no'} BOS"
+
+
+def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[tuple[Document, int, Array]]:
     """The next stretch of each document, round after round, until all are used up."""
     offsets = dict.fromkeys(documents, 0)
     taken = 0
     while offsets:
         for document, offset in list(offsets.items()):
-            length = lengths[taken % len(lengths)]
+            opening = _opening(panel, document)
+            length = panel.lengths[taken % len(panel.lengths)] - len(opening)
             tokens = document.encoding.ids[offset : offset + length]
             if len(tokens) == length or (offset == 0 and len(tokens) >= MIN_WINDOW_TOKENS):
                 offsets[document] += length
                 taken += 1
-                yield document, offset, tokens
+                yield document, offset, np.concatenate([opening, tokens])
             else:
                 del offsets[document]
 
 
 def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[Window]:
     """The windows of a teacher or reference panel. No two overlap."""
-    spans = list(islice(_spans_in_turn(documents, panel.lengths), panel.windows or len(documents)))
+    spans = list(islice(_spans_in_turn(documents, panel), panel.windows or len(documents)))
     if not spans:
         raise InputError(f"Panel {name} has no window: each of its documents has under {MIN_WINDOW_TOKENS} tokens.")
     kinds = list(dict.fromkeys(document.kind for document in documents))
@@ -87,10 +96,12 @@ def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -
         raise InputError(f"Panel {name} needs documents of {longest:,} tokens. Too short: {listing(short)}.")
     windows = []
     for document in chosen:
+        opening = _opening(panel, document)
         for length in sorted(panel.lengths):
+            tokens = np.concatenate([opening, document.encoding.ids])[:length]
             rows = last_rows(length, panel.scored_rows)
             window_id = f"q2-{document.kind}-{document.id}-{size_label(length)}"
-            content = _window_file(window_id, document, length, rows)
+            content = _window_file(window_id, document, opening, tokens, rows)
             labels = {
                 "doc_id": document.id,
                 "doc_type": document.kind,
@@ -100,19 +111,19 @@ def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -
                 "last_position": int(rows[-1]) + 1,
                 "source_file": f"{name}/{window_id}.json",
                 "source_sha256": sha256_bytes(content),
-                "tokenization": TOKENIZATION,
+                "tokenization": _tokenization(opening),
             }
-            windows.append((Window(window_id, document.encoding.ids[:length], rows, labels), content))
+            windows.append((Window(window_id, tokens, rows, labels), content))
     return windows
 
 
-def _window_file(window_id: str, document: Document, length: int, rows: Array) -> bytes:
-    end = int(document.encoding.ends[length - 1])
+def _window_file(window_id: str, document: Document, opening: Array, tokens: Array, rows: Array) -> bytes:
+    end = int(document.encoding.ends[len(tokens) - len(opening) - 1])
     content = {
         "window_id": window_id,
         "kind": document.kind,
-        "length": length,
-        "tokens": document.encoding.ids[:length].tolist(),
+        "length": len(tokens),
+        "tokens": tokens.tolist(),
         "rows": (rows + 1).tolist(),  # positions, under the study's name for them
         "source": {
             **document.origin,
@@ -121,7 +132,7 @@ def _window_file(window_id: str, document: Document, length: int, rows: Array) -
             "text_sha256": sha256_bytes(document.text[:end].encode()),
             "document_tokens": len(document.encoding.ids),
         },
-        "tokenization": TOKENIZATION,
+        "tokenization": _tokenization(opening),
     }
     return (json.dumps(content, separators=(",", ":")) + "\n").encode()
 

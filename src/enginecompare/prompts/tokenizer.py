@@ -35,6 +35,8 @@ class Tokenizer:
     size = 0
     control_strings: tuple[str, ...] = ()
     has_template = False
+    opening: tuple[int, ...] = ()
+    """The ids that the model expects before any text: its BOS, if it has one."""
 
     def encode(self, text: str) -> Encoding:
         ends = np.minimum(np.arange(1, self.count(text) + 1) * _CHARACTERS_PER_TOKEN, len(text))
@@ -65,6 +67,8 @@ class ModelTokenizer(Tokenizer):
         self._template, self._special_tokens = chat_template(folder), special_tokens(folder)
         self.has_template = self._template is not None
         self.size = max(self._tokenizer.get_vocab().values()) + 1
+        marked = self._tokenizer.encode("a")
+        self.opening = tuple(marked.ids[: [*marked.special_tokens_mask, 0].index(0)])
         added = (token.content for token in self._tokenizer.get_added_tokens_decoder().values())
         self.control_strings = tuple(text for text in added if text.strip())
 

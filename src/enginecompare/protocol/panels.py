@@ -90,6 +90,8 @@ class Panel(Record):
     """How many windows, taken from the documents in turn; in a pair panel, how many documents. Default: one each."""
     scored_rows: Count | None = None
     """Score only this many rows at the end of each window."""
+    bos: bool = True
+    """Open each window with what the tokenizer puts before any text, if anything. It counts towards the length."""
     reference_top_k: Count = 1024
     """Entries in each row of a reference made here."""
     engine_top_k: Count | None = None
