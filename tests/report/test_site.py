@@ -125,7 +125,9 @@ def test_every_table_and_finding_is_shown_word_for_word(study, site):
     audit = read(study.run / "findings.json")
     assert audit["verdicts"] and audit["findings"]
     for entry in audit["verdicts"] + audit["findings"]:
-        assert entry["text"] in pages["findings"].text
+        assert entry["text"].replace("`", "") in pages["findings"].text
+    assert b"<code>ec block-t ARM --drift</code>" in site["findings.html"]
+    assert " `ec block-t ARM --drift`" in (study.run / "SUMMARY.md").read_text()
 
 
 def test_the_method_is_this_runs(study, site):

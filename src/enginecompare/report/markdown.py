@@ -5,10 +5,15 @@ import re
 from enginecompare.base.text import printable
 from enginecompare.report.table import Table
 
+CODE_SPAN = re.compile(r"`([\w-][\w ./=-]*)`", re.ASCII)
+"""A command or key that a sentence names. No character in it means anything to Markdown or HTML."""
+
+# A bracket makes a link only before another bracket or a parenthesis, so an interval needs no escape.
+_MARKUP = re.compile(rf"{CODE_SPAN.pattern}|[\\`*|<>&~#]|(?<!\w)_|_(?!\w)|(?<=\])[(\[:]|!(?=\[)")
+
 
 def escaped(text: str) -> str:
-    # A bracket makes a link only before another bracket or a parenthesis, so an interval needs no escape.
-    return re.sub(r"[\\`*|<>&~#]|(?<!\w)_|_(?!\w)|(?<=\])[(\[:]|!(?=\[)", r"\\\g<0>", printable(" ".join(text.split())))
+    return _MARKUP.sub(lambda found: found[0] if found[1] else f"\\{found[0]}", printable(" ".join(text.split())))
 
 
 def markdown_row(texts: list[str]) -> str:

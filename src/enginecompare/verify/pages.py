@@ -42,7 +42,7 @@ class Page:
     tables: list[tuple[str, list[list[str]]]] = field(default_factory=list)
     """Each with its id."""
     texts: list[str] = field(default_factory=list)
-    """Every run of text between two tags."""
+    """Every run of text between two tags. Inline code stays in its run, between backticks."""
 
     @classmethod
     def parse(cls, text: str) -> "Page":
@@ -56,9 +56,20 @@ class _Parser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.page = Page()
-        self._in_cell = self._in_style = False
+        self._in_cell = self._in_style = self._run_is_open = False
+
+    def _meet(self, tag: str) -> None:
+        if tag == "code":
+            self._add_text("`")
+        else:
+            self._run_is_open = False
+
+    def _add_text(self, text: str) -> None:
+        self.page.texts.append(self.page.texts.pop() + text if self._run_is_open else text)
+        self._run_is_open = True
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self._meet(tag)
         page, values = self.page, {name: value or "" for name, value in attrs}
         page.ids |= {values["id"]} if "id" in values else set()
         page.links += [values[name] for name in ("href", "src") if name in values]
@@ -82,11 +93,12 @@ class _Parser(HTMLParser):
             self._in_cell = tag in ("td", "th") and bool(page.tables and page.tables[-1][1])
 
     def handle_endtag(self, tag: str) -> None:
+        self._meet(tag)
         self._in_cell &= tag not in ("td", "th", "table")
         self._in_style = False
 
     def handle_data(self, data: str) -> None:
         if not self._in_style:
-            self.page.texts.append(data)
+            self._add_text(data)
         if self._in_cell:
             self.page.tables[-1][1][-1][-1] += data

@@ -1,11 +1,17 @@
 """The files of the site."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from enginecompare.audit.records import Records
 from enginecompare.base.jsonio import Json
+from enginecompare.report.markdown import CODE_SPAN
 from enginecompare.report.summary import EXPLORATORY, Summary
 from enginecompare.runs import layout
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
 
 
 def site_files(summary: Summary, records: Records, run_record: Json) -> dict[str, bytes]:
@@ -21,6 +27,7 @@ def site_files(summary: Summary, records: Records, run_record: Json) -> dict[str
         keep_trailing_newline=True,
     )
     templates.globals["table_csv"] = layout.table_csv
+    templates.filters["with_code"] = _with_code
     pages = site_pages(summary, records, run_record)
     shared = {"pages": pages, "summary": summary, "run": run_record, "exploratory": EXPLORATORY}
     files = {plot.path: plot.svg for page in pages for plot in page.plots}
