@@ -8,7 +8,7 @@ from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL
 
 from enginecompare.precision.columns import columns_bytes, read_columns
 from enginecompare.runs.manifest import write_manifest
-from enginecompare.steps.verify import verify
+from enginecompare.steps.verify import verify_run
 
 WHOLE_STUDY = (
     TOY_PANEL
@@ -98,7 +98,7 @@ def repair(run):
 def repaired(run, **options):
     """The verification of a run whose hashes and links have been repaired, and which they therefore cannot fail."""
     repair(run)
-    result = verify(run, **{"deny": ()} | options)
+    result = verify_run(run, **{"deny": ()} | options)
     assert not [check.failures for check in result.checks if check.name in ("hashes", "provenance") and check.failures]
     return result
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from enginecompare.engines.dialect import Dialect
     from enginecompare.engines.top_rows import TopRows
     from enginecompare.precision.arrays import RowScores, score_logits
-    from enginecompare.steps.verify import verify as verify_run
+    from enginecompare.steps.verify import verify_run
     from enginecompare.verify.outcome import Verification
 
 __all__ = [
@@ -44,23 +44,20 @@ __all__ = [
 
 # Imported on first use, so that `ec --help` loads none of it.
 _HOMES = {
-    **{name: f"base.errors:{name}" for name in ("CheckFailed", "EcError", "InputError", "MachineError")},
-    **{
-        name: f"engines.adapter:{name}"
-        for name in ("ArmSetup", "CaptureJob", "Endpoint", "Engine", "HostNeed", "Scorer", "Server")
-    },
-    **{name: f"precision.arrays:{name}" for name in ("RowScores", "score_logits")},
-    "Dialect": "engines.dialect:Dialect",
-    "TopRows": "engines.top_rows:TopRows",
-    "Verification": "verify.outcome:Verification",
-    "Window": "base.windows:Window",
-    "command_server": "engines.command:command_server",
-    "verify_run": "steps.verify:verify",
+    "base.errors": ("CheckFailed", "EcError", "InputError", "MachineError"),
+    "base.windows": ("Window",),
+    "engines.adapter": ("ArmSetup", "CaptureJob", "Endpoint", "Engine", "HostNeed", "Scorer", "Server"),
+    "engines.command": ("command_server",),
+    "engines.dialect": ("Dialect",),
+    "engines.top_rows": ("TopRows",),
+    "precision.arrays": ("RowScores", "score_logits"),
+    "steps.verify": ("verify_run",),
+    "verify.outcome": ("Verification",),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, _, attribute = _HOMES[name].partition(":")
-    return getattr(import_module(f"{__name__}.{module}"), attribute)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

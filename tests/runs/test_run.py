@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, prepared, read, toy_study, wait_for
 
-from enginecompare.steps.verify import verify
+from enginecompare.steps.verify import verify_run
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_verify_names_the_file_after_any_one_byte_changes(finished, tmp_path):
         )
         for place in places:
             path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
-            assert any(name in failure for failure in verify(copy).checks[0].failures), (name, place)
+            assert any(name in failure for failure in verify_run(copy).checks[0].failures), (name, place)
         path.write_bytes(data)
     (copy / "extra.txt").write_text("unlisted")
     assert "FAIL extra.txt: not listed" in finished("verify", copy, status=1).out
@@ -123,7 +123,7 @@ def test_a_kill_during_block_t_leaves_a_server_that_the_next_run_adopts_and_stop
 def test_an_interrupt_leaves_no_process_and_a_run_that_verifies(ec, how):
     status, pid, _ = interrupted_in_block_t(ec, how)
     assert status == 130 and not is_alive(pid)
-    assert verify(ec.run).ok
+    assert verify_run(ec.run).ok
 
 
 def test_a_second_ec_on_the_same_run_is_turned_away(ec):

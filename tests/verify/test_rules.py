@@ -12,7 +12,7 @@ from verify_support import change_json, change_row, names, repair, repaired, sha
 from enginecompare.base.errors import InputError
 from enginecompare.runs import private
 from enginecompare.runs.manifest import write_manifest
-from enginecompare.steps.verify import verify
+from enginecompare.steps.verify import verify_run
 
 # Split, so that this file passes a scan itself.
 PRIVATE = {
@@ -29,14 +29,14 @@ def test_the_command_prints_a_digest_that_can_be_expected(whole):
     digest = sha256(whole.run / "SHA256SUMS")
     shown = whole("verify", "--expect", digest.upper()).out
     assert shown.endswith(f"OK, digest {digest}\n") and "not checked: Block L's loops" in shown
-    assert names(verify(whole.run, expect="0" * 64), "not the expected")
+    assert names(verify_run(whole.run, expect="0" * 64), "not the expected")
     with pytest.raises(InputError, match="64 hexadecimal digits"):
-        verify(whole.run, expect=digest[:8])
+        verify_run(whole.run, expect=digest[:8])
 
 
 def test_a_folder_of_runs_says_which_to_choose(run):
     with pytest.raises(InputError, match=f"Choose one: {run}"):
-        verify(run.parent)
+        verify_run(run.parent)
 
 
 def test_every_private_match_is_listed_and_masked(run):
@@ -57,7 +57,7 @@ def test_the_deny_list_is_a_setting(whole, run, tmp_path):
 
 def test_a_broken_pattern_fails_the_self_test(run, monkeypatch):
     monkeypatch.setitem(private.PRIVATE_PATTERNS, "credential", ((), private.PRIVATE_PATTERNS["credential"][1]))
-    assert names(verify(run), "self-test", "credential")
+    assert names(verify_run(run), "self-test", "credential")
 
 
 def test_deviations_need_their_label_everywhere(run):
@@ -74,7 +74,7 @@ def test_an_exploratory_run_that_says_so_passes(whole, run):
     change_json(run / "RUN.json", "deviating_files", lambda _: ["t/fine-block-t.json"])
     repair(run)
     whole("summarize", "--run", run)
-    assert verify(run).ok and read(run / "RUN.json")["kind"] == "exploratory"
+    assert verify_run(run).ok and read(run / "RUN.json")["kind"] == "exploratory"
 
 
 def test_the_site_has_no_script_remote_resource_or_broken_link(run):
@@ -105,7 +105,7 @@ def test_a_changed_protocol_fails_the_freeze(run):
 def test_a_summary_older_than_its_records_says_so(run):
     change_json(run / "t/fine-block-t.json", "started", lambda _: "later")
     write_manifest(run)
-    assert names(verify(run), "The summary is older than its records (t/fine-block-t.json)")
+    assert names(verify_run(run), "The summary is older than its records (t/fine-block-t.json)")
 
 
 def test_an_unfinished_run_passes_and_says_what_it_lacks(run):
@@ -127,7 +127,7 @@ def test_links_and_pipes_are_not_followed(run, tmp_path):
     (run / "SUMMARY.md").unlink()
     (run / "SUMMARY.md").symlink_to(tmp_path / "secret")
     os.mkfifo(run / "pipe")
-    result = verify(run)
+    result = verify_run(run)
     assert all(names(result, f"{name}: a link or special file") for name in ("q/pa/.git/link", "SUMMARY.md", "pipe"))
     assert not names(result, "kept outside")
 
@@ -145,7 +145,7 @@ def test_links_and_pipes_are_not_followed(run, tmp_path):
 )
 def test_a_record_can_neither_lead_out_nor_ask_for_much(run, place, value, words):
     change_json(run / "q/pa/pa.scores.json", place, lambda _: value)
-    assert names(verify(run), words)
+    assert names(verify_run(run), words)
 
 
 @pytest.mark.parametrize(
@@ -163,24 +163,24 @@ def test_a_record_can_neither_lead_out_nor_ask_for_much(run, place, value, words
 def test_a_file_beyond_a_limit_is_refused(run, name, addition, words):
     with (run / name).open("a") as file:
         file.write(f"\n{addition}\n")
-    assert names(verify(run), words)
+    assert names(verify_run(run), words)
 
 
 def test_a_folder_beyond_the_limits_is_refused_unread(run):
     with (run / "large.txt").open("wb") as file:
         file.truncate(10**10)
     with pytest.raises(InputError, match="is larger than 256 MB"):
-        verify(run)
+        verify_run(run)
     (run / "/".join("d" * 40)).mkdir(parents=True)
     with pytest.raises(InputError, match="32 levels"):
-        verify(run)
+        verify_run(run)
 
 
 def test_settings_inside_the_folder_are_not_taken(run, monkeypatch):
     (run / "ec.toml").write_text("deny = []")
     monkeypatch.chdir(run)
     with pytest.raises(InputError, match="from outside"):
-        verify(".")
+        verify_run(".")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support import SHARED, edit, needs_shared, read
 from verify_support import change_json, change_text, names, save_json, sha256
 
 from enginecompare.base.errors import InputError
-from enginecompare.steps.verify import verify
+from enginecompare.steps.verify import verify_run
 
 MAIN, CHECK = "results/2026-10-26-main", "results/2026-10-26-checks"
 REPOSITORY = "https://github.com/UrbanAstroLA/cuteafd-eval"
@@ -26,7 +26,7 @@ def sealed(root):
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         kept = {n: sha256(path) for n, path in files.items() if n != "MANIFEST.json" and "__pycache__" not in n}
         save_json(folder / "MANIFEST.json", {"about": "Hashes", "files": kept})
-    return verify(root, deny=())
+    return verify_run(root, deny=())
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_the_traps_cause_no_false_failure(checkout, ec):
     assert sealed(checkout).failures == []
     assert ec("verify", checkout).out.endswith(f"OK, digest {sha256(checkout / 'MANIFEST.json')}\n")
     with pytest.raises(InputError, match="Give the checkout"):
-        verify(checkout / MAIN)
+        verify_run(checkout / MAIN)
 
 
 def test_both_kinds_of_manifest_list_every_file(checkout):
@@ -74,7 +74,7 @@ def test_both_kinds_of_manifest_list_every_file(checkout):
     write(checkout / ".hidden", "")
     (checkout / CHECK / "MANIFEST.json").unlink()
     (checkout / "results/empty").mkdir()
-    result = verify(checkout)
+    result = verify_run(checkout)
     assert names(result, f"t/a.json: its hash is not the one in {MAIN}/MANIFEST.json")
     assert names(result, "t/a.json: its hash is not the one in MANIFEST.json") and names(result, ".hidden: not listed")
     assert names(result, f"{CHECK}/MANIFEST.json: missing") and names(result, "results/empty/RUN.json: missing")

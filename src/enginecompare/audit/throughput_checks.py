@@ -32,7 +32,7 @@ def throughput_findings(
         yield from _pairing(pair, comparison)
         yield from _settings(pair, receipts[a], receipts[b])
         yield from _prompt_tokens(pair, receipts[a], receipts[b])
-        yield from _drift(pair, [label for label in (a, b) if not any(summary["drift"].get(label, {}).values())])
+        yield from _drift(a, b, [label for label in (a, b) if not any(summary["drift"].get(label, {}).values())])
         yield from _noise(pair, comparison)
         yield from _drafts(pair, {label: summary["runs"][label]["draft"] for label in (a, b)})
 
@@ -77,13 +77,13 @@ def _prompt_tokens(pair: str, first: Receipt, second: Receipt) -> Iterator[Findi
         yield Finding(f"t-prompt-tokens:{pair}", "caveat", text, {"requests": len(differing), "A": a, "B": b})
 
 
-def _drift(pair: str, unrepeated: Sequence[str]) -> Iterator[Finding]:
+def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Iterator[Finding]:
     if unrepeated:
         text = (
             f"There is no drift repeat of {' or '.join(unrepeated)}, so a change in the machine could pass for a "
-            f"difference in {pair.replace('-vs-', ' against ')}. Measure one with `ec block-t ARM --drift`."
+            f"difference in {b} against {a}. Measure one with `ec block-t ARM --drift`."
         )
-        yield Finding(f"t-no-drift:{pair}", "caveat", text, {"arms": len(unrepeated)})
+        yield Finding(f"t-no-drift:{a}-vs-{b}", "caveat", text, {"arms": len(unrepeated)})
 
 
 def _noise(pair: str, comparison: Json) -> Iterator[Finding | NotRun]:

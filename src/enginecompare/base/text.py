@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -94,6 +95,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 def printable(text: str) -> str:
     """Text from a model, server or stranger, without the control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+
+
+def ec_command(*words: object) -> str:
+    """A command to paste into a shell."""
+    return shlex.join(["ec", *map(str, words)])
 
 
 def spreadsheet_text(text: str) -> str:

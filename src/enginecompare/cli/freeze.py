@@ -4,6 +4,7 @@ import typer
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
+from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -33,4 +34,4 @@ def command(
         done,
         [*done["changed"], f"{done['protocol']}: {done['action']}, {done['files']} files, sha256 {done['sha256']}"],
     )
-    note(f"Next: ec run --protocol {folder or protocol or '.'}")
+    note(f"Next: {ec_command('run', '--protocol', folder or protocol or '.')}")

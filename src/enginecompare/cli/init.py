@@ -1,10 +1,10 @@
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from enginecompare.base.console import note
+from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -49,4 +49,4 @@ def command(
     made = init(folder.expanduser(), wishes)
     what = f"arms {', '.join(made['arms'])}; Block {', '.join(made['blocks']).upper()}"
     emit(as_json, made, [f"Wrote {made['protocol']}: {what}.", describe_estimate(made)])
-    note(f"Next: ec run --protocol {shlex.quote(str(folder))}")
+    note(f"Next: {ec_command('run', '--protocol', folder)}")

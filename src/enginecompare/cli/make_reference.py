@@ -3,6 +3,7 @@ from typing import Annotated
 
 from enginecompare.base.console import note
 from enginecompare.base.files import format_bytes
+from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -27,4 +28,4 @@ def command(
         made,
         [f"{out}: {format_bytes(made['reference_bytes'])} in place of {format_bytes(made['teacher_bytes'])}."],
     )
-    note(f"Next: ec score --reference {out} --arm NAME=DIR --out DIR")
+    note(f"Next: {ec_command('score', '--reference', out)} --arm NAME=DIR --out DIR")

@@ -45,7 +45,7 @@ def command(
     from enginecompare.steps.fetch import describe_size
     from enginecompare.steps.reuse import Earlier
     from enginecompare.steps.run_all import plan_run, run_all
-    from enginecompare.steps.verify import verify
+    from enginecompare.steps.verify import verify_run
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     plan = plan_run(planned_run(choice))  # also finds a wrong setting before anything is frozen or written
@@ -72,7 +72,7 @@ def command(
         outcome = run_all(
             opened, CaptureOptions(discard_rows, redo), options.default_jobs(jobs), _show_first_panel, earlier
         )
-        verification = verify(opened.folder)
+        verification = verify_run(opened.folder)
     note(
         f"Verified {opened.folder}: digest {verification.digest}"
         if verification.ok

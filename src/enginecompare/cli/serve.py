@@ -65,5 +65,5 @@ def command(
     with open_run(choice) as opened:
         served = serve(opened, name, capture)
     emit(as_json, served, [served["url"]])
-    where = f"--run {shlex.quote(str(opened.folder))}"
-    note(f"Next: ec {'capture' if capture else 'block-t'} {name} {where}\nThen: ec serve {name} --stop {where}")
+    step = "capture" if capture else "block-t"
+    note(f"Next: {opened.command(f'{step} {name}')}\nThen: {opened.command(f'serve {name} --stop')}")

@@ -7,6 +7,7 @@ import typer
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.base.jsonio import Json
+from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -84,4 +85,4 @@ def command(
         answers = {True: "reproduces", False: "does not show that it reproduces", None: "has no panel to set beside"}
         lines = [f"This run {answers[beside['reproduces']]} the precision results in {against}."]
         emit(False, {}, lines, [table for table in tables if everything or not table.detail])
-    note(f"Next: ec verify {opened.folder}")
+    note(f"Next: {ec_command('verify', opened.folder)}")

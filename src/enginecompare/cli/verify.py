@@ -24,9 +24,9 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Check every hash and link, and recompute every number."""
-    from enginecompare.steps.verify import verify
+    from enginecompare.steps.verify import verify_run
 
-    result = verify(options.choose(path or run, protocol).locate(), expect=expect, deep=deep, data_dir=data_dir)
+    result = verify_run(options.choose(path or run, protocol).locate(), expect=expect, deep=deep, data_dir=data_dir)
     lines = [
         f"{'FAILED' if check.failures else 'ok':6} {check.name}{': ' * bool(check.detail)}{check.detail}"
         for check in result.checks

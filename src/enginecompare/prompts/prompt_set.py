@@ -51,7 +51,7 @@ def load_tokenizer(run: Run) -> Tokenizer:
 def built(run: Run, name: str, schema: str) -> Json:
     document = run.read(name, schema)
     if document is None:
-        raise InputError(f"The prompts have not been built. Next: ec build-prompts --run {run.folder}")
+        raise InputError(f"The prompts have not been built. Next: {run.command('build-prompts')}")
     return document
 
 
@@ -59,7 +59,7 @@ def checked_file(run: Run, name: str, sha256: str) -> Path:
     path = inside(prompts_folder(run), name)
     if not path.is_file() or sha256_bytes(path.read_bytes()) != sha256:
         state = "differs from its index" if path.is_file() else "is missing"
-        raise InputError(f"The prompt file {path} {state}. Next: ec build-prompts --run {run.folder}")
+        raise InputError(f"The prompt file {path} {state}. Next: {run.command('build-prompts')}")
     return path
 
 

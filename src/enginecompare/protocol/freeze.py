@@ -6,6 +6,7 @@ from pathlib import Path
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
 from enginecompare.base.jsonio import Json, expecting_layout, read_object, require_schema, schema_label, timestamp
+from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
 
 FREEZE_FILE = "FROZEN.json"
@@ -83,7 +84,7 @@ class Freeze:
         if differences := self.differences(bundle):
             raise InputError(
                 f"The protocol in {bundle.folder} differs from its freeze: {'; '.join(differences)}. Undo the change, "
-                f"or record it with `ec freeze {bundle.folder} --amend REASON`."
+                f"or record it with `{ec_command('freeze', bundle.folder)} --amend REASON`."
             )
 
     def amended(self, bundle: Bundle, reason: str) -> "Freeze":

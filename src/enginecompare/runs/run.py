@@ -15,6 +15,7 @@ from enginecompare.base.files import write_atomic
 from enginecompare.base.gpus import read_gpus
 from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json, json_bytes, read_object, require_schema, timestamp, write_json
+from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs import layout
@@ -61,6 +62,10 @@ class Run:
         if hub_cache().name == "hub":
             places["hf-home"] = hub_cache().parent
         return Placeholders({"protocol": self.bundle.folder, **local, **places})
+
+    def command(self, words: str) -> str:
+        """A step's command line, for this run."""
+        return ec_command(*words.split(), "--run", self.folder)
 
     def has(self, name: str | Path) -> bool:
         return (self.folder / name).is_file()

@@ -121,7 +121,7 @@ def is_fetched(run: Run, key: str) -> bool:
 def source_record(run: Run, key: str) -> Json:
     record = run.read(layout.source(key), "source")
     if record is None or not is_fetched(run, key):
-        raise InputError(f"The source {key} has not been fetched. Next: ec fetch --run {run.folder} --only {key}")
+        raise InputError(f"The source {key} has not been fetched. Next: {run.command(f'fetch --only {key}')}")
     return record
 
 
@@ -133,5 +133,5 @@ def locate(run: Run, key: str) -> Fetched:
         path = folder / name
         if not path.is_file() or known_sha256(path, run.settings.cache_dir) != recorded:
             state = "has changed since it was fetched" if path.is_file() else "is gone"
-            raise InputError(f"{path} {state}. Next: ec fetch --run {run.folder} --only {key}")
+            raise InputError(f"{path} {state}. Next: {run.command(f'fetch --only {key}')}")
     return Fetched(key, folder, files)

@@ -33,6 +33,7 @@ _WINDOW_KEYS = (
     "lengths",
     "windows",
     "scored_rows",
+    "bos",
     "tokens_sha256",
     "file_sha256",
 )
@@ -68,7 +69,7 @@ def prompts_state(run: Run) -> str:
 def require_prompts(run: Run) -> None:
     if (state := prompts_state(run)) != "done":
         problem = "have not been built" if state == "to do" else "are older than the protocol or its sources"
-        raise InputError(f"The prompts {problem}. Next: ec build-prompts --run {run.folder}")
+        raise InputError(f"The prompts {problem}. Next: {run.command('build-prompts')}")
 
 
 def build_prompts(run: Run) -> Json:

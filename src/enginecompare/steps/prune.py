@@ -23,7 +23,7 @@ def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> Json:
     chosen = [resolve_name("kind of data", kind, KINDS) for kind in kinds] or list(KINDS)
     if delete and (running := launches(run)):
         raise InputError(
-            f"The server of arm {running[0].arm} has not been stopped. Next: ec serve --stop --run {run.folder}"
+            f"The server of arm {running[0].arm} has not been stopped. Next: {run.command('serve --stop')}"
         )
     entries = []
     for kind in chosen:

@@ -139,7 +139,7 @@ def _why_unusable(run: Run, launch: Launch, wanted: Json) -> str:
         )
     else:
         reason = "was started before its settings were amended"
-    return f"The server of arm {launch.arm} {reason}. Next: ec serve {launch.arm} --stop --run {run.folder}"
+    return f"The server of arm {launch.arm} {reason}. Next: {run.command(f'serve {launch.arm} --stop')}"
 
 
 def _remember(run: Run, launch: Launch, **changes: object) -> Launch:

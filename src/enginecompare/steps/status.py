@@ -1,9 +1,9 @@
 """`ec status`: what is done, what is stale, and what comes next. It takes no lock and writes nothing."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from enginecompare.base.text import ec_command
 from enginecompare.precision.scored_panel import TEACHER
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import inputs_of
@@ -124,12 +124,11 @@ def _summary_state(run: Run) -> str:
 
 
 def next_command(run: Run) -> str:
-    folder = shlex.quote(str(run.folder))
     if not run.has(layout.RUN):
-        protocol = run.bundle.folder.name if run.bundle.is_builtin else shlex.quote(str(run.bundle.folder))
-        return f"ec run --protocol {protocol} --run {folder}"
+        protocol = run.bundle.folder.name if run.bundle.is_builtin else run.bundle.folder
+        return ec_command("run", "--protocol", protocol, "--run", run.folder)
     for item in run_items(run):
         if item.state in (STALE, TO_DO, INCOMPLETE):
             redo = " --redo stale" * (item.state == STALE and item.command.startswith(("capture", "block")))
-            return f"ec {item.command}{redo} --run {folder}"
-    return f"ec verify {folder}"
+            return run.command(item.command + redo)
+    return ec_command("verify", run.folder)

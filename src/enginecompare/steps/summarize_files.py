@@ -10,7 +10,7 @@ from enginecompare.audit.throughput_checks import throughput_findings
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, read_object, require_schema, schema_label
-from enginecompare.base.text import read_bytes
+from enginecompare.base.text import ec_command, read_bytes
 from enginecompare.precision.rows_csv import MAX_CSV_BYTES, parse_cells
 from enginecompare.precision.tails import compute_tails
 from enginecompare.report.long_output_tables import long_output_tables
@@ -36,7 +36,7 @@ def summarize_files(paths: Sequence[Path]) -> FileSummary:
     summary, receipts, scores = FileSummary(), [], []
     for path in paths:
         if path.is_dir():
-            raise InputError(f"{path} is a folder. For a run, use: ec summarize --run {path}")
+            raise InputError(f"{path} is a folder. For a run, use: {ec_command('summarize', '--run', path)}")
         if path.suffix.lower() in (".csv", ".tsv", ".txt"):
             _add_tails(summary, path)
         elif is_score_file(content := read_object(path)):

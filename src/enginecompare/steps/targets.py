@@ -175,8 +175,7 @@ def prompt_counts(run: Run, block: str) -> dict[str, int]:
         takes = [run.protocol.tasks[key].take for key in content.tasks]
         if name not in counts and not all(takes):
             raise InputError(
-                f"The prompts of {name} cannot be counted before they are built. Next: ec build-prompts --run"
-                f" {run.folder}"
+                f"The prompts of {name} cannot be counted before they are built. Next: {run.command('build-prompts')}"
             )
         counts.setdefault(name, sum(filter(None, takes)))
     return counts

@@ -14,11 +14,11 @@ from enginecompare.runs.private import denied_words, hide_private
 from enginecompare.runs.settings import SETTINGS_FILE, load_settings
 from enginecompare.verify.folder import Folder
 from enginecompare.verify.outcome import Verification
-from enginecompare.verify.run_folder import verify_run
+from enginecompare.verify.run_folder import verify_folder
 from enginecompare.verify.study_checkout import COPIES_FILE, SKIPPED_NAMES, verify_checkout
 
 
-def verify(
+def verify_run(
     path: str | Path,
     *,
     expect: str | None = None,
@@ -40,7 +40,7 @@ def verify(
         raise InputError(f"The {SETTINGS_FILE} here belongs to the folder under test. Run ec verify from outside it.")
     words = load_settings().deny if deny is None else deny
     if is_run:
-        result = verify_run(folder, words, deep=deep, data_dir=Path(data_dir) if data_dir else None)
+        result = verify_folder(folder, words, deep=deep, data_dir=Path(data_dir) if data_dir else None)
     else:
         result = verify_checkout(folder, words)
         result.not_checked += ["rows and replies: the study has not published them"] * deep

@@ -27,7 +27,7 @@ _SUMMARY_FILES = (layout.FINDINGS, layout.SUMMARY, layout.THROUGHPUT_SUMMARY, la
 _SUMMARY_FOLDERS = (f"{layout.TABLES}/", f"{layout.SITE}/")
 
 
-def verify_run(folder: Folder, deny: Sequence[str], *, deep: bool, data_dir: Path | None) -> Verification:
+def verify_folder(folder: Folder, deny: Sequence[str], *, deep: bool, data_dir: Path | None) -> Verification:
     result = Verification("ec", folder.hashes.get(SUMS_FILE))
     with result.check("hashes") as check:
         integrity.check_hashes(check, folder)
