@@ -4,6 +4,9 @@
 
 Rows are synthetic float32 at the study's vocabulary, with a teacher and four arms. Windows are hard links to one
 another, so the files stay in the page cache and the disk is not measured. Times are CPU time, except for --jobs.
+
+Each speed is given against two timings of the one baseline. As a script of its own, it pays for the pages of its
+temporaries on every row. With malloc told to keep them, it is at its best.
 """
 
 import argparse
@@ -41,6 +44,14 @@ subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(used.ru_utime + used.ru_stime, used.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
+_BASELINE = """
+import sys
+import numpy as np
+from bench_scoring import baseline, least_cpu_ms
+teacher, *arms = np.load(sys.argv[1])
+print(least_cpu_ms(lambda: baseline(teacher, arms), len(teacher)))
+"""
+_KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 @dataclass(frozen=True)
@@ -83,8 +94,18 @@ class Bench:
         self.sides = [teacher] + [teacher + 0.3 * generator.standard_normal(teacher.shape, np.float32) for _ in "ABCD"]
 
     @cached_property
-    def baseline_ms(self) -> float:
-        return least_cpu_ms(lambda: baseline(self.sides[0], self.sides[1:]), DISTINCT_ROWS)
+    def baseline_ms(self) -> list[float]:
+        """As a plain script, and at its best."""
+        np.save(rows := self.scratch.absolute() / "sides.npy", self.sides)
+        command = [sys.executable, "-c", _BASELINE, rows]
+        return [
+            float(subprocess.check_output(command, cwd=Path(__file__).parent, env=os.environ | extra))
+            for extra in ({}, _KEEP_PAGES)
+        ]
+
+    def speed(self, ms: float, arms: int = 4) -> str:
+        plain, best = (own * arms / 4 / ms for own in self.baseline_ms)
+        return f"{ms:.2f} ms a row, {plain:.1f}x the plain baseline's speed and {best:.1f}x its best"
 
     def blocks(self, sides: slice) -> Iterator[tuple[slice, Array]]:
         return ((slice(row, row + 1), block[sides]) for row, block in enumerate(self._by_row))
@@ -135,20 +156,20 @@ class Bench:
 
         gap = np.abs(np.array([arm["kl"] for arm in work()]) - baseline(self.sides[0], self.sides[1:])).max()
         ms = least_cpu_ms(work, DISTINCT_ROWS, 30)
-        yield f"baseline: {self.baseline_ms:.2f} ms a row"
-        yield f"P-A kernel, every metric: {ms:.3f} ms a row, {self.baseline_ms / ms:.1f}x faster, KL within {gap:.0e}"
+        yield "baseline: {:.2f} ms a row as a plain script, {:.2f} at its best".format(*self.baseline_ms)
+        yield f"P-A kernel, every metric: {self.speed(ms)}, KL within {gap:.0e}"
 
-    def _whole(self, name: str, usage: Usage, rows: int, sides: int, baseline_ms: float) -> str:
+    def _whole(self, name: str, usage: Usage, rows: int, sides: int = len(SIDES), arms: int = 4) -> str:
         ms, floor = usage.cpu_s * 1000 / rows, self.sha256_ms(sides)
         return (
-            f"{name}, {rows} rows: {usage.cpu_s:.2f} s, {ms:.2f} ms a row, {baseline_ms / ms:.2f}x faster than the "
-            f"baseline, {ms / floor:.2f}x the time of SHA-256 alone ({floor:.2f} ms), peak {usage.peak_mb:.0f} MB"
+            f"{name}, {rows} rows: {usage.cpu_s:.2f} s, {self.speed(ms, arms)}, "
+            f"{ms / floor:.2f}x the time of SHA-256 alone ({floor:.2f} ms), peak {usage.peak_mb:.0f} MB"
         )
 
     def command(self) -> Iterator[str]:
         yield f"start-up, on two rows: {self.ec(self.lay_out(1, 2)[0]).cpu_s:.2f} s"
         usage = self.ec(self.lay_out(4 * WINDOWS)[0])
-        yield self._whole("P-A command", usage, 4 * WINDOWS * ROWS, len(SIDES), self.baseline_ms)
+        yield self._whole("P-A command", usage, 4 * WINDOWS * ROWS)
 
     def jobs(self) -> Iterator[str]:
         folder, _ = self.lay_out(5 * WINDOWS)
@@ -183,19 +204,17 @@ class Bench:
 
         for name, work in (("P-B kernel, one arm", one_arm), ("Q2 kernel, both KLs and JS", one_pair)):
             ms = least_cpu_ms(work, DISTINCT_ROWS, 20)
-            yield f"{name}: {ms:.3f} ms a row, {self.baseline_ms / 4 / ms:.1f}x faster than one arm of the baseline"
-        yield self._whole("P-B command", self.ec(folder, "--reference=reference"), rows, 4, self.baseline_ms)
-        yield self._whole("Q2 command", self.ec(folder, "--plan=plan.json", "AB"), rows, 2, self.baseline_ms / 4)
+            yield f"{name}: {self.speed(ms, arms=1)}"
+        yield self._whole("P-B command", self.ec(folder, "--reference=reference"), rows, sides=4)
+        yield self._whole("Q2 command", self.ec(folder, "--plan=plan.json", "AB"), rows, sides=2, arms=1)
 
     def scale(self) -> Iterator[str]:
         for count in (WINDOWS, 10 * WINDOWS):
-            yield self._whole(
-                "P-A command", self.ec(self.lay_out(count)[0]), count * ROWS, len(SIDES), self.baseline_ms
-            )
+            yield self._whole("P-A command", self.ec(self.lay_out(count)[0]), count * ROWS)
 
     def window_of_real_size(self) -> Iterator[str]:
         usage = self.ec(self.lay_out(1, 2047, distinct_sides=2)[0])
-        yield self._whole("P-A command, one window", usage, 2047, len(SIDES), self.baseline_ms)
+        yield self._whole("P-A command, one window", usage, 2047)
 
 
 PARTS = {

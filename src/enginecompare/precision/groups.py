@@ -20,6 +20,8 @@ class Metric:
 
 
 Metrics = Mapping[str, Metric]
+Totals = tuple[Array, Array]
+"""Each cluster's sum and count."""
 
 
 class Group:
@@ -35,8 +37,7 @@ class Group:
         self._sizes = np.bincount(self._cluster, minlength=len(self.ids))
         self._bootstrap = bootstrap
 
-    def totals(self, metric: Metric) -> tuple[Array, Array]:
-        """Each cluster's sum and count."""
+    def totals(self, metric: Metric) -> Totals:
         if metric.counted is None:
             return np.bincount(self._cluster, metric.values[self.rows], len(self.ids)), self._sizes.astype(np.float64)
         counted = metric.counted[self.rows]
@@ -48,14 +49,13 @@ class Group:
 
     def difference(self, first: Metric, second: Metric) -> Estimate | None:
         """Second minus first."""
-        (first_sums, counts), (second_sums, _) = self.totals(first), self.totals(second)
-        with np.errstate(invalid="ignore"):
-            return estimate(second_sums - first_sums, counts, self._bootstrap)
+        return self._difference(self.totals(first), self.totals(second))
+
+    def _difference(self, first: Totals, second: Totals) -> Estimate | None:
+        return estimate(minus(second[0], first[0]), first[1], self._bootstrap)
 
     def mean(self, metric: Metric) -> float | None:
-        sums, counts = self.totals(metric)
-        with np.errstate(invalid="ignore"):
-            return float(sums.sum() / counts.sum()) if counts.sum() else None
+        return _mean(*self.totals(metric))
 
     def size(self) -> Json:
         return {"rows": len(self.rows), "clusters": len(self.ids)}
@@ -67,10 +67,11 @@ class Group:
         return {"value": found.value, "n": found.n, "clusters": found.clusters, **found.spread()}
 
     def diff(self, first: Metric, second: Metric) -> Json | None:
-        found = self.difference(first, second)
+        a, b = self.totals(first), self.totals(second)
+        found = self._difference(a, b)
         if found is None:
             return None
-        return {"A": self.mean(first), "B": self.mean(second), "B_minus_A": found.value, **found.spread()}
+        return {"A": _mean(*a), "B": _mean(*b), "B_minus_A": found.value, **found.spread()}
 
     def stats(self, metrics: Metrics) -> Json:
         return self.size() | {name: self.stat(metric) for name, metric in metrics.items()}
@@ -87,6 +88,11 @@ class Group:
             for entry, total, count in zip(means.values(), *self.totals(metric), strict=True):
                 entry[name] = float(total / count) if count else None
         return means
+
+
+def _mean(sums: Array, counts: Array) -> float | None:
+    with np.errstate(invalid="ignore"):
+        return float(sums.sum() / counts.sum()) if counts.sum() else None
 
 
 def minus(first: Array, second: Array) -> Array:

@@ -32,16 +32,26 @@ def _difference(a: float, b: float) -> float:
     return float(np.float64(a) - np.float64(b))
 
 
-@_summing
-def _exponentiate(values: Array, peak: float, shifted: Array, weights: Array) -> tuple[float, float]:
-    total = moment = 0.0
+@_plain
+def _floored(d: float) -> float:
+    return EXP_FLOOR if d < EXP_FLOOR else d  # unlike max(), this lets NaN through
+
+
+@_plain
+def _exponentiate(values: Array, peak: float, shifted: Array, weights: Array) -> None:
+    # The sums have a loop of their own: in this one they would make AVX2 run out of registers.
     for i in range(values.size):
         d = _difference(values[i], peak)
-        floored = EXP_FLOOR if d < EXP_FLOOR else d  # unlike max(), this lets NaN through
-        w = exp(floored)
+        w = exp(d)  # meaningless below the floor, but a branch would keep the loop from being vectorised
         shifted[i], weights[i] = d, 0.0 if d < EXP_FLOOR else w
-        total += w
-        moment += w * floored
+
+
+@_summing
+def _moments(weights: Array, shifted: Array, size: int) -> tuple[float, float]:
+    total = moment = 0.0
+    for i in range(size):
+        total += weights[i]
+        moment += weights[i] * _floored(shifted[i])
     return total, moment
 
 
@@ -70,7 +80,8 @@ def _sweep(values: Array, first_row: int, peaks: Array, sums: Array, both_ways: 
             for side in range(sides):
                 tile = values[side, row - first_row, start : start + _TILE]
                 d, w = (shifted, weights) if side else (first_shifted, first_weights)
-                total, moment = _exponentiate(tile, peaks[side, row], d, w)
+                _exponentiate(tile, peaks[side, row], d, w)
+                total, moment = _moments(w, d, tile.size)
                 sums[0, side, row] += total
                 sums[1, side, row] += moment
                 if side:
@@ -122,8 +133,7 @@ def _equal_before(values: Array, token: int) -> int:
 def _mixture_moment(a: Array, b: Array, peak_a: float, peak_b: float, half_a: float, half_b: float) -> float:
     moment = 0.0
     for i in range(a.size):
-        d_a, d_b = _difference(a[i], peak_a), _difference(b[i], peak_b)
-        w_a, w_b = exp(EXP_FLOOR if d_a < EXP_FLOOR else d_a), exp(EXP_FLOOR if d_b < EXP_FLOOR else d_b)
+        w_a, w_b = exp(_floored(_difference(a[i], peak_a))), exp(_floored(_difference(b[i], peak_b)))
         mixed = w_a * half_a + w_b * half_b
         moment += mixed * log(mixed)
     return moment
@@ -188,6 +198,7 @@ class RowScan:
         self._sums, self._scratch = np.zeros((4, *self.argmax.shape)), _aligned_tiles(4)
 
     def add(self, span: slice, values: Array) -> None:
+        self._vocab = values.shape[2]
         self.argmax[:, span] = values.argmax(axis=2)
         _pick(values, span.start, self.argmax, self._ids, self._peak, self._picked)
         _sweep(values, span.start, self._peak, self._sums, self._both_ways, self._scratch)
@@ -201,7 +212,7 @@ class RowScan:
                 peak=self._peak,
                 total=total,
                 entropy=log_total - moment / total,
-                constant=moment == 0,
+                constant=(moment == 0) & (total == self._vocab),
                 kl=cross / total[0] + log_ratio,
                 reverse_kl=reverse / total - log_ratio,
                 logprobs=self._picked - self._peak[..., None] - log_total[..., None],

@@ -24,7 +24,8 @@ _TEXT_COLUMNS = {*(name for labels in _LABELS.values() for name in labels), "rol
 
 
 def _spelt(values: Array) -> list[str]:
-    return list(map("{:.7g}".format if values.dtype.kind == "f" else "{:d}".format, values.tolist()))
+    # One call for the whole column takes half the time of one for each cell.
+    return (("%.7g " if values.dtype.kind == "f" else "%d ") * len(values) % tuple(values.tolist())).split()
 
 
 def csv_cells(panel: ScoredPanel) -> Cells:

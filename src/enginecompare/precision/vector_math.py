@@ -36,10 +36,13 @@ def exp(x: float) -> float:
     """For EXP_FLOOR <= x <= 0. exp(0) is exactly 1."""
     rounded = x * _LOG2_E + _ROUNDER  # the nearest integer now fills the low bits
     fraction = x * _LOG2_E - (rounded - _ROUNDER)
-    series = _EXP2[0]
-    for coefficient in _EXP2[1:]:
-        series = series * fraction + coefficient
-    bits = np.float64(series * fraction + 1.0).view(np.int64) + (np.float64(rounded).view(np.int64) << 52)
+    # Odd and even powers apart: two short chains keep the processor busier than a long one.
+    odd, even, square = _EXP2[0], _EXP2[1], fraction * fraction
+    for index in range(2, len(_EXP2), 2):
+        odd, even = odd * square + _EXP2[index], even * square + _EXP2[index + 1]
+    bits = np.float64((odd * fraction + even) * fraction + 1.0).view(np.int64) + (
+        np.float64(rounded).view(np.int64) << 52
+    )
     return float(np.int64(bits).view(np.float64))
 
 
