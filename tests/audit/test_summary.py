@@ -123,6 +123,8 @@ def test_what_is_missing_stays_visible(ec):
         ("noise = 0.4", "noise = 0.401", "reproduces"),
         ("noise = 0.4", "noise = 0.6", "does not reproduce"),
         ("lengths = [48]", "lengths = [40]", "not comparable"),
+        ('"toy" }', '"toy", settings.noise = 1e-6 }', "reproduces"),  # the teacher, as another machine rounds it
+        ('"toy" }', '"toy", settings.noise = 1e-2 }', "not comparable"),
     ],
 )
 def test_against_says_whether_a_run_reproduces_an_earlier_one(finished, ec, old, new, result):

@@ -78,6 +78,14 @@ def test_an_upgrade_is_gated_against_the_earlier_run(base, tmp_path):
     base("gate", *where, "--against", "run", "--candidate", "rough")
 
 
+@pytest.mark.parametrize(("noise", "status"), [(1e-6, 0), (1e-2, 4)])
+def test_a_teacher_may_differ_between_runs_by_rounding_only(base, noise, status):
+    where = extension(base, f"teacher-{status}", f"arms.exact.settings.noise = {noise}")
+    base("run", *where)
+    shown = base("gate", *where, "--against", "run", "--candidate", "rough", status=status).out
+    assert ("more than rounding" in shown) == bool(status)
+
+
 def test_runs_on_other_tokens_are_not_compared(base):
     where = extension(base, "shorter", "panels.pa.lengths = [40]")
     assert "Not reusing pa, teacher" in base("run", *where, "--reuse", "run").err

@@ -115,6 +115,14 @@ def test_rows_at_the_real_vocabulary_match_the_oracle(tmp_path, kind):
         check_columns(study.table("pa-B"), study.oracle(teacher_oracle, "teacher", "B"))
 
 
+def test_a_row_with_all_its_mass_on_equal_ids_is_not_constant():
+    rows = np.full((2, 3, 40), -np.inf, np.float32)
+    rows[:, 0, :1] = rows[:, 1, :39] = rows[:, 2] = 0
+    window = Window("w", np.zeros(4, int), np.arange(3))
+    [arm] = teacher_panel.score_blocks(["teacher", "A"], window, 40, [(slice(0, 3), rows)])
+    assert arm["constant"].tolist() == [False, False, True]
+
+
 def test_a_mask_of_the_lowest_float64_adds_nothing():
     values = np.array([[[0, 0, np.finfo(float).min]], [[0, np.log(3), -50]]])
     window = Window("w", np.array([0, 1]), np.array([0]))

@@ -1,5 +1,7 @@
 """A run beside an earlier one, or beside the study's published files: does it reproduce them?"""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +16,8 @@ from enginecompare.stats.intervals import Interval, t_interval
 # In the study, a second launch moved mean KL by about 1%; another build moves it by far more.
 RELATIVE_TOLERANCE = 0.05
 _IDENTICAL = 1e-12
+# In a window's mean NLL, a float32 teacher moves by under 1e-6 between two CPUs, and by over 5e-5 in float16.
+_SAME_TEACHER_NLL = 1e-5
 
 
 @dataclass(frozen=True)
@@ -30,18 +34,30 @@ class Reproduction:
     windows: list[Json] = field(default_factory=list)
 
 
-def what_differs(earlier: WindowMeans, now: WindowMeans, earlier_arm: str, arm: str) -> str | None:
+def teachers_differ(earlier: Mapping[str, Json], now: Mapping[str, Json]) -> str | None:
+    """From each window's `teacher_sha256` and `teacher_nll`, where known. Another machine's rounding is allowed."""
+
+    def is_other(first: Json, second: Json) -> bool:
+        (a, b), (x, y) = ([side.get(key) for side in (first, second)] for key in ("teacher_sha256", "teacher_nll"))
+        if a and a == b:
+            return False
+        return bool(a and b) if x is None or y is None else not math.isclose(x, y, abs_tol=_SAME_TEACHER_NLL)
+
+    odd = [id_ for id_ in now if is_other(earlier.get(id_, {}), now[id_])]
+    return f"the teacher's rows of window {listing(odd, 3)} differ by more than rounding" if odd else None
+
+
+def what_differs(earlier: WindowMeans, now: WindowMeans, arm: str) -> str | None:
     """Why two results of a panel may not be compared, if they may not."""
-    before, after = earlier.arms[earlier_arm], now.arms[arm]
+    before, after = earlier.arms[arm], now.arms[arm]
     if earlier.kl_kind != now.kl_kind:
         return f"the kind of KL was {earlier.kl_kind} and is {now.kl_kind}"
     if odd := [id_ for id_ in before | after if before.get(id_, {}).get("rows") != after.get(id_, {}).get("rows")]:
         return f"window {listing(odd, 3)} is missing on one side, or has other rows"
-    for key, what in (("tokens_sha256", "tokens"), ("teacher_sha256", "teacher's rows")):
-        hashes = {id_: [side.labels.get(id_, {}).get(key) for side in (earlier, now)] for id_ in after}
-        if odd := [id_ for id_, (a, b) in hashes.items() if a and b and a != b]:
-            return f"the {what} of window {listing(odd, 3)} differ"
-    return None
+    hashes = {id_: [side.labels.get(id_, {}).get("tokens_sha256") for side in (earlier, now)] for id_ in after}
+    if odd := [id_ for id_, (a, b) in hashes.items() if a and b and a != b]:
+        return f"the tokens of window {listing(odd, 3)} differ"
+    return teachers_differ(earlier.labels, now.labels)
 
 
 def _overall(windows: dict[str, Json]) -> Json:
@@ -55,7 +71,7 @@ def _overall(windows: dict[str, Json]) -> Json:
 
 
 def reproduction(name: str, earlier: WindowMeans, now: WindowMeans, arm: str) -> Reproduction:
-    if reason := what_differs(earlier, now, arm, arm):
+    if reason := what_differs(earlier, now, arm):
         return Reproduction(name, arm, "not comparable", reason)
     before, after = earlier.arms[arm], now.arms[arm]
     means = _overall(before), _overall(after)

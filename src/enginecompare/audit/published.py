@@ -26,8 +26,11 @@ class WindowMeans:
     kl_kind: str
     arms: dict[str, dict[str, Json]] = field(default_factory=dict)
     labels: dict[str, Json] = field(default_factory=dict)
-    """What is known of each window: `doc_id`, `tokens_sha256`, `teacher_sha256`, `block`, `bucket`."""
+    """What is known of each window: `doc_id`, `tokens_sha256`, `teacher_sha256`, `teacher_nll`, `block`, `bucket`."""
     pairs: list[tuple[str, str]] = field(default_factory=list)
+
+    def note(self, window_id: str, labels: Json) -> None:
+        self.labels.setdefault(window_id, {}).update(labels)
 
 
 def is_score_file(content: Json) -> bool:
@@ -50,20 +53,22 @@ def read_window_means(contents: Sequence[Json]) -> dict[str, WindowMeans]:
             _add_excerpt(panel_of(content, "pa"), content)
         elif schema in ("pa-score/1", "pb-score/1"):
             windows = content["per_window"] if schema == "pa-score/1" else content["summary"]["gen"]["by_window"]
-            panel_of(content, schema[:2]).arms[content["arm"]] = {id_: _means(means) for id_, means in windows.items()}
+            panel = panel_of(content, schema[:2])
+            panel.arms[content["arm"]] = {id_: _means(means) for id_, means in windows.items()}
+            for id_, means in windows.items():
+                nll = means.get("teacher_nll", means.get("ref_nll"))
+                panel.note(id_, {} if nll is None else {"teacher_nll": float(nll)})
         elif schema in ("pa-paired/1", "pb-paired/1"):
             panel_of(content, schema[:2]).pairs.append((content["A"], content["B"]))
         elif schema == "panel-scores/1" and content["panel"] in panels:
             teacher = content["sources"].get(TEACHER, {})
-            panels[content["panel"]].labels = {
-                w["window_id"]: w | {"teacher_sha256": teacher.get(w["window_id"], {}).get("sha256")}
-                for w in content["windows"]
-            }
+            for window in content["windows"]:
+                sha256 = teacher.get(window["window_id"], {}).get("sha256")
+                panels[content["panel"]].note(window["window_id"], window | {"teacher_sha256": sha256})
         elif "dataset" in content:
             names = {"doc_id": "document_id", "tokens_sha256": "tokens_u32_sha256", "teacher_sha256": "teacher_sha256"}
-            panel_of({}, "pa").labels = {
-                w["window_id"]: {ours: w[theirs] for ours, theirs in names.items()} for w in content["windows"]
-            }
+            for window in content["windows"]:
+                panel_of({}, "pa").note(window["window_id"], {ours: window[theirs] for ours, theirs in names.items()})
     return {name: panel for name, panel in panels.items() if panel.arms}
 
 
@@ -84,7 +89,7 @@ def _add_excerpt(panel: WindowMeans, content: Json) -> None:
         }
     for name in ("block", "bucket", "score_from"):
         for id_, value in zip(ids, content.get("labels", {}).get(name, []), strict=False):
-            panel.labels.setdefault(id_, {})[name] = value
+            panel.note(id_, {name: value})
     panel.pairs += [(pair["A"], pair["B"]) for pair in content.get("pairs", [])]
 
 
@@ -137,7 +142,7 @@ def audit_window_means(panels: dict[str, WindowMeans]) -> Audit:
                 difference = panel_difference(contrast.baseline, contrast.candidate, measure.metric, contrast.unit)
                 verdicts.append(judge(*contrast.names, measure, difference, measure.margin(margins)))
             results += [result for check in WINDOW_CHECKS for result in check(contrast)]
-            if not means.labels:
+            if not any("doc_id" in labels for labels in means.labels.values()):
                 results.append(
                     NotRun(contrast.id("shared-sources"), "no file says which documents the windows come from")
                 )

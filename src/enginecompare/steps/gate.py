@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from enginecompare.audit.against import receipts_differ
+from enginecompare.audit.against import receipts_differ, teachers_differ
 from enginecompare.audit.comparing import Side, difference_between
 from enginecompare.audit.differences import Measure
 from enginecompare.audit.gate import GateCheck, apply_margin
 from enginecompare.audit.records import Records
 from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import Json
 from enginecompare.base.text import listing, resolve_name
-from enginecompare.precision.scored_panel import TEACHER
+from enginecompare.precision.row_faults import window_spans
+from enginecompare.precision.scored_panel import TEACHER, ScoredPanel
 from enginecompare.protocol.model import LONG_METRICS, PANEL_METRICS, SPEED_METRICS
 from enginecompare.runs.opening import RunChoice, refuse_changed_measurements, stored_run
 
@@ -103,12 +105,19 @@ def _what_differs(baseline: Side, candidate: Side, part: str) -> str | None:
         return (
             f"window {listing(sorted({window[0] for window in set(first) ^ set(second)}), 3)} has other tokens or rows"
         )
-    teachers = [{id_: source["sha256"] for id_, source in panel.sources[TEACHER].items()} for panel in panels]
-    return (
-        None
-        if teachers[0] == teachers[1]
-        else "the teacher's rows differ; start the run with --reuse-teacher to take over the earlier ones"
-    )
+    reason = teachers_differ(*map(_teacher_of, panels))
+    return reason and f"{reason}; start the run with --reuse-teacher to take over the earlier ones"
+
+
+def _teacher_of(panel: ScoredPanel) -> dict[str, Json]:
+    table = panel.table(panel.arms[0])
+    return {
+        window["window_id"]: {
+            "teacher_sha256": panel.sources[TEACHER][window["window_id"]]["sha256"],
+            "teacher_nll": float(table["ref_nll"][span].mean()),
+        }
+        for window, span in window_spans(panel, table)
+    }
 
 
 def _checks(baseline: Side, candidate: Side, wanted: Sequence[str]) -> Iterator[GateCheck]:
