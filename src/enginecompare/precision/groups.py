@@ -29,20 +29,23 @@ class Group:
 
     def __init__(self, cluster_of_row: Array, bootstrap: BootstrapSettings, rows: Array | None = None) -> None:
         self.rows = np.arange(len(cluster_of_row)) if rows is None else np.flatnonzero(rows)
-        # A cluster's rows come in runs, so only the first label of each run is sorted.
+        # A cluster's rows come in runs, so only the first label of each is sorted, and each is summed at once.
         labels = cluster_of_row[self.rows]
-        starts = np.flatnonzero(np.append(len(labels) > 0, labels[1:] != labels[:-1]))
-        self.ids, cluster_of_run = np.unique(labels[starts], return_inverse=True)
-        self._cluster = np.repeat(cluster_of_run, np.diff(np.append(starts, len(labels))))
-        self._sizes = np.bincount(self._cluster, minlength=len(self.ids))
+        self._starts = np.flatnonzero(np.append(len(labels) > 0, labels[1:] != labels[:-1]))
+        self.ids, self._cluster_of_run = np.unique(labels[self._starts], return_inverse=True)
+        self._sizes = self._summed(np.ones(len(labels)))
         self._bootstrap = bootstrap
+
+    def _summed(self, values: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            of_runs = np.add.reduceat(values, self._starts, dtype=np.float64)
+        return np.bincount(self._cluster_of_run, of_runs, len(self.ids))
 
     def totals(self, metric: Metric) -> Totals:
         if metric.counted is None:
-            return np.bincount(self._cluster, metric.values[self.rows], len(self.ids)), self._sizes.astype(np.float64)
+            return self._summed(metric.values[self.rows]), self._sizes
         counted = metric.counted[self.rows]
-        values = np.where(counted, metric.values[self.rows], 0.0)
-        return np.bincount(self._cluster, values, len(self.ids)), np.bincount(self._cluster, counted, len(self.ids))
+        return self._summed(np.where(counted, metric.values[self.rows], 0.0)), self._summed(counted)
 
     def estimate(self, metric: Metric) -> Estimate | None:
         return estimate(*self.totals(metric), self._bootstrap)
