@@ -83,7 +83,7 @@ def test_the_figures_are_of_the_size_measured_independently_on_other_text(demo, 
 
 def test_the_teacher_as_an_arm_gives_exactly_zero_on_every_row(demo):
     rows = np.load(demo.run / "q/pa/pa-HF-F32.rows.npz")
-    assert len(rows["kl"]) == 4 * 255 and not rows["kl"].any() and rows["top1"].all()
+    assert len(rows["kl"]) == 4 * 191 and not rows["kl"].any() and rows["top1"].all()
 
 
 @pytest.mark.parametrize("arm", ["Q8_0", "Q4_0", "HF-F16"])
@@ -92,7 +92,7 @@ def test_per_row_kl_of_real_rows_agrees_with_scipy(demo, arm):
         log_softmax(load_file(demo.data / "rows/pa" / label / "w0000.safetensors")["logits"].astype(np.float64), axis=1)
         for label in ("teacher", arm)
     )
-    ours = np.load(demo.run / f"q/pa/pa-{arm}.rows.npz")["kl"][:255]
+    ours = np.load(demo.run / f"q/pa/pa-{arm}.rows.npz")["kl"][:191]
     np.testing.assert_allclose(ours, (np.exp(teacher) * (teacher - engine)).sum(axis=1), rtol=0, atol=1e-10)
 
 

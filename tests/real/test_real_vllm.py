@@ -27,8 +27,8 @@ pytestmark = pytest.mark.skipif(not PYTHON, reason="needs EC_TEST_VLLM_PYTHON")
 PROTOCOL = """
 extends = "cpu-demo"
 without = ["block_t", "block_l", "comparisons", "panels.pb", "panels.q2", "panels.decode", "panels.pa.passes"]
-panels.pa = { arms = ["V"], documents = ["pep287", "policies", "nodes", "references"] }
-panels.top20 = { arms = ["V"], documents = ["pep287", "policies", "nodes", "references"] }
+panels.pa = { arms = ["V"], documents = ["pep287", "policies", "nodes", "references"], lengths = [256] }
+panels.top20 = { arms = ["V"], documents = ["pep287", "policies", "nodes", "references"], lengths = [256] }
 
 [arms.V]
 engine = "vllm"
