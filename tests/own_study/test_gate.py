@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from scripted_server import ScriptedServer, steady
-from support import ROOT, TOY_PANEL, Ec, edit, read, toy_study
+from support import ROOT, TOY_PANEL, Ec, read, toy_study
 
 COMPARISON = '[[comparisons]]\nbaseline = "exact"\ncandidate = "fine"\nmeasures = ["pa.kl"]\n[margins]\ntop1 = 0.1\n'
 
@@ -110,10 +110,8 @@ def test_the_ci_example_works(base):
 def test_two_urls_need_no_weights_and_a_server_30_percent_slower_fails_on_speed(ec):
     with ScriptedServer(steady(0.05, 0.010)) as quick, ScriptedServer(steady(0.05, 0.010 / 0.7)) as slow:
         ec("init", "mine", "--arm", f"quick={quick.url}", "--arm", f"slow={slow.url}/v1/")
-        edit(ec.folder / "mine/protocol.toml", "levels = [1, 2]", "levels = [2]")
         assert "slow against quick, decode rate: differs, worse" in ec("run", "--protocol", "mine").out
     assert statuses(ec("gate", "--json", status=1))["t.decode"] == "regression"
-    assert statuses(ec("gate", "--baseline", "slow", "--candidate", "quick", "--measures", "decode", "--json")) == {
-        "t.decode": "pass"
-    }
+    reverse = ec("gate", "--baseline", "slow", "--candidate", "quick", "--measures", "decode,errors", "--json")
+    assert statuses(reverse) == {"t.decode": "pass", "t.errors": "pass"}
     assert not (ec.folder / "cache").exists()

@@ -72,7 +72,8 @@ def _counts(label: str, receipt: Receipt) -> Iterator[Finding]:
     sources = Counter(request["token_source"] for _, request in _succeeded(receipt))
     if missing := sources.total() - sources["usage"]:
         outcome = (
-            "Their token counts and rates are unknown; name a `tokenizer` in the protocol to have them counted."
+            "Their token counts and rates are unknown; to have them counted, name a `tokenizer`, as"
+            " `ec init --model` does."
             if sources[None]
             else "The protocol's tokenizer counted their prompts and text, which can differ from the server's count."
         )

@@ -56,6 +56,9 @@ def plan_fetch(run: Run, only: Sequence[str] = (), *, ask_hub: bool = False) -> 
 
 
 def describe_size(plan: Json) -> str:
+    if not plan["total_bytes"]:
+        missing = [source["key"] for source in plan["sources"] if not source["present"]]
+        return f"To fetch, of no stated size: {', '.join(missing)}." if missing else "Nothing is left to fetch."
     unknown = f", not counting {', '.join(plan['unknown_sizes'])}, of no stated size" if plan["unknown_sizes"] else ""
     return (
         f"About {format_bytes(plan['total_bytes'])} in all, {format_bytes(plan['missing_bytes'])} still to"

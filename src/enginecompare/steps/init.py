@@ -273,7 +273,7 @@ def _write_blocks(draft: Draft, wishes: Wishes, blocks: str, arms: list[str], pr
             max_tokens=preset.max_tokens,
             contents={"prompts": {"tasks": ["prompts"]}},
             warmup={"length": preset.lengths[0], "content": "prompts"},
-            drift={"arms": arms[:1], "lengths": preset.lengths[:1], "replicates": 2},
+            drift={"lengths": preset.lengths[:1], "replicates": 2},
         )
     if "l" in blocks:
         draft.section("Block L: long replies, in stages.")
@@ -305,4 +305,5 @@ def _write_comparisons(
         if measures:
             unit = "window" if draft.few_documents else None
             draft.table("[comparisons]", baseline=baseline.name, candidate=candidate.name, measures=measures, unit=unit)
-    draft.table("margins", kl=0.005, top1=0.02, speed=0.1)
+    # The smallest grid has 20 requests, and no failure among so few rules out a rate of 13%, not of 10%.
+    draft.table("margins", kl=0.005, top1=0.02, speed=0.1, errors=0.15)

@@ -39,7 +39,7 @@ def estimate(preset: Preset, blocks: str, captured: int, served: int, weights: f
     grid = sum(requests * (length / prefill + preset.max_tokens / decode) for length in preset.lengths)
     replies = preset.prompts * preset.long_replicates * sum(preset.caps) / decode
     seconds = tokens / prefill + served * (
-        (grid * 1.2 + 2 * _START_S) * ("t" in blocks) + (replies + _START_S) * ("l" in blocks)
+        (grid * 1.4 + 2 * _START_S) * ("t" in blocks) + (replies + _START_S) * ("l" in blocks)
     )
     return {
         "seconds": round(seconds + _START_S * captured),
