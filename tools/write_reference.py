@@ -28,8 +28,8 @@ refused until `ec freeze DIR --amend REASON` records it, and makes stale only th
 """
 SETTINGS_HEAD = """
 Settings belong to a machine and are never hashed. A flag beats a variable (`EC_CACHE_DIR`, `EC_DATA_DIR`, `EC_PORT`,
-`EC_API_KEY_FILE`), which beats `ec.toml` in the current folder, then in the protocol's, then in the user's
-configuration folder. A relative path starts from the file that holds it.
+`EC_API_KEY_FILE`), which beats `ec.toml` in the current folder, then in the protocol's and in those it extends, then in
+the user's configuration folder. A relative path starts from the file that holds it.
 """
 COMMANDS_HEAD = """
 Progress and logs go to standard error. `--debug` shows the traceback of an error, and `ec --install-completion` sets up

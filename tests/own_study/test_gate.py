@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from scripted_server import ScriptedServer, steady
-from support import ROOT, TOY_PANEL, Ec, read, toy_study
+from support import ROOT, TOY_PANEL, Ec, edit, read, toy_study
 
 COMPARISON = '[[comparisons]]\nbaseline = "exact"\ncandidate = "fine"\nmeasures = ["pa.kl"]\n[margins]\ntop1 = 0.1\n'
 
@@ -65,6 +65,13 @@ def test_an_extension_captures_only_its_new_arm(base, tmp_path):
         read(base.folder / "third-run/q/captures/pa/teacher.json")["windows"]["w0000"]["reused_from"]
         == read(base.run / "RUN.json")["uid"]
     )
+
+
+def test_an_extension_finds_its_sources_through_the_settings_of_what_it_extends(ec):
+    protocol = toy_study(ec, TOY_PANEL)
+    edit(protocol, ', path = "texts"', "")
+    protocol.with_name("ec.toml").write_text('paths.texts = "texts"')
+    assert ec("fetch", *extension(ec, "more", ""), "--json").json["sources"]["texts"]["files"] == 5
 
 
 def test_an_upgrade_is_gated_against_the_earlier_run(base, tmp_path):

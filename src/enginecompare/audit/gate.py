@@ -47,7 +47,9 @@ def apply_margin(
     found |= {"low": measure.shown(interval.low), "high": measure.shown(interval.high)}
     shown = measure.spell_interval(interval)
     if most <= margin:
-        return GateCheck(*head, "pass", shown, limit, "", found)
+        floor = difference.floor or 0
+        remark = f"though repeats of one arm differ by {measure.spell_size(floor)}" * (floor > margin)
+        return GateCheck(*head, "pass", shown, limit, remark, found)
     if least > margin and abs(difference.estimate) > (difference.floor or 0):
         return GateCheck(*head, "regression", shown, limit, "the whole interval lies beyond the limit", found)
     if least > margin:

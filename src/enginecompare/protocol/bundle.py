@@ -118,6 +118,14 @@ def load_bundle(folder: Path, *, alone: bool = False) -> Bundle:
     return Bundle(folder, protocol, files, tuple(chain))
 
 
+def protocol_folders(folder: Path) -> list[Path]:
+    """The folders of the protocols that this one extends, and last its own; only that if they cannot be read."""
+    try:
+        return [file.path.parent for file in reversed(_read_chain(folder, alone=False))]
+    except InputError:
+        return [folder]
+
+
 def _read_chain(folder: Path, alone: bool) -> list[TomlFile]:
     chain = [TomlFile.read(folder / PROTOCOL_FILE)]
     while isinstance(extended := chain[-1].values.get("extends"), str):

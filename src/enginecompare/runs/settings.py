@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.secrets import keep_secret, read_key
+from enginecompare.protocol.bundle import protocol_folders
 from enginecompare.protocol.fields import Record
 from enginecompare.protocol.toml_file import TomlFile, validate
 
@@ -52,10 +53,11 @@ class Settings(Record):
 
 
 def load_settings(flags: Mapping[str, Any] | None = None, protocol_folder: Path | None = None) -> Settings:
-    """Settings from ec.toml in the user's configuration, the protocol's folder and here; later ones win."""
+    """Settings from ec.toml in the user's configuration, beside the protocols in use, and here; later ones win."""
     values: Json = {}
-    for folder in (platformdirs.user_config_path(_APP), protocol_folder, Path.cwd()):
-        if folder and (folder / SETTINGS_FILE).is_file():
+    beside_protocols = protocol_folders(protocol_folder) if protocol_folder else []
+    for folder in (platformdirs.user_config_path(_APP), *beside_protocols, Path.cwd()):
+        if (folder / SETTINGS_FILE).is_file():
             file = TomlFile.read(folder / SETTINGS_FILE)
             for name, value in validate(Settings, file.values, [file]).model_dump(exclude_unset=True).items():
                 value = _anchored(value, folder)
