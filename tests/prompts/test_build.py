@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import shlex
 import struct
 
 import jsonschema
@@ -261,6 +262,16 @@ def test_windows_open_with_the_tokenizers_bos_unless_a_panel_declines(ec):
     assert tokens("pa") == [[bos, *text[:47]], [bos, *text[47:94]]]
     assert tokens("q2") == [[bos, *text[:47]]]
     assert tokens("bare") == [text[:48], text[48:96]]
+
+
+def test_the_commands_that_an_early_block_t_names_get_it_its_prompts(ec):
+    where = "--run", "my run"
+    advice = ec("block-t", "fine", "--protocol", toy_study(ec, TOY_BLOCK_T), *where, status=2).err.partition("Next: ")[
+        2
+    ]
+    for command in advice.split(" && "):
+        ec(*shlex.split(command)[1:])
+    ec("block-t", "fine", *where)
 
 
 def test_a_damaged_prompt_is_built_again(ec):

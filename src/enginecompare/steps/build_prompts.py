@@ -20,7 +20,7 @@ from enginecompare.prompts.prompt_set import load_tokenizer, prompts_folder
 from enginecompare.protocol.panels import Panel
 from enginecompare.runs import layout
 from enginecompare.runs.run import Run
-from enginecompare.sources.fetching import Fetched, is_fetched, locate, source_record
+from enginecompare.sources.fetching import Fetched, is_fetched, locate
 from enginecompare.steps.arms import inabilities
 
 CACHE_PROBE_TEXT = "T/cache-probe.txt"
@@ -66,15 +66,21 @@ def prompts_state(run: Run) -> str:
     return "done" if fetched and manifest["fingerprint"] == _fingerprint(run) else "stale"
 
 
+def _next_commands(run: Run) -> str:
+    """Only what the prompts need is fetched: measuring a server takes no weights."""
+    missing = ",".join(key for key in run.protocol.prompt_sources if not is_fetched(run, key))
+    return " && ".join(map(run.command, [*[f"fetch --only {missing}"] * bool(missing), "build-prompts"]))
+
+
 def require_prompts(run: Run) -> None:
     if (state := prompts_state(run)) != "done":
         problem = "have not been built" if state == "to do" else "are older than the protocol or its sources"
-        raise InputError(f"The prompts {problem}. Next: {run.command('build-prompts')}")
+        raise InputError(f"The prompts {problem}. Next: {_next_commands(run)}")
 
 
 def build_prompts(run: Run) -> Json:
-    for key in run.protocol.prompt_sources:
-        source_record(run, key)
+    if missing := [key for key in run.protocol.prompt_sources if not is_fetched(run, key)]:
+        raise InputError(f"The source {listing(missing)} has not been fetched. Next: {_next_commands(run)}")
     with run.step("build-prompts"):
         run.write(layout.UNABLE, "unable", {"unable": inabilities(run)}, {})
         if not _is_intact(run):
