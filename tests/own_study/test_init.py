@@ -1,4 +1,6 @@
 import json
+import shutil
+import sys
 
 import jsonschema
 import pytest
@@ -92,7 +94,7 @@ def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
     for index in range(4):
         (ec.folder / "é texts" / f"{index}.txt").write_text(toy_text(index))
     (ec.folder / "prompts.csv").write_text('\ufeffId;Prompt\r\n\r\n1;"Name a tree; any"\r\n')
-    server = f"cmd=command:python3 {STANDINS / 'scripted_server.py'} --port {{port}}"
+    server = f"cmd=command:{sys.executable} {shutil.copy(STANDINS / 'scripted_server.py', ec.folder)} --port {{port}}"
     ec(
         "init",
         "study",
@@ -108,6 +110,7 @@ def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
         "prompts.csv",
     )
     protocol = ec.folder / "study/protocol.toml"
+    assert '["{path:command-cmd-0}", "{path:command-cmd-1}", "--port", "{port}"]' in protocol.read_text()
     protocol.write_text(
         protocol.read_text().replace('"transformers"', '"toy"').replace("replicates = 5", "replicates = 2")
     )

@@ -10,6 +10,7 @@ from enginecompare.audit.verdicts import Verdict
 from enginecompare.audit.window_checks import Findings
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import counted, listing
+from enginecompare.runs.private import hide_private
 from enginecompare.serving.long_output import paired_replies, replies_of
 from enginecompare.serving.receipts import requests_of
 
@@ -96,7 +97,7 @@ def scope(records: Records) -> Findings:
         if len(keys) > 1:
             each = listing((f"{key} ({first.get(key, 'default')}, {second.get(key, 'default')})" for key in keys), 12)
             text = f"{a} and {b} differ in {len(keys)} things: {each}. A gap belongs to all of them together."
-            yield Finding(f"several-factors:{a}-vs-{b}", "note", text, {"factors": len(keys)})
+            yield Finding(f"several-factors:{a}-vs-{b}", "note", hide_private(text), {"factors": len(keys)})
     shapes = {capture["score_path"] for own in records.captures.values() for capture in own.values()}
     if shapes == {"prefill"}:
         text = (

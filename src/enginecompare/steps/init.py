@@ -189,7 +189,8 @@ def _write_arms(draft: Draft, arms: list[ArmSpec]) -> None:
                 table, engine="container", image=f"image-{safe_name(arm.name)}", model=weights, command=arm.arguments
             )
         elif arm.kind == "command":
-            draft.table(table, engine="command", model=weights, command=arm.arguments)
+            command = draft.portable_command(f"command-{arm.name}", arm.arguments)
+            draft.table(table, engine="command", model=weights, command=command)
         else:
             draft.table(table, engine="url")
             draft.places["urls"][arm.name] = arm.value

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,6 +40,16 @@ class Draft:
         nearby = path.is_relative_to(Path.cwd().resolve())
         self.places["paths"][key] = os.path.relpath(path, self.folder.resolve()) if nearby else str(path)
         self.table(f"sources.{key}", kind="local", include=include)
+
+    def portable_command(self, name: str, words: Sequence[str]) -> list[str]:
+        """Each word that is a path of this machine goes to ec.toml, and leaves a placeholder."""
+        portable = list(words)
+        for index, word in enumerate(words):
+            found = re.fullmatch(r"([\w-]+=)?(~?/.+)", word)
+            if found and Path(found[2]).expanduser().exists():
+                self.places["paths"][f"{name}-{index}"] = found[2]
+                portable[index] = f"{found[1] or ''}{{path:{name}-{index}}}"
+        return portable
 
     def settings(self) -> str:
         tables = (
