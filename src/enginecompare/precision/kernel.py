@@ -39,7 +39,7 @@ def _floored(d: float) -> float:
 
 @_plain
 def _exponentiate(values: Array, peak: float, shifted: Array, weights: Array) -> None:
-    # The sums have a loop of their own: in this one they would make AVX2 run out of registers.
+    # The sums have a loop of their own: with AVX2, two short loops measure faster than one long one.
     for i in range(values.size):
         d = _difference(values[i], peak)
         w = exp(d)  # meaningless below the floor, but a branch would keep the loop from being vectorised

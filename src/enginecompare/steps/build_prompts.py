@@ -57,18 +57,21 @@ def _fingerprint(run: Run) -> str:
     )
 
 
+def _unfetched(run: Run) -> list[str]:
+    return [key for key in run.protocol.prompt_sources if not is_fetched(run, key)]
+
+
 def prompts_state(run: Run) -> str:
     """`done`, `stale` or `to do`, by the records alone."""
     manifest = run.read(layout.PROMPTS, "prompts")
     if manifest is None:
         return "to do"
-    fetched = all(is_fetched(run, key) for key in run.protocol.prompt_sources)
-    return "done" if fetched and manifest["fingerprint"] == _fingerprint(run) else "stale"
+    return "done" if not _unfetched(run) and manifest["fingerprint"] == _fingerprint(run) else "stale"
 
 
 def _next_commands(run: Run) -> str:
     """Only what the prompts need is fetched: measuring a server takes no weights."""
-    missing = ",".join(key for key in run.protocol.prompt_sources if not is_fetched(run, key))
+    missing = ",".join(_unfetched(run))
     return " && ".join(map(run.command, [*[f"fetch --only {missing}"] * bool(missing), "build-prompts"]))
 
 
@@ -79,7 +82,7 @@ def require_prompts(run: Run) -> None:
 
 
 def build_prompts(run: Run) -> Json:
-    if missing := [key for key in run.protocol.prompt_sources if not is_fetched(run, key)]:
+    if missing := _unfetched(run):
         raise InputError(f"The source {listing(missing)} has not been fetched. Next: {_next_commands(run)}")
     with run.step("build-prompts"):
         run.write(layout.UNABLE, "unable", {"unable": inabilities(run)}, {})

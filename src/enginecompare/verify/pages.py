@@ -49,6 +49,7 @@ class Page:
         parser = _Parser()
         parser.feed(text)
         parser.close()
+        parser.page.texts = ["".join(run) for run in parser.runs if run]
         return parser.page
 
 
@@ -56,17 +57,14 @@ class _Parser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.page = Page()
-        self._in_cell = self._in_style = self._run_is_open = False
+        self._in_cell = self._in_style = False
+        self.runs: list[list[str]] = [[]]
 
     def _meet(self, tag: str) -> None:
         if tag == "code":
-            self._add_text("`")
-        else:
-            self._run_is_open = False
-
-    def _add_text(self, text: str) -> None:
-        self.page.texts.append(self.page.texts.pop() + text if self._run_is_open else text)
-        self._run_is_open = True
+            self.runs[-1].append("`")
+        elif self.runs[-1]:
+            self.runs.append([])
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._meet(tag)
@@ -99,6 +97,6 @@ class _Parser(HTMLParser):
 
     def handle_data(self, data: str) -> None:
         if not self._in_style:
-            self._add_text(data)
+            self.runs[-1].append(data)
         if self._in_cell:
             self.page.tables[-1][1][-1][-1] += data
