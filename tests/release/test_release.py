@@ -1,0 +1,97 @@
+"""What release 1.0.0 promised. Everything under 1.0.0/ was written by that release, and never changes."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from release_support import commands, python_interface
+from support import ROOT, read
+
+from enginecompare import verify_run
+
+RELEASE = Path(__file__).with_name("1.0.0")
+PROMISES = read(RELEASE / "promises.json")
+PUBLISHED = ROOT / "results/2026-12-25-cpu-demo"
+
+
+def test_every_command_keeps_its_flags_and_needs_no_new_one():
+    now = commands()
+    for name, flags in PROMISES["commands"].items():
+        assert {flag: now[name].get(flag) for flag in flags} == flags
+        assert all("required: False" in now[name][flag] for flag in now[name].keys() - flags)
+
+
+def test_every_public_name_keeps_its_arguments_and_needs_no_new_one():
+    now = python_interface()
+    for name, promised in PROMISES["python"].items():
+        if name.endswith("must override"):
+            assert set(now[name]) <= set(promised)
+        elif promised is None:
+            assert name in now
+        else:
+            assert {argument: now[name].get(argument) for argument in promised} == promised, name
+            assert not [argument for argument in now[name].keys() - promised if now[name][argument][0]], name
+
+
+@pytest.mark.parametrize("name", PROMISES["protocols"])
+def test_a_released_protocol_keeps_its_hash_and_its_plan(ec, name):
+    promised = PROMISES["protocols"][name]
+    protocol = shutil.copytree(RELEASE / name, ec.folder / name) if name == "extension" else name
+    frozen = ec("freeze", protocol, "--json").json
+    assert (frozen["action"], frozen["sha256"]) == ("unchanged", promised["sha256"])
+    plan = ec("run", "--protocol", protocol, "--dry-run", "--json").json
+    assert (plan["captures"], plan["serving"]) == (promised["captures"], promised["serving"])
+
+
+def test_the_published_run_verifies_with_its_digest():
+    result = verify_run(PUBLISHED, expect=PROMISES["published_digest"], deny=())
+    assert result.failures == [] and result.digest == PROMISES["published_digest"]
+
+
+def test_the_published_run_is_complete_and_can_be_gated_and_summarised_again(ec):
+    shutil.copytree(PUBLISHED, ec.run)
+    steps = ec("status", "--json").json["steps"]
+    assert len(steps) > 20 and {step["state"] for step in steps} == {"done"}
+    assert ec("gate", "--baseline", "Q8_0", "--candidate", "Q4_0", "--measures", "pa.kl", status=1)
+    ec("summarize")
+    ec("verify")
+
+
+def test_a_half_finished_run_resumes_summarises_and_verifies(ec):
+    """Arm `slow` was killed in its capture, in Block T and in Block L."""
+    with tarfile.open(RELEASE / "half-finished.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(ec.folder)
+    states = {step["command"]: step for step in ec("status", "--protocol", "./study", "--json").json["steps"]}
+    details = {command: step["detail"] for command, step in states.items() if step["state"] == "incomplete"}
+    assert details == {
+        "capture slow --panel pa": "2 of 4 windows",
+        "block-t slow": "2 of 4 batches",
+        "block-l slow": "3 of 6 replies",
+    }
+    names = "q/captures/pa/slow.json", "t/slow-block-t.json", "l/slow-block-l.json"
+    windows, batches, replies = items(ec, names)
+    finished = {name: (ec.run / name).read_bytes() for name in ("t/fine-block-t.json", "l/fine-block-l.json")}
+
+    ec("run", "--protocol", "./study")
+    all_windows, all_batches, all_replies = items(ec, names)
+    assert (all_windows[:2], all_batches[:2], all_replies[:3]) == (windows, batches, replies)
+    assert {name: (ec.run / name).read_bytes() for name in finished} == finished
+    # What was in flight is sent with new nonces.
+    assert [batch["attempt"] for batch in all_batches] == [1, 1, 2, 1]
+    assert [reply["attempt"] for reply in all_replies] == [1, 1, 1, 2, 1, 1]
+    for arm, promised in PROMISES["finished_kl"].items():
+        kl = read(ec.run / f"q/pa/pa-{arm}.json")["overall"]["kl"]
+        assert [kl["value"], *kl["ci95"]] == pytest.approx([promised["value"], *promised["ci95"]], rel=1e-9)
+    assert ec("status", "--json").json["complete"]
+    assert "88 rows scored again" in ec("verify", "--deep").out
+
+
+def items(ec, names):
+    capture, grid, long_output = (read(ec.run / name) for name in names)
+    return (
+        list(capture["windows"].values()),
+        [batch for batch in grid["batches"] if batch["kind"] == "measured"],
+        [request for stage in long_output["stages"] for request in stage["requests"]],
+    )
