@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from forked import run_forked
 from scripted_server import WORDS
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +71,9 @@ class Result:
 class Ec:
     """Runs `ec` in a folder of its own, with its own cache, data, port and run (`run/`)."""
 
+    starts_afresh = False
+    """Whether each command gets a new interpreter, as a user's does."""
+
     def __init__(self, folder, cache=None):
         self.folder, self.run = folder, folder / "run"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("EC_")} | {
@@ -89,11 +93,15 @@ class Ec:
 
     def __call__(self, *arguments, status=0, env=None, **options):
         """Asserts the exit status, unless that is None, and that no traceback reached the user."""
-        with self.start(*arguments, env=env, **options) as process:
-            out, err = process.communicate()
-        assert status in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
-        assert "Traceback" not in err and "Unexpected" not in err, err
-        return Result(process.returncode, out, err)
+        if options or self.starts_afresh:
+            with self.start(*arguments, env=env, **options) as process:
+                out, err = process.communicate()
+            result = Result(process.returncode, out, err)
+        else:
+            result = Result(*run_forked(list(map(str, arguments)), self.folder, self.env | (env or {})))
+        assert status in (None, result.status), f"exit {result.status}\n{result.out}\n{result.err}"
+        assert "Traceback" not in result.err and "Unexpected" not in result.err, result.err
+        return result
 
     @property
     def data(self):
