@@ -12,6 +12,6 @@ for module in pkgutil.walk_packages(enginecompare.__path__, "enginecompare."):
 for library in ("docker", "forked", "jsonschema", "matplotlib.backends.backend_svg", "scipy.special", "tokenizers"):
     import_module(library)
 
-for check in import_module("enginecompare.steps.selfcheck.scorers").CHECKS:  # loads every compiled kernel
+for check in import_module("enginecompare.blocks.precision.known_answers").CHECKS:  # loads every compiled kernel
     check.failure()
 gc.freeze()

@@ -11,13 +11,13 @@ from enginecompare.base.version import __version__
 if TYPE_CHECKING:
     from enginecompare.base.errors import CheckFailed, EcError, InputError, MachineError
     from enginecompare.base.windows import Window
+    from enginecompare.blocks.precision.arrays import RowScores, score_logits
     from enginecompare.engines.adapter import ArmSetup, CaptureJob, Endpoint, Engine, HostNeed, Scorer, Server
     from enginecompare.engines.command import command_server
     from enginecompare.engines.dialect import Dialect
     from enginecompare.engines.top_rows import TopRows
-    from enginecompare.precision.arrays import RowScores, score_logits
-    from enginecompare.steps.verify import verify_run
-    from enginecompare.verify.outcome import Verification
+    from enginecompare.inspection.outcome import Verification
+    from enginecompare.workflow.verify import verify_run
 
 __all__ = [
     "ArmSetup",
@@ -50,9 +50,9 @@ _HOMES = {
     "engines.command": ("command_server",),
     "engines.dialect": ("Dialect",),
     "engines.top_rows": ("TopRows",),
-    "precision.arrays": ("RowScores", "score_logits"),
-    "steps.verify": ("verify_run",),
-    "verify.outcome": ("Verification",),
+    "blocks.precision.arrays": ("RowScores", "score_logits"),
+    "workflow.verify": ("verify_run",),
+    "inspection.outcome": ("Verification",),
 }
 
 

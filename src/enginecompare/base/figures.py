@@ -16,7 +16,7 @@ def nats(value: float) -> str:
 
 
 def signed_nats(value: float) -> str:
-    return "+" * (value > 0) + nats(value)
+    return f"+{nats(value)}" if value > 0 else nats(value)
 
 
 def percent(value: float) -> str:

@@ -15,14 +15,9 @@ _SPACE_MARGIN = 1.05
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` when the block ends, and is removed if it fails."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+def _explaining_a_full_disk(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.unlink(missing_ok=True)
-        yield partial
-        partial.replace(path)
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise MachineError(
@@ -30,6 +25,18 @@ def replacing(path: Path) -> Iterator[Path]:
                 "free some space and run the same command again."
             ) from error
         raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that becomes `path` when the block ends, and is removed if it fails."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with _explaining_a_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.unlink(missing_ok=True)
+            yield partial
+            partial.replace(path)
     finally:
         if os.path.lexists(partial):
             partial.unlink()
@@ -46,6 +53,15 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_atomic(path: Path, data: bytes) -> None:
     with atomic_file(path) as file:
         file.write(data)
+
+
+def append_durably(path: Path, data: bytes) -> None:
+    with _explaining_a_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
-from enginecompare.base.jsonio import Json
+from enginecompare.base.stored import Stored
 
 _MIB = 2**20
 _THROTTLES = {
@@ -14,6 +14,32 @@ _THROTTLES = {
     0x40: "hardware thermal",
     0x80: "power brake",
 }
+
+
+class ForeignProcess(Stored):
+    """A process on a GPU that is not the measured server."""
+
+    kind: str
+    """`graphics` or `compute`."""
+    used_mib: int
+
+
+class Gpu(Stored):
+    """One GPU at one moment. What the card does not tell is null."""
+
+    index: int = 0
+    name: str | None = None
+    used_mib: int | None = None
+    total_mib: int | None = None
+    utilisation: int | None = None
+    """Per cent."""
+    sm_mhz: int | None = None
+    memory_mhz: int | None = None
+    power_w: float | None = None
+    temperature_c: int | None = None
+    throttled: list[str]
+    """The reasons why its clocks are held back."""
+    foreign: list[ForeignProcess]
 
 
 @cache
@@ -27,12 +53,12 @@ def _devices() -> list[Any]:
         return []
 
 
-def read_gpus(own_pids: Collection[int] | None = None) -> list[Json]:
+def read_gpus(own_pids: Collection[int] | None = None) -> list[Gpu]:
     """One entry for each GPU; none without a driver. `own_pids` are the server's, where they are known."""
     return [_read_gpu(index, device, own_pids) for index, device in enumerate(_devices())]
 
 
-def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Json:
+def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Gpu:
     import pynvml
 
     def ask(question: Callable[..., Any], *arguments: int) -> Any:
@@ -48,22 +74,22 @@ def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Json
         "compute": pynvml.nvmlDeviceGetComputeRunningProcesses,
     }
     foreign = {
-        process.pid: {"kind": kind, "used_mib": (process.usedGpuMemory or 0) // _MIB}
+        process.pid: ForeignProcess(kind=kind, used_mib=(process.usedGpuMemory or 0) // _MIB)
         for kind, question in clients.items()
         for process in ask(question) or ()
         # Beside somebody else's server, a compute process may well be that server.
         if (kind == "graphics" if own_pids is None else process.pid not in own_pids)
     }
-    return {
-        "index": index,
-        "name": ask(pynvml.nvmlDeviceGetName),
-        "used_mib": memory and memory.used // _MIB,
-        "total_mib": memory and memory.total // _MIB,
-        "utilisation": load and load.gpu,
-        "sm_mhz": ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
-        "memory_mhz": ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
-        "power_w": milliwatts and milliwatts / 1000,
-        "temperature_c": ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
-        "throttled": [name for bit, name in _THROTTLES.items() if (reasons or 0) & bit],
-        "foreign": list(foreign.values()),
-    }
+    return Gpu(
+        index=index,
+        name=ask(pynvml.nvmlDeviceGetName),
+        used_mib=memory and memory.used // _MIB,
+        total_mib=memory and memory.total // _MIB,
+        utilisation=load and load.gpu,
+        sm_mhz=ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM),
+        memory_mhz=ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM),
+        power_w=milliwatts and milliwatts / 1000,
+        temperature_c=ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+        throttled=[name for bit, name in _THROTTLES.items() if (reasons or 0) & bit],
+        foreign=list(foreign.values()),
+    )

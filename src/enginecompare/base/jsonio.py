@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from enginecompare.base.files import write_atomic
 from enginecompare.base.text import read_text
 
 Json = dict[str, Any]
+"""For what comes from outside alone: a server's reply, an adapter's facts, a foreign file."""
 
 MAX_JSON_BYTES = 256_000_000
 MAX_JSON_DEPTH = 64
@@ -23,18 +25,22 @@ _BRACKET = re.compile(r"[\[\]{}]")
 
 
 def strict(value: Any) -> Any:
-    """`value` with what JSON cannot hold spelt out: infinities as strings that `float` reads, NaN as null."""
+    """`value` as JSON can hold it: records as objects, infinities as strings that `float` reads, NaN as null."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if value is None or isinstance(value, str | int | float):
+        return value
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return value
+    if hasattr(value, "as_json"):
+        return strict(value.as_json())
+    return strict(vars(value)) if is_dataclass(value) else value
 
 
-def json_bytes(value: Any) -> bytes:
-    text = json.dumps(strict(value), indent=1, ensure_ascii=False, allow_nan=False)
+def json_bytes(value: Any, indent: int | None = 1) -> bytes:
+    text = json.dumps(strict(value), indent=indent, ensure_ascii=False, allow_nan=False)
     # A server may send half a surrogate pair; backslashreplace writes it as the JSON escape it came from.
     return (text + "\n").encode(errors="backslashreplace")
 
@@ -72,25 +78,19 @@ def read_object(path: Path) -> Json:
 @contextmanager
 def expecting_layout(where: object, layout: str) -> Iterator[None]:
     """Turn a missing or mistyped field of a file that is being read into an error that names the file."""
+    from pydantic import ValidationError
+
     try:
         yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        problem = f"it lacks {place!r}" if first["type"] == "missing" else f"{place}: {first['msg']}"
+        raise InputError(f"{where} is not {layout}: {problem}.") from error
     except KeyError as error:
         raise InputError(f"{where} is not {layout}: it lacks {error}.") from error
     except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
         raise InputError(f"{where} is not {layout}: {error}.") from error
-
-
-def schema_label(name: str) -> str:
-    """The `schema` of one of our formats. Every format is at its first version."""
-    return f"engine-compare.{name}/1"
-
-
-def require_schema(document: Json, name: str, where: object) -> None:
-    found, wanted = str(document.get("schema")), schema_label(name)
-    if found != wanted:
-        later = found.partition("/")[0] == wanted.partition("/")[0]
-        advice = " It was written by a later ec: upgrade to read it." if later else ""
-        raise InputError(f"{where} has schema {found}, not {wanted}.{advice}")
 
 
 def timestamp() -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from enginecompare.base.errors import InputError
@@ -16,7 +17,7 @@ from enginecompare.base.windows import Array
 
 MAX_HEADER_BYTES = 100 * 2**20
 
-# numpy has no bfloat16 or float8: those travel as unsigned integers of the same width.
+# Adapters need no package beyond numpy, so bfloat16 and float8 travel as unsigned integers of the same width.
 STORAGE = {
     name: np.dtype(code)
     for name, code in {
@@ -76,9 +77,8 @@ def read_header(path: Path) -> Header:
             raise InputError(f"{path}: tensor {name} overlaps another or follows a gap.")
         end += tensor.nbytes
     if end != size:
-        raise InputError(
-            f"{path} {'is truncated: it ' * (size < end)}has {size:,} bytes where its header describes {end:,}."
-        )
+        subject = f"{path} is truncated: it" if size < end else path
+        raise InputError(f"{subject} has {size:,} bytes where its header describes {end:,}.")
     return Header(path, tensors, metadata)
 
 
@@ -113,16 +113,6 @@ def float_type(values: Array) -> str:
     raise InputError(f"Rows must be floating-point numbers, not {values.dtype}.")
 
 
-def widen_into(out: Array, stored: Array) -> None:
-    """Copy values of any of the float types into a float32 or float64 array, exactly."""
-    if stored.dtype != STORAGE["BF16"]:
-        np.copyto(out, stored)
-    elif out.dtype == np.float32:
-        np.left_shift(stored, 16, out=out.view(np.uint32), dtype=np.uint32)
-    else:
-        np.copyto(out, widen(stored))
-
-
 def widen(stored: Array) -> Array:
     """Values of any of the float types as float32, or as float64 if they are that."""
     if stored.dtype in (np.float32, np.float64):
@@ -130,3 +120,8 @@ def widen(stored: Array) -> Array:
     out = np.empty(stored.shape, np.float32)
     widen_into(out, stored)
     return out
+
+
+def widen_into(out: Array, stored: Array) -> None:
+    """Copy values of any of the float types into a float32 or float64 array, exactly."""
+    np.copyto(out, stored.view(ml_dtypes.bfloat16) if stored.dtype == STORAGE["BF16"] else stored)

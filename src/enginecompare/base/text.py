@@ -1,7 +1,7 @@
 """Text as people save and type it."""
 
-import codecs
 import difflib
+import json
 import re
 import shlex
 from collections.abc import Iterable
@@ -10,12 +10,6 @@ from pathlib import Path
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _COUNT = re.compile(r"(\d[\d_]*)\s*([km]?)", re.IGNORECASE | re.ASCII)
 _MULTIPLES = {"": 1, "k": 1024, "m": 1024**2}
 
@@ -34,19 +28,16 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def decode_text(data: bytes, where: object) -> str:
-    """Text with LF line ends, from UTF-8 or from any Unicode encoding that has a byte-order mark."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+def decode_text(data: bytes, where: object, *, keep_line_ends: bool = False) -> str:
+    """Text with LF line ends, from UTF-8, UTF-16 or UTF-32."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{where}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if "\0" in text:
-        raise InputError(
-            f"{where} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(f"{where} holds NUL bytes, so it is not text. Save it as UTF-8.")
+    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -5,11 +5,15 @@ from urllib.parse import urlsplit
 from enginecompare.base.errors import InputError
 
 
+def with_scheme(url: str) -> str:
+    return url if "://" in url else f"http://{url}"
+
+
 def normalise_base_url(url: str) -> str:
     """The URL that `/v1/...` is appended to, whether it was given with `/v1`, a whole route or neither."""
     url = url.strip()
     try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
+        parts = urlsplit(with_scheme(url))
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False

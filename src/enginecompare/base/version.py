@@ -1,4 +1,5 @@
 __version__ = "1.0.0"
 
-# Raised when a change to scores, summaries or findings would give other figures for the same records.
+# Raised when a change would give other summaries or findings for the same records. Code that changes asks
+# `Records.analysis` which rule to apply, so that every earlier version can still be computed.
 ANALYSIS_VERSION = 1

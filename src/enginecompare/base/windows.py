@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.jsonio import Json
 
 Array = NDArray[Any]
 
@@ -25,7 +24,7 @@ class Window:
     id: str
     tokens: Array
     rows: Array
-    labels: Json = field(default_factory=dict)
+    labels: dict[str, str | int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.id or not all(char.isalnum() or char in "._+-" for char in self.id) or self.id[0] == ".":
@@ -53,7 +52,7 @@ class Window:
         if self.tokens.max() >= vocab:
             raise InputError(f"Window {self.id} holds token id {self.tokens.max()}, outside a vocabulary of {vocab}.")
 
-    def describe(self) -> Json:
+    def describe(self) -> dict[str, str | int]:
         """The window without its tokens, which are somebody's text and stay out of published files."""
         return {
             "window_id": self.id,

@@ -1,33 +1,31 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from enginecompare.base.errors import CheckFailed
-from enginecompare.base.jsonio import Json
 from enginecompare.base.text import counted
 from enginecompare.cli import options
-from enginecompare.cli.output import emit, name_next
-from enginecompare.steps.redo import Redo
+from enginecompare.cli.output import emit, name_next, require_no_failed_requests
+from enginecompare.runs.redo import Redo
+
+if TYPE_CHECKING:
+    from enginecompare.blocks.long_output.stages_step import StagesStep
 
 
-def _plan_lines(plan: Json) -> list[str]:
-    lines = []
-    for stage in plan["stages"]:
-        lines.append(
-            f"{stage['stage']}: cap {stage['cap']:,}, {counted(stage['workers'], 'worker')}, gates:"
-            f" {', '.join(stage['gates']) or 'none'}"
-        )
+def _print_plan(as_json: bool, step: "StagesStep") -> None:
+    lines, total = [], sum(len(stage.requests) for stage in step.chosen)
+    for stage in step.chosen:
+        gates = ", ".join(stage.gates) or "none"
+        lines.append(f"{stage.stage}: cap {stage.cap:,}, {counted(stage.workers, 'worker')}, gates: {gates}")
         lines += [
-            f"    {r['content']:10} prompt {r['prompt_index']} replicate {r['rep']}  seed {r['seed']}"
-            for r in stage["requests"]
+            f"    {r.content:10} prompt {r.prompt_index} replicate {r.rep}  seed {r.seed}" for r in stage.requests
         ]
-    return [*lines, f"{counted(plan['requests'], 'request')} in {counted(len(plan['stages']), 'stage')}."]
+    lines.append(f"{counted(total, 'request')} in {counted(len(step.chosen), 'stage')}.")
+    emit(as_json, {"label": step.target.label, "requests": total, "stages": step.chosen}, lines)
 
 
 def command(
-    arm: Annotated[
-        str | None, typer.Argument(metavar="ARM", help="Its server is used if it runs, and else started and stopped.")
-    ] = None,
+    arm: options.ServedArm = None,
     base_url: options.BaseUrl = None,
     label: options.Label = None,
     model: options.Model = None,
@@ -53,21 +51,19 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Collect long replies in stages, and judge them (Block L)."""
-    from contextlib import nullcontext
-
+    from enginecompare.blocks.long_output.stages import declared_stages
+    from enginecompare.blocks.long_output.stages_step import StagesStep
     from enginecompare.cli.summarize import emit_receipts
-    from enginecompare.runs.opening import open_run, planned_run
-    from enginecompare.steps.block_l import BlockLStep
-    from enginecompare.steps.targets import Target
+    from enginecompare.client.targets import Target
+    from enginecompare.workflow.build_prompts import require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     if analyse and (arm or label):  # no server is needed, so a label will do without its URL
         arm, label, base_url = None, arm or label, base_url or "localhost"
     name = "" if dry_run and not (arm or label) else options.target_label(arm, base_url, label)
-    with nullcontext(planned_run(choice)) if dry_run else open_run(choice) as opened:
-        name = name or (opened.protocol.block_l.arms if opened.protocol.block_l else list(opened.protocol.arms))[0]
+    with options.run_for(choice, dry_run) as opened:
         target = Target(
-            label=name,
+            label=name or declared_stages(opened.protocol).arms[0],
             base_url=base_url,
             model=model,
             out=out,
@@ -76,20 +72,21 @@ def command(
             probe=not no_probe,
             redo=redo,
         )
-        step = BlockLStep(opened, target, options.names(stages), ignore_gates)
+        step = StagesStep(opened, target, options.names(stages), ignore_gates)
         if dry_run:
-            emit(as_json, step.plan(), _plan_lines(step.plan()))
+            _print_plan(as_json, step)
             return
-        receipt = step.analyse_again() if analyse else step.measure()
+        if analyse:
+            step.analyse_again()
+        else:
+            require_prompts(opened)
+            step.complete()
         emit_receipts(as_json, [opened.folder / step.name])
         name_next(opened)
     if analyse:
         return
-    if gate := step.closed_gate(step.stages[-1]):
+    if reason := step.why_stopped(step.chosen[-1]):
         raise CheckFailed(
-            f"Later stages do not run: {gate}.\nMend the cause and pass --redo failed, or go on with --ignore-gates."
+            f"Later stages do not run: {reason}.\nMend the cause and pass --redo failed, or go on with --ignore-gates."
         )
-    if errors := sum(stage["errors"] for stage in receipt["stages"] if stage["stage"] in step.stages):
-        raise CheckFailed(
-            f"{counted(errors, 'request')} failed; each reason is in the receipt. To send them again: --redo failed."
-        )
+    require_no_failed_requests(step.failed_requests())

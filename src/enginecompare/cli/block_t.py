@@ -1,34 +1,35 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from enginecompare.base.errors import CheckFailed, InputError
-from enginecompare.base.jsonio import Json
+from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted
 from enginecompare.cli import options
-from enginecompare.cli.output import emit, name_next
-from enginecompare.steps.redo import Redo
+from enginecompare.cli.output import emit, name_next, require_no_failed_requests
+from enginecompare.runs.redo import Redo
+
+if TYPE_CHECKING:
+    from enginecompare.blocks.throughput.grid_step import GridStep
 
 
-def _plan_lines(plan: Json) -> list[str]:
+def _plan_lines(step: "GridStep") -> list[str]:
+    plan = step.plan()
     lines = [
-        f"{b['kind']:8} replicate {b['rep']:2}  {b['length']:>7,} {b['content']:10} x {b['level']:<3} seeds"
-        f" {b['seeds'][0]}-{b['seeds'][-1]}"
-        for b in plan["plan"]
+        f"{slot.kind:8} replicate {slot.rep:2}  {slot.length:>7,} {slot.content:10} x {slot.level:<3} seeds"
+        f" {seeds[0]}-{seeds[-1]}"
+        for slot, seeds in ((batch.slot, batch.seeds) for batch in step.batches)
     ]
-    lines += [f"skipped  {s['length']:,} {s['content']} x {s['level']}: {s['reason']}" for s in plan["skipped"]]
-    kinds = ", ".join(f"{count:,} {kind}" for kind, count in plan["plan_requests"].items())
-    sizes = f"{plan['prompt_tokens']:,} prompt tokens, up to {plan['max_tokens']:,} a reply"
+    lines += ["skipped  {length:,} {content} x {level}: {reason}".format_map(skip) for skip in plan.skipped]
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in plan.plan_requests.items())
+    sizes = f"{plan.prompt_tokens:,} prompt tokens, up to {plan.max_tokens:,} a reply"
     return [
         *lines,
-        f"{counted(plan['requests'], 'request')} in {counted(plan['batches'], 'batch', 'batches')} ({kinds}); {sizes}.",
+        f"{counted(plan.requests, 'request')} in {counted(plan.batches, 'batch', 'batches')} ({kinds}); {sizes}.",
     ]
 
 
 def command(
-    arm: Annotated[
-        str | None, typer.Argument(metavar="ARM", help="Its server is used if it runs, and else started and stopped.")
-    ] = None,
+    arm: options.ServedArm = None,
     base_url: options.BaseUrl = None,
     label: options.Label = None,
     model: options.Model = None,
@@ -59,14 +60,13 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Measure throughput and latency (Block T)."""
-    from contextlib import nullcontext
-
+    from enginecompare.blocks.throughput.grid import Subset, declared_grid
+    from enginecompare.blocks.throughput.grid_step import GridStep
+    from enginecompare.blocks.throughput.probe_step import CacheProbeStep
+    from enginecompare.blocks.throughput.tables import cache_probe_table
     from enginecompare.cli.summarize import emit_receipts
-    from enginecompare.report.throughput_tables import cache_probe_table
-    from enginecompare.runs.opening import open_run, planned_run
-    from enginecompare.steps.block_t import BlockTStep, Subset
-    from enginecompare.steps.cache_probe import CacheProbeStep
-    from enginecompare.steps.targets import Target
+    from enginecompare.client.targets import Target
+    from enginecompare.workflow.build_prompts import require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     # A plan is the same for any arm that declares no skips of its own, so a dry run needs none.
@@ -81,10 +81,9 @@ def command(
     )
     if cache_probe and (drift or max_tokens or subset != Subset()):
         raise InputError("--cache-probe goes with none of the flags that shape the grid.")
-    with nullcontext(planned_run(choice)) if dry_run else open_run(choice) as opened:
-        name = name or (opened.protocol.block_t.arms if opened.protocol.block_t else list(opened.protocol.arms))[0]
+    with options.run_for(choice, dry_run) as opened:
         target = Target(
-            label=name,
+            label=name or declared_grid(opened.protocol).arms[0],
             base_url=base_url,
             model=model,
             out=out,
@@ -96,24 +95,24 @@ def command(
         if cache_probe:
             probe = CacheProbeStep(opened, target)
             if dry_run:
-                emit(
-                    as_json,
-                    probe.plan(),
-                    [f"{probe.plan()['requests']} requests, at lengths {list(probe.spec.lengths)}."],
-                )
+                probed, total = list(probe.spec.lengths), len(probe.spec.lengths) * probe.spec.sends
+                plan = {"label": probe.target.label, "lengths": probed, "requests": total}
+                emit(as_json, plan, [f"{total} requests, at lengths {probed}."])
                 return
-            found = probe.measure()
-            emit(as_json, found, tables=[cache_probe_table({probe.target.label: found})])
-            errors = sum(bool(send["error"]) for entry in found["lengths"] for send in entry["sends"])
+            require_prompts(opened)
+            probe.complete()
+            record = probe.record()
+            assert record
+            emit(as_json, record, tables=[cache_probe_table([record])])
+            failed = sum(request.failed for request in record.requests)
         else:
-            step = BlockTStep(opened, target, subset, "drift" if drift else "main")
+            step = GridStep(opened, target, subset, drift=drift)
             if dry_run:
-                emit(as_json, step.plan(), _plan_lines(step.plan()))
+                emit(as_json, step.plan(), _plan_lines(step))
                 return
-            errors = step.measure()["errors_total"]
+            require_prompts(opened)
+            step.complete()
             emit_receipts(as_json, [opened.folder / step.name])
+            failed = step.receipt.errors_total or 0
         name_next(opened)
-    if errors:
-        raise CheckFailed(
-            f"{counted(errors, 'request')} failed; each reason is in the receipt. To send them again: --redo failed."
-        )
+    require_no_failed_requests(failed)

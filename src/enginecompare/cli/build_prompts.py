@@ -1,3 +1,4 @@
+from enginecompare.base.hashing import fingerprint
 from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next
 
@@ -10,10 +11,15 @@ def command(
     data_dir: options.DataDir = None,
 ) -> None:
     """Build the token windows and prompts, the same to the byte every time."""
-    from enginecompare.runs.opening import open_run
-    from enginecompare.steps.build_prompts import build_prompts
+    from enginecompare.workflow.build_prompts import build_prompts
+    from enginecompare.workflow.opening import open_run
 
     with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)) as opened:
-        built = build_prompts(opened)
-        emit(as_json, built, [f"Prompt set {built['sha256']}"])
+        manifest = build_prompts(opened)
+        sha256 = fingerprint(manifest.files)
+        emit(
+            as_json,
+            {"counts": manifest.counts, "sha256": sha256, "warnings": manifest.warnings},
+            [f"Prompt set {sha256}"],
+        )
         name_next(opened)

@@ -7,7 +7,7 @@ from enginecompare.base.text import resolve_name
 from enginecompare.base.urls import normalise_base_url
 from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next
-from enginecompare.steps.redo import Redo
+from enginecompare.runs.redo import Redo
 
 
 def command(
@@ -27,36 +27,35 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Capture an arm's teacher-forced rows of logits (Block Q)."""
-    from contextlib import nullcontext
-
+    from enginecompare.blocks.precision.capture import CaptureStep
+    from enginecompare.blocks.precision.capture_plan import CaptureSize, Pass, announce, passes_of
+    from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
+    from enginecompare.blocks.step import RunOptions
     from enginecompare.engines.adapter import Endpoint
-    from enginecompare.runs.opening import open_run, planned_run
-    from enginecompare.steps.capture import CaptureOptions, announce, capture
-    from enginecompare.steps.capture_plan import describe_passes, describe_size, labels_of, panel_states, plan_pass
+    from enginecompare.workflow.build_prompts import require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
-    with nullcontext(planned_run(choice)) if dry_run else open_run(choice) as opened:
-        name = resolve_name("arm", arm, opened.protocol.arms)
-        states = panel_states(opened, panel)
-        for state in [] if dry_run else states:
-            state.take_over_scores(opened)
-        labels = labels_of(states, name, number)
-        passes = [plan_pass(state, label, redo) for state, label in labels]
+    with options.run_for(choice, dry_run) as opened:
+        name, panels = resolve_name("arm", arm, opened.protocol.arms), chosen_panels(opened.protocol, panel)
+        require_prompts(opened)
+        states = [PanelState(opened, one) for one in panels]
+        if not dry_run:
+            for state in states:
+                state.take_over_scores(opened)
+        labels = passes_of(states, name, number)
+        passes = [Pass.of(state, label, redo) for state, label in labels]
         if dry_run:
-            plan = describe_passes(opened, passes, discard_rows)
+            size = CaptureSize.of(opened, passes, discard_rows)
             lines = [
-                f"{p['panel']}, {p['label']}: {p['windows']} windows, {format_bytes(p['bytes'])}, {p['rows_are']}"
-                for p in plan["passes"]
+                f"{p.panel}, {p.label}: {p.windows} windows, {format_bytes(p.bytes)}, {p.rows_are}" for p in size.passes
             ]
-            emit(as_json, plan, [*lines, describe_size(plan)])
+            emit(as_json, size, [*lines, size.in_words()])
             return
-        served_model = opened.protocol.arms[name].served_model
-        endpoint = (
-            Endpoint(url=normalise_base_url(base_url), key=opened.settings.api_key(name), model=served_model)
-            if base_url
-            else None
-        )
-        plan = announce(opened, passes, discard_rows)
-        capture(opened, labels, CaptureOptions(discard_rows, redo, endpoint))
-        emit(as_json, plan, [] if plan["passes"] else [f"Arm {name} is already captured."])
+        endpoint = None
+        if base_url:
+            model = opened.protocol.arms[name].served_model
+            endpoint = Endpoint(url=normalise_base_url(base_url), key=opened.settings.api_key(name), model=model)
+        size = announce(opened, passes, discard_rows)
+        CaptureStep(labels, RunOptions(discard_rows=discard_rows, redo=redo), endpoint).complete()
+        emit(as_json, size, [] if size.passes else [f"Arm {name} is already captured."])
         name_next(opened)

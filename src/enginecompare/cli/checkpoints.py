@@ -21,23 +21,23 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Check that two checkpoints hold the same weights."""
-    from enginecompare.steps.checkpoints import compare_checkpoints
+    from enginecompare.workflow.checkpoints import compare_checkpoints
 
     report = compare_checkpoints(first.expanduser(), second.expanduser(), options.default_jobs(jobs))
     if out:
         write_json(out, report)
-    lines = [f"{counted(number, 'tensor')}: {result}" for result, number in report["tensors"].items()]
-    lines.append(f"{format_bytes(report['identical_bytes'])} is identical.")
-    if fp8 := report["fp8"]:
+    lines = [f"{counted(number, 'tensor')}: {result}" for result, number in report.tensors.items()]
+    lines.append(f"{format_bytes(report.identical_bytes)} is identical.")
+    if fp8 := report.fp8:
         lines.append(
-            f"FP8 lies {fp8['relative_error']:.2%} from the wide weights. Quantising those again gives"
-            f" {fp8['equal_codes_share']:.5%} of the codes and {fp8['equal_scales_share']:.1%} of the scales, the"
-            f" others within {fp8['scale_ulps_max']} ulps."
+            f"FP8 lies {fp8.relative_error:.2%} from the wide weights. Quantising those again gives"
+            f" {fp8.equal_codes_share:.5%} of the codes and {fp8.equal_scales_share:.1%} of the scales, the"
+            f" others within {fp8.scale_ulps_max} ulps."
         )
     emit(
         as_json,
         report,
-        [*lines, *(f"  {name}: {result}" for name, result in list(report["mismatches"].items())[:_SHOWN])],
+        [*lines, *(f"  {name}: {result}" for name, result in list(report.mismatches.items())[:_SHOWN])],
     )
-    if report["mismatches"]:
-        raise CheckFailed(f"The checkpoints differ in {counted(len(report['mismatches']), 'tensor')}.")
+    if report.mismatches:
+        raise CheckFailed(f"The checkpoints differ in {counted(len(report.mismatches), 'tensor')}.")

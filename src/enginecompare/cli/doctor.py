@@ -14,8 +14,8 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Check this host against a protocol."""
-    from enginecompare.runs.opening import planned_run
-    from enginecompare.steps.doctor import examine_host
+    from enginecompare.workflow.doctor import examine_host
+    from enginecompare.workflow.opening import planned_run
 
     found = planned_run(
         options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)

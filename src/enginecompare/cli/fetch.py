@@ -19,19 +19,23 @@ def command(
     data_dir: options.DataDir = None,
 ) -> None:
     """Download and check the pinned sources, and make derived checkpoints."""
-    from enginecompare.runs.opening import open_run, planned_run
-    from enginecompare.steps.fetch import describe_size, fetch, plan_fetch
+    from enginecompare.workflow.fetch import FetchPlan, fetch
+    from enginecompare.workflow.opening import open_run, planned_run
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)
-    plan = plan_fetch(planned_run(choice), options.names(only))
+    plan = FetchPlan.of(planned_run(choice), options.names(only))
     if dry_run:
-        lines = [describe_size(plan)]
-        for source in plan["sources"]:
-            size = f", about {format_bytes(source['size_bytes'])}" if source["size_bytes"] else ""
-            lines.append(f"{source['key']} ({source['kind']}{size}{', present' * source['present']})")
-            lines += [f"    {name} = {value}" for name, value in source["pins"].items()]
+        lines = [plan.in_words()]
+        for source in plan.sources:
+            size = f", about {format_bytes(source.size_bytes)}" if source.size_bytes else ""
+            lines.append(f"{source.key} ({source.kind}{size}{', present' if source.present else ''})")
+            lines += [f"    {name} = {value}" for name, value in source.pins.items()]
         emit(as_json, plan, lines)
         return
     with open_run(choice) as opened:
-        emit(as_json, fetch(opened, options.names(only)))
+        fetched = {
+            one.key: {"files": len(one.files), "bytes": one.size_bytes, "identity": one.identity, **one.facts.as_json()}
+            for one in fetch(opened, options.names(only))
+        }
+        emit(as_json, {"sources": fetched})
         name_next(opened)

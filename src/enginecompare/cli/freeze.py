@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Freeze a protocol, or amend its freeze."""
     from enginecompare.protocol.bundle import find_protocol
-    from enginecompare.steps.freeze import freeze_protocol
+    from enginecompare.workflow.freeze import freeze_protocol
 
     if folder and protocol:
         raise InputError("Name the protocol once.")
@@ -32,6 +32,6 @@ def command(
     emit(
         as_json,
         done,
-        [*done["changed"], f"{done['protocol']}: {done['action']}, {done['files']} files, sha256 {done['sha256']}"],
+        [*done.changed, f"{done.protocol}: {done.action}, {done.files} files, sha256 {done.sha256}"],
     )
     note(f"Next: {ec_command('run', '--protocol', folder or protocol or '.')}")

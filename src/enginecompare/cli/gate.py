@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -32,21 +31,21 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Exit 1 on a regression beyond the margins, 4 if that is unclear."""
-    from enginecompare.audit.gate import worst_status
     from enginecompare.report.gate_reports import gate_markdown, gate_table, junit_xml
     from enginecompare.report.summary import EXPLORATORY
-    from enginecompare.steps.gate import GateChoice, gate
+    from enginecompare.stats.gate import worst_status
+    from enginecompare.workflow.gate import GateChoice, gate
 
     choice = GateChoice(baseline=baseline, candidate=candidate, against=against, measures=options.names(measures))
     checks, exploratory = gate(options.choose(run, protocol), choice)
     status = worst_status([check.status for check in checks])
-    table = gate_table(checks, status, EXPLORATORY * exploratory)
+    table = gate_table(checks, status, EXPLORATORY if exploratory else "")
     for path, content in ((junit, junit_xml(checks)), (markdown, gate_markdown(table))):
         if path:
             write_atomic(path, content)
     emit(
         as_json,
-        {"status": status, "exploratory": exploratory, "checks": [asdict(check) for check in checks]},
+        {"status": status, "exploratory": exploratory, "checks": checks},
         tables=[table],
     )
     raise typer.Exit(_EXIT_STATUS[status])

@@ -34,8 +34,9 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Write the protocol for a study of your own."""
-    from enginecompare.steps.init import Wishes, describe_estimate, init
-    from enginecompare.steps.init_arms import parse_arms
+    from enginecompare.drafts.arm_forms import parse_arms
+    from enginecompare.drafts.drafter import Wishes
+    from enginecompare.workflow.init import init
 
     wishes = Wishes(
         arms=parse_arms(arm or []),
@@ -47,6 +48,6 @@ def command(
         blocks=options.names(blocks),
     )
     made = init(folder.expanduser(), wishes)
-    what = f"arms {', '.join(made['arms'])}; Block {', '.join(made['blocks']).upper()}"
-    emit(as_json, made, [f"Wrote {made['protocol']}: {what}.", describe_estimate(made)])
+    what = f"arms {', '.join(made.arms)}; Block {', '.join(made.blocks).upper()}"
+    emit(as_json, made, [f"Wrote {made.protocol}: {what}.", made.cost_in_words()])
     note(f"Next: {ec_command('run', '--protocol', folder)}")

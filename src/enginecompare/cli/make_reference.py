@@ -20,12 +20,9 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Cut a teacher's rows down to a compact top-k reference."""
-    from enginecompare.steps.score_loose import make_reference
+    from enginecompare.blocks.precision.score_loose import make_reference
 
-    made = make_reference(teacher, out, top_k, vocab)
-    emit(
-        as_json,
-        made,
-        [f"{out}: {format_bytes(made['reference_bytes'])} in place of {format_bytes(made['teacher_bytes'])}."],
-    )
+    windows, before, after = make_reference(teacher, out, top_k, vocab)
+    made = {"reference": out, "windows": windows, "teacher_bytes": before, "reference_bytes": after}
+    emit(as_json, made, [f"{out}: {format_bytes(after)} in place of {format_bytes(before)}."])
     note(f"Next: {ec_command('score', '--reference', out)} --arm NAME=DIR --out DIR")

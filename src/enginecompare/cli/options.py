@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,10 +9,11 @@ import typer
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import parse_count, split_list
-from enginecompare.steps.redo import Redo
+from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
-    from enginecompare.runs.opening import RunChoice
+    from enginecompare.runs.run import Run
+    from enginecompare.workflow.opening import RunChoice
 
 
 def user_path(text: str) -> Path:
@@ -78,6 +80,9 @@ RedoChoice = Annotated[
         help="Measure again: `stale`; `failed`, which takes in stale; or `all`.",
     ),
 ]
+ServedArm = Annotated[
+    str | None, typer.Argument(metavar="ARM", help="Its server is used if it runs, and else started and stopped.")
+]
 BaseUrl = Annotated[str | None, typer.Option("--base-url", metavar="URL", help="A server that is already running.")]
 Label = Annotated[str | None, typer.Option("--label", metavar="NAME", help="With --base-url: its name in the results.")]
 Model = Annotated[
@@ -98,15 +103,22 @@ NoProbe = Annotated[
 
 
 def choose(folder: Path | None, protocol: str | None, **settings: object) -> "RunChoice":
-    from enginecompare.runs.opening import RunChoice
+    from enginecompare.workflow.opening import RunChoice
 
     return RunChoice(folder, protocol, settings)
 
 
 def default_jobs(jobs: int | None) -> int:
-    from enginecompare.engines.options import usable_cores
+    from enginecompare.engines import options
 
-    return jobs or min(8, usable_cores())
+    return jobs or options.default_jobs()
+
+
+def run_for(choice: "RunChoice", dry_run: bool) -> AbstractContextManager["Run"]:
+    """The run to work in; for a dry run, with no lock and nothing written."""
+    from enginecompare.workflow.opening import open_run, planned_run
+
+    return nullcontext(planned_run(choice)) if dry_run else open_run(choice)
 
 
 def names(values: Sequence[str] | None) -> tuple[str, ...]:
@@ -122,13 +134,13 @@ def counts(flag: str, values: Sequence[str] | None) -> tuple[int, ...]:
 
 
 def named_paths(flag: str, values: Sequence[str] | None) -> dict[str, Path]:
-    found: dict[str, Path] = {}
+    paths: dict[str, Path] = {}
     for value in values or ():
         name, _, path = value.partition("=")
-        if not path or name.strip() in found:
+        if not path or name.strip() in paths:
             raise InputError(f"{flag} takes NAME=PATH, with each name once; found {value!r}.")
-        found[name.strip()] = user_path(path)
-    return found
+        paths[name.strip()] = user_path(path)
+    return paths
 
 
 def target_label(arm: str | None, base_url: str | None, label: str | None) -> str:

@@ -5,26 +5,26 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from enginecompare.base.console import note
-from enginecompare.base.errors import EcError
-from enginecompare.base.jsonio import Json, strict
+from enginecompare.base.errors import CheckFailed, EcError
+from enginecompare.base.jsonio import strict
 from enginecompare.base.secrets import mask
-from enginecompare.base.text import printable
+from enginecompare.base.text import counted, printable
 
 if TYPE_CHECKING:
-    from enginecompare.report.table import Table
+    from enginecompare.display.table import Table
     from enginecompare.runs.run import Run
 
 _printed_json = False
 
 
-def emit(as_json: bool, content: Json, lines: Iterable[str] = (), tables: Iterable["Table"] = ()) -> None:
+def emit(as_json: bool, content: object, lines: Iterable[str] = (), tables: Iterable["Table"] = ()) -> None:
     global _printed_json
     if as_json:
         print(json.dumps(strict(content), indent=1, default=str), flush=True)
         _printed_json = True
         return
     if shown := list(tables):
-        from enginecompare.report.terminal import print_tables, terminal
+        from enginecompare.display.terminal import print_tables, terminal
 
         print_tables(shown, terminal())
         print()
@@ -39,6 +39,13 @@ def report_failure(error: EcError, as_json: bool) -> None:
 
 
 def name_next(run: "Run") -> None:
-    from enginecompare.steps.status import next_command
+    from enginecompare.workflow.status import next_command
 
     note(f"Next: {next_command(run)}")
+
+
+def require_no_failed_requests(failed: int) -> None:
+    if failed:
+        raise CheckFailed(
+            f"{counted(failed, 'request')} failed; each reason is in the receipt. To send them again: --redo failed."
+        )

@@ -19,15 +19,15 @@ def command(
     data_dir: options.DataDir = None,
 ) -> None:
     """Delete a run's bulk data, after saying what could no longer be checked."""
-    from enginecompare.runs.opening import open_run
-    from enginecompare.steps.prune import prune
+    from enginecompare.workflow.opening import open_run
+    from enginecompare.workflow.prune import prune
 
     with open_run(options.choose(run, protocol, data_dir=data_dir), stored=True) as opened:
         done = prune(opened, options.names(only), delete=yes)
     lines = [
-        f"{'Deleted' if yes else 'Would delete'} {e['kind']}, {format_bytes(e['bytes'])}. Lost with them: {e['loses']}."
-        for e in done["data"]
+        f"{'Deleted' if yes else 'Would delete'} {e.kind}, {format_bytes(e.bytes)}. Lost with them: {e.loses}."
+        for e in done
     ]
-    emit(as_json, done, lines or ["This run has no bulk data here."])
+    emit(as_json, {"deleted": yes, "data": done}, lines or ["This run has no bulk data here."])
     if lines and not yes:
         note("Next: the same command with --yes")

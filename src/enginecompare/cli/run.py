@@ -5,17 +5,16 @@ from enginecompare.base.console import note
 from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
-from enginecompare.steps.redo import Redo
+from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
-    from enginecompare.steps.panel_output import Scored
+    from enginecompare.display.table import Table
 
 
-def _show_first_panel(scored: "Scored") -> None:
-    from enginecompare.report.precision_tables import panel_tables
-    from enginecompare.report.terminal import print_tables, terminal
+def _show(tables: list["Table"]) -> None:
+    from enginecompare.display.terminal import print_tables, terminal
 
-    print_tables(panel_tables(scored.panel, scored.results, {})[:1], terminal(stderr=True))
+    print_tables(tables, terminal(stderr=True))
     note("")
 
 
@@ -39,46 +38,40 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Run every step in order. Run it again to resume."""
+    from enginecompare.blocks.step import RunOptions
     from enginecompare.cli.summarize import emit_summary
-    from enginecompare.runs.opening import open_run, planned_run, read_record
-    from enginecompare.steps.capture import CaptureOptions
-    from enginecompare.steps.fetch import describe_size
-    from enginecompare.steps.reuse import Earlier
-    from enginecompare.steps.run_all import plan_run, run_all
-    from enginecompare.steps.verify import verify_run
+    from enginecompare.workflow.opening import open_run, planned_run, unchanged_run
+    from enginecompare.workflow.run_all import RunPlan, run_all
+    from enginecompare.workflow.verify import verify_run
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
-    plan = plan_run(planned_run(choice))  # also finds a wrong setting before anything is frozen or written
+    planned = planned_run(choice)
+    plan = RunPlan.of(planned)  # also finds a wrong setting before anything is frozen or written
     if reuse and reuse_teacher:
         raise InputError("Give --reuse or --reuse-teacher, not both.")
-    earlier = Earlier(folder, only_teacher=reuse is None) if (folder := reuse or reuse_teacher) else None
-    if earlier:
-        read_record(earlier.folder)
+    folder = reuse or reuse_teacher
+    earlier = unchanged_run(options.choose(folder, None, data_dir=planned.settings.data_dir)) if folder else None
     if dry_run:
-        captures = [
-            f"capture {c['arm']} --panel {c['panel']}" + (f"  (cannot: {c['cannot']})" if c["cannot"] else "")
-            for c in plan["captures"]
-        ]
-        steps = [
-            f"fetch  ({describe_size(plan['fetch'])})",
-            "build-prompts",
-            *captures,
-            *["score"] * bool(captures),
-            *plan["serving"],
-        ]
-        emit(as_json, plan, [f"ec {step}" for step in (*steps, "summarize", "verify")])
+        commands = [f"fetch  ({plan.fetch.in_words()})", "build-prompts", *plan.commands, "summarize", "verify"]
+        emit(as_json, {"fetch": plan.fetch, **plan.details}, [f"ec {command}" for command in commands])
         return
+
+    flags = RunOptions(
+        redo=redo,
+        discard_rows=discard_rows,
+        jobs=options.default_jobs(jobs),
+        earlier=earlier,
+        only_teacher=reuse is None,
+    )
     with open_run(choice) as opened:
-        outcome = run_all(
-            opened, CaptureOptions(discard_rows, redo), options.default_jobs(jobs), _show_first_panel, earlier
-        )
+        summary, failures = run_all(opened, flags, _show)
         verification = verify_run(opened.folder)
     note(
         f"Verified {opened.folder}: digest {verification.digest}"
         if verification.ok
         else f"{opened.folder} does not verify."
     )
-    failures = outcome.failures + verification.failures
-    emit_summary(as_json, opened, outcome.summary, {"digest": verification.digest, "failures": failures})
+    failures += verification.failures
+    emit_summary(as_json, opened, summary, {"digest": verification.digest, "failures": failures})
     if failures:
         raise CheckFailed("\n  ".join(["The run is complete, with failures:", *failures[:20]]))

@@ -9,25 +9,27 @@ from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next
 
 if TYPE_CHECKING:
+    from enginecompare.blocks.precision.result_files import Scored
     from enginecompare.protocol.panels import PanelKind
-    from enginecompare.steps.panel_output import Scored
 
 
 def _emit_scores(as_json: bool, scored: list["Scored"], folder: Path) -> None:
-    from enginecompare.report.precision_tables import panel_tables
-    from enginecompare.steps.panel_output import require_sound
+    from enginecompare.blocks.precision.result_files import require_sound
+    from enginecompare.blocks.precision.tables import main_tables, panel_tables
 
-    tables = {one.panel.name: panel_tables(one.panel, one.results, {}) for one in scored}
-    content = {
-        one.panel.name: {
-            "files": one.files,
-            "errors": one.errors,
-            "tables": [table.as_json() for table in tables[one.panel.name]],
+    if as_json:
+        panels = {
+            one.derived.panel.name: {"files": one.files, "errors": one.errors, "tables": panel_tables(one.derived, {})}
+            for one in scored
         }
-        for one in scored
-    }
-    shown = [table for own in tables.values() for table in own if table.id.endswith(("-arms", "-pairs", "-gates"))]
-    emit(as_json, {"folder": str(folder), "panels": content}, [f"The results are in {folder}."], shown)
+        emit(True, {"folder": folder, "panels": panels})
+    else:
+        emit(
+            False,
+            {},
+            [f"The results are in {folder}."],
+            [table for one in scored for table in main_tables(one.derived, {})],
+        )
     require_sound(scored)
 
 
@@ -81,14 +83,14 @@ def command(
     sources: dict[PanelKind, Path | None] = {"teacher": teacher, "reference": reference, "pair": plan}
     given = {kind: path for kind, path in sources.items() if path}
     if given or arm or pair or repeat or out or vocab or top_k or cli_records:
-        from enginecompare.steps.score_loose import LooseFiles, score_loose
+        from enginecompare.blocks.precision.score_loose import LooseRows, score_loose
 
         if len(given) != 1 or out is None or panel:
             raise InputError(
                 "Loose files need one of --teacher, --reference and --plan, and --out; --panel is for runs."
             )
         [(kind, source)] = given.items()
-        loose = LooseFiles(
+        loose = LooseRows(
             kind=kind,
             source=source,
             arms=options.named_paths("--arm", arm),
@@ -102,16 +104,19 @@ def command(
         _emit_scores(as_json, [score_loose(loose, out, options.default_jobs(jobs))], out)
         return
 
-    from enginecompare.runs.opening import open_run
-    from enginecompare.steps.capture_plan import panel_states
-    from enginecompare.steps.score import score_panel
-    from enginecompare.steps.status import next_command
+    from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
+    from enginecompare.blocks.precision.score import ScoreStep
+    from enginecompare.workflow.build_prompts import require_prompts
+    from enginecompare.workflow.opening import open_run
+    from enginecompare.workflow.status import next_command
 
     with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)) as opened:
-        states = panel_states(opened, panel)
-        with opened.step("score"):
-            scored = [one for state in states if (one := score_panel(state, options.default_jobs(jobs)))]
-        if not scored:
+        panels = chosen_panels(opened.protocol, panel)
+        require_prompts(opened)
+        steps = [ScoreStep(PanelState(opened, name), options.default_jobs(jobs)) for name in panels]
+        for step in steps:
+            step.complete()
+        if not (scored := [step.scored for step in steps if step.scored]):
             raise InputError(f"There is nothing to score yet. Next: {next_command(opened)}")
         _emit_scores(as_json, scored, opened.folder / "q")
         name_next(opened)

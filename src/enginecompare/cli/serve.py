@@ -1,6 +1,6 @@
 import shlex
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping
+from typing import Annotated
 
 import typer
 
@@ -11,7 +11,7 @@ from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next
 
 
-def _outline(content: dict[str, Any], indent: str = "") -> Iterator[str]:
+def _outline(content: Mapping[str, object], indent: str = "") -> Iterator[str]:
     for key, value in content.items():
         if isinstance(value, dict) and value:
             yield f"{indent}{key}:"
@@ -38,32 +38,33 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Start an arm's server and leave it running once it is ready, or stop it."""
-    from enginecompare.runs.opening import open_run, planned_run, stored_run
-    from enginecompare.steps.serve import plan_serve, serve, stop_arm
+    from enginecompare.engines.launches import launches, plan_serve, start
+    from enginecompare.engines.launches import stop as stop_server
+    from enginecompare.workflow.opening import open_run, planned_run, stored_run
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
-    found = stored_run(choice) if stop else planned_run(choice)
-    name = arm and resolve_name("arm", arm, found.protocol.arms)
+    planned = stored_run(choice) if stop else planned_run(choice)
+    name = arm and resolve_name("arm", arm, planned.protocol.arms)
     if stop and dry_run:
         raise InputError("--stop has no dry run; `ec status` shows what is running.")
     if stop:
         with open_run(choice, stored=True) as opened:
-            stopped = stop_arm(opened, name)
-        emit(
-            as_json,
-            stopped,
-            [f"Stopped {', '.join(stopped['stopped'])}." if stopped["stopped"] else "No server was running."],
-        )
+            chosen = [launch for launch in launches(opened) if name in (None, launch.arm)]
+            for launch in chosen:
+                stop_server(opened, launch)
+        stopped = [launch.arm for launch in chosen]
+        emit(as_json, {"stopped": stopped}, [f"Stopped {', '.join(stopped)}." if stopped else "No server was running."])
         name_next(opened)
         return
     if not name:
-        raise InputError(f"Name an arm: {', '.join(found.protocol.arms)}.")
-    plan = plan_serve(found, name, capture)
+        raise InputError(f"Name an arm: {', '.join(planned.protocol.arms)}.")
+    plan = plan_serve(planned, name, capture)
     if dry_run:
-        emit(as_json, plan, _outline(plan))
+        emit(as_json, plan, _outline(plan.as_json()))
         return
-    with open_run(choice) as opened:
-        served = serve(opened, name, capture)
-    emit(as_json, served, [served["url"]])
+    with open_run(choice) as opened, opened.step("serve"):
+        launch = start(opened, name, capture, kept=True)
+    url = launch.server.endpoint.url
+    emit(as_json, {"arm": name, "mode": plan.mode, "url": url, "record": launch.state.record}, [url])
     step = "capture" if capture else "block-t"
     note(f"Next: {opened.command(f'{step} {name}')}\nThen: {opened.command(f'serve {name} --stop')}")

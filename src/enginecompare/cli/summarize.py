@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -6,7 +6,6 @@ import typer
 
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import CheckFailed, InputError
-from enginecompare.base.jsonio import Json
 from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
@@ -16,35 +15,35 @@ if TYPE_CHECKING:
     from enginecompare.runs.run import Run
 
 
-def emit_summary(as_json: bool, run: "Run", summary: "Summary", more: Json, everything: bool = False) -> None:
-    from enginecompare.report.terminal import print_summary, terminal
+def emit_summary(
+    as_json: bool, run: "Run", summary: "Summary", more: Mapping[str, object], everything: bool = False
+) -> None:
+    from enginecompare.display.terminal import terminal
+    from enginecompare.report.terminal import print_summary
     from enginecompare.runs import layout
 
     if as_json:
-        head = {"run": str(run.folder), "exploratory": summary.exploratory, **summary.audit.as_json()}
-        emit(
-            True, head | {"outcomes": summary.outcomes, "tables": [table.as_json() for table in summary.tables], **more}
-        )
+        totals = {key: value for results in summary.records.results for key, value in results.totals().items()}
+        head = {"run": run.folder, "exploratory": summary.exploratory, **summary.audit.lists()}
+        emit(True, {**head, **totals, "tables": summary.tables, **more})
         return
     print_summary(summary, terminal(), everything=everything)
     emit(False, {}, [f"\nIn full: {run.folder / layout.SUMMARY} and {run.folder / layout.SITE / 'index.html'}"])
 
 
 def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False) -> None:
-    from enginecompare.steps.summarize_files import summarize_files
+    from enginecompare.workflow.summarize_files import summarize_files
 
-    found = summarize_files(files)
-    content = found.content | {
-        "tables": [t.as_json() for t in found.tables],
-        "warnings": found.warnings,
-        "disagreements": found.disagreements,
+    summary = summarize_files(files)
+    content = summary.content | {
+        name: getattr(summary, name) for name in ("findings", "tables", "warnings", "disagreements")
     }
-    emit(as_json, content, found.sentences, [table for table in found.tables if everything or not table.detail])
-    for warning in found.warnings:
+    emit(as_json, content, summary.sentences, [table for table in summary.tables if everything or not table.detail])
+    for warning in summary.warnings:
         warn(warning)
-    if found.disagreements:
+    if summary.disagreements:
         head = "Stored values do not follow from the raw ones, which the tables use:"
-        raise CheckFailed("\n  ".join([head, *found.disagreements[:20]]))
+        raise CheckFailed("\n  ".join([head, *summary.disagreements[:20]]))
 
 
 def command(
@@ -71,18 +70,19 @@ def command(
     if files:
         emit_receipts(as_json, [file.expanduser() for file in files], everything=True)
         return
-    from enginecompare.runs.opening import open_run
-    from enginecompare.steps.against import lay_beside
-    from enginecompare.steps.summarize import refresh_readme, summarize
+    from enginecompare.workflow.opening import open_run
+    from enginecompare.workflow.summarize import refresh_readme, summarize
+    from enginecompare.workflow.summarize_files import lay_beside
 
     with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir), stored=True) as opened:
-        beside, tables = lay_beside(opened.folder, against) if against else ({}, [])
+        beside = lay_beside(opened, against) if against else None
         summary = summarize(opened)
     if readme:
         refresh_readme(readme, opened, summary)
-    emit_summary(as_json, opened, summary, {"against": beside} if against else {}, everything)
-    if against and not as_json:
+    more = {"against": {"reproduces": beside.reproduces, **beside.content}} if beside else {}
+    emit_summary(as_json, opened, summary, more, everything)
+    if beside and not as_json:
         answers = {True: "reproduces", False: "does not show that it reproduces", None: "has no panel to set beside"}
-        lines = [f"This run {answers[beside['reproduces']]} the precision results in {against}."]
-        emit(False, {}, lines, [table for table in tables if everything or not table.detail])
+        lines = [f"This run {answers[beside.reproduces]} the precision results in {against}."]
+        emit(False, {}, lines, [table for table in beside.tables if everything or not table.detail])
     note(f"Next: {ec_command('verify', opened.folder)}")

@@ -24,11 +24,11 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Check every hash and link, and recompute every number."""
-    from enginecompare.steps.verify import verify_run
+    from enginecompare.workflow.verify import verify_run
 
     result = verify_run(options.choose(path or run, protocol).locate(), expect=expect, deep=deep, data_dir=data_dir)
     lines = [
-        f"{'FAILED' if check.failures else 'ok':6} {check.name}{': ' * bool(check.detail)}{check.detail}"
+        f"{'FAILED' if check.failures else 'ok':6} {check.name}" + (f": {check.detail}" if check.detail else "")
         for check in result.checks
     ]
     lines += [f"not checked: {text}" for text in result.not_checked]

@@ -88,7 +88,7 @@ class TransformersEngine(Engine):
         settings = {
             "dtype": options.dtype,
             "device": model.device.type,
-            "attn_implementation": model.config._attn_implementation,
+            "attn_implementation": options.attn_implementation or model.get_correct_attn_implementation(None),
             "chunk_tokens": options.chunk_tokens,
             "threads": torch.get_num_threads(),
         }

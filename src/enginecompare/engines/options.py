@@ -47,3 +47,7 @@ def filled(arguments: Iterable[str], *, port: int, model: object = None, host: s
 def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return allowed if allowed <= 4 else min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def default_jobs() -> int:
+    return min(8, usable_cores())

@@ -11,13 +11,13 @@ ENTRY_POINT_GROUP = "enginecompare.engines"
 _BUILT_IN = {
     "command": "command:CommandEngine",
     "container": "containers:ContainerEngine",
-    "cuteafd": "cuteafd:CuteAfdEngine",
-    "llama-cpp-python": "llama_cpp_python:LlamaCppPythonEngine",
-    "llama-server": "llama_server:LlamaServerEngine",
+    "cuteafd": "cuteafd.launcher:CuteAfdEngine",
+    "llama-cpp-python": "llama_cpp.bindings:LlamaCppPythonEngine",
+    "llama-server": "llama_cpp.server:LlamaServerEngine",
     "transformers": "hf_transformers:TransformersEngine",
     "url": "external:UrlEngine",
-    "vllm": "vllm:VllmEngine",
-    "vllm-fork": "vllm_fork:VllmForkEngine",
+    "vllm": "vllm.upstream:VllmEngine",
+    "vllm-fork": "vllm.fork:VllmForkEngine",
 }
 
 

@@ -2,14 +2,13 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.jsonio import Json
 from enginecompare.base.text import decode_text, read_bytes
 from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, holds_records, read_records
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
@@ -20,6 +19,7 @@ from enginecompare.sources.patterns import matching
 
 _POOL_SLACK_TOKENS = 512
 _HEADER_LINES = 5
+Origin = Mapping[str, object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Document:
     id: str
     kind: str
     text: str
-    origin: Json
+    origin: Origin
     """Where the text came from, in the keys and order of the study's window files."""
     tokenizer: Tokenizer
 
@@ -50,7 +50,7 @@ class Library:
     def __init__(self, protocol: Protocol, tokenizer: Tokenizer, locate: Callable[[str], Fetched]) -> None:
         self._protocol, self._tokenizer, self._locate = protocol, tokenizer, locate
         self._documents: dict[str, list[Document]] = {}
-        self.pool_facts: dict[str, Json] = {}
+        self.pool_facts: dict[str, dict[str, int | str]] = {}
 
     def documents(self, name: str) -> list[Document]:
         spec = self._protocol.documents[name]
@@ -71,12 +71,12 @@ class Library:
     def _from_files(self, name: str, spec: Documents) -> list[Document]:
         assert spec.source
         source = self._locate(spec.source)
-        texts: dict[str, tuple[str, Json]] = {}
+        texts: dict[str, tuple[str, Origin]] = {}
         for file, data in matching_files(source, spec.files):
             for record in read_records(file, data, spec.field):
                 text = record.text(spec.field if holds_records(file) else None)
                 if not holds_records(file) and b"\r\n" in data and text.count("\n") != data.count(b"\n"):
-                    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")  # a lone CR among CRLFs is text
+                    text = decode_text(data, file, keep_line_ends=True).replace("\r\n", "\n")  # a lone CR is text here
                 start = _start_after_front_matter(text, spec.skip_chars, file)
                 origin = {"file": f"{source.key}/{file}", "sha256": source.files[file], "start_char": start}
                 if text[start:].strip():
@@ -134,7 +134,7 @@ def _start_after_front_matter(text: str, skip_chars: int, file: str) -> int:
     return blank.end()
 
 
-def _unique_id(file: str, record: int | None, taken: dict[str, tuple[str, Json]]) -> str:
+def _unique_id(file: str, record: int | None, taken: dict[str, tuple[str, Origin]]) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(file).stem).strip("-")[:40] or "file"
     stem += "" if record is None else f"-{record:04d}"
     return stem if stem not in taken else f"{stem}-{len(taken)}"

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.jsonio import Json
 from enginecompare.prompts.tokenizer import Tokenizer
 
 _GROUPS = 4
@@ -33,13 +32,6 @@ class Nonces:
 
     def prepend(self, nonce: str, message: str) -> str:
         return f"{self.line_format.replace('{nonce}', nonce)}\n{message}"
-
-    def describe(self) -> Json:
-        return {"line_format": self.line_format, "joiner": self.joiner, "alphabet": " ".join(self.alphabet)}
-
-    @classmethod
-    def described(cls, description: Json) -> "Nonces":
-        return cls(description["line_format"], description["alphabet"].split(), description["joiner"])
 
     def keep_count(self, tokenizer: Tokenizer, frame: tuple[str, str], messages: Sequence[str], seed: int) -> bool:
         generator = random.Random(seed)

@@ -1,32 +1,28 @@
 """Reading a run's built prompt set, checked against its indexes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.jsonio import Json, parse_json
-from enginecompare.base.windows import Window
+from enginecompare.base.jsonio import read_object
+from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt
 from enginecompare.prompts.nonces import Nonces
-from enginecompare.prompts.plans import labels_of, read_plan
+from enginecompare.prompts.tasks import Checker
 from enginecompare.prompts.tokenizer import ModelTokenizer, Tokenizer
-from enginecompare.runs import layout
+from enginecompare.protocol.tasks import Content
+from enginecompare.runs.artifacts import ArtifactT, Place
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 
 
 @dataclass(frozen=True)
 class Prompt:
-    id: str
-    content: str
-    length: int | None
-    index: int
-    sha256: str
+    entry: IndexedPrompt
     message: str
-    tokens: int | None
-    """With template and nonce; None where the tokenizer or the template is not known."""
-    checker: Json | None
+    checker: Checker | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class BlockPrompts:
     cacheable_tokens: int | None
 
     def of(self, content: str, length: int | None = None) -> list[Prompt]:
-        return [prompt for prompt in self.prompts if (prompt.content, prompt.length) == (content, length)]
+        return [one for one in self.prompts if (one.entry.content, one.entry.input_length) == (content, length)]
 
 
 def prompts_folder(run: Run) -> Path:
@@ -48,11 +44,11 @@ def load_tokenizer(run: Run) -> Tokenizer:
     return ModelTokenizer(key, locate(run, key).folder) if key else Tokenizer()
 
 
-def built(run: Run, name: str, schema: str) -> Json:
-    document = run.read(name, schema)
-    if document is None:
+def built(run: Run, place: Place[ArtifactT], *names: str) -> ArtifactT:
+    record = run.find(place, *names)
+    if record is None:
         raise InputError(f"The prompts have not been built. Next: {run.command('build-prompts')}")
-    return document
+    return record
 
 
 def checked_file(run: Run, name: str, sha256: str) -> Path:
@@ -63,21 +59,24 @@ def checked_file(run: Run, name: str, sha256: str) -> Path:
     return path
 
 
-def load_windows(run: Run, panel: str) -> list[Window]:
-    meta = built(run, layout.panel_plan(panel), "panel-plan")
-    plan = meta["files"]["cuteafd-plan"]
-    _, windows = read_plan(checked_file(run, plan["path"], plan["sha256"]))
-    return [Window(w.id, w.tokens, w.rows, labels_of(entry)) for w, entry in zip(windows, meta["windows"], strict=True)]
-
-
 def load_prompts(run: Run, block: str) -> BlockPrompts:
-    index = built(run, layout.prompt_index(block), "prompt-index")
-    prompts = []
-    for entry in index["cells" if block == "t" else "prompts"]:
-        path = checked_file(run, entry["file"], entry["sha256"])
-        body = parse_json(path.read_text(), path)
-        place = entry["id"], entry["content"], entry.get("input_length"), entry["prompt_index"]
-        prompts.append(
-            Prompt(*place, entry["sha256"], body["messages"][0]["content"], entry["prompt_tokens"], body.get("checker"))
-        )
-    return BlockPrompts(prompts, Nonces.described(index["nonce"]), index["cacheable_tokens"])
+    index, prompts = built(run, PROMPT_INDEX, block), []
+    for entry in index.entries:
+        body = read_object(checked_file(run, entry.file, entry.sha256))
+        checker = Checker.model_validate(body["checker"]) if "checker" in body else None
+        prompts.append(Prompt(entry, body["messages"][0]["content"], checker))
+    return BlockPrompts(prompts, index.nonce.nonces, index.cacheable_tokens)
+
+
+def prompt_counts(run: Run, block: str, contents: Mapping[str, Content]) -> dict[str, int]:
+    """Prompts for each content: as built, or before that as the protocol's selections promise."""
+    index = run.find(PROMPT_INDEX, block)
+    counts = {entry.content: entry.prompt_index + 1 for entry in index.entries} if index else {}
+    for name, content in contents.items():
+        takes = [run.protocol.tasks[key].take for key in content.tasks]
+        if name not in counts and not all(takes):
+            raise InputError(
+                f"The prompts of {name} cannot be counted before they are built. Next: {run.command('build-prompts')}"
+            )
+        counts.setdefault(name, sum(filter(None, takes)))
+    return counts

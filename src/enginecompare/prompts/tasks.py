@@ -11,16 +11,18 @@ from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import Field, JsonValue
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, parse_json
-from enginecompare.checkers.maths import check_math
+from enginecompare.base.stored import Stored
+from enginecompare.prompts.answers.boxes import is_answer, last_boxed
 from enginecompare.prompts.documents import matching_files
 from enginecompare.prompts.records import TextRecord, read_records
 from enginecompare.prompts.tokenizer import Tokenizer
-from enginecompare.protocol.blocks import Tasks
 from enginecompare.protocol.bundle import Bundle
+from enginecompare.protocol.tasks import Tasks
 from enginecompare.sources.fetching import Fetched
 from enginecompare.sources.patterns import matching
 
@@ -28,12 +30,34 @@ _TEMPLATES = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
 _TEMPLATES.filters["json"] = json.dumps
 
 
+class Checker(Stored):
+    """How a reply to a task is judged. Each kind sets its own fields."""
+
+    kind: str
+    answer: str = ""
+    n: int = 0
+    json_schema: Json = Field(default_factory=dict, alias="schema")
+    project: str = ""
+    package: str = ""
+    tests_sha256: dict[str, str] = {}
+    required_words: int | None = None
+
+
+@dataclass(frozen=True)
+class TaskOrigin:
+    """Which record a task is."""
+
+    source: str | None
+    file: str
+    index: int
+    id: JsonValue
+
+
 @dataclass(frozen=True)
 class Task:
     text: str
-    item: Json
-    """Which record it is."""
-    checker: Json
+    item: TaskOrigin
+    checker: Checker
 
 
 def filler_of(template: str, name: str) -> Callable[..., str]:
@@ -75,13 +99,13 @@ class TaskSelector:
                 raise self.bundle.error(("tasks", name), problem)
         return selected
 
-    def _candidates(self, spec: Tasks, taken: list[Json]) -> Iterator[TextRecord]:
+    def _candidates(self, spec: Tasks, taken: list[TaskOrigin]) -> Iterator[TextRecord]:
         if spec.source:
             files = list(matching_files(self.locate(spec.source), (spec.file,)))
         else:
             files = [(name, self.bundle.files[name]) for name in matching(self.bundle.files, [spec.file])]
         records = [record for name, data in files for record in read_records(name, data, spec.field)]
-        left_out = {(item["file"], item["index"]) for item in taken}
+        left_out = {(item.file, item.index) for item in taken}
         with expecting_layout(spec.file, "a file whose records can be filtered and sorted as the protocol says"):
             records = [
                 record
@@ -97,9 +121,8 @@ class TaskSelector:
         if spec.seed is not None:
             random.Random(spec.seed).shuffle(records)
         for record in records:
-            if (
-                not spec.solution_field
-                or check_math(record.get(spec.solution_field), str(record.get("answer")))["correct"]
+            if not spec.solution_field or is_answer(
+                last_boxed(record.get(spec.solution_field)), str(record.get("answer"))
             ):
                 yield record
 
@@ -110,7 +133,7 @@ class TaskSelector:
         else:
             text = record.text(spec.field)
         identity = record.get(spec.id_field) if spec.id_field else record.index
-        item = {"source": spec.source, "file": record.file, "index": record.index, "id": identity}
+        item = TaskOrigin(spec.source, record.file, record.index, identity)
         return Task(text.strip(), item, self._checker(spec, record, fields))
 
     def _derived_fields(self, record: TextRecord, spec: Tasks) -> Json:
@@ -130,24 +153,21 @@ class TaskSelector:
         per_record = 2 + self.tokenizer.count(json.dumps(parse_json(record.get("example"), record.place)))
         return {"schema": schema, "n": 10 * max(1, round(record.get("cap") * record.get("fraction") / per_record / 10))}
 
-    def _checker(self, spec: Tasks, record: TextRecord, fields: Json) -> Json:
+    def _checker(self, spec: Tasks, record: TextRecord, fields: Json) -> Checker:
         match spec.check:
             case "math":
-                return {"kind": "math", "answer": str(record.get("answer"))}
+                return Checker(kind="math", answer=str(record.get("answer")))
             case "json":
-                return {"kind": "json", "n": fields["n"], "schema": fields["schema"]}
+                if not isinstance(fields["schema"], dict):
+                    raise InputError(f"{record.place}: the field 'schema' should hold a JSON Schema.")
+                return Checker(kind="json", n=fields["n"], json_schema=fields["schema"])
             case "code":
                 tests = self.bundle.under(f"{fields['project']}/tests")
                 hashes = {name: sha256_bytes(data) for name, data in tests.items()}
-                return {
-                    "kind": "code",
-                    "project": fields["project"],
-                    "package": fields["package"],
-                    "tests_sha256": hashes,
-                }
+                return Checker(kind="code", project=fields["project"], package=fields["package"], tests_sha256=hashes)
             case "prose":
-                return {"kind": "prose", "required_words": int(record.get("length"))}
-        return {"kind": "prose", "required_words": None}
+                return Checker(kind="prose", required_words=int(record.get("length")))
+        return Checker(kind="prose", required_words=None)
 
 
 def _number_in(value: Any) -> Any:

@@ -181,7 +181,7 @@ def _named_material(protocol: Protocol) -> Iterator[tuple[Key, str]]:
     for name, arm in protocol.arms.items():
         if arm.config:
             yield ("arms", name, "config"), arm.config
-    if protocol.block_t:
+    if protocol.frames_tasks:
         yield ("prompts", "frame"), protocol.prompts.frame
     for name in protocol.used_tasks:
         tasks = protocol.tasks[name]

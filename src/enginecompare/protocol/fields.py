@@ -1,19 +1,21 @@
 """What the records of a protocol share."""
 
+import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, WithJsonSchema
 
-from enginecompare.base.jsonio import Json
 from enginecompare.base.text import parse_count
 
 MAX_COUNT = 2**24
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+"""Of an arm, a label, a source or anything else whose name goes into a path."""
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
-    def declared(self, *only: str) -> Json:
+    def declared(self, *only: str) -> dict[str, JsonValue]:
         """The values that differ from their defaults: a key added in a later release changes no fingerprint."""
         return self.model_dump(mode="json", exclude_defaults=True, include=set(only) or None, exclude={"about"})
 
@@ -31,6 +33,6 @@ Count = Annotated[
     WithJsonSchema({"title": "count", "type": ["integer", "string"], "minimum": 1, "pattern": "^[0-9_]+ ?[kKmM]?$"}),
 ]
 Seed = Annotated[int, Field(ge=0)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+Name = Annotated[str, Field(pattern=f"^{NAME.pattern}$")]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Scalar = bool | int | float | str

@@ -1,56 +1,58 @@
 """FROZEN.json: the hashes of a protocol and its material, and the dated amendments to them."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
-from enginecompare.base.jsonio import Json, expecting_layout, read_object, require_schema, schema_label, timestamp
+from enginecompare.base.jsonio import timestamp
+from enginecompare.base.stored import Format, Stored
 from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
 
 FREEZE_FILE = "FROZEN.json"
 
 
-@dataclass(frozen=True)
-class Freeze:
-    document: Json
+class Amendment(Stored):
+    """One recorded change to a frozen protocol."""
+
+    amended_at: str
+    reason: str
+    protocol_sha256: str
+    sha256: dict[str, str | None]
+    """The new hash of each file that changed; null for one that is no longer named."""
+
+
+class Freeze(Format):
+    """The hashes of a protocol and its material, with the dated amendments to them."""
+
+    format_name = "freeze"
+
+    name: str
+    frozen_at: str = ""
+    note: str = ""
+    protocol_sha256: str
+    sha256: dict[str, str]
+    """By file."""
+    amendments: list[Amendment]
 
     @classmethod
     def of(cls, bundle: Bundle, note: str = "") -> "Freeze":
+        name, sha256 = bundle.folder.name, bundle.sha256
         return cls(
-            {
-                "schema": schema_label("freeze"),
-                "name": bundle.folder.name,
-                "frozen_at": timestamp(),
-                "note": note,
-                "protocol_sha256": bundle.sha256,
-                "sha256": bundle.hashes,
-                "amendments": [],
-            }
+            name=name, frozen_at=timestamp(), note=note, protocol_sha256=sha256, sha256=bundle.hashes, amendments=[]
         )
 
     @classmethod
-    def read(cls, folder: Path) -> "Freeze | None":
+    def in_folder(cls, folder: Path) -> "Freeze | None":
         path = folder / FREEZE_FILE
         if not path.exists():
             return None
-        freeze = cls(read_object(path))
-        require_schema(freeze.document, "freeze", path)
-        with expecting_layout(path, "a freeze record"):
-            stated = [entry["protocol_sha256"] for entry in (freeze.document, *freeze.amendments)]
-            dated = all(entry["amended_at"] and entry["reason"] for entry in freeze.amendments)
-            if stated != freeze.history or not dated or not freeze.name:
-                raise InputError(f"{path} was edited: its hashes and amendments do not add up. Restore it.")
+        freeze = cls.read(path)
+        stated = [freeze.protocol_sha256, *(amendment.protocol_sha256 for amendment in freeze.amendments)]
+        dated = all(amendment.amended_at and amendment.reason for amendment in freeze.amendments)
+        if stated != freeze.history or not dated or not freeze.name:
+            raise InputError(f"{path} was edited: its hashes and amendments do not add up. Restore it.")
         return freeze
-
-    @property
-    def name(self) -> str:
-        return str(self.document["name"])
-
-    @property
-    def amendments(self) -> list[Json]:
-        return list(self.document["amendments"])
 
     @property
     def history(self) -> list[str]:
@@ -58,9 +60,9 @@ class Freeze:
         return [fingerprint(hashes) for hashes in self._states()]
 
     def _states(self) -> list[dict[str, str]]:
-        states = [dict(self.document["sha256"])]
+        states = [self.sha256]
         for amendment in self.amendments:
-            states.append({name: value for name, value in (states[-1] | amendment["sha256"]).items() if value})
+            states.append({name: value for name, value in {**states[-1], **amendment.sha256}.items() if value})
         return states
 
     def changes(self, bundle: Bundle) -> dict[str, str | None]:
@@ -87,11 +89,7 @@ class Freeze:
                 f"or record it with `{ec_command('freeze', bundle.folder)} --amend REASON`."
             )
 
-    def amended(self, bundle: Bundle, reason: str) -> "Freeze":
-        entry = {
-            "amended_at": timestamp(),
-            "reason": reason,
-            "protocol_sha256": bundle.sha256,
-            "sha256": self.changes(bundle),
-        }
-        return Freeze(self.document | {"amendments": [*self.amendments, entry]})
+    def amend(self, bundle: Bundle, reason: str) -> None:
+        self.amendments.append(
+            Amendment(amended_at=timestamp(), reason=reason, protocol_sha256=bundle.sha256, sha256=self.changes(bundle))
+        )

@@ -1,17 +1,26 @@
 """A whole protocol."""
 
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from pydantic import Field
 
-from enginecompare.protocol.blocks import BlockL, BlockT, Prompts, Sampling, Tasks
 from enginecompare.protocol.fields import Count, Name, Record, Scalar
+from enginecompare.protocol.grid import BlockT
 from enginecompare.protocol.panels import Documents, Panel, Pool
+from enginecompare.protocol.part import AddedBlock, Part
 from enginecompare.protocol.sources import DerivedSource, Source
+from enginecompare.protocol.stages import BlockL
+from enginecompare.protocol.tasks import Prompts, Sampling, Tasks
 
-PANEL_METRICS = ("kl", "top1", "nll")
-SPEED_METRICS = ("decode", "aggregate", "ttft", "prefill", "errors")
-LONG_METRICS = ("passed", "loops", "errors")
+Pair = tuple[str, str]
+"""A baseline and a candidate."""
+
+
+def with_default_pairs(labels: Sequence[str], declared: Sequence[Pair] = ()) -> list[Pair]:
+    """The declared pairs, and then each label that is in none of them against the first label."""
+    others = [(labels[0], label) for label in labels[1:] if not any(label in pair for pair in declared)]
+    return list(dict.fromkeys([*declared, *others]))
 
 
 class Arm(Record):
@@ -76,6 +85,13 @@ class Comparison(Record):
     unit: Literal["document", "window"] = "document"
     """What a precision interval treats as independent."""
 
+    @property
+    def pair(self) -> Pair:
+        return self.baseline, self.candidate
+
+    def metrics_of(self, part: str) -> list[str]:
+        return [name.rpartition(".")[2] for name in self.measures if name.rpartition(".")[0] == part]
+
 
 class Margins(Record):
     """The largest change for the worse that does not matter, for verdicts and for `ec gate`."""
@@ -137,6 +153,8 @@ class Protocol(Record):
     """Block T."""
     block_l: BlockL | None = None
     """Block L."""
+    blocks: dict[Name, AddedBlock] = {}
+    """Blocks that other packages add, by the name of their entry point."""
     comparisons: tuple[Comparison, ...] = ()
     """The declared comparisons."""
     margins: Margins = Margins()
@@ -156,10 +174,29 @@ class Protocol(Record):
         launches = [name for name in spec.arms if arm in (name, self.arms[name].relaunch_of)]
         return [label for name in launches for label in spec.labels(name)]
 
+    def named_parts(self) -> Iterator[tuple[str, Part]]:
+        yield from self.panels.items()
+        if self.block_t:
+            yield "t", self.block_t
+        if self.block_l:
+            yield "l", self.block_l
+        yield from self.blocks.items()
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """The panels and blocks, by the name that their measures begin with."""
+        return dict(self.named_parts())
+
+    def declared_pairs(self, part: str, among: Collection[str]) -> list[Pair]:
+        return [c.pair for c in self.comparisons if c.metrics_of(part) and set(c.pair) <= set(among)]
+
+    @property
+    def frames_tasks(self) -> bool:
+        return any(part.needs.frames_tasks for part in self.parts.values())
+
     @property
     def used_tasks(self) -> list[str]:
-        blocks = [block for block in (self.block_t, self.block_l) if block]
-        used = {name for block in blocks for content in block.contents.values() for name in content.tasks}
+        used = {name for part in self.parts.values() for name in part.needs.tasks}
         for name in reversed(self.tasks):
             if name in used and (earlier := self.tasks[name].without):
                 used.add(earlier)
@@ -167,28 +204,21 @@ class Protocol(Record):
 
     @property
     def used_arms(self) -> list[str]:
-        used = [arm for panel in self.panels.values() for arm in panel.captured_arms]
-        used += [arm for block in (self.block_t, self.block_l) if block for arm in block.arms]
+        used = {arm for part in self.parts.values() for arm in part.measured_arms}
         return [name for name in self.arms if name in used]
-
-    @property
-    def used_documents(self) -> list[str]:
-        used = [name for panel in self.panels.values() for name in panel.documents]
-        if block := self.block_t:
-            used += [content.context or "" for content in block.contents.values()]
-            used += [block.cache_probe.document] if block.cache_probe else []
-        return [name for name in self.documents if name in used]
 
     @property
     def prompt_sources(self) -> list[str]:
         """The sources that `ec build-prompts` reads."""
-        documents = [self.documents[name] for name in self.used_documents]
+        used = {name for part in self.parts.values() for name in part.needs.documents}
+        documents = [spec for name, spec in self.documents.items() if name in used]
         keys = [self.tokenizer, *(spec.source or self.pools[spec.pool or ""].source for spec in documents)]
-        keys += [self.tasks[name].source for name in self.used_tasks] + [panel.source for panel in self.panels.values()]
+        keys += [self.tasks[name].source for name in self.used_tasks]
+        keys += [key for part in self.parts.values() for key in part.needs.prompt_sources]
         return list(dict.fromkeys(filter(None, keys)))
 
     @property
     def used_sources(self) -> list[str]:
         for_arms = [key for name in self.used_arms for key in self.arms[name].sources]
-        sandbox = [self.block_l.sandbox_image] if self.block_l and self.block_l.sandbox_image else []
-        return self.with_origins([*self.prompt_sources, *for_arms, *sandbox])
+        others = [key for part in self.parts.values() for key in part.needs.other_sources]
+        return self.with_origins([*self.prompt_sources, *for_arms, *others])

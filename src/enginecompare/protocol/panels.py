@@ -1,10 +1,14 @@
 """Block Q in a protocol: documents and the panels cut from them."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field, model_validator
 
 from enginecompare.protocol.fields import Count, Name, Record, Seed, Sha256
+from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
+from enginecompare.protocol.toml_file import Problem
 
 
 class Pool(Record):
@@ -61,9 +65,11 @@ class BootstrapSettings(Record):
 
 
 PanelKind = Literal["teacher", "reference", "pair"]
+TEACHER = "teacher"
+"""The label of the rows that arms are scored against."""
 
 
-class Panel(Record):
+class Panel(Part):
     """A set of windows and the way they are scored."""
 
     kind: PanelKind
@@ -72,8 +78,6 @@ class Panel(Record):
     """What the panel is for."""
     like: Name | None = None
     """Another panel whose keys are the defaults of this one."""
-    arms: tuple[Name, ...] = Field(min_length=1)
-    """In the order of capture."""
     passes: dict[Name, Count] = {}
     """Arms that are captured more than once in a launch. Later passes are labelled `<arm>r`, `<arm>r2`, ..."""
     teacher: Name | None = None
@@ -124,8 +128,36 @@ class Panel(Record):
         return [pass_label(arm, number) for number in range(1, self.passes.get(arm, 1) + 1)]
 
     @property
-    def captured_arms(self) -> list[str]:
+    def measured_arms(self) -> list[str]:
         return list(dict.fromkeys([self.teacher, *self.arms] if self.teacher else self.arms))
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(documents=self.documents, prompt_sources=[self.source] if self.source else [])
+
+    def load(self, arm: str) -> Load:
+        return Load(max(self.lengths, default=0), full_rows=arm == self.teacher or not self.engine_top_k)
+
+    def title(self, name: str) -> str:
+        return f"panel {name}"
+
+    def problems(self, name: str, names: Names) -> Iterator[Problem]:
+        key = "panels", name
+        yield from unknown_names((*key, "arms"), "arm", self.arms, names.arms)
+        yield from unknown_names((*key, "teacher"), "arm", [self.teacher], names.arms)
+        yield from unknown_names((*key, "passes"), "arm of this panel", self.passes, self.arms)
+        yield from unknown_names((*key, "source"), "source", [self.source], names.sources)
+        yield from unknown_names((*key, "documents"), "document", self.documents, names.documents)
+        repeated = self.repeat_documents
+        yield from unknown_names((*key, "repeat_documents"), "document of this panel", repeated, self.documents)
+        if name.casefold() in ("t", "l", "rows", "tails", "captures"):
+            yield key, f"The name {name!r} is taken by a block or a folder of the run."
+        if self.source is None and not names.has_tokenizer:
+            yield key, "Windows are cut with the model's tokenizer: set `tokenizer`."
+        for label, times in Counter(label.casefold() for arm in self.arms for label in self.labels(arm)).items():
+            if times > 1 or label == TEACHER:
+                problem = f"The label {label!r} is taken, by the teacher or by another arm or pass. Rename the arm."
+                yield (*key, "arms"), problem
 
 
 def pass_label(arm: str, number: int) -> str:

@@ -1,10 +1,11 @@
 """The JSON Schema of protocol.toml, for editors."""
 
-from enginecompare.base.jsonio import Json
+from pydantic.json_schema import JsonSchemaValue
+
 from enginecompare.protocol.model import Protocol
 
 
-def editor_schema() -> Json:
+def editor_schema() -> JsonSchemaValue:
     """No key is required: a file may extend another, or an entry be `like` another, and inherit it."""
     schema = Protocol.model_json_schema()
     for table in (schema, *schema["$defs"].values()):

@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, JsonValue, StringConstraints, model_validator
 
 from enginecompare.protocol.fields import Name, Record, Sha256
+
+_PINS = ("repo", "revision", "url", "archive", "reference", "tag", "commit", "of", "quantisation")
 
 
 class _Source(Record):
@@ -14,6 +16,15 @@ class _Source(Record):
     """About how large it is, so that a plan can be printed without the network."""
     sha256: dict[str, Sha256] = {}
     """Files that must be there, each with its hash."""
+
+    def pins(self) -> dict[str, str]:
+        """What says which revision of what this is, for people to read."""
+        return {name: value for name in _PINS if (value := getattr(self, name, None))}
+
+    def pinned_content(self) -> dict[str, JsonValue]:
+        """The pins that fix its bytes, wherever they are fetched from, and the choice among its files."""
+        fixing = [name for name in _PINS if name not in ("url", "archive", "of", "quantisation")]
+        return self.declared(*fixing, "include", "sha256", "archive_sha256")
 
 
 class HubSource(_Source):

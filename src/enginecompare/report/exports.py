@@ -2,62 +2,52 @@
 
 import csv
 import io
+from collections.abc import Mapping
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
-from enginecompare.report.markdown import escaped, markdown_table
+from enginecompare.display.markdown import escaped, markdown_table
+from enginecompare.display.table import Table
 from enginecompare.report.summary import EXPLORATORY, Summary
-from enginecompare.report.table import Table
 
 SECTION_START, SECTION_END = "<!-- results:start -->", "<!-- results:end -->"
 
 
 def table_csv(table: Table) -> bytes:
     """Each figure in a column of its own, at full precision, and then the cell as it is shown."""
-    keys = [
-        list(dict.fromkeys(key for row in table.rows for key in row[index].figures))
-        for index in range(len(table.columns))
-    ]
+    header, keys_by_column = [], []
+    for index, column in enumerate(table.columns):
+        keys = list(dict.fromkeys(key for row in table.rows for key in row[index].figures))
+        header += [column if key == "value" else f"{column}: {key}" for key in keys]
+        header.append(f"{column}: as shown" if keys else column)
+        keys_by_column.append(keys)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    header = []
-    for column, own in zip(table.columns, keys, strict=True):
-        header += [column if key == "value" else f"{column}: {key}" for key in own] + [
-            f"{column}: as shown" if own else column
-        ]
     writer.writerow(map(spreadsheet_text, header))
     for row in table.rows:
+        cells = zip(row, keys_by_column, strict=True)
         writer.writerow(
-            value
-            for cell, own in zip(row, keys, strict=True)
-            for value in (*map(cell.figures.get, own), spreadsheet_text(cell.text))
+            value for cell, keys in cells for value in (*map(cell.figures.get, keys), spreadsheet_text(cell.text))
         )
     return text.getvalue().encode(errors="replace")
 
 
-def _bullets(texts: list[str]) -> str:
-    return "\n".join(f"- {escaped(text)}" for text in texts)
+def _bullets(lists: Mapping[str, list[str]]) -> list[str]:
+    return [
+        f"## {title}\n\n" + "\n".join(f"- {escaped(text)}" for text in texts) for title, texts in lists.items() if texts
+    ]
 
 
 def _answer(summary: Summary) -> list[str]:
-    return [f"**{EXPLORATORY}**"] * summary.exploratory + [markdown_table(summary.headline)] * bool(
-        summary.headline.rows
-    )
+    banner = [f"**{EXPLORATORY}**"] if summary.exploratory else []
+    return [*banner, markdown_table(summary.headline)] if summary.headline.rows else banner
 
 
 def summary_markdown(summary: Summary) -> str:
-    audit = summary.audit
-    parts = [f"# {escaped(summary.title)}", *_answer(summary)]
-    lists = {"Verdicts": [verdict.text for verdict in audit.verdicts], "Caveats": summary.caveats}
-    parts += [f"## {title}\n\n{_bullets(texts)}" for title, texts in lists.items() if texts]
+    paragraphs = [f"# {escaped(summary.title)}", *_answer(summary), *_bullets(summary.answer_lists)]
     for name, tables in summary.sections.items():
-        parts += [f"## {name}", *(f"### {escaped(table.title)}\n\n{markdown_table(table)}" for table in tables)]
-    lists = {
-        "Further findings": [finding.text for finding in audit.findings if finding.severity == "note"],
-        "Checks that could not be run": [f"{check.id}: {check.reason}." for check in audit.not_run],
-    }
-    parts += [f"## {title}\n\n{_bullets(texts)}" for title, texts in lists.items() if texts]
-    return "\n\n".join(parts) + "\n"
+        paragraphs += [f"## {name}", *(f"### {escaped(table.title)}\n\n{markdown_table(table)}" for table in tables)]
+    return "\n\n".join(paragraphs + _bullets(summary.further_lists)) + "\n"
 
 
 def with_results_section(readme: str, summary: Summary, link: str, where: object) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from enginecompare.audit.gate import GateCheck, Status
 from enginecompare.base.text import printable
-from enginecompare.report.markdown import markdown_table
-from enginecompare.report.table import Table
+from enginecompare.display.markdown import markdown_table
+from enginecompare.display.table import Table
+from enginecompare.stats.gate import GateCheck, Status
 
 # An inconclusive check is an error, not a skip: CI systems show a skipped test as harmless.
 _JUNIT_TAGS = {"regression": "failure", "inconclusive": "error"}
@@ -17,7 +17,7 @@ def gate_table(checks: Sequence[GateCheck], status: Status, note: str) -> Table:
         "gate", f"Gate: {status}", ["Candidate", "Baseline", "Measure", "Difference, 95%", "Limit", "Result"], note
     )
     for check in checks:
-        result = check.status + f": {check.reason}" * bool(check.reason)
+        result = f"{check.status}: {check.reason}" if check.reason else check.status
         table.add(check.candidate, check.baseline, check.measure, check.difference, check.limit, result)
     return table
 

@@ -1,41 +1,101 @@
-"""JSON files that say where they came from."""
+"""The JSON files of a run, each of which says where it came from."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
 
-from enginecompare.base.jsonio import Json, schema_label
+from pydantic import Field
+
+from enginecompare.base.stored import Format, Stored
 from enginecompare.base.version import ANALYSIS_VERSION, __version__
 
 Inputs = Mapping[str, str]
 """The hash of each input: by its path in the run, or by a path that starts with a placeholder."""
 
 
-def provenance(protocol_sha256: str | None, inputs: Inputs, deviations: Sequence[Json] = ()) -> Json:
-    return {
-        "ec_version": __version__,
-        "analysis_version": ANALYSIS_VERSION,
-        "protocol_sha256": protocol_sha256,
-        "inputs": [{"path": path, "sha256": value} for path, value in inputs.items()],
-        "deviations": list(deviations),
-    }
+class Input(Stored):
+    """A file that an artifact was made from."""
+
+    path: str
+    sha256: str
 
 
-def artifact(schema: str, body: Json, origin: Json) -> Json:
-    return {"schema": schema_label(schema), **body, "provenance": origin}
+class Deviation(Stored):
+    """A frozen value that a flag overrode."""
+
+    key: str
+    frozen: object
+    used: object
 
 
-def deviation(key: str, frozen: object, used: object) -> Json:
-    return {"key": key, "frozen": frozen, "used": used}
+class Provenance(Stored):
+    """Where an artifact came from."""
+
+    ec_version: str = ""
+    analysis_version: int = ANALYSIS_VERSION
+    protocol_sha256: str | None = None
+    inputs: list[Input] = []
+    deviations: list[Deviation] = []
+
+    @classmethod
+    def of(cls, protocol_sha256: str | None, inputs: Inputs, deviations: Sequence[Deviation] = ()) -> "Provenance":
+        return cls(
+            ec_version=__version__,
+            analysis_version=ANALYSIS_VERSION,
+            protocol_sha256=protocol_sha256,
+            inputs=[Input(path=path, sha256=value) for path, value in inputs.items()],
+            deviations=list(deviations),
+        )
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {entry.path: entry.sha256 for entry in self.inputs}
 
 
-def inputs_of(document: Json) -> dict[str, str]:
-    return {entry["path"]: entry["sha256"] for entry in document["provenance"]["inputs"]}
+class Artifact(Format):
+    written_last: ClassVar[tuple[str, ...]] = ("provenance",)
+
+    provenance: Provenance = Field(default_factory=Provenance)
+
+    @property
+    def is_ours(self) -> bool:
+        """The study's files have the same layouts, but no provenance."""
+        return "provenance" in self.model_fields_set
 
 
-def same_but_for_versions(old: Json, new: Json) -> bool:
+ArtifactT = TypeVar("ArtifactT", bound=Artifact, covariant=True)
+
+
+@dataclass(frozen=True)
+class Place(Generic[ArtifactT]):
+    """Where in a run the artifacts of one format lie."""
+
+    template: str
+    """A path, with what varies in angle brackets."""
+    kind: type[ArtifactT]
+
+    def path(self, *names: object) -> str:
+        """`names` fill in what varies, in order. What stands twice is given once."""
+        path = self.template
+        for variable, name in zip(dict.fromkeys(re.findall(r"<\w+>", self.template)), names, strict=False):
+            path = path.replace(variable, str(name))
+        return path
+
+    def paths_in(self, folder: Path, *leading: str) -> list[str]:
+        """The files that are there. `leading` fixes the first names."""
+        pattern = re.sub(r"<\w+>", "*", self.path(*leading))
+        return sorted(path.relative_to(folder).as_posix() for path in folder.glob(pattern))
+
+
+def same_but_for_versions(old: bytes, new: bytes) -> bool:
     """Whether two artifacts differ only in the ec and the amendment under which they were written."""
 
-    def substance(document: Json) -> Iterable[object]:
-        origin = document["provenance"]
-        return {**document, "provenance": None}, origin["inputs"], origin["deviations"]
+    def substance(data: bytes) -> Iterable[object]:
+        document = json.loads(data)
+        origin = document.pop("provenance")
+        return document, origin["inputs"], origin["deviations"]
 
     return substance(old) == substance(new)

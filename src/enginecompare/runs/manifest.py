@@ -5,10 +5,20 @@ from pathlib import Path
 
 from enginecompare.base.files import PARTIAL_SUFFIX, write_atomic
 from enginecompare.base.hashing import sha256_bytes, sha256_file
-from enginecompare.base.jsonio import json_bytes, schema_label
+from enginecompare.base.jsonio import json_bytes
+from enginecompare.base.stored import Format
 
 MANIFEST_FILE = "MANIFEST.json"
 SUMS_FILE = "SHA256SUMS"
+
+
+class Manifest(Format):
+    """The hash of every other file of a run. SHA256SUMS repeats it for `sha256sum -c`."""
+
+    format_name = "manifest"
+
+    about: str
+    files: dict[str, str]
 
 
 def _in_order(hashes: Mapping[str, str]) -> dict[str, str]:
@@ -18,7 +28,7 @@ def _in_order(hashes: Mapping[str, str]) -> dict[str, str]:
 def manifest_files(hashes: Mapping[str, str]) -> dict[str, bytes]:
     """Both files, which follow from the hashes alone: a changed byte in either shows."""
     about = f"SHA-256 of every file of this run except this one and {SUMS_FILE}, which lists this one too."
-    manifest = json_bytes({"schema": schema_label("manifest"), "about": about, "files": _in_order(hashes)})
+    manifest = json_bytes(Manifest(about=about, files=_in_order(hashes)))
     listed = _in_order({**hashes, MANIFEST_FILE: sha256_bytes(manifest)})
     return {
         MANIFEST_FILE: manifest,

@@ -1,27 +1,33 @@
 """A run: its small, publishable folder, and its bulk data elsewhere."""
 
-import json
-import os
-import platform
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.files import write_atomic
-from enginecompare.base.gpus import read_gpus
 from enginecompare.base.hashing import sha256_file
-from enginecompare.base.jsonio import Json, json_bytes, read_object, require_schema, timestamp, write_json
+from enginecompare.base.jsonio import json_bytes, timestamp, write_json
+from enginecompare.base.stored import Stored
 from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Inputs, artifact, provenance, same_but_for_versions
+from enginecompare.runs.artifacts import (
+    Artifact,
+    ArtifactT,
+    Deviation,
+    Inputs,
+    Place,
+    Provenance,
+    same_but_for_versions,
+)
+from enginecompare.runs.journal import Growing, append_item, journal_of, with_journal
 from enginecompare.runs.manifest import write_manifest
 from enginecompare.runs.private import Placeholders
+from enginecompare.runs.run_record import RunRecord, StepRecord, run_kind
 from enginecompare.runs.settings import Settings, hub_cache
 
 
@@ -36,8 +42,8 @@ class Run:
     folder: Path
     bundle: Bundle
     settings: Settings
-    record: Json
-    """The content of RUN.json."""
+    record: RunRecord
+    _journalled: dict[str | Path, type[Artifact]] = field(default_factory=dict)
 
     @property
     def protocol(self) -> Protocol:
@@ -45,7 +51,7 @@ class Run:
 
     @property
     def uid(self) -> str:
-        return str(self.record["uid"])
+        return self.record.uid
 
     @property
     def data(self) -> Path:
@@ -70,72 +76,75 @@ class Run:
     def has(self, name: str | Path) -> bool:
         return (self.folder / name).is_file()
 
-    def read(self, name: str | Path, schema: str) -> Json | None:
+    def read(self, name: str | Path, kind: type[ArtifactT]) -> ArtifactT | None:
         """An artifact, or None if it has not been written."""
-        if not self.has(name):
-            return None
-        document = read_object(self.folder / name)
-        require_schema(document, schema, self.folder / name)
-        return document
+        path = self.folder / name
+        return with_journal(kind.read(path), path) if path.is_file() else None
+
+    def find(self, place: Place[ArtifactT], *names: object) -> ArtifactT | None:
+        return self.read(place.path(*names), place.kind)
 
     def inputs(self, *names: str) -> dict[str, str]:
         return {name: sha256_file(self.folder / name) for name in names}
 
-    def write(self, name: str | Path, schema: str, body: Json, inputs: Inputs, deviations: Sequence[Json] = ()) -> None:
+    def write(self, name: str | Path, record: Artifact, inputs: Inputs, deviations: Sequence[Deviation] = ()) -> None:
         """Write an artifact with its provenance. One that is unchanged keeps its bytes, and so the links to it."""
-        origin = provenance(self.protocol_sha256, inputs, deviations)
-        data = json_bytes(self.placeholders.apply(artifact(schema, body, origin)))
-        path = self.folder / name
+        path, data = self.folder / name, self.publishable(record, inputs, deviations)
+        is_unchanged = False
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if same_but_for_versions(json.loads(path.read_bytes()), json.loads(data)):
-                return
-        if path.resolve().is_relative_to(self.folder.resolve()):
-            self._note_deviations(path.resolve().relative_to(self.folder.resolve()).as_posix(), deviations)
-        write_atomic(path, data)
+            is_unchanged = same_but_for_versions(path.read_bytes(), data)
+        if not is_unchanged:
+            if path.resolve().is_relative_to(self.folder.resolve()):
+                self._note_deviations(path.resolve().relative_to(self.folder.resolve()).as_posix(), deviations)
+            write_atomic(path, data)
+        journal_of(path).unlink(missing_ok=True)
 
-    def _note_deviations(self, name: str, deviations: Sequence[Json]) -> None:
-        before = self.record["deviating_files"]
+    def publishable(self, record: Artifact, inputs: Inputs, deviations: Sequence[Deviation] = ()) -> bytes:
+        record.provenance = Provenance.of(self.protocol_sha256, inputs, deviations)
+        return json_bytes(self.placeholders.apply(record.as_json()))
+
+    def append(self, name: str | Path, kind: type[Growing], item: Stored) -> None:
+        """Save one more item of a record that this step has already written."""
+        self._journalled[name] = kind
+        append_item(self.folder / name, self.placeholders.apply(item.as_json()))
+
+    def close_journal(self, name: str | Path, kind: type[Artifact]) -> None:
+        """Move the items of a record's journal, if it has one, into the record."""
+        if journal_of(self.folder / name).exists() and (record := self.read(name, kind)):
+            self.write(name, record, record.provenance.hashes, record.provenance.deviations)
+
+    def _note_deviations(self, name: str, deviations: Sequence[Deviation]) -> None:
+        before = self.record.deviating_files
         after = sorted({*before, name} if deviations else set(before) - {name})
         if after != before:
-            self.record["deviating_files"] = after
+            self.record.deviating_files = after
             self.save_record()
 
     def save_record(self) -> None:
-        deviating = [name for name in self.record["deviating_files"] if self.has(name) or self._is_busy]
-        self.record["deviating_files"] = deviating
-        self.record["kind"] = "exploratory" if deviating else "measurement"
-        self.record["provenance"] = provenance(self.protocol_sha256, {})
-        write_json(self.folder / layout.RUN, self.record)
-
-    @property
-    def _is_busy(self) -> bool:
-        return any(step["status"] == "running" for step in self.record["steps"].values())
+        record = self.record
+        if not any(step.status == "running" for step in record.steps.values()):
+            record.deviating_files = list(filter(self.has, record.deviating_files))
+        record.kind = run_kind(record.deviating_files)
+        record.provenance = Provenance.of(self.protocol_sha256, {})
+        write_json(self.folder / layout.RUN, record)
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
         """Record a step's start and end, and leave the manifest true however it ends."""
-        entry = self.record["steps"][name] = {"status": "running", "started": timestamp()}
+        entry = self.record.steps[name] = StepRecord(status="running", started=timestamp())
         self.save_record()
         try:
             yield
         except BaseException as error:
-            entry["status"] = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            entry.status = "failed" if isinstance(error, Exception) else "interrupted"
             with suppress(EcError, OSError):  # a full disk must not hide the first error
                 self.seal()
             raise
-        entry.update(status="done", finished=timestamp())
+        entry.status, entry.finished = "done", timestamp()
         self.seal()
 
     def seal(self) -> None:
         self.save_record()
+        while self._journalled:
+            self.close_journal(*self._journalled.popitem())
         write_manifest(self.folder)
-
-
-def describe_machine() -> str:
-    cpu = platform.processor() or platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    gpus = [f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in read_gpus()).items()]
-    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
-    return ", ".join([*gpus, cpu, f"{os.cpu_count()} logical cores", system])

@@ -52,7 +52,7 @@ class Settings(Record):
         return keep_secret(key, "EC_API_KEY") if key.strip() else None
 
 
-def load_settings(flags: Mapping[str, Any] | None = None, protocol_folder: Path | None = None) -> Settings:
+def load_settings(flags: Mapping[str, object] | None = None, protocol_folder: Path | None = None) -> Settings:
     """Settings from ec.toml in the user's configuration, beside the protocols in use, and here; later ones win."""
     values: Json = {}
     beside_protocols = protocol_folders(protocol_folder) if protocol_folder else []
@@ -66,7 +66,7 @@ def load_settings(flags: Mapping[str, Any] | None = None, protocol_folder: Path 
         given = (flags or {}).get(name)
         given = os.environ.get(f"EC_{name.upper()}") or None if given is None else given
         if given is not None:
-            values[name] = _anchored(Path(given), Path.cwd()) if name in _PLACES else given
+            values[name] = _anchored(Path(str(given)), Path.cwd()) if name in _PLACES else given
     try:
         return Settings.model_validate(values)
     except ValidationError:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from pydantic import JsonValue
+
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
-from enginecompare.base.jsonio import MAX_JSON_BYTES, Json
+from enginecompare.base.jsonio import MAX_JSON_BYTES
 from enginecompare.protocol import sources as kinds
-from enginecompare.runs import layout
 from enginecompare.runs.run import Run
 from enginecompare.sources.checkouts import checked_commit, clone
 from enginecompare.sources.gguf_checkpoints import derive_gguf, describe_gguf
@@ -17,6 +18,7 @@ from enginecompare.sources.images import copy_from_image, pull_image
 from enginecompare.sources.known_hashes import known_sha256
 from enginecompare.sources.patterns import matching, visible_files
 from enginecompare.sources.places import GGUF_FILE, model_path, source_path
+from enginecompare.sources.record import SOURCE, SourceFacts, SourceFile, SourceRecord
 from enginecompare.sources.teacher_set import lay_out_teacher
 from enginecompare.sources.web import download_package, download_urls
 
@@ -29,7 +31,7 @@ class Fetched:
     """The hash of each file."""
 
 
-def fetch_source(run: Run, key: str) -> Json:
+def fetch_source(run: Run, key: str) -> SourceRecord:
     source = run.protocol.sources[key]
     names, facts = _bring(run, key)
     folder = _folder(run, key)
@@ -38,28 +40,22 @@ def fetch_source(run: Run, key: str) -> Json:
         path = folder / name
         if not path.is_file():
             raise InputError(f"The source {key} lacks {name}, which the protocol pins (looked in {folder}).")
-        files[name] = {"sha256": known_sha256(path, run.settings.cache_dir), "bytes": path.stat().st_size}
-        if files[name]["sha256"] != (pinned := source.sha256.get(name, files[name]["sha256"])):
-            converted = path.stat().st_size < MAX_JSON_BYTES and differs_by_line_ends(path.read_bytes(), str(pinned))
-            reason = LINE_ENDS_ADVICE if converted else f"it has {files[name]['sha256']}"
+        sha256 = known_sha256(path, run.settings.cache_dir)
+        if sha256 != (pinned := source.sha256.get(name, sha256)):
+            converted = path.stat().st_size < MAX_JSON_BYTES and differs_by_line_ends(path.read_bytes(), pinned)
+            reason = LINE_ENDS_ADVICE if converted else f"it has {sha256}"
             raise InputError(f"{path} does not have the pinned sha256 {pinned}: {reason}.")
-
-    hashes = {name: file["sha256"] for name, file in files.items()}
-    identity = fingerprint(hashes, facts.get("commit"), facts.get("reference"))
-    record = {
-        "key": key,
-        "about": source.about,
-        "source": _pins(source),
-        "identity": identity,
-        "facts": facts,
-        "files": files,
-    }
-    origins = [layout.source(source.of)] if isinstance(source, kinds.DerivedSource) else []
-    run.write(layout.source(key), "source", record, run.inputs(*origins))
+        files[name] = SourceFile(sha256=sha256, bytes=path.stat().st_size)
+    identity = fingerprint({name: file.sha256 for name, file in files.items()}, facts.commit, facts.reference)
+    record = SourceRecord(
+        key=key, about=source.about, source=_declaration(source), identity=identity, facts=facts, files=files
+    )
+    origins = [SOURCE.path(source.of)] if isinstance(source, kinds.DerivedSource) else []
+    run.write(SOURCE.path(key), record, run.inputs(*origins))
     return record
 
 
-def _pins(source: kinds.Source) -> Json:
+def _declaration(source: kinds.Source) -> dict[str, JsonValue]:
     return {name: value for name, value in source.declared().items() if name not in ("sha256", "windows")}
 
 
@@ -68,58 +64,57 @@ def _folder(run: Run, key: str) -> Path:
     return path.parent if path.is_file() else path
 
 
-def _bring(run: Run, key: str) -> tuple[list[str], Json]:
+def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
     """The names of a source's files, and what else is worth recording about it."""
     source, path, cache = run.protocol.sources[key], source_path(run, key), run.settings.cache_dir
     if isinstance(source, kinds.GitSource):
         if key not in run.settings.paths:
             clone(source, path)
-        return [], {"commit": checked_commit(source, path)}
+        return [], SourceFacts(commit=checked_commit(source, path))
     if isinstance(source, kinds.ImageSource):
         pull_image(source.reference)
-        return [], {"reference": source.reference}
+        return [], SourceFacts(reference=source.reference)
     if isinstance(source, kinds.LocalSource) or key in run.settings.paths:
         return _local_files(key, path, getattr(source, "include", ()) or [*source.sha256] or ["**"])
     if isinstance(source, kinds.HubSource):
-        return download_from_hub(source, path, cache), {}
+        return download_from_hub(source, path, cache), SourceFacts()
     if isinstance(source, kinds.UrlSource):
-        return download_urls(source, path), {}
+        return download_urls(source, path), SourceFacts()
     if isinstance(source, kinds.PackageSource):
-        return download_package(source, path), {}
+        return download_package(source, path), SourceFacts()
     origin = source_record(run, source.of)
     if isinstance(source, kinds.GgufSource):
         model = model_path(run, source.of)
-        return [GGUF_FILE], derive_gguf(model, origin["identity"], source.quantisation, path / GGUF_FILE, cache)
+        return [GGUF_FILE], derive_gguf(model, origin.identity, source.quantisation, path / GGUF_FILE, cache)
     if isinstance(source, kinds.TeacherSetSource):
-        return lay_out_teacher(source, source_path(run, source.of), path), {}
-    if "reference" not in origin["facts"]:
+        return lay_out_teacher(source, source_path(run, source.of), path), SourceFacts()
+    if origin.facts.reference is None:
         raise run.bundle.error(("sources", key, "of"), f"The source {source.of} is not an image.")
-    return copy_from_image(source, origin["facts"]["reference"], path), {}
+    return copy_from_image(source, origin.facts.reference, path), SourceFacts()
 
 
-def _local_files(key: str, path: Path, include: list[str] | tuple[str, ...]) -> tuple[list[str], Json]:
+def _local_files(key: str, path: Path, include: list[str] | tuple[str, ...]) -> tuple[list[str], SourceFacts]:
     if path.is_file():
-        return [path.name], describe_gguf(path) if path.suffix == ".gguf" and find_spec("gguf") else {}
+        return [path.name], describe_gguf(path) if path.suffix == ".gguf" and find_spec("gguf") else SourceFacts()
     if not path.is_dir():
         raise InputError(f"The source {key} should be at {path}, which does not exist.")
     names = matching(visible_files(path), include)
     if not names:
         raise InputError(f"The source {key} is empty: no file in {path} matches {', '.join(include)}.")
-    return names, {}
+    return names, SourceFacts()
 
 
 def is_fetched(run: Run, key: str) -> bool:
     """Whether the run has recorded the source as the protocol now pins it."""
-    record = run.read(layout.source(key), "source")
+    record, source = run.find(SOURCE, key), run.protocol.sources[key]
     if record is None:
         return False
-    source = run.protocol.sources[key]
-    pinned_files = all(record["files"].get(name, {}).get("sha256") == value for name, value in source.sha256.items())
-    return pinned_files and record["source"] == run.placeholders.apply(_pins(source))
+    has_pinned_files = source.sha256.items() <= record.hashes.items()
+    return has_pinned_files and record.source == run.placeholders.apply(_declaration(source))
 
 
-def source_record(run: Run, key: str) -> Json:
-    record = run.read(layout.source(key), "source")
+def source_record(run: Run, key: str) -> SourceRecord:
+    record = run.find(SOURCE, key)
     if record is None or not is_fetched(run, key):
         raise InputError(f"The source {key} has not been fetched. Next: {run.command(f'fetch --only {key}')}")
     return record
@@ -128,7 +123,7 @@ def source_record(run: Run, key: str) -> Json:
 def locate(run: Run, key: str) -> Fetched:
     """A source's files, checked to be those that the run recorded."""
     folder = _folder(run, key)
-    files = {name: file["sha256"] for name, file in source_record(run, key)["files"].items()}
+    files = source_record(run, key).hashes
     for name, recorded in files.items():
         path = folder / name
         if not path.is_file() or known_sha256(path, run.settings.cache_dir) != recorded:

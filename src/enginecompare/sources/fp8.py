@@ -1,38 +1,40 @@
 """FP8 (E4M3) weights with a scale for each block of 128 x 128, held against the same weights in a wider type."""
 
+from dataclasses import dataclass
+
+import ml_dtypes
 import numpy as np
 
-from enginecompare.base.jsonio import Json
 from enginecompare.base.tensors import Header, widen
 from enginecompare.base.windows import Array
 
 BLOCK = 128
 _LARGEST = np.float32(448)
-_SMALLEST_NORMAL = 2.0**-6
 
 
-def _values_of_codes() -> Array:
-    codes = np.arange(256)
-    exponent, mantissa = (codes >> 3) & 15, codes & 7
-    size = np.where(exponent == 0, mantissa * 2.0**-9, (8 + mantissa) * 2.0 ** (exponent - 10))
-    return np.where(codes & 127 == 127, np.nan, np.where(codes & 128, -size, size)).astype(np.float32)
-
-
-E4M3 = _values_of_codes()
+E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 # Each code's place on the number line. The two zeros share one, and NaN lies far from every number.
 _RANKS = np.where(np.isnan(E4M3), 999, np.concatenate([np.arange(128), -np.arange(128)])).astype(np.int16)
 
 
 def to_e4m3(values: Array) -> Array:
     """The nearest codes of float32 values, ties to even, saturating at 448."""
-    size = np.minimum(np.abs(values), _LARGEST)
-    bits = size.view(np.uint32)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20).astype(np.int32) - (120 << 3)
-    codes = np.where(size < _SMALLEST_NORMAL, np.rint(size * 512), normal).astype(np.uint8)
-    return np.asarray(codes | (np.signbit(values).astype(np.uint8) << 7))
+    return np.asarray(np.clip(values, -_LARGEST, _LARGEST).astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
 
 
-def compare_fp8(wide: Header, narrow: Header, scales: Array, name: str) -> Json:
+@dataclass(frozen=True, kw_only=True)
+class Fp8Match:
+    codes: int
+    equal_codes: int
+    code_steps_max: int
+    scales: int
+    equal_scales: int
+    scale_ulps_max: int
+    squared_error: float
+    squared_value: float
+
+
+def compare_fp8(wide: Header, narrow: Header, scales: Array, name: str) -> Fp8Match:
     """How far the FP8 weights lie from the wide ones, and whether those give them again. A band at a time."""
     rows, columns = wide.tensors[name].shape
     starts = np.arange(0, columns, BLOCK)
@@ -50,13 +52,13 @@ def compare_fp8(wide: Header, narrow: Header, scales: Array, name: str) -> Json:
         equal_codes, most_steps = equal_codes + int((steps == 0).sum()), max(most_steps, int(steps.max()))
         ulps = np.abs(again.view(np.int32).astype(np.int64) - own_scales.view(np.int32))
         equal_scales, most_ulps = equal_scales + int((ulps == 0).sum()), max(most_ulps, int(ulps.max()))
-    return {
-        "codes": rows * columns,
-        "equal_codes": equal_codes,
-        "code_steps_max": most_steps,
-        "scales": int(scales.size),
-        "equal_scales": equal_scales,
-        "scale_ulps_max": most_ulps,
-        "squared_error": squared_error,
-        "squared_value": squared_value,
-    }
+    return Fp8Match(
+        codes=rows * columns,
+        equal_codes=equal_codes,
+        code_steps_max=most_steps,
+        scales=int(scales.size),
+        equal_scales=equal_scales,
+        scale_ulps_max=most_ulps,
+        squared_error=squared_error,
+        squared_value=squared_value,
+    )

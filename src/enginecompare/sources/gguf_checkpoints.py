@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import logging
 from collections import Counter
 from contextlib import redirect_stderr
 from importlib.metadata import version
@@ -10,21 +11,29 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.files import replacing
-from enginecompare.base.jsonio import Json, read_object, write_json
+from enginecompare.base.jsonio import read_object, write_json
+from enginecompare.base.stored import Stored
 from enginecompare.base.text import unknown_name
 from enginecompare.sources.gguf_conversion import convert_to_gguf
 from enginecompare.sources.known_hashes import known_sha256
+from enginecompare.sources.record import SourceFacts
 
 _FILE_TYPE_PREFIX = "LLAMA_FTYPE_MOSTLY_"
 
 
-def derive_gguf(origin: Path, origin_identity: str, quantisation: str, target: Path, cache_dir: Path) -> Json:
+class _Derivation(Stored):
+    origin: str
+    sha256: str
+    facts: SourceFacts
+
+
+def derive_gguf(origin: Path, origin_identity: str, quantisation: str, target: Path, cache_dir: Path) -> SourceFacts:
     """Make `target` unless it was made from this very origin and is unharmed."""
     receipt = target.with_suffix(".json")
     if target.is_file() and receipt.is_file():
-        made = read_object(receipt)
-        if (made["origin"], made["sha256"]) == (origin_identity, known_sha256(target, cache_dir)):
-            return dict(made["facts"])
+        made = _Derivation.model_validate(read_object(receipt))
+        if (made.origin, made.sha256) == (origin_identity, known_sha256(target, cache_dir)):
+            return made.facts
 
     note(f"Making the {quantisation} GGUF")
     with replacing(target) as partial:
@@ -35,8 +44,9 @@ def derive_gguf(origin: Path, origin_identity: str, quantisation: str, target: P
         else:
             raise InputError(f"{quantisation} is made from a GGUF: add a source for F16, and name that one in `of`.")
     maker = "llama-cpp-python" if origin.is_file() else "gguf"
-    facts = describe_gguf(target) | {"made_with": f"{maker} {version(maker)}"}
-    write_json(receipt, {"origin": origin_identity, "sha256": known_sha256(target, cache_dir), "facts": facts})
+    facts = describe_gguf(target)
+    facts.made_with = f"{maker} {version(maker)}"
+    write_json(receipt, _Derivation(origin=origin_identity, sha256=known_sha256(target, cache_dir), facts=facts))
     return facts
 
 
@@ -45,12 +55,11 @@ def _quantise(origin: Path, target: Path, quantisation: str) -> None:
         import llama_cpp
     except ImportError:
         raise missing_extra("Quantising a GGUF", "llama-cpp-python") from None
-    from llama_cpp._logger import set_verbose
 
     types = [name.removeprefix(_FILE_TYPE_PREFIX) for name in dir(llama_cpp) if name.startswith(_FILE_TYPE_PREFIX)]
     if quantisation not in types:
         raise InputError(unknown_name("quantisation", quantisation, types))
-    set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     parameters = llama_cpp.llama_model_quantize_default_params()
     parameters.ftype = getattr(llama_cpp, _FILE_TYPE_PREFIX + quantisation)
     # It warns of every tensor that falls back to another type; its last line sums them up.
@@ -63,7 +72,7 @@ def _quantise(origin: Path, target: Path, quantisation: str) -> None:
         note(f"  {quantisation}: {last_line.rpartition('WARNING: ')[2]}")
 
 
-def describe_gguf(path: Path) -> Json:
+def describe_gguf(path: Path) -> SourceFacts:
     """Bits per weight and tensor types: a label such as Q4_K_M can hide a fall-back to wider types."""
     from gguf import GGUFReader
 
@@ -72,8 +81,8 @@ def describe_gguf(path: Path) -> Json:
     except (ValueError, IndexError, KeyError) as error:
         raise InputError(f"{path} is not a whole GGUF file: {error}") from error
     weights = sum(int(tensor.n_elements) for tensor in tensors)
-    return {
-        "weights": weights,
-        "bits_per_weight": 8 * sum(int(tensor.n_bytes) for tensor in tensors) / weights,
-        "tensor_types": dict(Counter(tensor.tensor_type.name for tensor in tensors).most_common()),
-    }
+    return SourceFacts(
+        weights=weights,
+        bits_per_weight=8 * sum(int(tensor.n_bytes) for tensor in tensors) / weights,
+        tensor_types=dict(Counter(tensor.tensor_type.name for tensor in tensors).most_common()),
+    )

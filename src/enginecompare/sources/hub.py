@@ -8,7 +8,8 @@ from typing import Any
 from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.hashing import fingerprint
-from enginecompare.base.jsonio import Json, read_object, write_json
+from enginecompare.base.jsonio import read_object, write_json
+from enginecompare.base.stored import Stored
 from enginecompare.protocol.sources import HubSource
 from enginecompare.sources.known_hashes import known_sha256
 from enginecompare.sources.patterns import matching
@@ -26,16 +27,26 @@ def _asking_hub(what: str) -> Iterator[None]:
         ) from error
 
 
-def repository_listing(repo: str, repo_type: str, revision: str | None) -> Json:
+class HubFile(Stored):
+    bytes: int | None = None
+    sha256: str | None = None
+
+
+class HubListing(Stored):
+    revision: str
+    files: dict[str, HubFile]
+
+
+def repository_listing(repo: str, repo_type: str, revision: str | None) -> HubListing:
     """The commit, and each file's size and hash where the Hub gives them."""
     from huggingface_hub import HfApi
 
     with _asking_hub(f"the list of files of {repo}"):
         info: Any = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, files_metadata=True)
     files = {
-        file.rfilename: {"bytes": file.size, "sha256": file.lfs and file.lfs.sha256} for file in info.siblings or []
+        file.rfilename: HubFile(bytes=file.size, sha256=file.lfs and file.lfs.sha256) for file in info.siblings or []
     }
-    return {"revision": info.sha, "files": files}
+    return HubListing(revision=info.sha, files=files)
 
 
 def _listing_file(source: HubSource, cache_dir: Path) -> Path | None:
@@ -45,19 +56,19 @@ def _listing_file(source: HubSource, cache_dir: Path) -> Path | None:
     return cache_dir / "hub-listings" / f"{fingerprint(source.kind, source.repo, source.revision)[:16]}.json"
 
 
-def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, Json]:
+def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, HubFile]:
     """Each file to download, with its size if known, and its hash as pinned or else as the Hub states it."""
-    wanted: dict[str, Json] = {}
+    wanted: dict[str, HubFile] = {}
     if kept := _listing_file(source, cache_dir):
         if not kept.is_file():
             write_json(kept, repository_listing(source.repo, source.kind.removeprefix("hf-"), source.revision))
-        files = read_object(kept)["files"]
+        files = HubListing.model_validate(read_object(kept)).files
         wanted = {name: files[name] for name in matching(files, source.include or ["**"])}
         if not wanted:
             raise InputError(f"No file of {source.repo} matches {', '.join(source.include)}.")
-    return wanted | {
-        name: {"bytes": None, **wanted.get(name, {}), "sha256": value} for name, value in source.sha256.items()
-    }
+    for name, pinned in source.sha256.items():
+        wanted.setdefault(name, HubFile()).sha256 = pinned
+    return wanted
 
 
 def hub_state(source: HubSource, snapshot: Path, cache_dir: Path, ask_hub: bool) -> tuple[bool, int | None]:
@@ -66,8 +77,8 @@ def hub_state(source: HubSource, snapshot: Path, cache_dir: Path, ask_hub: bool)
     if kept and not kept.is_file() and not ask_hub:
         return False, None
     files = _wanted_files(source, cache_dir)
-    sizes = [file["bytes"] for file in files.values()]
-    return all((snapshot / name).is_file() for name in files), None if None in sizes else sum(sizes)
+    sizes = [file.bytes for file in files.values()]
+    return all((snapshot / name).is_file() for name in files), None if None in sizes else sum(filter(None, sizes))
 
 
 def download_file(repo: str, repo_type: str, revision: str, name: str, *, again: bool = False) -> Path:
@@ -78,7 +89,7 @@ def download_file(repo: str, repo_type: str, revision: str, name: str, *, again:
 
 
 def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> list[str]:
-    wanted = {name: file["sha256"] for name, file in _wanted_files(source, cache_dir).items()}
+    wanted = {name: file.sha256 for name, file in _wanted_files(source, cache_dir).items()}
     for name, expected in wanted.items():
         path = snapshot / name
         damaged = path.is_file() and expected is not None and known_sha256(path, cache_dir) != expected

@@ -1,1 +1,1 @@
-"""Bootstraps and intervals."""
+"""Measures, differences, intervals and verdicts."""

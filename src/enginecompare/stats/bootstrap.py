@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array
 from enginecompare.protocol.panels import BootstrapSettings
 from enginecompare.stats.draws import index_rows
@@ -41,9 +40,9 @@ class Estimate:
     def quantile(self, q: float) -> float | None:
         return None if self.replicates is None else quantile(self.replicates, q)
 
-    def spread(self) -> Json:
-        ci95 = None if self.replicates is None else [self.quantile(0.025), self.quantile(0.975)]
-        return {"ci95": ci95, "boot_se": self.boot_se, "clustered_se": self.clustered_se}
+    @property
+    def ci95(self) -> list[float] | None:
+        return None if self.replicates is None else [quantile(self.replicates, q) for q in (0.025, 0.975)]
 
 
 @lru_cache(maxsize=16)

@@ -1,24 +1,26 @@
 """Hashes, the freeze and the links of provenance."""
 
+from collections.abc import Mapping
+
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, sha256_bytes
-from enginecompare.base.jsonio import Json, require_schema
-from enginecompare.base.text import counted
+from enginecompare.base.jsonio import Json, expecting_layout
+from enginecompare.base.text import counted, listing
+from enginecompare.inspection.folder import Folder
+from enginecompare.inspection.outcome import Check
 from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.freeze import FREEZE_FILE, Freeze
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import inputs_of
-from enginecompare.runs.manifest import MANIFEST_FILE, SUMS_FILE, manifest_files
-from enginecompare.verify.folder import Folder
-from enginecompare.verify.outcome import Check
+from enginecompare.runs.artifacts import Provenance
+from enginecompare.runs.manifest import MANIFEST_FILE, SUMS_FILE, Manifest, manifest_files
+from enginecompare.runs.run_record import RunRecord
 
 
 def check_hashes(check: Check, folder: Folder) -> None:
     check.detail = counted(len(folder.sizes), "file")
     with check.on(MANIFEST_FILE):
-        manifest = folder.json(MANIFEST_FILE)
-        require_schema(manifest, "manifest", MANIFEST_FILE)
-        folder.check_listed(check, manifest["files"], "", (MANIFEST_FILE, SUMS_FILE), MANIFEST_FILE)
-        for name, expected in manifest_files(manifest["files"]).items():
+        manifest = Manifest.read(folder.path(MANIFEST_FILE))
+        folder.check_listed(check, manifest.files, "", (MANIFEST_FILE, SUMS_FILE), MANIFEST_FILE)
+        for name, expected in manifest_files(manifest.files).items():
             if folder.bytes(name) != expected:
                 converted = differs_by_line_ends(folder.bytes(name), sha256_bytes(expected))
                 check.fail(
@@ -26,15 +28,15 @@ def check_hashes(check: Check, folder: Folder) -> None:
                 )
 
 
-def check_freeze(check: Check, folder: Folder, bundle: Bundle, record: Json) -> list[str]:
+def check_freeze(check: Check, folder: Folder, bundle: Bundle, record: RunRecord) -> list[str]:
     """Returns the protocol's hash at its freeze and after each amendment."""
     name = f"{layout.PROTOCOL}/{FREEZE_FILE}"
-    freeze = Freeze.read(folder.path(name).parent)
+    freeze = Freeze.in_folder(folder.path(name).parent)
     assert freeze
     check.detail = f"{counted(len(bundle.files), 'file')}, {counted(len(freeze.amendments), 'amendment')}"
     for difference in freeze.differences(bundle):
         check.fail(f"{layout.PROTOCOL}/{difference} since the freeze")
-    if record["protocol"]["sha256"] != freeze.history[-1]:
+    if record.protocol.sha256 != freeze.history[-1]:
         check.fail(f"{layout.RUN}: names another protocol than {name}")
     return freeze.history
 
@@ -52,44 +54,22 @@ def read_artifacts(check: Check, folder: Folder) -> dict[str, Json]:
     return artifacts
 
 
-def check_provenance(check: Check, folder: Folder, artifacts: dict[str, Json], history: list[str]) -> None:
-    links = 0
+def check_provenance(
+    check: Check, folder: Folder, artifacts: Mapping[str, Json], history: list[str]
+) -> dict[str, Provenance]:
+    """Returns each artifact's."""
+    origins = {}
     for name, document in artifacts.items():
-        with check.on(name):
-            if history and document["provenance"]["protocol_sha256"] not in history:
+        with check.on(name), expecting_layout(name, "an artifact"):
+            origins[name] = origin = Provenance.model_validate(document["provenance"])
+            if missing := Provenance.model_fields.keys() - origin.model_fields_set:
+                check.fail(f"{name}: its provenance lacks {listing(sorted(missing))}")
+            if history and origin.protocol_sha256 not in history:
                 check.fail(f"{name}: made under a protocol that is neither the frozen one nor an amendment of it")
-            for path, expected in inputs_of(document).items():
-                links += 1
+            for path, expected in origin.hashes.items():
                 if folder.hashes.get(path) != expected:
                     state = "has changed since" if path in folder.hashes else "is missing"
                     check.fail(f"{name}: made from {path}, which {state}")
-            links += _check_rows(check, name, document, artifacts) + _check_prompts(check, name, document, artifacts)
-    check.detail = f"{counted(links, 'link')} of {counted(len(artifacts), 'record')}"
-
-
-def _check_rows(check: Check, name: str, index: Json, artifacts: dict[str, Json]) -> int:
-    """Rows are not in the run, but what was scored must be what was captured or fetched."""
-    if not name.endswith(".scores.json"):
-        return 0
-    plan = artifacts[layout.panel_plan(index["panel"])]
-    if plan["windows"] != index["windows"]:
-        check.fail(f"{name}: its windows are not those of {layout.panel_plan(index['panel'])}")
-    for label, sources in index["sources"].items():
-        capture = artifacts.get(layout.capture(index["panel"], label))
-        recorded = capture["windows"] if capture else plan["published"]
-        for window_id, source in sources.items():
-            if recorded.get(window_id, {}).get("sha256") != source["sha256"]:
-                check.fail(f"{name}: the rows of {label} for window {window_id} are not those that were recorded")
-    return sum(map(len, index["sources"].values()))
-
-
-def _check_prompts(check: Check, name: str, receipt: Json, artifacts: dict[str, Json]) -> int:
-    if receipt.get("block") not in ("T", "L"):
-        return 0
-    index = artifacts[layout.prompt_index(receipt["block"].lower())]
-    known = {(entry["id"], entry["sha256"]) for entry in index.get("cells") or index["prompts"]}
-    groups = [group for batch in receipt.get("batches", []) for group in batch["groups"]]
-    requests = [r for group in groups + [stage["requests"] for stage in receipt.get("stages", [])] for r in group]
-    for prompt_id, _ in sorted({(request["prompt_id"], request["prompt_sha256"]) for request in requests} - known):
-        check.fail(f"{name}: the prompt {prompt_id} is not the one in the index")
-    return len(requests)
+    check.count(len(artifacts), "record")
+    check.count(sum(len(origin.inputs) for origin in origins.values()), "link")
+    return origins

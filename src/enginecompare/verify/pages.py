@@ -34,7 +34,7 @@ def link_target(page: str, link: str) -> tuple[str, str]:
 
 
 @dataclass
-class Page:
+class ParsedPage:
     ids: set[str] = field(default_factory=set)
     links: list[str] = field(default_factory=list)
     active: set[str] = field(default_factory=set)
@@ -45,7 +45,7 @@ class Page:
     """Every run of text between two tags. Inline code stays in its run, between backticks."""
 
     @classmethod
-    def parse(cls, text: str) -> "Page":
+    def parse(cls, text: str) -> "ParsedPage":
         parser = _Parser()
         parser.feed(text)
         parser.close()
@@ -56,7 +56,7 @@ class Page:
 class _Parser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
-        self.page = Page()
+        self.page = ParsedPage()
         self._in_cell = self._in_style = False
         self.runs: list[list[str]] = [[]]
 

@@ -5,16 +5,18 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
 
-from enginecompare.base.jsonio import Json
 from enginecompare.base.text import counted, printable
+from enginecompare.display.table import Cell, StoredCell, Table
+from enginecompare.inspection.compare import has_number, wording
+from enginecompare.inspection.folder import Folder
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.inspection.outcome import Check
 from enginecompare.protocol.model import Protocol
 from enginecompare.report.exports import table_csv
-from enginecompare.report.table import Cell, Table
+from enginecompare.report.summary import FINDINGS, TABLE_FIGURES
 from enginecompare.runs import layout
-from enginecompare.verify.compare import Comparer, has_number, wording
-from enginecompare.verify.folder import Folder
-from enginecompare.verify.outcome import Check
-from enginecompare.verify.pages import Page, forbidden_in, has_scheme, link_target
+from enginecompare.stats.finding import Audit
+from enginecompare.verify.pages import ParsedPage, forbidden_in, has_scheme, link_target
 
 SITE_INDEX = f"{layout.SITE}/index.html"
 _FINDINGS_PAGE = f"{layout.SITE}/findings.html"
@@ -29,20 +31,25 @@ def _unescaped(markdown: str) -> str:
     return _plain(re.sub(r"\\(.)", r"\1", markdown))
 
 
-def _cell(stored: Json) -> Cell:
-    figures = {key: math.nan if value is None else value for key, value in stored.items() if key != "text"}
-    return Cell(stored["text"], {key: float(v) if isinstance(v, str) else v for key, v in figures.items()})
+def _cell(stored: StoredCell) -> Cell:
+    return Cell(
+        stored.text,
+        {
+            key: math.nan if value is None else value
+            for key, value in stored.model_dump(exclude_unset=True, exclude={"text"}).items()
+        },
+    )
 
 
-def _stored_tables(document: Json) -> list[Table]:
+def _stored_tables(inspection: Inspection) -> list[Table]:
     return [
-        Table(one["id"], one["title"], one["columns"], one["note"], rows=[list(map(_cell, r)) for r in one["rows"]])
-        for one in document["tables"]
+        Table(one.id, one.title, one.columns, one.note, rows=[list(map(_cell, row)) for row in one.rows])
+        for one in inspection.record(TABLE_FIGURES).tables
     ]
 
 
-def _sentences(findings: Json) -> list[str]:
-    return [_plain(entry["text"]) for entry in (*findings["verdicts"], *findings["findings"])]
+def _sentences(audit: Audit) -> list[str]:
+    return [_plain(entry.text) for entries in (audit.verdicts, audit.findings) for entry in entries]
 
 
 def _table_differences(shown: Sequence[Sequence[str]], table: Table) -> Iterator[str]:
@@ -52,7 +59,7 @@ def _table_differences(shown: Sequence[Sequence[str]], table: Table) -> Iterator
             yield f"row {number} of table {table.id} reads {list(row)}, but {layout.TABLE_FIGURES} has {list(texts)}"
 
 
-def _markdown_differences(text: str, tables: list[Table], findings: Json, protocol: Protocol) -> Iterator[str]:
+def _markdown_differences(text: str, tables: list[Table], audit: Audit, protocol: Protocol) -> Iterator[str]:
     blocks = [(is_table, list(lines)) for is_table, lines in groupby(text.split("\n"), lambda line: line[:1] == "|")]
     shown = [
         [list(map(_unescaped, _MARKDOWN_CELL.findall(line[1:]))) for line in (lines[0], *lines[2:])]
@@ -67,9 +74,9 @@ def _markdown_differences(text: str, tables: list[Table], findings: Json, protoc
             yield from _table_differences(rows, table)
 
     prose = [_unescaped(re.sub(r"^(#+|-) ", "", line)) for is_table, lines in blocks if not is_table for line in lines]
-    needed = {*_sentences(findings), *(_plain(table.note) for table in expected if table.note)}
+    needed = {*_sentences(audit), *(_plain(table.note) for table in expected if table.note)}
     others = [protocol.title, *protocol.notes, *(table.title for table in tables)]
-    others += [f"{entry['id']}: {entry['reason']}." for entry in findings["not_run"]]
+    others += [f"{entry.id}: {entry.reason}." for entry in audit.not_run]
     known = needed | set(map(_plain, others))
     yield from (f"lacks {sentence!r}" for sentence in sorted(needed - set(prose)))
     yield from (
@@ -79,22 +86,23 @@ def _markdown_differences(text: str, tables: list[Table], findings: Json, protoc
     )
 
 
-def check_exports(check: Check, folder: Folder, artifacts: Mapping[str, Json], protocol: Protocol) -> None:
-    document = artifacts[layout.TABLE_FIGURES]
-    tables = _stored_tables(document)
+def check_exports(check: Check, inspection: Inspection, protocol: Protocol) -> None:
+    folder, tables = inspection.folder, _stored_tables(inspection)
     with check.on(layout.SUMMARY):
         text = folder.text(layout.SUMMARY)
-        check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, artifacts[layout.FINDINGS], protocol))
+        check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, inspection.record(FINDINGS), protocol))
     files = {layout.table_csv(table.id): table for table in tables}
     for name, table in files.items():
         with check.on(name):
-            check.fail_each(name, Comparer.for_artifact(document).of_csv(folder.bytes(name), table_csv(table)))
+            check.fail_each(
+                name, inspection.comparer(layout.TABLE_FIGURES).of_csv(folder.bytes(name), table_csv(table))
+            )
     for name in sorted({*folder.below(f"{layout.TABLES}/")} - {*files, layout.TABLE_FIGURES}):
         check.fail(f"{name}: not one of the tables in {layout.TABLE_FIGURES}")
     check.detail = f"{layout.SUMMARY} and {counted(len(files), 'CSV file')}"
 
 
-def _broken_links(name: str, pages: Mapping[str, Page], folder: Folder) -> Iterator[str]:
+def _broken_links(name: str, pages: Mapping[str, ParsedPage], folder: Folder) -> Iterator[str]:
     for link in pages[name].links:
         target, fragment = link_target(name, link)
         if has_scheme(link):
@@ -106,7 +114,7 @@ def _broken_links(name: str, pages: Mapping[str, Page], folder: Folder) -> Itera
             yield f"links to {link}, but that page has no such id"
 
 
-def _altered_copies(page: Page, sentences: Sequence[str]) -> Iterator[str]:
+def _altered_copies(page: ParsedPage, sentences: Sequence[str]) -> Iterator[str]:
     """A sentence may be repeated on any page, and must have its own numbers there too."""
     known, wordings = set(sentences), {wording(sentence) for sentence in sentences if " " in sentence}
     for text in map(_plain, page.texts):
@@ -114,19 +122,20 @@ def _altered_copies(page: Page, sentences: Sequence[str]) -> Iterator[str]:
             yield f"{text[:300]!r} has other numbers than the findings and tables"
 
 
-def check_site(check: Check, folder: Folder, artifacts: Mapping[str, Json]) -> None:
+def check_site(check: Check, inspection: Inspection) -> None:
+    folder = inspection.folder
     names = folder.below(f"{layout.SITE}/")
     for name in names:
         check.fail_each(name, forbidden_in(folder.text(name)))
-    pages = {name: Page.parse(folder.text(name)) for name in names if name.endswith(".html")}
-    tables = {table.id: table for table in _stored_tables(artifacts[layout.TABLE_FIGURES])}
-    sentences = _sentences(artifacts[layout.FINDINGS])
+    pages = {name: ParsedPage.parse(folder.text(name)) for name in names if name.endswith(".html")}
+    tables = {table.id: table for table in _stored_tables(inspection)}
+    sentences = _sentences(inspection.record(FINDINGS))
     captions = [_plain(text) for table in tables.values() for text in (table.title, table.note)]
     cells = {_plain(cell.text) for table in tables.values() for row in table.rows for cell in row}
     for name, page in pages.items():
         check.fail_each(name, (f"holds active content ({what})" for what in sorted(page.active)))
         check.fail_each(name, _broken_links(name, pages, folder))
-        prose = Page(texts=[text for text in page.texts if _plain(text) not in cells])
+        prose = ParsedPage(texts=[text for text in page.texts if _plain(text) not in cells])
         check.fail_each(name, _altered_copies(prose, sentences + captions))
         for table_id, rows in page.tables:
             if table_id in tables:
@@ -152,7 +161,7 @@ def check_fresh_site(check: Check, folder: Folder, fresh: Mapping[str, bytes]) -
     built = {name: fresh.get(name.removeprefix(f"{layout.SITE}/"), b"") for name in names}
     differing = [name for name in names if folder.bytes(name) != built[name]]
     for name in differing:
-        old, new = (Page.parse(text).texts for text in (folder.text(name), built[name].decode()))
+        old, new = (ParsedPage.parse(text).texts for text in (folder.text(name), built[name].decode()))
         if list(map(wording, old)) == list(map(wording, new)):
             changed = ((one, other) for one, other in zip(old, new, strict=True) if one != other)
             check.fail_each(name, (f"{one[:300]!r} follows as {other[:300]!r}" for one, other in changed))

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from enginecompare.base.text import counted
+from enginecompare.inspection.folder import Folder
+from enginecompare.inspection.outcome import Check
 from enginecompare.runs.private import PRIVATE_PATTERNS, denied_words, hide_private
-from enginecompare.verify.folder import Folder
-from enginecompare.verify.outcome import Check
 
 _SHOWN_CHARACTERS = 160
 _DENIED = "denied word"

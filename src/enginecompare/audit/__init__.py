@@ -1,1 +1,0 @@
-"""How far the records support each claim."""

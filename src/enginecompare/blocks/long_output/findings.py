@@ -1,0 +1,56 @@
+"""Checks of long replies."""
+
+from collections.abc import Collection, Sequence
+
+from enginecompare.base.text import counted
+from enginecompare.blocks.long_output.replies import LongReply
+from enginecompare.stats.finding import Finding, Findings
+
+_REPLY_TEXTS = {
+    "restated": (
+        "would be flagged by the study's loop detector, though the answer only restates the reasoning. None is counted"
+        " as a loop."
+    ),
+    "output-limit": (
+        "ended for length below the cap: the server has a lower limit or a short context. Raise it, and measure again."
+    ),
+    "think-tags": (
+        "had the reasoning in the content. It was split at the closing tag; give the server its reasoning parser."
+    ),
+    "unchecked": "could not be judged. Provide what the analysis names, and run `ec block-l ARM --analyse`.",
+    "failed": "failed, counting those that were sent again. The reasons are in the receipt.",
+    "shared-nonces": "had a nonce that Block T had used, and may have met a warm cache.",
+}
+
+
+def reply_findings(
+    label: str, replies: Sequence[LongReply], abandoned: int, other_nonces: Collection[str | None]
+) -> Findings:
+    requests = [reply.request for reply in replies]
+    flags = filter(None, (reply.analysis.study_detector for reply in replies if reply.analysis))
+    counts = {
+        "restated": sum(flag.restated for flag in flags),
+        "output-limit": sum(
+            r.finish_reason == "length" and r.token_source == "usage" and not r.hit_cap for r in requests
+        ),
+        "think-tags": sum(request.content_has_think_close for request in requests),
+        "unchecked": sum(reply.outcome == "unchecked" for reply in replies),
+        "failed": sum(request.failed for request in requests) + abandoned,
+        "shared-nonces": sum(request.nonce in other_nonces for request in requests),
+    }
+    for check, number in counts.items():
+        if number:
+            text = f"Block L, {label}: {counted(number, 'reply', 'replies')} of {len(replies)} {_REPLY_TEXTS[check]}"
+            yield Finding(f"l-{check}:{label}", "note" if check == "restated" else "caveat", text, {"count": number})
+
+
+def pairing_findings(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]]) -> Findings:
+    def sent(reply: LongReply) -> tuple[object, ...]:
+        return reply.request.nonce, reply.request.prompt_sha256, reply.request.cap
+
+    if unlike := sum(sent(first) != sent(second) for first, second in pairs):
+        text = (
+            f"Block L, {b} against {a}: {unlike} of {len(pairs)} paired requests differ in nonce, prompt or cap."
+            " Compare rates, not single replies."
+        )
+        yield Finding(f"l-pairing:{a}-vs-{b}", "note", text, {"count": unlike})

@@ -1,0 +1,91 @@
+"""Block L's plots."""
+
+from collections.abc import Iterator
+
+from matplotlib.artist import Artist
+
+from enginecompare.base.text import counted
+from enginecompare.blocks.long_output.summary import LongOutputSummary, ReplyGroup, StageSummary
+from enginecompare.display.canvas import Canvas, Looks, shortened
+from enginecompare.display.line_plots import draw_lines
+from enginecompare.display.page import Plot
+from enginecompare.display.scales import linear_ticks
+
+_MOST_BARS = 12
+# Warm is bad and cool is good. None is an arm's colour, and each can carry a dark figure on either page.
+_OUTCOME_COLOURS = {
+    "correct": "#77aadd",
+    "finished": "#b5e0f5",
+    "unchecked": "#d4d4d4",
+    "truncated": "#eedd88",
+    "wrong": "#ffaabb",
+    "looped": "#ee8866",
+    "failed": "#c080c8",
+}
+_ON_OUTCOMES = "#111111"
+
+
+def _stages(summary: LongOutputSummary) -> dict[str, dict[str, StageSummary]]:
+    """By stage and arm."""
+    stages: dict[str, dict[str, StageSummary]] = {}
+    for arm, stage in summary.stages():
+        stages.setdefault(stage.stage, {})[arm] = stage
+    return stages
+
+
+def position_plots(looks: Looks, summary: LongOutputSummary) -> Iterator[Plot]:
+    for name, arms in _stages(summary).items():
+        lines = {
+            arm: {bucket.start: bucket.tok_s for bucket in stage.by_position}
+            for arm, stage in arms.items()
+            if stage.by_position
+        }
+        if not lines:
+            continue
+        canvas = Canvas(f"Stage {name}: decode rate by position", "Position in the reply, tokens", "Decode, tokens/s")
+        legend = draw_lines(canvas, looks, lines)
+        linear_ticks(canvas.axes.xaxis, integer=True)
+        workers = counted(next(iter(arms.values())).workers, "request")
+        yield canvas.finish(
+            f"l-{name}-positions",
+            f"Decode rate against position in stage {name}, with a line each for {', '.join(lines)}.",
+            f"Median and range of the replies that got so far, with {workers} in flight.",
+            legend,
+        )
+
+
+def outcome_plots(summary: LongOutputSummary) -> Iterator[Plot]:
+    rows: list[tuple[str, ReplyGroup]] = [
+        (f"{shortened(arm, 16)}, {shortened(name, 8)}", stage)
+        for name, arms in _stages(summary).items()
+        for arm, stage in arms.items()
+        if stage.n
+    ]
+    scope = "each arm and stage"
+    if len(rows) > _MOST_BARS:
+        rows = [(shortened(arm, 22), run) for arm, run in summary.runs.items() if run.n]
+        scope = "each arm, over all stages"
+    if not rows:
+        return
+    canvas = Canvas("Outcomes of long replies", "Share of replies", height=21 * len(rows) + 6)
+    axes = canvas.axes
+    legend: dict[str, Artist] = {}
+    starts = [0.0] * len(rows)
+    for outcome, colour in _OUTCOME_COLOURS.items():
+        for place, (_, group) in enumerate(rows):
+            if share := group.outcomes[outcome] / group.n:
+                (legend[outcome],) = axes.barh(place, share, 0.74, starts[place], color=colour)
+                if share > 0.06:
+                    middle, count = starts[place] + share / 2, str(group.outcomes[outcome])
+                    axes.text(middle, place, count, color=_ON_OUTCOMES, ha="center", va="center_baseline", size=9.5)
+                starts[place] += share
+    axes.set(xlim=(0, 1), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xticks([0, 0.5, 1], ["0", "50%", "100%"])
+    axes.set_yticks(range(len(rows)), [label for label, _ in rows])
+    totals = (f"{count} {outcome}" for outcome, count in summary.outcomes.items() if count)
+    yield canvas.finish(
+        "l-outcomes",
+        f"A stacked bar of outcomes for {scope}. In all: {', '.join(totals)}.",
+        f"A bar for {scope}. The figures count replies.",
+        legend,
+    )

@@ -1,0 +1,91 @@
+"""One outcome for each reply, the rates that count them, and arms paired by prompt and seed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from statistics import fmean
+
+from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis, by_text
+from enginecompare.blocks.long_output.receipt import LongRequest, StagesReceipt
+from enginecompare.stats.difference import Difference, Unit
+from enginecompare.stats.intervals import LEVEL, Interval, paired_rate_interval, t_interval
+
+OUTCOMES = ("failed", "looped", "truncated", "unchecked", "correct", "wrong", "finished")
+_PAIRED_REPLY = Unit("paired reply", "paired replies", has_floor=False)
+
+
+@dataclass(frozen=True)
+class LongReply:
+    request: LongRequest
+    analysis: ReplyAnalysis | None
+
+    @cached_property
+    def outcome(self) -> str:
+        """The first that applies. A reply that has not been analysed is at best unchecked."""
+        if self.request.failed:
+            return "failed"
+        if self.analysis and self.analysis.loop:
+            return "looped"
+        if self.request.was_cut:
+            return "truncated"
+        if not self.analysis or self.analysis.check.is_unchecked:
+            return "unchecked"
+        return {True: "correct", False: "wrong", None: "finished"}[self.analysis.check.passed]
+
+    @property
+    def looped(self) -> bool | None:
+        return self.outcome == "looped" if self.analysis and not self.request.failed else None
+
+    @property
+    def passed(self) -> bool | None:
+        """A reply that was cut or looped has not passed; one whose task has no pass mark does not count."""
+        if not self.analysis or self.analysis.check.kind == "prose" or self.analysis.check.is_unchecked:
+            return None
+        return self.outcome == "correct"
+
+
+def replies_of(receipt: StagesReceipt, analyses: Iterable[ReplyAnalysis]) -> list[LongReply]:
+    known = by_text(analyses)
+    return [
+        LongReply(request, known.get((request.request_id, request.text_file_sha256))) for request in receipt.requests
+    ]
+
+
+def paired_replies(first: Sequence[LongReply], second: Sequence[LongReply]) -> list[tuple[LongReply, LongReply]]:
+    ours, theirs = ({(reply.request.key, reply.request.seed): reply for reply in side} for side in (first, second))
+    return [(ours[key], theirs[key]) for key in sorted(ours.keys() & theirs.keys())]
+
+
+@dataclass(frozen=True)
+class ReplyRate:
+    """A share of replies. Each becomes a measure, with the margin of its name, and a column of the tables."""
+
+    metric: str
+    title: str
+    column: str
+    counts: Callable[[LongReply], bool | None]
+    """None for a reply of which it cannot be said."""
+    higher_is_better: bool = False
+
+    def difference(self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL) -> Difference | None:
+        """Second minus first. Replies to one prompt are not independent, so the interval for independent pairs is
+        widened to cover that of the prompts' means."""
+        by_prompt: dict[tuple[str, int], list[int]] = {}
+        for a, b in pairs:
+            first, second = self.counts(a), self.counts(b)
+            if first is not None and second is not None:
+                by_prompt.setdefault((a.request.content, a.request.prompt_index), []).append(second - first)
+        gaps = list(chain.from_iterable(by_prompt.values()))
+        if not gaps:
+            return None
+        of_pairs = paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level)
+        of_prompts = t_interval(list(map(fmean, by_prompt.values())), level) or Interval(0, -1, 1)
+        low, high = max(-1, min(of_pairs.low, of_prompts.low)), min(1, max(of_pairs.high, of_prompts.high))
+        return Difference(of_pairs.estimate, len(gaps), _PAIRED_REPLY, Interval(of_pairs.estimate, low, high))
+
+
+FAILED = ReplyRate("errors", "share of failed requests", "Failed", lambda reply: reply.request.failed)
+LOOPED = ReplyRate("loops", "share of looping replies", "Looped", lambda reply: reply.looped)
+PASSED = ReplyRate("passed", "share of passed tasks", "Passed", lambda reply: reply.passed, higher_is_better=True)
+RATES = (FAILED, LOOPED, PASSED)

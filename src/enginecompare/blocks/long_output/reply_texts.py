@@ -1,0 +1,51 @@
+"""The saved text of a Block L reply, with the time of each chunk."""
+
+import gzip
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import write_atomic
+from enginecompare.base.hashing import sha256_bytes
+from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, parse_json
+from enginecompare.base.secrets import mask
+from enginecompare.base.text import read_bytes
+from enginecompare.client.reply import CONTENT, REASONING, Reply
+
+
+@dataclass(frozen=True)
+class ReplyText:
+    content: str
+    reasoning: str
+    chunk_t: list[float]
+    """Seconds since the request was sent."""
+    chunk_chars: list[int]
+    chunk_kind: str
+
+    @classmethod
+    def of(cls, reply: Reply) -> "ReplyText":
+        times = [round(when - reply.t_send, 4) for when, _, _ in reply.pieces]
+        sizes, kinds = [len(text) for _, _, text in reply.pieces], "".join(kind for _, kind, _ in reply.pieces)
+        return cls(mask(reply.text(CONTENT)), mask(reply.text(REASONING)), times, sizes, kinds)
+
+
+def write_reply_text(path: Path, request_id: str, text: ReplyText) -> str:
+    """Returns the hash of the compressed bytes."""
+    data = gzip.compress(json.dumps({"request_id": request_id, **vars(text)}).encode(), compresslevel=6, mtime=0)
+    write_atomic(path, data)
+    return sha256_bytes(data)
+
+
+def read_reply_text(path: Path, sha256: str | None) -> ReplyText:
+    data = read_bytes(path, MAX_JSON_BYTES)
+    if sha256_bytes(data) != sha256:
+        raise InputError(f"{path} does not have the hash that its receipt gives.")
+    try:
+        text = zlib.decompressobj(wbits=31).decompress(data, MAX_JSON_BYTES).decode()
+    except (zlib.error, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a compressed reply: {error}.") from error
+    with expecting_layout(path, "a saved reply"):
+        saved = parse_json(text, path)
+        return ReplyText(*(saved[name] for name in ("content", "reasoning", "chunk_t", "chunk_chars", "chunk_kind")))

@@ -1,0 +1,193 @@
+"""Block L's summary: outcomes and rates of each arm, stage and content, and the differences between arms."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from enginecompare.base.stored import Number, Stored
+from enginecompare.blocks.long_output.receipt import StageRecord, StagesReceipt
+from enginecompare.blocks.long_output.replies import OUTCOMES, RATES, LongReply, paired_replies
+from enginecompare.protocol.model import Pair
+from enginecompare.runs import layout
+from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.stats.intervals import wilson_interval
+from enginecompare.stats.spread import Spread, median_of
+
+
+class Share(Stored):
+    """A share of replies, with its Wilson interval."""
+
+    count: int
+    n: int
+    value: float
+    ci95: list[float]
+
+    @classmethod
+    def of(cls, flags: Iterable[bool | None]) -> "Share | None":
+        if not (known := [flag for flag in flags if flag is not None]):
+            return None
+        interval = wilson_interval(sum(known), len(known))
+        return cls(count=sum(known), n=len(known), value=interval.estimate, ci95=interval.bounds)
+
+
+class ReplyGroup(Stored):
+    """Some replies. Those that failed count only in `n`, `outcomes` and `rates`."""
+
+    n: int
+    outcomes: dict[str, int]
+    rates: dict[str, Share | None]
+    completion_tokens: Spread | None
+    decode_tok_s_median: float | None
+    reasoning_share: float | None
+    checker_passed: int
+    """Also of replies that were cut off or looped."""
+    words_ratio_median: float | None
+    terminal_loops: int
+    """By the study's detector."""
+    restated: int
+    content_has_think_close: int
+
+
+class BucketRates(Stored):
+    """The decode rates of the replies that reached a bucket."""
+
+    start: int
+    tok_s: Spread
+
+
+# A base, only so that these fields are written before those of the group.
+class _StageFacts(Stored):
+    stage: str
+    cap: int
+    workers: int
+    gate: object
+    gate_reasons: list[str]
+    not_started: int
+
+
+class StageSummary(ReplyGroup, _StageFacts):
+    contents: dict[str, ReplyGroup]
+    by_position: list[BucketRates]
+
+
+class ArmSummary(ReplyGroup):
+    stages: list[StageSummary]
+
+
+class RateGap(Stored):
+    """The difference in a rate, over the pairs that count."""
+
+    B_minus_A: float
+    ci95: list[Number]
+    n: int
+
+
+class PairedOutcomes(Stored):
+    """The outcomes of one request on both arms."""
+
+    request: str
+    seed: int
+    A: str
+    B: str
+
+
+class ReplyComparison(Stored):
+    """B against A."""
+
+    A: str
+    B: str
+    rates: dict[str, RateGap | None]
+    pairs: list[PairedOutcomes]
+
+
+class LongOutputSummary(Artifact):
+    """Outcomes, rates and their differences."""
+
+    format_name = "long-output-summary"
+
+    outcomes: dict[str, int]
+    runs: dict[str, ArmSummary]
+    comparisons: list[ReplyComparison]
+
+    @classmethod
+    def of(
+        cls, receipts: Mapping[str, StagesReceipt], replies: Mapping[str, list[LongReply]], pairs: Iterable[Pair]
+    ) -> "LongOutputSummary":
+        runs = {
+            label: ArmSummary(
+                **dict(_group(replies[label])), stages=[_stage(stage, replies[label]) for stage in receipt.stages]
+            )
+            for label, receipt in receipts.items()
+        }
+        outcomes = {outcome: sum(run.outcomes[outcome] for run in runs.values()) for outcome in OUTCOMES}
+        comparisons = [_comparison(a, b, paired_replies(replies[a], replies[b])) for a, b in pairs]
+        return cls(outcomes=outcomes, runs=runs, comparisons=comparisons)
+
+    def stages(self) -> Iterator[tuple[str, StageSummary]]:
+        return ((label, stage) for label, run in self.runs.items() for stage in run.stages)
+
+
+LONG_OUTPUT_SUMMARY = Place(layout.block_summary("l"), LongOutputSummary)
+
+
+def _group(replies: Sequence[LongReply]) -> ReplyGroup:
+    outcomes = Counter(reply.outcome for reply in replies)
+    good = [reply for reply in replies if not reply.request.failed]
+    analyses = [reply.analysis for reply in good if reply.analysis]
+    tokens = sum(analysis.retokenized_tokens for analysis in analyses)
+    flags = [flag for analysis in analyses if (flag := analysis.study_detector) and flag.onset is not None]
+    return ReplyGroup(
+        n=len(replies),
+        outcomes={outcome: outcomes[outcome] for outcome in OUTCOMES},
+        rates={rate.metric: Share.of(map(rate.counts, replies)) for rate in RATES},
+        completion_tokens=Spread.of(filter(None, (reply.request.completion_tokens for reply in good))),
+        decode_tok_s_median=median_of(reply.request.decode_tok_s for reply in good),
+        reasoning_share=sum(analysis.reasoning_tokens for analysis in analyses) / tokens if tokens else None,
+        checker_passed=sum(analysis.check.passed is True for analysis in analyses),
+        words_ratio_median=median_of(analysis.check.ratio for analysis in analyses),
+        terminal_loops=len(flags),
+        restated=sum(flag.restated for flag in flags),
+        content_has_think_close=sum(reply.request.content_has_think_close for reply in replies),
+    )
+
+
+def _by_position(replies: Sequence[LongReply]) -> list[BucketRates]:
+    rates: dict[int, list[float]] = {}
+    for reply in replies:
+        along = reply.analysis.position_rates if reply.analysis else reply.request.position_rates
+        if along and not reply.request.failed:
+            for bucket in along.buckets:
+                if bucket.tok_s is not None:
+                    rates.setdefault(bucket.start, []).append(bucket.tok_s)
+    return [BucketRates(start=start, tok_s=spread) for start in sorted(rates) if (spread := Spread.of(rates[start]))]
+
+
+def _stage(stage: StageRecord, all_replies: Sequence[LongReply]) -> StageSummary:
+    replies = [reply for reply in all_replies if reply.request.stage == stage.stage]
+    contents = sorted({reply.request.content for reply in replies})
+    return StageSummary(
+        **dict(_group(replies)),
+        stage=stage.stage,
+        cap=stage.cap,
+        workers=stage.concurrency,
+        gate=stage.gate,
+        gate_reasons=stage.gate_reasons,
+        not_started=len(stage.not_started),
+        contents={name: _group([reply for reply in replies if reply.request.content == name]) for name in contents},
+        by_position=_by_position(replies),
+    )
+
+
+def _comparison(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]]) -> ReplyComparison:
+    gaps = {rate.metric: rate.difference(pairs) for rate in RATES}
+    return ReplyComparison(
+        A=a,
+        B=b,
+        rates={
+            metric: RateGap(B_minus_A=gap.estimate, ci95=gap.widest.bounds, n=gap.count) if gap else None
+            for metric, gap in gaps.items()
+        },
+        pairs=[
+            PairedOutcomes(request=one.request.key, seed=one.request.seed, A=one.outcome, B=other.outcome)
+            for one, other in pairs
+        ],
+    )

@@ -1,0 +1,1 @@
+"""Block Q: capturing rows of logits, scoring them, and reading the scores."""

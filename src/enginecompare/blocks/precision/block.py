@@ -1,0 +1,167 @@
+"""Block Q, as the rest of ec meets it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from enginecompare.base.files import format_bytes, free_bytes
+from enginecompare.base.known_answer import KnownAnswer
+from enginecompare.blocks.block import Block, Outline, Unable
+from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles
+from enginecompare.blocks.precision.against import lay_panels_beside
+from enginecompare.blocks.precision.capture import CaptureStep
+from enginecompare.blocks.precision.capture_plan import (
+    CaptureSize,
+    Pass,
+    announce,
+    capture_order,
+    reason_not_captured,
+    turns,
+)
+from enginecompare.blocks.precision.drafting import PanelDrafter
+from enginecompare.blocks.precision.loose import summarize_score_files
+from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.panel_plans import build_panel
+from enginecompare.blocks.precision.panel_state import PanelState, panel_states
+from enginecompare.blocks.precision.records import (
+    CAPTURE,
+    PAIR_SCORE,
+    PANEL_PLAN,
+    REFERENCE_PAIR,
+    REFERENCE_SCORE,
+    SCORES_INDEX,
+    TAILS,
+    TEACHER_PAIR,
+    TEACHER_SCORE,
+    VALIDATION,
+)
+from enginecompare.blocks.precision.results import PrecisionResults
+from enginecompare.blocks.precision.reuse import reuse
+from enginecompare.blocks.precision.score import ScoreStep
+from enginecompare.blocks.precision.verifying import require_small_panels
+from enginecompare.blocks.records import Records
+from enginecompare.blocks.results import Results
+from enginecompare.blocks.step import RunOptions, Step
+from enginecompare.display.page import Facts, listed, sentences
+from enginecompare.engines.adapter import Engine, HostNeed
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.prompts.building import PromptBuild
+from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.panels import Panel
+from enginecompare.runs.redo import Redo
+from enginecompare.runs.run import Run
+from enginecompare.stats.measure import Measure
+
+_WINDOW_KEYS = (
+    "kind", "source", "folder", "documents", "lengths", "windows", "scored_rows", "bos", "tokens_sha256", "file_sha256",
+)  # fmt: skip
+
+
+class Precision(Block):
+    name = "q"
+    title = "Precision"
+    records = (CAPTURE, SCORES_INDEX)
+    derived = (PANEL_PLAN, TEACHER_SCORE, TEACHER_PAIR, REFERENCE_SCORE, REFERENCE_PAIR, VALIDATION, PAIR_SCORE, TAILS)
+    bulk_data = {"rows": "`ec verify --deep` cannot score rows again, and a new arm needs the teacher captured again"}
+    drafter = PanelDrafter()
+
+    def parts(self, protocol: Protocol) -> list[str]:
+        return list(protocol.panels)
+
+    def measures(self, protocol: Protocol) -> list[Measure]:
+        by_panel = (panel_measures(name, panel.kind, protocol.margins) for name, panel in protocol.panels.items())
+        return [measure for measures in by_panel for measure in measures.values()]
+
+    def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
+        return reason_not_captured(run, part, engine)
+
+    def host_needs(self, run: Run, has_prompts: bool) -> Iterator[HostNeed]:
+        free = free_bytes(run.data)
+        if not has_prompts:
+            yield HostNeed(
+                f"disk for rows: {format_bytes(free)} is free; the need is known after `ec build-prompts`", True, ""
+            )
+            return
+        passes = _passes(run, panel_states(run), Redo.STALE)
+        kept, discarding = (CaptureSize.of(run, passes, discard).peak_bytes for discard in (False, True))
+        what = f"{format_bytes(kept)} for rows, or {format_bytes(discarding)} with --discard-rows"
+        remedy = f"{format_bytes(free)} is free. Free more, or point EC_DATA_DIR at another disk."
+        yield HostNeed(what, discarding < free, remedy)
+
+    def prompt_settings(self, protocol: Protocol) -> object:
+        return {name: panel.declared(*_WINDOW_KEYS) for name, panel in protocol.panels.items()}
+
+    def build_prompts(self, build: PromptBuild) -> None:
+        for name, panel in build.protocol.panels.items():
+            build_panel(build, name, panel)
+
+    def outline(self, run: Run, unable: Unable) -> Outline:
+        panels, commands, captures = run.protocol.panels, [], []
+        passes = [(name, arm, arm == panel.teacher) for name, panel in panels.items() for arm in panel.measured_arms]
+        turn = turns(run, {arm for name, arm, _ in passes if arm not in unable[name]})
+        for name, arm, _ in sorted(passes, key=lambda one: turn(*one)):
+            reason = unable[name].get(arm)
+            commands.append(f"capture {arm} --panel {name}" + (f"  (cannot: {reason})" if reason else ""))
+            captures.append({"panel": name, "arm": arm, "passes": len(panels[name].labels(arm)), "cannot": reason})
+        return Outline([*commands, "score"] if commands else [], {"captures": captures})
+
+    def prepare(self, run: Run, options: RunOptions) -> None:
+        states = panel_states(run)
+        if options.earlier:
+            with run.step("capture"):
+                for state in states:
+                    reuse(state, options.earlier, only_teacher=options.only_teacher)
+        for state in states:
+            state.take_over_scores(run)
+        announce(run, _passes(run, states, options.redo), options.discard_rows)
+
+    def steps(self, run: Run, options: RunOptions) -> list[Step]:
+        """A panel is scored as soon as its last pass is captured."""
+        states, steps = panel_states(run), list[Step]()
+        groups = capture_order(run, states)
+        last_group = {state: index for index, group in enumerate(groups) for state, _ in group}
+        for index, group in enumerate(groups):
+            steps.append(CaptureStep(group, options))
+            steps += [ScoreStep(state, options.jobs) for state in states if last_group.get(state) == index]
+        return steps
+
+    def read(self, records: Records) -> Results:
+        return PrecisionResults(self, records)
+
+    def method(self, protocol: Protocol) -> dict[str, Facts]:
+        return {"Precision panels": [(name, _in_words(panel)) for name, panel in protocol.panels.items()]}
+
+    def require_small(self, inspection: Inspection) -> None:
+        require_small_panels(inspection)
+
+    def is_derived(self, name: str) -> bool:
+        """A validation is too, but only from records that stay in the data folder."""
+        return name.startswith("q/") and not name.startswith("q/captures/") and not name.endswith(".validation.json")
+
+    def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
+        summarize_score_files(files, summary)
+
+    def lay_beside(self, run: Path, earlier: Path, beside: Beside) -> None:
+        lay_panels_beside(run, earlier, beside)
+
+    def known_answers(self) -> dict[str, Iterable[KnownAnswer]]:
+        from enginecompare.blocks.precision.known_answers import CHECKS
+
+        return {"scorers": CHECKS}
+
+
+def _passes(run: Run, states: Sequence[PanelState], redo: Redo) -> list[Pass]:
+    return [Pass.of(state, label, redo) for group in capture_order(run, states) for state, label in group]
+
+
+def _in_words(panel: Panel) -> str:
+    origin = panel.teacher or f"the published rows in {panel.source}"
+    against = {"teacher": f"the full rows of {origin}", "reference": f"a top-k reference from {origin}"}
+    arms = (f"{arm} ({panel.passes[arm]} passes)" if panel.passes.get(arm, 1) > 1 else arm for arm in panel.arms)
+    lengths = " and ".join(f"{length:,}" for length in panel.lengths)
+    return sentences(
+        panel.about,
+        f"Scores {listed(arms)} against {against.get(panel.kind, 'each other')}",
+        f"Windows of {lengths} tokens from {listed(panel.documents)}" if panel.documents else "",
+        f"Only the last {panel.scored_rows} rows of a window are scored" if panel.scored_rows else "",
+        f"The engine gives its top {panel.engine_top_k} log-probs" if panel.engine_top_k else "",
+    )

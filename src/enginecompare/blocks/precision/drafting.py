@@ -1,0 +1,76 @@
+"""Block Q in `ec init`."""
+
+from enginecompare.base.console import note
+from enginecompare.blocks.precision.differences import MIN_CLUSTERS
+from enginecompare.drafts.arm_forms import ArmSpec
+from enginecompare.drafts.draft import Draft
+from enginecompare.drafts.drafter import Cost, Drafter, Study, Wishes, texts_in
+from enginecompare.drafts.presets import START_S
+from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, find_protocol, load_bundle
+
+
+def _teacher(study: Study) -> ArmSpec | None:
+    return next((arm for arm in study.arms if (arm.kind, arm.value) == ("dtype", "float32")), None)
+
+
+class PanelDrafter(Drafter):
+    reads = "text"
+
+    def is_default(self, study: Study, is_alone: bool) -> bool:
+        return study.has_weights and any(arm.gives_rows for arm in study.arms)
+
+    def add_arms(self, study: Study) -> None:
+        study.require_weights()
+        if _teacher(study) is None:
+            study.arms.insert(0, ArmSpec("float32", "dtype", "float32"))
+
+    def write(self, draft: Draft, study: Study) -> None:
+        _write_documents(draft, study.wishes)
+        teacher = _teacher(study)
+        assert teacher
+        draft.section(
+            "Block Q: each arm's next-token distributions against the teacher's. Add `passes = { ARM = 2 }` for a noise"
+            " floor."
+        )
+        draft.table(
+            "panels",
+            "pa",
+            kind="teacher",
+            teacher=teacher.name,
+            arms=[arm.name for arm in study.arms if arm is not teacher] or [teacher.name],
+            documents=["text"],
+            lengths=[study.preset.window_tokens],
+            windows=study.preset.windows,
+        )
+
+    def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
+        return ["pa.kl", "pa.top1"] if baseline.gives_rows and candidate.gives_rows else []
+
+    def cost(self, study: Study) -> Cost:
+        captured = sum(arm.gives_rows for arm in study.arms)
+        tokens = study.preset.windows * study.preset.window_tokens * captured
+        vocab = study.model.config.get("vocab_size", 0) if study.model else 0
+        return Cost(tokens / study.rates.prefill + START_S * captured, 4 * vocab * tokens)
+
+
+def _write_documents(draft: Draft, wishes: Wishes) -> None:
+    if wishes.text:
+        draft.few_documents = len(texts_in(wishes.text, wishes.text_field)) < MIN_CLUSTERS
+        if draft.few_documents:
+            note(
+                f"{wishes.text} holds fewer than four documents, so intervals are by window and speak for this text"
+                " only."
+            )
+        draft.section("Your text: a document for each file, or for each record of a JSON Lines or CSV file.")
+        draft.local_source("text", wishes.text)
+        draft.table("documents", "text", source="text", field=wishes.text_field)
+        return
+    draft.section(
+        "Public-domain prose and code. Your own text would say more about your own use: see `ec init --text`."
+    )
+    draft.table(
+        "sources",
+        "text",
+        **load_bundle(find_protocol(DEFAULT_PROTOCOL)).protocol.sources["docutils"].model_dump(exclude_defaults=True),
+    )
+    draft.table("documents", "text", source="text", skip_chars=4096)

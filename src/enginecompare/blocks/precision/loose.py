@@ -1,0 +1,99 @@
+"""Block Q's results outside a run: score files that give only each window's means, and per-position files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import expecting_layout
+from enginecompare.base.text import read_bytes
+from enginecompare.blocks.loose import FileSummary, LooseFiles
+from enginecompare.blocks.precision.differences import panel_difference
+from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
+from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
+from enginecompare.protocol.model import Comparison, Margins, with_default_pairs
+from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
+from enginecompare.stats.finding import Audit, Finding, NotRun
+from enginecompare.stats.verdicts import judge
+from enginecompare.study.positions_csv import MAX_CSV_BYTES, panel_name_of, parse_cells
+from enginecompare.study.reference_facts import ReferenceFacts
+from enginecompare.study.tails import Tails, compute_tails, tails_table
+from enginecompare.study.window_means import WindowMeans, is_score_file, read_window_means
+
+_ROW_CHECKS = ("repeat-noise", "determinism", "outlier", "entropy", "duplicated-text", "fragile-windows", "paired-bar")
+
+
+def summarize_score_files(files: LooseFiles, summary: FileSummary) -> None:
+    if tails := [_tails_of(path) for path, content in files.items() if content is None]:
+        summary.content["tails"] = tails
+        summary.tables += map(tails_table, tails)
+    scores = {path: content for path, content in files.items() if content and is_score_file(content)}
+    summary.read |= {path for path, content in files.items() if content is None or path in scores}
+    if not scores:
+        return
+    with expecting_layout("One of the files", "a file of scores"):
+        panels = read_window_means(list(scores.values()))
+        if not any(len(means.arms) > 1 for means in panels.values()):
+            raise InputError("An audit of score files needs the per-window results of two arms of one panel.")
+        audit = _audit(panels)
+    summary.content |= {"verdicts": audit.verdicts, "not_run": audit.not_run}
+    summary.findings += audit.findings
+    summary.sentences += [verdict.text for verdict in audit.verdicts] + [finding.text for finding in audit.findings]
+    summary.sentences += [f"Not checked: {entry.id}, since {entry.reason}." for entry in audit.not_run]
+
+
+def _tails_of(path: Path) -> Tails:
+    data = read_bytes(path, MAX_CSV_BYTES)
+    cells = parse_cells(data, path)
+    with expecting_layout(path, "a per-position file"):
+        return compute_tails(panel_name_of(cells), path.name, data, cells, {})
+
+
+def _as_panel(name: str, means: WindowMeans) -> ScoredPanel:
+    """Every row takes its window's mean, which leaves each figure by window or document as it was."""
+    sizes, *others = ([(id_, int(entry["rows"])) for id_, entry in arm.items()] for arm in means.arms.values())
+    if any(other != sizes for other in others):
+        raise InputError(f"The arms of panel {name} were not scored on the same windows.")
+    facts, rows = {id_: means.facts[id_] for id_, _ in sizes}, [size for _, size in sizes]
+    windows = [
+        WindowRecord(window_id=id_, doc_id=one.doc_id or id_, block=one.block, bucket=one.bucket)
+        for id_, one in facts.items()
+    ]
+    kind: PanelKind = "reference" if "plus-tail" in means.kl_kind else "teacher"
+    repeats = {arm: [pass_label(arm, 2)] for arm in means.arms if pass_label(arm, 2) in means.arms}
+    panel = ScoredPanel(name, kind, None, default_bootstrap(kind), windows, ReferenceFacts(), [], repeats)
+    where = {
+        "window": np.repeat(np.arange(len(rows)), rows),
+        "row": np.repeat([one.score_from for one in facts.values()], rows),
+    }
+    for arm, by_window in means.arms.items():
+        metrics = set.intersection(*map(set, by_window.values())) - {"rows"}
+        columns = {metric: np.repeat([entry[metric] for entry in by_window.values()], rows) for metric in metrics}
+        panel.tables[Series(TEACHER, arm)] = where | columns
+    return panel
+
+
+def _comparisons(panel: ScoredPanel, means: WindowMeans) -> Iterator[Comparison]:
+    arms = [arm for arm in panel.arms if arm not in panel.repeat_labels]
+    for a, b in dict.fromkeys([pair for pair in means.pairs if set(pair) <= set(arms)] or with_default_pairs(arms)):
+        yield Comparison(baseline=a, candidate=b, measures=(f"{panel.name}.kl", f"{panel.name}.top1"), unit="window")
+
+
+def _audit(panels: dict[str, WindowMeans]) -> Audit:
+    """The study's reading rule, and the checks that need no per-row results."""
+    verdicts, results = [], list[Finding | NotRun]()
+    for name, means in panels.items():
+        panel = _as_panel(name, means)
+        results += few_clusters(panel)
+        results += [NotRun(f"{check}:{name}", "it needs per-row results") for check in _ROW_CHECKS]
+        for contrast in Contrast.all_in(panel, _comparisons(panel, means), Margins(top1=0.005)):
+            for metric in contrast.metrics:
+                difference = panel_difference(contrast.baseline, contrast.candidate, metric, contrast.unit)
+                verdicts.append(judge(contrast.names, contrast.measure(metric), difference))
+            results += [result for check in WINDOW_CHECKS for result in check(contrast)]
+            if not any(facts.doc_id for facts in means.facts.values()):
+                reason = "no file says which documents the windows come from"
+                results.append(NotRun(contrast.id("shared-sources"), reason))
+    return Audit.of(verdicts, results)

@@ -1,0 +1,49 @@
+"""Block Q's measures: each is a column of per-row results, in each panel."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from enginecompare.blocks.precision.differences import PanelSide, pair_difference, panel_difference
+from enginecompare.protocol.model import Margins
+from enginecompare.protocol.panels import PanelKind
+from enginecompare.stats.difference import Difference
+from enginecompare.stats.measure import NATS, POINTS, Measure, Question, Side
+
+if TYPE_CHECKING:
+    from enginecompare.blocks.precision.results import PrecisionResults
+
+# Each with its title, its scale, whether higher is better, and whether it is gated by default.
+_COLUMNS = {
+    "kl": ("mean KL", NATS, False, True),
+    "top1": ("top-1 agreement", POINTS, True, True),
+    "nll": ("mean NLL", NATS, False, False),
+}
+
+
+def panel_measures(panel: str, kind: PanelKind, margins: Margins) -> dict[str, Measure]:
+    """By metric. With no teacher, only NLL says which arm is better, and too little to gate by."""
+    measures = {
+        metric: Measure(
+            part=panel,
+            metric=metric,
+            title=f"{title} on panel {panel}",
+            scale=scale,
+            higher_is_better=higher_is_better,
+            tolerance=getattr(margins, metric),
+            compare=partial(_compare, panel, metric),
+            gating="by default" if is_default else "on request",
+        )
+        for metric, (title, scale, higher_is_better, is_default) in _COLUMNS.items()
+    }
+    return {"nll": replace(measures["nll"], gating="never")} if kind == "pair" else measures
+
+
+def _compare(
+    name: str, metric: str, baseline: Side["PrecisionResults"], candidate: Side["PrecisionResults"], question: Question
+) -> Difference | None:
+    panel = candidate.results.panels[name]
+    if panel.kind == "pair":
+        return pair_difference(panel, baseline.arm, candidate.arm, question.level)
+    first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
+    return panel_difference(first, second, metric, question.cluster, question.level) if first and second else None

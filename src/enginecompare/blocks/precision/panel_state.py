@@ -1,0 +1,187 @@
+"""One panel in a run: what has been captured, what has been scored, and which rows are still needed."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import write_atomic
+from enginecompare.base.hashing import fingerprint
+from enginecompare.base.jsonio import read_json, write_json
+from enginecompare.base.text import resolve_name
+from enginecompare.base.windows import Window
+from enginecompare.blocks.precision.columns import WindowScores, columns_bytes, read_columns
+from enginecompare.blocks.precision.panel_plans import load_windows
+from enginecompare.blocks.precision.records import (
+    CAPTURE,
+    PANEL_PLAN,
+    SCORES_INDEX,
+    CaptureRecord,
+    WindowRecord,
+    rows_file,
+)
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
+from enginecompare.engines.arms import able_arms, arm_fingerprint, arm_inputs
+from enginecompare.prompts.prompt_set import built
+from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
+from enginecompare.protocol.panels import TEACHER
+from enginecompare.runs.run import Run
+from enginecompare.sources.places import source_path
+from enginecompare.study.row_sources import RowSource
+
+# Raised when the same rows would be scored otherwise, so that kept scores are not used.
+_SCORING = 1
+
+
+class PanelState:
+    def __init__(self, run: Run, name: str) -> None:
+        self.run, self.name, self.spec = run, name, run.protocol.panels[name]
+        self.plan = built(run, PANEL_PLAN, name)
+        self.windows = {window.window_id: window for window in self.plan.windows}
+        self.arms = able_arms(run, name)
+        self.arm_of = {TEACHER: self.spec.teacher} if self.spec.teacher else {}
+        """The arm behind each label that is captured."""
+        self.arm_of |= {label: arm for arm in self.arms for label in self.spec.labels(arm)}
+        self._records: dict[str, CaptureRecord] = {}
+        self._arm_fingerprints: dict[str, str] = {}
+
+    def load_windows(self) -> list[Window]:
+        return load_windows(self.run, self.plan)
+
+    def window_ids(self, label: str) -> list[str]:
+        """The windows that a label covers: a later pass of a pair panel may cover fewer."""
+        chosen = self.spec.repeat_documents if label not in (TEACHER, *self.arms) else ()
+        prefixes = tuple(f"{name}-" for name in chosen)
+        return [
+            window.window_id
+            for window in self.plan.windows
+            if not chosen or window.doc_id in chosen or window.doc_id.startswith(prefixes)
+        ]
+
+    def record(self, label: str) -> CaptureRecord:
+        """To be changed in place."""
+        if label not in self._records:
+            new = CaptureRecord(panel=self.name, label=label, arm=self.arm_of[label], engine=None, windows={})
+            self._records[label] = self.run.find(CAPTURE, self.name, label) or new
+        return self._records[label]
+
+    def save_record(self, label: str) -> None:
+        run, record, planned = self.run, self.record(label), self.window_ids(label)
+        record.arm = self.arm_of[label]
+        record.score_path, (record.form, record.top_k) = run.protocol.arms[record.arm].shape, self.stored_form(label)
+        record.windows = {window_id: record.windows[window_id] for window_id in planned if window_id in record.windows}
+        record.complete = not self.missing(label)
+        launches = sorted({rows.launch for rows in record.windows.values() if rows.launch})
+        inputs = run.inputs(PANEL_PLAN.path(self.name), *launches) | arm_inputs(run, record.arm)
+        run.write(CAPTURE.path(self.name, label), record, inputs)
+
+    def stored_form(self, label: str) -> tuple[str, int | None]:
+        if label == TEACHER:
+            return ("reference", self.spec.reference_top_k) if self.spec.kind == "reference" else ("full", None)
+        return ("top", self.spec.engine_top_k) if self.spec.engine_top_k else ("full", None)
+
+    def fingerprint(self, label: str, window_id: str) -> str:
+        arm = self.arm_of[label]
+        if arm not in self._arm_fingerprints:
+            self._arm_fingerprints[arm] = arm_fingerprint(self.run, arm, capture=True)
+        window = [*self.windows[window_id].identity, self.plan.vocab]
+        return fingerprint(self._arm_fingerprints[arm], label, self.stored_form(label), window)
+
+    def rows_sha256(self, label: str, window_id: str) -> str | None:
+        """The hash of a window's rows, if they are published or were captured as the protocol now says."""
+        if label not in self.arm_of:
+            return self.plan.published[window_id].sha256
+        rows = self.record(label).windows.get(window_id)
+        return rows.sha256 if rows and rows.fingerprint == self.fingerprint(label, window_id) else None
+
+    def missing(self, label: str) -> list[str]:
+        return [window_id for window_id in self.window_ids(label) if not self.rows_sha256(label, window_id)]
+
+    def stale(self, label: str) -> list[str]:
+        return [window_id for window_id in self.missing(label) if window_id in self.record(label).windows]
+
+    def rows_path(self, label: str, window_id: str) -> Path:
+        if label not in self.arm_of:
+            return source_path(self.run, self.plan.source or "") / self.plan.published[window_id].file
+        return rows_file(self.run, self.name, label, window_id)
+
+    @cached_property
+    def repeats(self) -> dict[str, list[str]]:
+        later = {arm: self.run.protocol.repeats(self.name, arm)[1:] for arm in self.arms}
+        return {arm: kept for arm, labels in later.items() if (kept := [one for one in labels if one in self.arm_of])}
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        protocol = self.run.protocol
+        first_launches = [arm for arm in self.arms if protocol.arms[arm].relaunch_of not in self.arms]
+        pairs = with_default_pairs(first_launches, protocol.declared_pairs(self.name, self.arms))
+        if self.spec.kind != "pair":
+            mean_of = {arm: MEAN_OF.join([arm, *self.repeats.get(arm, [])]) for arm in self.arms}
+            pairs += [(mean_of[first], mean_of[second]) for first, second in pairs]
+            pairs += [(arm, label) for arm, labels in self.repeats.items() for label in labels]
+        return list(dict.fromkeys(pairs))
+
+    @cached_property
+    def series(self) -> list[Series]:
+        if self.spec.kind != "pair":
+            return [Series(TEACHER, label) for label in self.arm_of if label != TEACHER]
+        floors = [(arm, label) for arm, labels in self.repeats.items() for label in labels] if self.pairs else []
+        return [Series(*pair) for pair in dict.fromkeys([*self.pairs, *floors])]
+
+    def series_in(self, window_id: str) -> list[Series]:
+        return [series for series in self.series if window_id in self._covered[series.second]]
+
+    @cached_property
+    def _covered(self) -> dict[str, set[str]]:
+        return {label: set(self.window_ids(label)) for label in self.arm_of}
+
+    def _scores_path(self, window: WindowRecord, vocab: int | None, hashes: Sequence[str | None]) -> Path:
+        key = fingerprint(_SCORING, self.spec.kind, self.spec.engine_top_k, [*window.identity, vocab], hashes)
+        return self.run.data / "scores" / f"{key[:32]}.npz"
+
+    def scores_path(self, series: Series, window_id: str) -> Path | None:
+        """Where a window's results are kept, named after the rows that they come from; None until both sides exist."""
+        hashes = [self.rows_sha256(label, window_id) for label in series]
+        return self._scores_path(self.windows[window_id], self.plan.vocab, hashes) if all(hashes) else None
+
+    def is_scored(self, series: Series, window_id: str) -> bool:
+        path = self.scores_path(series, window_id)
+        return path is not None and path.is_file()
+
+    def rows_are_needed(self, label: str, window_id: str) -> bool:
+        return any(label in series and not self.is_scored(series, window_id) for series in self.series_in(window_id))
+
+    def take_over_scores(self, run: Run) -> None:
+        """Make the per-row results that a run has published usable again, with or without the rows behind them."""
+        index = run.find(SCORES_INDEX, self.name)
+        if index is None or (index.kind, index.engine_top_k) != (self.spec.kind, self.spec.engine_top_k):
+            return
+        panel = ScoredPanel.from_index(index, run.folder)
+        for series, table in panel.tables.items():
+            for window, span in panel.window_spans(table):
+                sources = [panel.sources[label][window.window_id] for label in series]
+                path = self._scores_path(window, panel.reference.vocab, [source.sha256 for source in sources])
+                if not path.is_file():
+                    names = [name for name in table if name not in ("window", "row")]
+                    keep_scores(path, WindowScores({name: np.array(table[name][span]) for name in names}, sources))
+
+
+def chosen_panels(protocol: Protocol, panel: str | None) -> list[str]:
+    if not protocol.panels:
+        raise InputError("This protocol has no Block Q: it declares no panel.")
+    return [resolve_name("panel", panel, protocol.panels)] if panel else list(protocol.panels)
+
+
+def panel_states(run: Run) -> list[PanelState]:
+    return [PanelState(run, name) for name in run.protocol.panels]
+
+
+def keep_scores(path: Path, scores: WindowScores) -> None:
+    write_json(path.with_suffix(".json"), scores.sources)
+    write_atomic(path, columns_bytes(scores.columns))
+
+
+def kept_scores(path: Path) -> WindowScores:
+    return WindowScores(read_columns(path), list(map(RowSource.model_validate, read_json(path.with_suffix(".json")))))

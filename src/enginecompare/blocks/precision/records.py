@@ -1,0 +1,186 @@
+"""Block Q's records: a panel's windows, each capture of them, and what the per-row scores are of."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ConfigDict
+
+from enginecompare.base.files import inside
+from enginecompare.base.jsonio import Json
+from enginecompare.base.stored import Number, Stored
+from enginecompare.base.windows import Window
+from enginecompare.protocol.model import Pair
+from enginecompare.protocol.panels import BootstrapSettings, PanelKind
+from enginecompare.runs import layout
+from enginecompare.runs.artifacts import Artifact, Input, Place
+from enginecompare.runs.journal import Growing
+from enginecompare.runs.run import Run
+from enginecompare.study.fidelity_records import Validation
+from enginecompare.study.reference_facts import ReferenceFacts
+from enginecompare.study.row_sources import RowFile, RowSource
+from enginecompare.study.score_files import PairScore, ReferencePair, ReferenceScore, TeacherPair, TeacherScore
+from enginecompare.study.tails import Tails
+
+
+class WindowRecord(Stored):
+    """A window without its tokens. Which labels it has depends on the kind of panel."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    window_id: str
+    teacher_file: str = ""
+    doc_id: str = ""
+    domain: str = ""
+    doc_type: str = ""
+    length_bucket: str = ""
+    token_offset: int = 0
+    score_from: int = 0
+    block: str | None = ""
+    """In a reference: the kind of text."""
+    bucket: str = ""
+    """In a reference: the range of context lengths."""
+    gen_rows: int | None = None
+    n_score: int = 0
+    first_position: int = 0
+    last_position: int = 0
+    source_file: str = ""
+    source_sha256: str = ""
+    tokenization: str = ""
+    n_tokens: int = 0
+    tokens_sha256: str = ""
+    first_row: int = 0
+    last_row: int = 0
+    n_rows: int = 0
+    shared_rows: int = 0
+    """Scored rows whose text another window scores too."""
+
+    @classmethod
+    def of(cls, window: Window) -> "WindowRecord":
+        return cls.model_validate(window.describe())
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.window_id, self.tokens_sha256, self.first_row, self.last_row]
+
+
+class PublishedRows(Stored):
+    """A window's file in a published teacher or reference."""
+
+    file: str
+    sha256: str
+
+
+class PanelPlan(Artifact):
+    """The hashes and labels of a panel's windows."""
+
+    format_name = "panel-plan"
+
+    panel: str
+    kind: PanelKind
+    source: str | None
+    vocab: int
+    reference: ReferenceFacts
+    published: dict[str, PublishedRows]
+    errors: list[str]
+    """Faults of the source that did not stop the build."""
+    files: dict[str, Input]
+    """The files in the data folder that hold the tokens."""
+    windows: list[WindowRecord]
+
+
+# A base, only so that the fingerprint is written first.
+class _Fingerprinted(Stored):
+    fingerprint: str
+
+
+class CapturedWindow(RowFile, _Fingerprinted):
+    """One window of a capture. An adapter may add fields."""
+
+    seconds: float
+    launch: str | None
+    own_logprobs: list[tuple[int, Number]] = []
+    """For some rows, the log-prob of the next token as the server itself replied."""
+    reused_from: str | None = None
+    """The uid of the run that captured it."""
+
+
+class CaptureItem(Stored):
+    window_id: str
+    rows: CapturedWindow
+
+
+class CaptureRecord(Growing):
+    """The engine behind one pass over a panel, and the hash of each window's rows."""
+
+    format_name = "capture"
+    item_kind = CaptureItem
+
+    panel: str
+    label: str
+    arm: str
+    score_path: str = ""
+    """`prefill` or `decode`."""
+    form: str = ""
+    """`full`, `top` or `reference`."""
+    top_k: int | None = None
+    engine: Json | None
+    """What the adapter says of its version, build and settings."""
+    complete: bool = False
+    windows: dict[str, CapturedWindow]
+
+    def take_in(self, items: Sequence[CaptureItem]) -> None:
+        self.windows |= {item.window_id: item.rows for item in items}
+
+
+class ScoresIndex(Artifact):
+    """What a panel's files of per-row results are of. It also versions them."""
+
+    format_name = "panel-scores"
+
+    panel: str
+    kind: PanelKind
+    engine_top_k: int | None
+    bootstrap: BootstrapSettings
+    reference: ReferenceFacts
+    series: list[Pair]
+    """The two sides of each file of per-row results."""
+    pairs: list[Pair]
+    repeats: dict[str, list[str]]
+    """For an arm: the labels of its later passes and launches."""
+    errors: list[str]
+    windows: list[WindowRecord]
+    sources: dict[str, dict[str, RowSource]]
+    """By label and window."""
+
+
+PANEL_PLAN = Place(f"{layout.PROMPTS}/<panel>.meta.json", PanelPlan)
+CAPTURE = Place("q/captures/<panel>/<label>.json", CaptureRecord)
+SCORES_INDEX = Place("q/<panel>/<panel>.scores.json", ScoresIndex)
+TEACHER_SCORE = Place("q/<panel>/<panel>-<label>.json", TeacherScore)
+TEACHER_PAIR = Place("q/<panel>/<panel>-pair-<a>-vs-<b>.json", TeacherPair)
+REFERENCE_SCORE = Place("q/<panel>/<panel>-<label>.json", ReferenceScore)
+REFERENCE_PAIR = Place("q/<panel>/<panel>-pair-<a>-<b>.json", ReferencePair)
+PAIR_SCORE = Place("q/<panel>/<panel>-<a>-vs-<b>.json", PairScore)
+VALIDATION = Place("q/<panel>/<panel>-<label>.validation.json", Validation)
+TAILS = Place("q/tails/<panel>-tails.json", Tails)
+
+
+def positions_file(panel: str) -> str:
+    return f"q/rows/{panel}-rows.csv"
+
+
+def scores_file(panel: str, series: str) -> str:
+    return f"q/{panel}/{panel}-{series}.rows.npz"
+
+
+def rows_folder(run: Run, panel: str, label: str) -> Path:
+    return inside(run.data, f"rows/{panel}/{label}")
+
+
+def rows_file(run: Run, panel: str, label: str, window_id: str) -> Path:
+    return inside(rows_folder(run, panel, label), f"{window_id}.safetensors")
+
+
+def engine_scores_file(run: Run, panel: str, label: str, window_id: str) -> Path:
+    """Of an engine that scores its own rows too."""
+    return inside(rows_folder(run, panel, label), f"{window_id}.records.json")

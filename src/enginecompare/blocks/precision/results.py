@@ -1,0 +1,182 @@
+"""Block Q's results in a run."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from typing_extensions import Self
+
+from enginecompare.base import figures
+from enginecompare.base.figures import Spelling
+from enginecompare.base.jsonio import Json
+from enginecompare.base.text import counted
+from enginecompare.blocks.block import Block
+from enginecompare.blocks.precision import row_checks
+from enginecompare.blocks.precision.against import why_not_comparable, window_facts
+from enginecompare.blocks.precision.clusters import is_broken
+from enginecompare.blocks.precision.deep_check import Rescoring
+from enginecompare.blocks.precision.differences import PanelSide
+from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.records import CAPTURE, SCORES_INDEX, CaptureRecord
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
+from enginecompare.blocks.precision.tables import describe_kl, panel_tables
+from enginecompare.blocks.precision.verifying import check_panel
+from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
+from enginecompare.blocks.records import Records
+from enginecompare.blocks.results import Divergences, Headline, Results
+from enginecompare.display.page import Page, Plot, Section
+from enginecompare.display.table import Cell, Table, figure
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.runs.run import Run
+from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.measure import Question, Side
+
+_PANEL_CHECKS = (
+    few_clusters,
+    row_checks.determinism,
+    row_checks.matched_floor,
+    row_checks.outliers,
+    row_checks.duplicated_text,
+    row_checks.fragile_windows,
+)
+_TEXT_ORIGINS = {
+    "unknown": "is of unknown origin",
+    "greedy": "was generated greedily by a model",
+    "sampled": "was sampled from a model",
+}
+
+
+class PrecisionResults(Results):
+    def __init__(self, block: Block, records: Records) -> None:
+        super().__init__(block, records)
+        self.captures = {name: records.by_name(CAPTURE, lambda capture: capture.label, name) for name in self.parts}
+        indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
+        self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
+        self.derived = {name: PanelFigures(panel) for name, panel in self.panels.items()}
+
+    def has(self, part: str, arm: str) -> bool:
+        return part in self.panels and PanelSide.of(self.panels[part], arm) is not None
+
+    def _unscored(self, name: str) -> dict[str, str]:
+        """Each label that a panel declares and has no scores of, with its arm."""
+        spec, scored = self.protocol.panels[name], self.panels[name].arms if name in self.panels else []
+        return {label: arm for arm in spec.arms for label in spec.labels(arm) if label not in scored}
+
+    def gaps(self) -> Iterator[str]:
+        for name in self.parts:
+            if labels := [label for label, arm in self._unscored(name).items() if arm in self.records.able_arms(name)]:
+                yield f"panel {name} has no scores of {', '.join(labels)}"
+
+    def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
+        if other.results is self:
+            return None
+        sides = window_facts(self.panels[part], arm), window_facts(other.results.panels[part], other.arm)
+        advice = "; start the run with --reuse-teacher to take over the earlier ones"
+        return why_not_comparable(*sides, (arm, other.arm), advice)
+
+    def _all_captures(self) -> list[CaptureRecord]:
+        return [capture for captures in self.captures.values() for capture in captures.values()]
+
+    def engine_facts(self, arm: str) -> list[Json]:
+        return [capture.engine or {} for capture in self._all_captures() if capture.arm == arm]
+
+    def findings(self) -> Findings:
+        if not self.panels:
+            yield NotRun("precision", "Block Q has not been scored")
+        for name, panel in self.panels.items():
+            yield from row_checks.faults(self.derived[name])
+            yield from self.derived[name].fidelity.findings(name)
+            for check in _PANEL_CHECKS:
+                yield from check(panel)
+            for contrast in Contrast.all_in(panel, self.protocol.comparisons, self.protocol.margins):
+                for contrast_check in (*WINDOW_CHECKS, row_checks.repeat_noise):
+                    yield from contrast_check(contrast)
+                yield from row_checks.entropy(contrast, self.protocol.panels[name].text_origin == "greedy")
+
+    def limits(self) -> Findings:
+        if {capture.score_path for capture in self._all_captures()} == {"prefill"}:
+            text = (
+                "Precision was scored only in prefill, not on the path that generated tokens take. An arm with shape ="
+                ' "decode" scores that.'
+            )
+            yield Finding("prefill-only", "note", text)
+        for name in self.panels:
+            if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
+                text = f"The text of panel {name} {origin}, and may favour the engine family that wrote it."
+                yield Finding(f"text-origin:{name}", "note", text)
+
+    @property
+    def _primary_panel(self) -> ScoredPanel | None:
+        """The first with a teacher or a reference."""
+        return next((panel for panel in self.panels.values() if panel.kind != "pair"), None)
+
+    def headline(self) -> Headline:
+        if (panel := self._primary_panel) is None:
+            return Headline()
+
+        def cell(metric: str, spell: Spelling, arm: str) -> Cell:
+            if (side := PanelSide.of(panel, arm)) is None:
+                return self.records.headline_of_absent(panel.name, arm)
+            if not side.labels:
+                return Cell("teacher")
+            shown = figure(side.mean(metric), spell)
+            return Cell(f"{shown.text} BROKEN", shown.figures) if metric == "kl" and is_broken(side.table) else shown
+
+        columns = {"KL, nats": partial(cell, "kl", figures.nats), "Top-1": partial(cell, "top1", figures.percent)}
+        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(panel)}.")
+
+    def divergences(self) -> Divergences | None:
+        if (panel := self._primary_panel) is None:
+            return None
+        arms = [arm for arm in self.protocol.used_arms if not self.protocol.arms[arm].relaunch_of]
+        sides = {arm: side for arm in arms if (side := PanelSide.of(panel, arm))}
+        means = {arm: mean for arm, side in sides.items() if (mean := side.mean("kl")) is not None}
+        return Divergences(means, next((arm for arm in means if arm not in panel.arms), None), f"Panel {panel.name}")
+
+    def tables(self) -> list[Table]:
+        tables = []
+        for name in self.parts:
+            absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
+            if name in self.panels:
+                tables += panel_tables(self.derived[name], absent)
+            else:
+                rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
+                tables.append(Table(f"{name}-arms", f"Panel {name}", ["Arm", "Remark"], rows=rows))
+        return tables
+
+    def page(self, tables: list[Table]) -> Page:
+        from enginecompare.blocks.precision.plots import panel_plots
+
+        sections = []
+        for name, spec in self.protocol.panels.items():
+            lead, *others = (table for table in tables if table.id.rpartition("-")[0] == name)
+            plots = list(panel_plots(self.records.look, self.panels[name])) if name in self.panels else []
+            is_declared = any(comparison.metrics_of(name) for comparison in self.protocol.comparisons)
+            plots += self.records.difference_plots(name) if is_declared else self._undeclared_plots(name)
+            sections.append(Section(f"Panel {name}", spec.about, [lead], plots, others))
+        about = (
+            "How far each arm's next-token distribution lies from another on the same text. KL is in nats, and lower is"
+            " closer. Compare figures only within a panel: each has its own text and its own kind of KL."
+        )
+        return Page("precision", self.block.title, about, sections)
+
+    def _undeclared_plots(self, name: str) -> Iterator[Plot]:
+        from enginecompare.display.difference_plots import difference_plot
+
+        if (panel := self.panels.get(name)) and (measure := self.records.measures.get(f"{name}.kl")):
+            pairs = [
+                pair for pair in panel.pairs if not any(MEAN_OF in one or one in panel.repeat_labels for one in pair)
+            ]
+            verdicts = [self.records.verdict(measure, pair, Question()) for pair in pairs]
+            yield from difference_plot(self.records.look, measure, verdicts, declared=False)
+
+    def check(self, inspection: Inspection) -> None:
+        for name, derived in self.derived.items():
+            check_panel(inspection, derived, self.protocol.panels[name], self.captures[name])
+
+    def left_to_deep(self) -> str | None:
+        return "that the per-row results follow from the engines' rows, which needs --deep" if self.panels else None
+
+    def check_deeply(self, inspection: Inspection, run: Run) -> None:
+        with inspection.check("rows") as check:
+            scored = sum(Rescoring(inspection, run, self.records, panel).check(check) for panel in self.panels.values())
+            check.detail = f"{counted(scored, 'row')} scored again"

@@ -1,0 +1,223 @@
+"""Checks of a panel that need its per-row results."""
+
+import numpy as np
+
+from enginecompare.base import figures
+from enginecompare.base.text import counted, listing
+from enginecompare.base.windows import Array
+from enginecompare.blocks.precision.clusters import cluster_interval, cluster_means, is_broken, primary_rows
+from enginecompare.blocks.precision.differences import PanelSide
+from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
+from enginecompare.blocks.precision.window_checks import Contrast
+from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.groups import Columns, Group, Metric, minus
+
+_LARGE_KL = 1.0
+_OUTLIER_FACTOR = 5
+_NOISY_SHARE = 0.25
+_SHARED_ROWS_SHARE = 0.25
+
+
+def faults(derived: PanelFigures) -> Findings:
+    panel = derived.panel
+    for arm in panel.arms:
+        if panel.kind != "pair" and is_broken(table := panel.table(arm)):
+            kl, top1 = (float(table[name][primary_rows(table)].mean()) for name in ("kl", "top1"))
+            text = (
+                f"Panel {panel.name}: {arm} looks broken, with mean KL {figures.nats(kl)} and top-1 agreement"
+                f" {figures.percent(top1)}. Check its conversion, tokenizer and settings before comparing it."
+            )
+            yield Finding(f"broken:{panel.name}:{arm}", "caveat", text, {"kl": kl, "top1": top1})
+    for key, messages in (("errors", derived.errors), ("notes", derived.notes)):
+        if messages:
+            text = f"Panel {panel.name}: {messages[0]}"
+            if len(messages) > 1:
+                text += f" And {len(messages) - 1} more, under `{key}` in its result files."
+            yield Finding(f"row-{key}:{panel.name}", "caveat", text, {"count": len(messages)})
+
+
+def _repeated(panel: ScoredPanel) -> list[tuple[str, str, Columns, Columns]]:
+    """Each arm and repeat with the columns of both, over the rows that the repeat covers."""
+    repeats = []
+    for arm, label in ((arm, label) for arm, labels in panel.repeats.items() for label in labels):
+        if panel.kind == "pair":
+            both = panel.tables[Series(arm, label)]
+            first, second = (both | {name: both[side + name] for name in ("nll", "entropy")} for side in ("a_", "b_"))
+        else:
+            first, second = panel.table(arm), panel.table(label)
+        repeats.append((arm, label, first, second))
+    return repeats
+
+
+def determinism(panel: ScoredPanel) -> Findings:
+    """Where repeats part says more about the cause of the noise than its size does."""
+    if not _repeated(panel):
+        yield NotRun(f"determinism:{panel.name}", "no arm was repeated")
+    for arm, label, first, second in _repeated(panel):
+        equal = (first["nll"] == second["nll"]) & (first["entropy"] == second["entropy"])
+        numbers, subject = {"equal_share": float(equal.mean())}, f"Panel {panel.name}: {label} equals {arm} to the bit"
+        if equal.all():
+            text = f"{subject} on every row. A noise floor of 0 holds for this build and these settings only."
+        else:
+            start = int(first["row"][~equal].min())
+            earlier = f"on all {counted(int((first['row'] < start).sum()), 'row')} before row {start:,} and " * bool(
+                start > first["row"].min()
+            )
+            later = figures.percent(float(equal[first["row"] >= start].mean()))
+            text = f"{subject} {earlier}on {later} of the rows from {start:,} on."
+            text += " Look for the cause in what changes there, such as a prefill chunk." * bool(earlier)
+            numbers["first_differing_row"] = start
+        yield Finding(f"determinism:{panel.name}:{label}", "note", text, numbers)
+
+
+def repeat_noise(contrast: Contrast) -> Findings:
+    """Passes can agree in the mean and still differ row by row nearly as much as the arms do."""
+    sides = [side for side in (contrast.baseline, contrast.candidate) if len(side.labels) > 1]
+    if not sides:
+        text = (
+            f"{contrast.subject}: neither was captured twice, so the noise floor is unknown. Add `passes` to the panel."
+        )
+        yield Finding(contrast.id("no-floor"), "note", text)
+        return
+    panel, rows = contrast.panel, contrast.rows
+    firsts = [PanelSide(panel, side.labels[:1]).values("nll") for side in (contrast.baseline, contrast.candidate)]
+    between = float(np.abs(minus(*firsts))[rows].mean())
+    within, side = max(
+        (
+            (float(np.abs(minus(panel.table(label)["nll"], panel.table(side.labels[0])["nll"]))[rows].mean()), side)
+            for side in sides
+            for label in side.labels[1:]
+        ),
+        key=lambda entry: entry[0],
+    )
+    if between > 0 and within > _NOISY_SHARE * between:
+        text = (
+            f"{contrast.subject}: repeats move the mean KL of {side.labels[0]} by only"
+            f" {figures.nats(side.floor('kl') or 0)}, but its NLL by {figures.nats(within)} a row,"
+            f" {figures.whole_percent(within / between)} of the difference between the arms. Compare means, never"
+            " single rows."
+        )
+        yield Finding(contrast.id("repeat-noise"), "caveat", text, {"within": within, "between": between})
+
+
+def matched_floor(panel: ScoredPanel) -> Findings:
+    if panel.kind != "pair":
+        return
+    for series in (Series(*pair) for pair in panel.pairs):
+        table = panel.tables[series]
+        floors = [Series(arm, label) for arm in series for label in panel.repeats.get(arm, [])]
+        if not floors:
+            yield NotRun(
+                f"matched-floor:{panel.name}:{series.name}", "neither arm was repeated, so the noise floor is unknown"
+            )
+        for floor in floors:
+            repeat = panel.tables[floor]
+            within, between = (
+                float(repeat["kl"].mean()),
+                float(table["kl"][np.isin(table["window"], repeat["window"])].mean()),
+            )
+            if within > 0:
+                windows = f"{len(np.unique(repeat['window']))} of {counted(len(panel.windows), 'window')}"
+                text = (
+                    f"Panel {panel.name}: on the {windows} that {floor.second} repeats, {series.first} and"
+                    f" {series.second} lie {figures.nats(between)} apart and the repeat {figures.nats(within)}:"
+                    f" {figures.ratio(between / within)} times the floor. Quote this ratio, not one over different"
+                    " rows."
+                )
+                numbers = {"within": within, "between": between}
+                yield Finding(
+                    f"matched-floor:{panel.name}:{series.name}:{floor.second}",
+                    "caveat" if within > _NOISY_SHARE * between else "note",
+                    text,
+                    numbers,
+                )
+
+
+def _far_above(means: Array) -> Array:
+    return np.asarray((means > _OUTLIER_FACTOR * np.median(means)) & (len(means) >= 3))
+
+
+def outliers(panel: ScoredPanel) -> Findings:
+    for series, table in panel.tables.items():
+        rows, windows = primary_rows(table), panel.label_of_rows(table, "window_id")
+        group = Group(windows, panel.bootstrap, rows)
+        if series.second in panel.repeat_labels or not len(group.ids):
+            continue
+        large = group.totals(Metric(table["kl"] > _LARGE_KL))[0]
+        odd = _far_above(np.array(cluster_means(group, table["kl"]))) & (large > 0)
+        if odd.any():
+            whole, rest = (
+                float(table["kl"][rows].mean()),
+                float(table["kl"][rows & ~np.isin(windows, group.ids[odd])].mean()),
+            )
+            covered = all(
+                any(w in panel.sources[label] for arm in series for label in panel.repeats.get(arm, []))
+                for w in group.ids[odd]
+            )
+            text = (
+                f"Panel {panel.name}, {series.name}: window {listing(group.ids[odd])} lies far above the others, with"
+                f" {counted(int(large[odd].sum()), 'row')} above 1 nat. Without it, mean KL falls from"
+                f" {figures.nats(whole)} to {figures.nats(rest)}. "
+            )
+            text += "Quote both." if covered else "Blame no engine before a repeat of that window."
+            yield Finding(f"outlier:{panel.name}:{series.name}", "caveat", text, {"with": whole, "without": rest})
+
+
+def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
+    gaps, windows = contrast.gaps("entropy"), contrast.group("window_id")
+    interval = cluster_interval(contrast.group("doc_id"), gaps)
+    if interval and interval.excludes_zero:
+        higher = sum(mean > 0 for mean in cluster_means(windows, gaps))
+        text = (
+            f"{contrast.subject}: its predictions are {'flatter' if interval.estimate > 0 else 'sharper'}, by"
+            f" {figures.with_interval(interval.estimate, interval.bounds, figures.signed_nats)} nats of entropy (higher"
+            f" in {higher} of {len(windows.ids)} windows)."
+        )
+        text += " The text was generated greedily, so NLL rewards sharpness: go by KL." * greedy_text
+        yield Finding(
+            contrast.id("entropy"),
+            "caveat" if greedy_text else "note",
+            text,
+            {"estimate": interval.estimate, "higher": higher},
+        )
+
+
+def duplicated_text(panel: ScoredPanel) -> Findings:
+    copies = [w for w in panel.windows if w.shared_rows > _SHARED_ROWS_SHARE * w.n_rows]
+    if copies:
+        primary = any(window.gen_rows != 0 for window in copies)
+        rows = sum(window.shared_rows for window in copies)
+        text = (
+            f"Panel {panel.name}: {counted(rows, 'row')} in {counted(len(copies), 'window')}"
+            f" ({listing((w.window_id for w in copies), 3)}) score text that another window scores too. "
+        )
+        text += (
+            "Those windows are not independent, so the intervals are too narrow."
+            if primary
+            else "They are context rows, which no headline figure uses."
+        )
+        yield Finding(
+            f"duplicated-text:{panel.name}",
+            "caveat" if primary else "note",
+            text,
+            {"rows": rows, "windows": len(copies)},
+        )
+
+
+def fragile_windows(panel: ScoredPanel) -> Findings:
+    for arm, label, first, second in _repeated(panel):
+        group = panel.grouped(first, "window_id")
+        noise = np.array(cluster_means(group, np.abs(minus(first["nll"], second["nll"]))))
+        if (odd := _far_above(noise) & (noise > 0.01)).any():
+            text = (
+                f"Panel {panel.name}: in window {listing(group.ids[odd], 3)}, {label} differs from {arm} by up to"
+                f" {figures.nats(float(noise.max()))} nats a row, against {figures.nats(float(np.median(noise)))} in"
+                " the median window. Read no difference between arms there."
+            )
+            yield Finding(
+                f"fragile-windows:{panel.name}:{label}",
+                "note",
+                text,
+                {"worst": float(noise.max()), "windows": int(odd.sum())},
+            )

@@ -1,0 +1,104 @@
+"""Writing captured rows in the study's layout, hashed as they are written."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from enginecompare.base.errors import MachineError
+from enginecompare.base.files import atomic_file
+from enginecompare.base.tensors import STORAGE, float_type, header_bytes, widen
+from enginecompare.base.windows import Array, Window
+from enginecompare.engines.top_rows import log_softmax_rows, top_entries
+from enginecompare.study.row_sources import RowFile
+
+# With fewer ids than this, equal values are an honest distribution and no sign of an unfilled buffer.
+MIN_VOCAB_FOR_CONSTANT = 16
+
+
+def window_metadata(window: Window, shape: str) -> dict[str, str]:
+    """Nothing here names the arm or the time, so that equal rows give equal files."""
+    counts = {"n_tokens": str(len(window.tokens)), "n_rows": str(len(window.rows))}
+    return {"window_id": window.id, "tokens_sha256": window.sha256, **counts, "score_path": shape}
+
+
+def _write(path: Path, pieces: Iterable[bytes | memoryview]) -> tuple[str, int]:
+    """Returns the file's hash and size."""
+    digest = hashlib.sha256()
+    with atomic_file(path) as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        return digest.hexdigest(), file.tell()
+
+
+def write_tensors(path: Path, tensors: Mapping[str, tuple[str, Array]], metadata: Mapping[str, str]) -> tuple[str, int]:
+    """A small file, each tensor with the dtype to store it in. Unlike the library's, the header's order is fixed."""
+    header = header_bytes({name: (dtype, values.shape) for name, (dtype, values) in tensors.items()}, metadata)
+    return _write(path, [header, *(values.astype(STORAGE[dtype]).tobytes() for dtype, values in tensors.values())])
+
+
+def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, vocab: int) -> RowFile:
+    """Full rows in the type that the engine gave. Rows that no scorer could use never become a capture."""
+    remaining = iter(blocks)
+    first = next(remaining, None)
+    if first is None or first.ndim != 2 or first.shape[1] < vocab:
+        found = "no rows" if first is None else f"rows of shape {list(first.shape)}"
+        advice = " If the tokenizer has ids that the model lacks, set `vocab` in the protocol." * (first is not None)
+        raise MachineError(f"Window {window.id}: the engine gave {found}, for a vocabulary of {vocab}.{advice}")
+    dtype, width, count = float_type(first), first.shape[1], len(window.rows)
+
+    def pieces() -> Iterable[bytes | memoryview]:
+        yield header_bytes(
+            {"logits": (dtype, (count, width)), "rows": ("I32", (count,))}, window_metadata(window, shape)
+        )
+        written = 0
+        for block in chain([first], remaining):
+            if (block.dtype, block.shape[1:]) != (first.dtype, (width,)) or written + len(block) > count:
+                raise MachineError(
+                    f"Window {window.id}: the engine gave more rows than planned, or rows of another kind."
+                )
+            for row in block:
+                _require_distribution(widen(row[:vocab]), window, written)
+                written += 1
+            yield np.ascontiguousarray(block).data.cast("B")
+        if written != count:
+            raise MachineError(f"Window {window.id}: the engine gave {written} rows of {count}.")
+        yield window.rows.astype("<i4").tobytes()
+
+    sha256, size = _write(path, pieces())
+    return RowFile(sha256=sha256, bytes=size, dtype=dtype, width=width)
+
+
+def write_reference_rows(path: Path, window: Window, blocks: Iterable[Array], top_k: int, vocab: int) -> RowFile:
+    """Cut a teacher's full rows down to a reference file. Log-probs are kept in float32, not the study's float16."""
+    top_k = min(top_k, vocab)
+    ids, logprobs, tails, actual = [], [], [], []
+    for row, token in zip(log_softmax_rows(blocks, window, vocab), window.next_tokens, strict=True):
+        ids.append(top_entries(row, top_k))
+        logprobs.append(row[ids[-1]])
+        actual.append(row[token])
+        row[ids[-1]] = -np.inf
+        peak = row.max()
+        tails.append(peak if peak == -np.inf else peak + np.log(np.exp(row - peak).sum()))
+    tensors = {
+        "positions": ("U32", window.rows + 1),
+        "next_token_ids": ("U32", window.next_tokens),
+        "top_ids": ("U32", np.array(ids)),
+        "top_log_probs": ("F32", np.array(logprobs)),
+        "tail_log_mass": ("F32", np.array(tails)),
+        "next_token_log_prob": ("F32", np.array(actual)),
+        "roles": ("U8", np.ones(len(window.rows))),
+    }
+    sha256, size = write_tensors(path, tensors, {"tokens_sha256": window.sha256})
+    return RowFile(sha256=sha256, bytes=size, dtype="F32", width=top_k)
+
+
+def _require_distribution(row: Array, window: Window, index: int) -> None:
+    peak = row.max()
+    if not np.isfinite(peak):
+        raise MachineError(f"Window {window.id}, row {window.rows[index]} holds NaN, +inf or nothing but -inf.")
+    if len(row) >= MIN_VOCAB_FOR_CONSTANT and row.min() == peak:
+        raise MachineError(f"Window {window.id}, row {window.rows[index]} is constant: the engine did not fill it.")

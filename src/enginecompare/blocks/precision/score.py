@@ -1,0 +1,151 @@
+"""`ec score` in a run."""
+
+from collections.abc import Generator
+from functools import partial
+
+from enginecompare.base.console import progress, warn
+from enginecompare.base.errors import InputError
+from enginecompare.base.windows import Window
+from enginecompare.blocks.precision.fidelity import validations_in
+from enginecompare.blocks.precision.panel_state import PanelState, keep_scores, kept_scores
+from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX
+from enginecompare.blocks.precision.result_files import Scored, write_panel
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
+from enginecompare.blocks.precision.tables import arms_table
+from enginecompare.blocks.step import Progress, State, Step
+from enginecompare.display.table import Table
+from enginecompare.engines.arms import awaits_sources
+from enginecompare.protocol.panels import TEACHER
+
+
+class ScoreStep(Step):
+    """Scores what has been captured whole, and writes the panel's results."""
+
+    observes = False
+
+    def __init__(self, state: PanelState, jobs: int) -> None:
+        self._state, self._jobs = state, jobs
+        self.command = f"score --panel {state.name}"
+        self.scored: Scored | None = None
+        """What was written, if there was anything."""
+
+    def progress(self) -> list[Progress]:
+        return [Progress(self.command, self._how_far())]
+
+    def _how_far(self) -> State:
+        """Done when the published scores are those of every planned capture."""
+        state = self._state
+        if any(awaits_sources(state.run, arm) for arm in state.arm_of.values()):
+            return "to do"
+        if (index := state.run.find(SCORES_INDEX, state.name)) is None:
+            return "to do" if state.series else "done"
+        if (index.series, index.pairs) != (state.series, state.pairs):
+            return "stale"
+        for label in {label for series in state.series for label in series}:
+            scored = {window_id: source.sha256 for window_id, source in index.sources[label].items()}
+            if scored != {window_id: state.rows_sha256(label, window_id) for window_id in state.window_ids(label)}:
+                return "stale"
+        return "done"
+
+    def work(self) -> Generator[str, None, None]:
+        state = self._state
+        with state.run.step("score"):
+            windows = state.load_windows()
+            state.take_over_scores(state.run)
+            if todo := [window for window in windows if _ready(state, window.id)]:
+                from enginecompare.blocks.precision.scoring import in_parallel
+
+                with progress(f"Scoring {state.name}", len(todo)) as advance:
+                    for window_id in in_parallel(partial(_score_window, state), todo, self._jobs):
+                        advance(1)
+                        yield f"{state.name}/{window_id}"
+            self.scored = _write_results(state, windows)
+
+    def failures(self) -> list[str]:
+        return self.scored.failures if self.scored else []
+
+    def preview(self) -> list[Table]:
+        return [arms_table(self.scored.derived.panel, {})] if self.scored else []
+
+
+def _ready(state: PanelState, window_id: str) -> list[Series]:
+    """The series that lack this window's results, and whose rows are here."""
+    return [
+        series
+        for series in state.series_in(window_id)
+        if not state.is_scored(series, window_id)
+        and all(state.rows_sha256(label, window_id) and state.rows_path(label, window_id).is_file() for label in series)
+    ]
+
+
+def _score_window(state: PanelState, window: Window) -> str:
+    from enginecompare.blocks.precision.scoring import WindowScorer
+
+    wanted = _ready(state, window.id)
+    files = {label: state.rows_path(label, window.id) for series in wanted for label in series}
+    scorer = WindowScorer(state.spec.kind, state.plan.vocab, state.spec.engine_top_k)
+    for series, scores in scorer.score(window, wanted, files).items():
+        for label, source in zip(series, scores.sources, strict=True):
+            if source.sha256 != state.rows_sha256(label, window.id):
+                raise InputError(
+                    f"{files[label]} has changed since it was recorded. Delete it, and run `ec run` again."
+                )
+        path = state.scores_path(series, window.id)
+        assert path
+        keep_scores(path, scores)
+    return window.id
+
+
+def score_and_discard(state: PanelState, window: Window) -> None:
+    """Score what can be scored of a window, and delete the rows that are then no longer needed."""
+    _score_window(state, window)
+    for label in state.arm_of:
+        is_full_size = state.stored_form(label)[0] != "reference"
+        if is_full_size and state.rows_sha256(label, window.id) and not state.rows_are_needed(label, window.id):
+            state.rows_path(label, window.id).unlink(missing_ok=True)
+
+
+def _write_results(state: PanelState, windows: list[Window]) -> Scored | None:
+    run = state.run
+    whole = [one for one in state.series if all(state.is_scored(one, w) for w in state.window_ids(one.second))]
+    if left_out := [series.name for series in state.series if series not in whole]:
+        warn(f"Panel {state.name}: not captured whole, or stale, and so left out: {', '.join(left_out)}.")
+    panel = _assemble(state, windows, whole)
+    if not panel.tables or (panel.kind == "pair" and not panel.pairs):
+        return None
+    captures = [CAPTURE.path(state.name, label) for label in panel.sources if label in state.arm_of]
+    inputs = run.inputs(PANEL_PLAN.path(state.name), *captures)
+    scored = write_panel(panel, run, str, inputs, list(validations_in(run, panel)))
+    for path in (run.folder / SCORES_INDEX.path(state.name)).parent.iterdir():  # results of arms or pairs that are gone
+        if path.relative_to(run.folder).as_posix() not in scored.files:
+            path.unlink()
+    return scored
+
+
+def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> ScoredPanel:
+    spec, plan, labels = state.spec, state.plan, {label for series in whole for label in series}
+    if spec.kind == "pair":
+        pairs = [pair for pair in state.pairs if Series(*pair) in whole]
+        repeats = {arm: [one for one in later if (arm, one) in whole] for arm, later in state.repeats.items()}
+    else:
+        pairs = [pair for pair in state.pairs if set(MEAN_OF.join(pair).split(MEAN_OF)) <= labels]
+        repeats = {
+            arm: [one for one in later if one in labels] for arm, later in state.repeats.items() if arm in labels
+        }
+    reference = plan.reference.model_copy(update={"teacher": spec.teacher, "source": spec.source, "vocab": plan.vocab})
+    bootstrap = spec.bootstrap or default_bootstrap(spec.kind)
+    panel = ScoredPanel(
+        state.name, spec.kind, spec.engine_top_k, bootstrap, plan.windows, reference, pairs, repeats, plan.errors
+    )
+
+    def place(label: str, window: Window) -> str:
+        if label == TEACHER and spec.source:
+            return f"<source:{spec.source}>/{plan.published[window.id].file}"
+        return str(state.rows_path(label, window.id))
+
+    for series in whole:
+        paths = {
+            window: state.scores_path(series, window.id) for window in windows if series in state.series_in(window.id)
+        }
+        panel.add(series, [(window, kept_scores(path)) for window, path in paths.items() if path], place)
+    return panel

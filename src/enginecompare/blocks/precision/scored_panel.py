@@ -1,0 +1,158 @@
+"""A scored panel: per-row results and what they are of. Every Block Q figure is a pure function of one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import starmap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import inside
+from enginecompare.base.jsonio import expecting_layout
+from enginecompare.base.windows import Array, Window
+from enginecompare.blocks.precision.columns import WindowScores, concatenated, read_columns
+from enginecompare.blocks.precision.records import SCORES_INDEX, ScoresIndex, WindowRecord, scores_file
+from enginecompare.protocol.model import Pair
+from enginecompare.protocol.panels import TEACHER, BootstrapSettings, PanelKind
+from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP
+from enginecompare.stats.groups import Columns, Group
+from enginecompare.study.reference_facts import ReferenceFacts
+from enginecompare.study.row_sources import RowSource
+
+MEAN_OF = "+"
+"""Joins the labels of passes whose per-row mean is one side of a pair."""
+
+
+class Series(NamedTuple):
+    """Two sides that are scored against each other: the teacher and an arm, or two arms."""
+
+    first: str
+    second: str
+
+    @property
+    def name(self) -> str:
+        return self.second if self.first == TEACHER else f"{self.first}-vs-{self.second}"
+
+
+def default_bootstrap(kind: PanelKind) -> BootstrapSettings:
+    return SPLITMIX_BOOTSTRAP if kind == "reference" else NUMPY_BOOTSTRAP
+
+
+@dataclass
+class ScoredPanel:
+    name: str
+    kind: PanelKind
+    top_k: int | None
+    bootstrap: BootstrapSettings
+    windows: list[WindowRecord]
+    reference: ReferenceFacts
+    pairs: list[Pair]
+    repeats: dict[str, list[str]] = field(default_factory=dict)
+    """For an arm: the labels of its later passes and launches."""
+    errors: list[str] = field(default_factory=list)
+    """Faults of the inputs that did not stop the scoring."""
+    tables: dict[Series, Columns] = field(default_factory=dict)
+    """With the columns `window` (an index into `windows`) and `row`."""
+    sources: dict[str, dict[str, RowSource]] = field(default_factory=dict)
+    """By label and window: the file that was read."""
+
+    def add(
+        self, series: Series, scored: Sequence[tuple[Window, WindowScores]], paths: Callable[[str, Window], str]
+    ) -> None:
+        places = {window.window_id: index for index, window in enumerate(self.windows)}
+        parts = []
+        for window, scores in scored:
+            where = {
+                "window": np.full(len(window.rows), places[window.id], np.int32),
+                "row": window.rows.astype(np.int32),
+            }
+            parts.append(where | scores.columns)
+            for label, source in zip(series, scores.sources, strict=True):
+                self.sources.setdefault(label, {})[window.id] = source.model_copy(update={"path": paths(label, window)})
+        self.tables[series] = concatenated(parts)
+
+    @property
+    def arms(self) -> list[str]:
+        return list(dict.fromkeys(label for series in self.tables for label in series if label != TEACHER))
+
+    def table(self, side: str) -> Columns:
+        """An arm's rows against the teacher; for `A+B`, the per-row mean of those passes."""
+        tables = [self.tables[Series(TEACHER, label)] for label in side.split(MEAN_OF)]
+        if len(tables) == 1:
+            return tables[0]
+        averaged = ("kl", "nll", "top1", "top3", "agree_text", "entropy", "cover", "floored")
+        shared = {name: values for name, values in tables[0].items() if name != "argmax"}
+        return shared | {
+            name: np.mean([table[name] for table in tables], axis=0) for name in averaged if name in shared
+        }
+
+    def label_of_rows(self, table: Columns, label: str) -> Array:
+        """A label of the windows, such as `doc_id`, for each row."""
+        return np.asarray(np.array([str(getattr(window, label)) for window in self.windows])[table["window"]])
+
+    @property
+    def kl_kind(self) -> str:
+        if self.kind == "reference":
+            whole = f"{'qualified-' if self.reference.qualified else ''}top{self.reference.top_k}-plus-tail"
+            return f"engine-top{self.top_k}-of-{whole}" if self.top_k else whole
+        if self.kind == "teacher":
+            return f"engine-top{self.top_k}-plus-rest" if self.top_k else "full-vocabulary"
+        return f"shared-top{self.top_k}-plus-rest-between-arms" if self.top_k else "full-vocabulary-between-arms"
+
+    def rows_file(self, series: Series) -> str:
+        return scores_file(self.name, series.name)
+
+    @property
+    def repeat_labels(self) -> set[str]:
+        return {label for labels in self.repeats.values() for label in labels}
+
+    @property
+    def fullest_table(self) -> Columns:
+        """One that covers every window, which that of a repeat need not."""
+        return max(self.tables.values(), key=lambda table: len(table["row"]))
+
+    def grouped(self, table: Columns, label: str, rows: Array | None = None) -> Group:
+        """Some rows, in clusters by a label of their windows."""
+        return Group(self.label_of_rows(table, label), self.bootstrap, rows)
+
+    def window_spans(self, table: Columns) -> Iterator[tuple[WindowRecord, slice]]:
+        indexes, starts = np.unique(table["window"], return_index=True)
+        for index, start, stop in zip(indexes, starts, [*starts[1:], len(table["window"])], strict=True):
+            yield self.windows[index], slice(start, stop)
+
+    def index(self) -> ScoresIndex:
+        return ScoresIndex(
+            panel=self.name,
+            kind=self.kind,
+            engine_top_k=self.top_k,
+            bootstrap=self.bootstrap,
+            reference=self.reference,
+            series=list(self.tables),
+            pairs=self.pairs,
+            repeats=self.repeats,
+            errors=self.errors,
+            windows=self.windows,
+            sources=self.sources,
+        )
+
+    @classmethod
+    def from_index(cls, index: ScoresIndex, run_folder: Path) -> "ScoredPanel":
+        head = index.panel, index.kind, index.engine_top_k, index.bootstrap, index.windows, index.reference
+        panel = cls(*head, index.pairs, index.repeats, index.errors, sources=index.sources)
+        with expecting_layout(SCORES_INDEX.path(index.panel), "an index of scores"):
+            for series in starmap(Series, index.series):
+                path = inside(run_folder, panel.rows_file(series))
+                panel.tables[series] = read_columns(path)
+                panel._check_rows(series, path)
+        return panel
+
+    def _check_rows(self, series: Series, path: Path) -> None:
+        table = self.tables[series]
+        covered = [w.n_rows if all(w.window_id in self.sources[label] for label in series) else 0 for w in self.windows]
+        planned = sum(covered) == len(table["window"]) and np.array_equal(
+            table["window"], np.repeat(range(len(covered)), covered)
+        )
+        if not planned or any(len(values) != len(table["row"]) for values in table.values()):
+            raise InputError(f"{path} does not hold exactly the planned rows of the panel's windows.")

@@ -1,0 +1,51 @@
+"""Scoring windows, whatever the kind of panel."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from enginecompare.base.windows import Window
+from enginecompare.blocks.precision import pair_panel, reference_panel, teacher_panel
+from enginecompare.blocks.precision.columns import WindowScores
+from enginecompare.blocks.precision.scored_panel import Series
+from enginecompare.protocol.panels import TEACHER, PanelKind
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+
+
+@dataclass(frozen=True)
+class WindowScorer:
+    kind: PanelKind
+    vocab: int | None
+    top_k: int | None
+
+    def score(self, window: Window, wanted: Sequence[Series], files: Mapping[str, Path]) -> dict[Series, WindowScores]:
+        """`files` holds the rows of this window for each side of each series."""
+        if not wanted:
+            return {}
+        if self.kind == "pair":
+            return {
+                series: pair_panel.score_pair(window, [(side, files[side]) for side in series], self.vocab, self.top_k)
+                for series in wanted
+            }
+        arms = {series.second: files[series.second] for series in wanted}
+        if self.kind == "reference":
+            assert self.vocab
+            scores = reference_panel.score_arms(window, files[TEACHER], arms, self.vocab, self.top_k)
+        elif self.top_k:
+            scores = teacher_panel.score_top_rows(window, files[TEACHER], arms, self.vocab, self.top_k)
+        else:
+            scores = teacher_panel.score_full_rows(window, files[TEACHER], arms, self.vocab)
+        return {series: scores[series.second] for series in wanted}
+
+
+def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT], jobs: int) -> Iterator[ResultT]:
+    """Results in order. Threads will do: reading, hashing and the kernel all release the interpreter."""
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield from pool.map(work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)

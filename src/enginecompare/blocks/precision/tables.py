@@ -1,0 +1,135 @@
+"""Block Q's tables. Each holds one panel, so that kinds of KL never share a column."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from enginecompare.base import figures
+from enginecompare.base.figures import Spelling
+from enginecompare.base.text import counted
+from enginecompare.blocks.precision.clusters import BROKEN, cluster_interval, is_broken, primary_rows
+from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, count, figure
+from enginecompare.stats.bootstrap import Estimate
+from enginecompare.stats.groups import Metric, minus
+from enginecompare.study.tails import tails_table
+
+_WORST_ROWS = 3
+
+
+def _cell(mean: Estimate | None, spell: Spelling) -> Cell:
+    return figure(mean.value, spell, mean.ci95) if mean else NOT_AVAILABLE
+
+
+def describe_kl(panel: ScoredPanel) -> str:
+    cut = f", cut to the engine's top {panel.top_k}" if panel.top_k else ""
+    if panel.kind == "reference":
+        return f"KL from the reference's top {panel.reference.top_k} plus tail{cut}"
+    if panel.kind == "teacher":
+        return f"KL from the teacher{cut or ', over the full vocabulary'}"
+    return f"KL between arms{cut or ', with no teacher'}"
+
+
+def panel_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]:
+    """`absent` holds the reason for each label that should be there and is not."""
+    _, tails = derived.positions
+    tables = [*main_tables(derived, absent), *([tails_table(tails)] if tails else []), _worst_rows(derived.panel)]
+    return [table for table in tables if table.rows]
+
+
+def main_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]:
+    panel = derived.panel
+    tables = [arms_table(panel, absent)]
+    if panel.kind != "pair":
+        tables += [_differences(panel), derived.fidelity.table(panel.name)]
+    return [table for table in tables if table.rows]
+
+
+def arms_table(panel: ScoredPanel, absent: Mapping[str, str]) -> Table:
+    table = _between_arms(panel) if panel.kind == "pair" else _against_teacher(panel)
+    for arm, reason in absent.items():
+        table.add(arm, "", "", "", reason)
+    return table
+
+
+def _size(panel: ScoredPanel) -> str:
+    table = panel.fullest_table
+    rows = primary_rows(table)
+    windows, documents = (len(np.unique(panel.label_of_rows(table, label)[rows])) for label in ("window_id", "doc_id"))
+    return f"{counted(int(rows.sum()), 'row')} in {counted(windows, 'window')} of {counted(documents, 'document')}"
+
+
+def _against_teacher(panel: ScoredPanel) -> Table:
+    columns = ["Arm", "Mean KL, nats", "Top-1 agreement", "NLL over teacher's", "Remark"]
+    note = f"{_size(panel)}; 95% intervals resample windows."
+    table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
+    for arm in panel.arms:
+        rows = panel.table(arm)
+        group = panel.grouped(rows, "window_id", primary_rows(rows))
+        remark = next((f"repeat of {first}" for first, labels in panel.repeats.items() if arm in labels), "")
+        table.add(
+            arm,
+            _cell(group.estimate(Metric(rows["kl"])), figures.nats),
+            _cell(group.estimate(Metric(rows["top1"])), figures.percent),
+            _cell(group.estimate(Metric(minus(rows["nll"], rows["ref_nll"]))), figures.signed_nats),
+            BROKEN if is_broken(rows) else remark,
+        )
+    return table
+
+
+def _differences(panel: ScoredPanel) -> Table:
+    columns = ["B - A", "KL, by window", "KL, by document", "Top-1 points, by window"]
+    note = (
+        "By window: the study's bootstrap. By document: a t-interval on the documents' means. A+B is the per-row mean"
+        " of passes."
+    )
+    table = Table(f"{panel.name}-pairs", f"Panel {panel.name}: paired differences", columns, note, detail=True)
+    for a, b in panel.pairs:
+        first, second = panel.table(a), panel.table(b)
+        windows, documents = (panel.grouped(first, label, primary_rows(first)) for label in ("window_id", "doc_id"))
+        kl, top1 = (windows.difference(Metric(first[name]), Metric(second[name])) for name in ("kl", "top1"))
+        coarse = cluster_interval(documents, minus(second["kl"], first["kl"]))
+        by_document = figure(coarse.estimate, figures.signed_nats, coarse.bounds) if coarse else NOT_AVAILABLE
+        table.add(f"{b} - {a}", _cell(kl, figures.signed_nats), by_document, _cell(top1, figures.points))
+    return table
+
+
+def _between_arms(panel: ScoredPanel) -> Table:
+    columns = ["A, B", "KL(A || B), nats", "Same top-1", "NLL, B - A", "Remark"]
+    note = (
+        f"{_size(panel)}; 95% intervals resample documents. This is disagreement: it does not say which arm is right."
+    )
+    table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
+    for series, rows in panel.tables.items():
+        group, is_floor = panel.grouped(rows, "doc_id"), series.second in panel.repeats.get(series.first, [])
+        table.add(
+            ", ".join(series),
+            _cell(group.estimate(Metric(rows["kl"])), figures.nats),
+            _cell(group.estimate(Metric(rows["top1"])), figures.percent),
+            _cell(group.difference(Metric(rows["a_nll"]), Metric(rows["b_nll"])), figures.signed_nats),
+            f"noise floor, on {counted(len(group.ids), 'document')}" if is_floor else "",
+        )
+    return table
+
+
+def _worst_rows(panel: ScoredPanel) -> Table:
+    table = Table(
+        f"{panel.name}-worst",
+        f"Panel {panel.name}: worst rows",
+        ["Of", "Window", "Document", "Position", "KL, nats"],
+        detail=True,
+    )
+    table.note = "A position is the index of the predicted token in its window."
+    for series, rows in panel.tables.items():
+        candidates = np.flatnonzero(primary_rows(rows))
+        for index in candidates[np.argsort(-rows["kl"][candidates], kind="stable")[:_WORST_ROWS]]:
+            window = panel.windows[rows["window"][index]]
+            table.add(
+                series.name,
+                window.window_id,
+                window.doc_id,
+                count(rows["row"][index] + 1),
+                figure(rows["kl"][index], figures.nats),
+            )
+    return table

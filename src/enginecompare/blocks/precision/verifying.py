@@ -1,0 +1,103 @@
+"""Block Q in `ec verify`: every result file worked out again from the per-row results."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+import numpy as np
+
+from enginecompare.base.errors import InputError
+from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.records import (
+    CAPTURE,
+    PANEL_PLAN,
+    SCORES_INDEX,
+    CaptureRecord,
+    PanelPlan,
+    ScoresIndex,
+    positions_file,
+)
+from enginecompare.blocks.precision.result_files import result_files
+from enginecompare.blocks.precision.scored_panel import ScoredPanel, default_bootstrap
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.inspection.limits import MAX_DRAWS, MAX_ENTRIES, require_within
+from enginecompare.protocol.panels import Panel
+from enginecompare.study.tails import Tails
+
+OWN_LOGPROB_TOLERANCE = 1e-3
+# What vLLM reports in place of minus infinity.
+_LOWEST_LOGPROB = -9999.0
+MAX_LABEL_CHARACTERS = 256
+MAX_PANEL_ROWS = 4_000_000
+
+
+def require_small_panels(inspection: Inspection) -> None:
+    for name in SCORES_INDEX.paths_in(inspection.folder.root):
+        # A file that was refused as an artifact would still be read as a record, and so pass by the limits.
+        if name not in inspection.artifacts:
+            raise InputError(f"{name}: cannot be read")
+        index = ScoresIndex.parse(inspection.artifacts[name], name)
+        sides = [*index.series, *index.pairs, *index.repeats.values()]
+        require_within(name, "series and pairs", len(sides), MAX_ENTRIES)
+        require_within(name, "bootstrap draws", index.bootstrap.iters * len(index.windows), MAX_DRAWS)
+        require_within(name, "rows", sum(abs(window.n_rows) for window in index.windows), MAX_PANEL_ROWS)
+        # A window's labels are repeated for each of its rows.
+        labels = [*(value for window in index.windows for _, value in window), *chain.from_iterable(sides)]
+        longest = max((len(str(label)) for label in labels), default=0)
+        require_within(name, "characters in a label", longest, MAX_LABEL_CHARACTERS)
+
+
+def check_panel(
+    inspection: Inspection, derived: PanelFigures, spec: Panel, captures: Mapping[str, CaptureRecord]
+) -> None:
+    panel, index = derived.panel, SCORES_INDEX.path(derived.panel.name)
+    frozen = spec.bootstrap or default_bootstrap(spec.kind)
+    inspection.require_frozen(index, [("the bootstrap", frozen.model_dump(), panel.bootstrap.model_dump())])
+    with inspection.check("provenance") as check, check.on(index):
+        check.fail_each(index, _broken_links(panel, inspection.record(PANEL_PLAN, panel.name), captures))
+        check.count(sum(map(len, panel.sources.values())), "link")
+
+    with inspection.check("precision") as check:
+        files, csv_name = result_files(derived), positions_file(panel.name)
+        inspection.covered |= {csv_name, *map(panel.rows_file, panel.tables)}
+        for name, record in files.items():
+            if isinstance(record, Tails):  # the CSV is compared by its cells, so that a later ec may add columns to it
+                record = record.model_copy(update={"input_sha256": inspection.folder.hashes.get(csv_name, "")})
+            inspection.compare(check, name, record)
+        with check.on(csv_name):
+            comparer = inspection.comparer(next(iter(files)))
+            check.fail_each(csv_name, comparer.of_csv(inspection.folder.bytes(csv_name), derived.positions[0]))
+        check.count(len(files) + 1, "file")
+        check.count(sum(len(table["row"]) for table in panel.tables.values()), "scored row")
+        for label, capture in captures.items():
+            with check.on(name := CAPTURE.path(panel.name, label)):
+                check.fail_each(name, _against_own_logprobs(panel, label, capture))
+            if samples := sum(len(rows.own_logprobs) for rows in capture.windows.values()):
+                check.count(samples, "engine's own log-prob")
+
+
+def _broken_links(panel: ScoredPanel, plan: PanelPlan, captures: Mapping[str, CaptureRecord]) -> Iterator[str]:
+    """Rows are not in the run, but what was scored must be what was captured or fetched."""
+    if plan.windows != panel.windows:
+        yield f"its windows are not those of {PANEL_PLAN.path(panel.name)}"
+    for label, sources in panel.sources.items():
+        recorded = captures[label].windows if label in captures else plan.published
+        for window_id, source in sources.items():
+            if window_id not in recorded or recorded[window_id].sha256 != source.sha256:
+                yield f"the rows of {label} for window {window_id} are not those that were recorded"
+
+
+def _against_own_logprobs(panel: ScoredPanel, label: str, capture: CaptureRecord) -> Iterator[str]:
+    """The server's reply is a second witness: rows that were taken from the wrong place cannot agree with it."""
+    columns = ("a_nll", "b_nll") if panel.kind == "pair" else ("ref_nll", "nll")
+    for series, table in panel.tables.items():
+        for window, span in panel.window_spans(table):
+            if label not in series or window.window_id not in capture.windows:
+                continue
+            for row, theirs in capture.windows[window.window_id].own_logprobs:
+                ours = -table[columns[series.index(label)]][span][table["row"][span] == row]
+                gaps = np.abs(np.maximum(ours, _LOWEST_LOGPROB) - max(theirs, _LOWEST_LOGPROB))
+                if not (len(ours) and gaps.max() <= OWN_LOGPROB_TOLERANCE):
+                    yield (
+                        f"window {window.window_id}, row {row}: the engine gave the log-prob {theirs}, but"
+                        f" {series.name} scores {ours[0] if len(ours) else 'no such row'}"
+                    )

@@ -1,0 +1,238 @@
+"""Checks of a precision comparison that need only each window's means."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from enginecompare.base import figures
+from enginecompare.base.text import counted
+from enginecompare.base.windows import Array
+from enginecompare.blocks.precision.clusters import cluster_interval, cluster_means, primary_rows, without_each
+from enginecompare.blocks.precision.differences import MIN_BOOTSTRAP_CLUSTERS, MIN_CLUSTERS, PanelSide, panel_difference
+from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.protocol.model import Comparison, Margins
+from enginecompare.stats.difference import Difference
+from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.groups import Columns, Group, Metric, minus
+from enginecompare.stats.intervals import t_quantile
+from enginecompare.stats.measure import Measure
+from enginecompare.stats.verdicts import result_of
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Two arms in a teacher or reference panel."""
+
+    baseline: PanelSide
+    candidate: PanelSide
+    names: tuple[str, str]
+    metrics: tuple[str, ...]
+    """Those that are declared."""
+    unit: str
+    margins: Margins
+
+    @classmethod
+    def all_in(cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins) -> Iterator["Contrast"]:
+        for comparison in comparisons:
+            metrics = tuple(comparison.metrics_of(panel.name))
+            baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
+            if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():
+                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins)
+
+    @property
+    def panel(self) -> ScoredPanel:
+        return self.candidate.panel
+
+    @property
+    def table(self) -> Columns:
+        return self.candidate.table
+
+    @property
+    def rows(self) -> Array:
+        return primary_rows(self.table)
+
+    def id(self, check: str) -> str:
+        return f"{check}:{self.panel.name}:{self.names[0]}-vs-{self.names[1]}"
+
+    @property
+    def subject(self) -> str:
+        return f"Panel {self.panel.name}, {self.names[1]} against {self.names[0]}"
+
+    def gaps(self, metric: str = "kl") -> Array:
+        return minus(self.candidate.values(metric), self.baseline.values(metric))
+
+    def group(self, label: str, rows: Array | None = None) -> Group:
+        return self.panel.grouped(self.table, label, self.rows if rows is None else rows)
+
+    def measure(self, metric: str) -> Measure:
+        return panel_measures(self.panel.name, self.panel.kind, self.margins)[metric]
+
+
+def few_clusters(panel: ScoredPanel) -> Findings:
+    table = panel.fullest_table
+    label, unit = ("doc_id", "document") if panel.kind == "pair" else ("window_id", "window")
+    count = len(np.unique(panel.label_of_rows(table, label)[primary_rows(table)]))
+    if count < MIN_BOOTSTRAP_CLUSTERS:
+        advice = "Draw no conclusion from it" if count < MIN_CLUSTERS else "Go by the t-intervals, as the verdicts do"
+        text = (
+            f"Panel {panel.name} has only {counted(count, unit)}, so its bootstrap intervals are too narrow. {advice},"
+            f" or add {unit}s."
+        )
+        yield Finding(
+            f"few-clusters:{panel.name}", "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
+        )
+
+
+def shared_sources(contrast: Contrast) -> Findings:
+    windows, documents = contrast.group("window_id"), contrast.group("doc_id")
+    if contrast.panel.kind == "reference" and windows.ids.tolist() == documents.ids.tolist():
+        yield NotRun(contrast.id("shared-sources"), "the reference does not say which documents its windows come from")
+    if len(documents.ids) == len(windows.ids):
+        return
+    measure, gaps = contrast.measure("kl"), contrast.gaps()
+    coarse, fine = cluster_interval(documents, gaps), windows.estimate(Metric(gaps))
+    text = f"{contrast.subject}: the {len(windows.ids)} windows come from {counted(len(documents.ids), 'document')}"
+    numbers: dict[str, float] = {"windows": len(windows.ids), "documents": len(documents.ids)}
+    if coarse is None or fine is None or fine.ci95 is None:
+        yield Finding(
+            contrast.id("shared-sources"),
+            "caveat",
+            f"{text}, so no interval says what other text would give. Add documents.",
+            numbers,
+        )
+        return
+    low, high = fine.ci95
+    overturns = (low > 0 or high < 0) and not coarse.excludes_zero
+    text += (
+        f". The KL gap by document is {measure.spell(coarse.estimate)} [{coarse.low:+.4f}, {coarse.high:+.4f}], which "
+        f"{'excludes' if coarse.excludes_zero else 'includes'} zero; by window it is [{low:+.4f}, {high:+.4f}]."
+    )
+    text += " Claim the gap for these texts only, or add documents." * overturns
+    numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
+    yield Finding(contrast.id("shared-sources"), "caveat" if overturns else "note", text, numbers)
+
+
+def influence(contrast: Contrast) -> Findings:
+    group = contrast.group("window_id" if contrast.unit == "window" else "doc_id")
+    sums, counts = group.totals(Metric(contrast.gaps()))
+    if len(sums) < 3 or not np.isfinite(sums).all():
+        yield NotRun(contrast.id("influence"), f"it needs three {contrast.unit}s with finite KL")
+        return
+    without = without_each(sums, counts)
+    low, high, positive = float(without.min()), float(without.max()), int((sums > 0).sum())
+    flips = low < 0 < high
+    text = (
+        f"{contrast.subject}: leaving one {contrast.unit} out moves the KL gap between {figures.signed_nats(low)}"
+        f" (without {group.ids[without.argmin()]}) and {figures.signed_nats(high)} (without"
+        f" {group.ids[without.argmax()]}); it is positive in {positive} of {len(sums)}."
+    )
+    text += f" Its sign hangs on a single {contrast.unit}: do not quote it." * flips
+    yield Finding(
+        contrast.id("influence"), "caveat" if flips else "note", text, {"low": low, "high": high, "positive": positive}
+    )
+
+
+def baseline_choice(contrast: Contrast) -> Findings:
+    """Whether the verdict depends on which pass of an arm is taken."""
+    choices = [[[label] for label in side.labels] or [[]] for side in (contrast.baseline, contrast.candidate)]
+    if len(choices[0]) * len(choices[1]) == 1:
+        yield NotRun(contrast.id("baseline-choice"), "neither arm was repeated")
+        return
+    for measure in map(contrast.measure, contrast.metrics):
+        by_passes = {}
+        for a, b in product(*choices):
+            difference = panel_difference(
+                PanelSide(contrast.panel, a), PanelSide(contrast.panel, b), measure.metric, contrast.unit
+            )
+            if difference and difference.declared:
+                by_passes[f"{''.join(b) or contrast.names[1]} against {''.join(a) or contrast.names[0]}"] = (
+                    difference.declared
+                )
+        if len({interval.excludes_zero for interval in by_passes.values()}) > 1:
+            each = "; ".join(f"{name} {measure.spell_interval(interval)}" for name, interval in by_passes.items())
+            text = (
+                f"Whether {measure.title} differs depends on the pass that is taken: {each}. Go by the verdict, which"
+                " uses the mean of all."
+            )
+            estimates = [interval.estimate for interval in by_passes.values()]
+            yield Finding(
+                contrast.id(f"baseline-choice-{measure.metric}"),
+                "caveat",
+                text,
+                {"low": min(estimates), "high": max(estimates)},
+            )
+
+
+def overstated_null(contrast: Contrast) -> Findings:
+    """No difference in one metric says nothing of the others."""
+    differences: dict[str, Difference | None] = {
+        m: panel_difference(contrast.baseline, contrast.candidate, m, contrast.unit)
+        for m in ("kl", "top1", "nll")
+        if m in contrast.table
+    }
+    results = {metric: result_of(gap, contrast.measure(metric).margin) for metric, gap in differences.items()}
+    null = [metric for metric in contrast.metrics if results[metric] == "no difference"]
+    for metric, gap in differences.items():
+        if null and results[metric] == "differs" and gap and gap.declared:
+            measure = contrast.measure(metric)
+            text = (
+                f"{contrast.subject}: there is no difference in {contrast.measure(null[0]).title}, but {measure.title}"
+                f" differs by {measure.spell_interval(gap.declared)}. Name the metric and the bound in any claim."
+            )
+            yield Finding(contrast.id(f"null-scope-{metric}"), "caveat", text, {"estimate": gap.estimate})
+
+
+def confounded_buckets(contrast: Contrast) -> Findings:
+    if contrast.panel.kind != "reference":
+        return
+    blocks, buckets = (contrast.panel.label_of_rows(contrast.table, label) for label in ("block", "bucket"))
+    rows = contrast.rows
+    if len(np.unique(buckets[rows])) < 2:
+        yield NotRun(contrast.id("confounded-bucket"), "all windows lie in one bucket of context length")
+        return
+    for block in np.unique(blocks[rows]):
+        its_rows = rows & (blocks == block)
+        [bucket, *others] = np.unique(buckets[its_rows])
+        total = int((rows & (buckets == bucket)).sum())
+        if not others and its_rows.sum() > total / 2:
+            text = (
+                f"{contrast.subject}: block {block} lies wholly in bucket {bucket} and supplies {its_rows.sum():,} of"
+                f" its {total:,} rows, so a gap there may be due to the kind of text and not to its length."
+                f" {_trend_within_a_block(contrast, blocks, buckets)}"
+            )
+            yield Finding(
+                contrast.id(f"confounded-bucket-{block}"),
+                "caveat",
+                text,
+                {"rows": int(its_rows.sum()), "bucket_rows": total},
+            )
+
+
+def _trend_within_a_block(contrast: Contrast, blocks: Array, buckets: Array) -> str:
+    """Longest bucket minus shortest, as a difference of differences, in the first block that has both."""
+    rows, positions = contrast.rows, contrast.table["row"]
+    order = sorted(np.unique(buckets[rows]), key=lambda bucket: positions[rows & (buckets == bucket)].min())
+    for block in np.unique(blocks[rows]):
+        ends = [
+            cluster_means(
+                contrast.group("window_id", rows & (blocks == block) & (buckets == order[end])), contrast.gaps()
+            )
+            for end in (0, -1)
+        ]
+        if min(map(len, ends)) >= 2:
+            change = float(np.mean(ends[1]) - np.mean(ends[0]))
+            half = t_quantile(0.95, min(map(len, ends)) - 1) * float(
+                np.sqrt(sum(np.var(end, ddof=1) / len(end) for end in ends))
+            )
+            trend = figures.with_interval(change, [change - half, change + half], figures.signed_nats)
+            return (
+                f"Within block {block}, the KL gap changes by {trend} from {order[0]} to {order[-1]}: read a length"
+                " trend from that."
+            )
+    return "No block spans the buckets, so claim no length trend."
+
+
+WINDOW_CHECKS = (shared_sources, influence, baseline_choice, overstated_null, confounded_buckets)

@@ -1,0 +1,154 @@
+"""A run's raw records, read once. Summaries, findings and pages are pure functions of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import inside
+from enginecompare.base.jsonio import Json
+from enginecompare.blocks.block import Block
+from enginecompare.blocks.results import Results
+from enginecompare.display.page import Plot
+from enginecompare.display.table import NOT_DECLARED, Cell
+from enginecompare.engines.arms import UNABLE
+from enginecompare.engines.launch_record import LAUNCH
+from enginecompare.prompts.index import PROMPTS_MANIFEST
+from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
+from enginecompare.protocol.sources import DerivedSource, LocalSource
+from enginecompare.runs.artifacts import Artifact, ArtifactT, Deviation, Place
+from enginecompare.runs.journal import with_journal
+from enginecompare.runs.run import Run
+from enginecompare.runs.settings import SETTINGS_FILE
+from enginecompare.sources.places import source_path
+from enginecompare.sources.record import SOURCE
+from enginecompare.stats.difference import Difference
+from enginecompare.stats.measure import Measure, Question, Side
+from enginecompare.stats.verdicts import Verdict, judge
+
+if TYPE_CHECKING:
+    from enginecompare.display.canvas import Look
+
+
+class Records:
+    def __init__(self, folder: Path, protocol: Protocol, blocks: Sequence[Block], analysis: int) -> None:
+        self.folder, self.protocol = folder, protocol
+        self.analysis = analysis
+        """The version of the analysis to apply: the latest, unless an earlier summary is being verified."""
+        self.files: dict[str, Artifact] = {}
+        """Every record that was read, by its path in the run."""
+        inabilities = self.find(UNABLE)
+        self.unable = inabilities.unable if inabilities else {}
+        self.find(PROMPTS_MANIFEST)
+        self.sources = self.by_name(SOURCE, lambda source: source.key)
+        self.launches = self.by_path(LAUNCH)
+        self.results = [block.read(self) for block in blocks]
+        self.measures = {measure.name: measure for block in blocks for measure in block.measures(protocol)}
+
+    def find(self, place: Place[ArtifactT], *names: str) -> ArtifactT | None:
+        name = place.path(*names)
+        return self._read(name, place.kind) if inside(self.folder, name).is_file() else None
+
+    def _read(self, name: str, kind: type[ArtifactT]) -> ArtifactT:
+        path = inside(self.folder, name)
+        self.files[name] = record = with_journal(kind.read(path), path)
+        return record
+
+    def by_path(self, place: Place[ArtifactT], *leading: str) -> dict[str, ArtifactT]:
+        return {name: self._read(name, place.kind) for name in place.paths_in(self.folder, *leading)}
+
+    def by_name(
+        self, place: Place[ArtifactT], name_of: Callable[[ArtifactT], str], *leading: str
+    ) -> dict[str, ArtifactT]:
+        named: dict[str, ArtifactT] = {}
+        for path, record in self.by_path(place, *leading).items():
+            if named.setdefault(name_of(record), record) is not record:
+                raise InputError(
+                    f"{self.folder / path} is a second record of {name_of(record)}. Move one out of the run."
+                )
+        return named
+
+    @property
+    def deviations(self) -> dict[str, list[Deviation]]:
+        return {name: file.provenance.deviations for name, file in self.files.items() if file.provenance.deviations}
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The protocol's arms, then whatever else was measured."""
+        others = [label for results in self.results for label in results.labels()]
+        return list(dict.fromkeys([*self.protocol.used_arms, *others]))
+
+    def results_of(self, part: str) -> Results:
+        return next(results for results in self.results if part in results.parts)
+
+    def able_arms(self, part: str) -> list[str]:
+        return [arm for arm in self.protocol.parts[part].arms if arm not in self.unable.get(part, {})]
+
+    def pairs(self, part: str, labels: Sequence[str]) -> list[Pair]:
+        return with_default_pairs(labels, self.protocol.declared_pairs(part, labels))
+
+    def engine_facts(self, arm: str) -> list[Json]:
+        return [facts for results in self.results for facts in results.engine_facts(arm)]
+
+    def absence(self, part: str, arm: str) -> str | None:
+        """Why an arm has nothing in a panel or block, if it has nothing."""
+        if self.results_of(part).has(part, arm):
+            return None
+        reason = self.unable.get(part, {}).get(arm)
+        return f"{arm} cannot be measured so ({reason})" if reason else f"{arm} has not been measured"
+
+    def remark_on_absent(self, part: str, arm: str) -> str:
+        """What stands in a table in place of an arm's missing results."""
+        reason = self.unable.get(part, {}).get(arm)
+        return f"cannot: {reason}" if reason else "not measured"
+
+    def headline_of_absent(self, part: str, arm: str) -> Cell:
+        if arm not in self.protocol.parts[part].arms:
+            return NOT_DECLARED
+        return Cell("missing" if arm in self.able_arms(part) else "cannot")
+
+    def side(self, measure: Measure, arm: str) -> Side[Results]:
+        return Side(self.results_of(measure.part), arm)
+
+    def difference(self, measure: Measure, pair: Pair, question: Question) -> Difference | None:
+        if any(self.absence(measure.part, arm) for arm in pair):
+            return None
+        return measure.compare(self.side(measure, pair[0]), self.side(measure, pair[1]), question)
+
+    def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
+        absence = " and ".join(filter(None, (self.absence(measure.part, arm) for arm in pair)))
+        return judge(pair, measure, self.difference(measure, pair, question), absence)
+
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """One for each measure of each declared comparison."""
+        return [
+            self.verdict(self.measures[name], comparison.pair, Question(comparison.unit))
+            for comparison in self.protocol.comparisons
+            for name in comparison.measures
+        ]
+
+    def look(self, label: str) -> "Look":
+        """Colour and marker. A later pass looks like its arm."""
+        from enginecompare.display.canvas import look_number
+
+        arms = (arm for part in self.protocol.parts.values() for arm in part.arms if label in part.labels(arm))
+        arm = next(arms, label)
+        return look_number(self.labels.index(arm) if arm in self.labels else len(self.labels))
+
+    def difference_plots(self, part: str) -> Iterator[Plot]:
+        from enginecompare.display.difference_plots import difference_plot
+
+        for name in dict.fromkeys(verdict.measure for verdict in self.verdicts):
+            if (measure := self.measures[name]).part == part:
+                yield from difference_plot(self.look, measure, [one for one in self.verdicts if one.measure == name])
+
+    def require_own_place(self, run: Run, key: str) -> None:
+        """A source's path in the run's copy of the protocol is a stranger's, and is not followed."""
+        is_copy = run.bundle.folder.resolve().is_relative_to(run.folder.resolve())
+        is_placed = isinstance(run.protocol.sources[key], LocalSource | DerivedSource)
+        if is_placed and is_copy and key not in run.settings.paths:
+            raise InputError(f"Say where the source {key} is, under [paths] in {SETTINGS_FILE}.")
+        for name in self.sources[key].files if key in self.sources else ():
+            inside(source_path(run, key), name)

@@ -1,0 +1,128 @@
+"""What a block has read of one run. Everything here is a pure function of the run's records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from typing_extensions import Self
+
+from enginecompare.base.jsonio import Json
+from enginecompare.blocks.block import Block
+from enginecompare.display.page import Page, Section
+from enginecompare.display.table import Cell, Table
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.runs.artifacts import Artifact
+from enginecompare.runs.run import Run
+from enginecompare.stats.finding import Findings
+from enginecompare.stats.measure import Side
+from enginecompare.stats.spread import Spread
+
+if TYPE_CHECKING:
+    from enginecompare.blocks.records import Records
+
+
+@dataclass(frozen=True)
+class Headline:
+    """A block's share of the answer."""
+
+    columns: Mapping[str, Callable[[str], Cell]] = field(default_factory=dict)
+    """Each gives an arm's cell."""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Divergences:
+    """Mean KL by arm, for the plot of precision against speed."""
+
+    means: Mapping[str, float]
+    teacher: str | None
+    scope: str
+
+
+@dataclass(frozen=True)
+class DecodeRates:
+    """Decode rates by arm, for the same plot."""
+
+    rates: Mapping[str, Spread]
+    scope: str
+
+
+class Results(ABC):
+    def __init__(self, block: Block, records: "Records") -> None:
+        self.block, self.records, self.protocol = block, records, records.protocol
+        self.parts = block.parts(records.protocol)
+
+    @abstractmethod
+    def has(self, part: str, arm: str) -> bool:
+        """Whether anything of this arm has been measured there."""
+
+    def is_complete(self, part: str, arm: str) -> bool:
+        """Whether what it has of the arm can stand for the whole."""
+        return True
+
+    def labels(self) -> list[str]:
+        """What it has measured, where that can be other than the protocol's arms."""
+        return []
+
+    def gaps(self) -> Iterator[str]:
+        """What the protocol plans and the records lack."""
+        for part in self.parts:
+            for label in dict.fromkeys([*self.records.able_arms(part), *self.labels()]):
+                if not (self.has(part, label) and self.is_complete(part, label)):
+                    state = "incomplete" if self.has(part, label) else "not measured"
+                    yield f"{self.protocol.parts[part].title(part)} of {label} is {state}"
+
+    def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
+        """Why this arm's results and another's may not be compared, if they may not."""
+        return None
+
+    def findings(self) -> Findings:
+        """How far the records support their figures."""
+        return iter(())
+
+    def limits(self) -> Findings:
+        """What the figures do not speak for, however sound they are."""
+        return iter(())
+
+    def engine_facts(self, arm: str) -> list[Json]:
+        """What the arm's adapter said of itself, beside what the launch records hold."""
+        return []
+
+    def nonces(self, label: str) -> set[str | None]:
+        return set()
+
+    def headline(self) -> Headline:
+        return Headline()
+
+    def divergences(self) -> Divergences | None:
+        return None
+
+    def decode_rates(self) -> DecodeRates | None:
+        return None
+
+    def tables(self) -> list[Table]:
+        return []
+
+    def totals(self) -> Mapping[str, object]:
+        """What the JSON output of a summary holds beside its tables."""
+        return {}
+
+    def documents(self) -> Mapping[str, Artifact]:
+        """What the summary writes for it beside the tables, at `layout.block_summary`."""
+        return {}
+
+    def page(self, tables: list[Table]) -> Page:
+        """Its page of the site, which shows each of its tables."""
+        plots = [plot for part in self.parts for plot in self.records.difference_plots(part)]
+        return Page(self.block.name, self.block.title, sections=[Section("Results", plots=plots, tables=tables)])
+
+    def check(self, inspection: Inspection) -> None:  # noqa: B027
+        """Recompute what it derives outside the summary, and follow its links to the prompts and the protocol."""
+
+    def left_to_deep(self) -> str | None:
+        """What only `check_deeply` checks."""
+        return None
+
+    def check_deeply(self, inspection: Inspection, run: Run) -> None:  # noqa: B027
+        """Derive its records again from the bulk data, where this machine has it."""

@@ -1,0 +1,40 @@
+"""Sending one batch of Block T."""
+
+from itertools import chain
+
+from enginecompare.blocks.throughput.batch_summary import BatchSummary
+from enginecompare.blocks.throughput.grid import PlannedBatch, PlannedRequest
+from enginecompare.blocks.throughput.receipt import Batch, GridRequest
+from enginecompare.client.exchange import send_together
+from enginecompare.client.targets import Connection
+from enginecompare.prompts.prompt_set import BlockPrompts
+
+
+def send_batch(
+    planned: PlannedBatch, connection: Connection, prompts: BlockPrompts, max_tokens: int, salt: str
+) -> Batch:
+    slot, conversation = planned.slot, connection.conversation
+    cell_prompts = prompts.of(slot.content, slot.length)
+    nonces, exchanges = {}, {}
+    for request in chain.from_iterable(planned.groups):
+        nonces[request] = prompts.nonces.nonce(salt, "cached-cell" if slot.kind == "cached" else request.seed)
+        message = prompts.nonces.prepend(nonces[request], cell_prompts[request.prompt_index].message)
+        exchanges[request] = conversation.exchange(message, max_tokens, request.seed)
+
+    with connection.telemetry.watching() as watch:
+        loads = [send_together([exchanges[request] for request in group]) for group in planned.groups]
+
+    def record(request: PlannedRequest) -> GridRequest:
+        reply, prompt = exchanges[request].reply, cell_prompts[request.prompt_index]
+        return conversation.record(
+            GridRequest, reply, prompt, seed=request.seed, nonce=nonces[request], stream=request.stream
+        )
+
+    groups = [list(map(record, group)) for group in planned.groups]
+    primer = groups.pop(0) if slot.kind == "cached" else None
+    batch = Batch(
+        **dict(slot), summary=BatchSummary.of(groups), groups=groups, client=loads, telemetry=watch, nonce_salt=salt
+    )
+    if primer:
+        batch.primer = primer
+    return batch

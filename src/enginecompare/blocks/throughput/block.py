@@ -1,0 +1,101 @@
+"""Block T, as the rest of ec meets it."""
+
+from pathlib import Path
+
+from enginecompare.base.text import counted
+from enginecompare.blocks.block import Block, Outline, Unable
+from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles
+from enginecompare.blocks.records import Records
+from enginecompare.blocks.results import Results
+from enginecompare.blocks.step import RunOptions, Step
+from enginecompare.blocks.throughput.drafting import GridDrafter
+from enginecompare.blocks.throughput.grid import declared_grid, grid_cells
+from enginecompare.blocks.throughput.grid_step import GridStep
+from enginecompare.blocks.throughput.loose import lay_speeds_beside, summarize_grid_files
+from enginecompare.blocks.throughput.measures import throughput_measures
+from enginecompare.blocks.throughput.probe_step import CacheProbeStep
+from enginecompare.blocks.throughput.prompts import build_grid_prompts
+from enginecompare.blocks.throughput.receipt import CACHE_PROBE, DRIFT_RECEIPT, GRID_RECEIPT
+from enginecompare.blocks.throughput.results import ThroughputResults
+from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY
+from enginecompare.client.targets import Target
+from enginecompare.display.page import Facts, listed, listed_settings
+from enginecompare.engines.adapter import Engine
+from enginecompare.engines.arms import able_arms, reason_not_served
+from enginecompare.prompts.building import PromptBuild
+from enginecompare.protocol.grid import BlockT, Cells
+from enginecompare.protocol.model import Protocol
+from enginecompare.runs.run import Run
+from enginecompare.stats.measure import Measure
+
+
+class Throughput(Block):
+    name = "t"
+    title = "Throughput"
+    records = (GRID_RECEIPT, DRIFT_RECEIPT, CACHE_PROBE)
+    derived = (THROUGHPUT_SUMMARY,)
+    drafter = GridDrafter()
+
+    def measures(self, protocol: Protocol) -> list[Measure]:
+        return throughput_measures(protocol.margins) if protocol.block_t else []
+
+    def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
+        return reason_not_served(engine)
+
+    def prompt_settings(self, protocol: Protocol) -> object:
+        return protocol.block_t and protocol.block_t.declared("lengths", "contents", "cache_probe")
+
+    def build_prompts(self, build: PromptBuild) -> None:
+        build_grid_prompts(build, declared_grid(build.protocol))
+
+    def outline(self, run: Run, unable: Unable) -> Outline:
+        commands = []
+        if block := run.protocol.block_t:
+            grids, repeats, probes = _turns(block, [arm for arm in block.arms if arm not in unable["t"]])
+            commands += [f"block-t {arm}" for arm in grids]
+            commands += [f"block-t {arm} --drift" for arm in repeats]
+            commands += [f"block-t {arm} --cache-probe" for arm in probes]
+        return Outline(commands, {"serving": commands})
+
+    def steps(self, run: Run, options: RunOptions) -> list[Step]:
+        grids, repeats, probes = _turns(declared_grid(run.protocol), able_arms(run, "t"))
+        return [
+            *(GridStep(run, Target(label=arm, redo=options.redo)) for arm in grids),
+            *(GridStep(run, Target(label=arm, redo=options.redo), drift=True) for arm in repeats),
+            *(CacheProbeStep(run, Target(label=arm, redo=options.redo)) for arm in probes),
+        ]
+
+    def read(self, records: Records) -> Results:
+        return ThroughputResults(self, records)
+
+    def method(self, protocol: Protocol) -> dict[str, Facts]:
+        block = declared_grid(protocol)
+        facts = [
+            ("Arms, in order", listed(block.arms)),
+            ("Prompt lengths", " / ".join(f"{length:,}" for length in block.lengths) + " tokens"),
+            ("Contents", listed(block.contents)),
+            ("Streams", listed(block.levels)),
+            ("Size", f"{counted(len(grid_cells(block)), 'cell')}, {counted(block.replicates, 'replicate')} of each"),
+            ("Replies", f"Up to {counted(block.max_tokens, 'token')}"),
+            ("Added to requests", listed_settings(block.extra_body)),
+            ("Measured again", f"For the noise band: {_in_words(block.drift)}" if block.drift else ""),
+            *(("Skipped", f"{_in_words(skip)}. Reason: {skip.reason}") for skip in block.skips),
+        ]
+        return {"Throughput grid": facts}
+
+    def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
+        summarize_grid_files(files, summary)
+
+    def lay_beside(self, run: Path, earlier: Path, beside: Beside) -> None:
+        lay_speeds_beside(run, earlier, beside)
+
+
+def _turns(block: BlockT, arms: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """The arms that measure the grid, then those that repeat the drift cells, then those that are probed."""
+    repeats = [arm for arm in arms if block.drift and arm in (block.drift.arms or arms)]
+    return arms, repeats, [arm for arm in arms if block.cache_probe and arm in block.cache_probe.arms]
+
+
+def _in_words(cells: Cells) -> str:
+    chosen = {"arms": cells.arms, "lengths": cells.lengths, "contents": cells.contents, "streams": cells.levels}
+    return "; ".join(f"{name} {listed(values)}" for name, values in chosen.items() if values) or "every cell"

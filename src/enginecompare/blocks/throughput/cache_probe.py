@@ -1,0 +1,45 @@
+"""From what length does the prefix cache work? The same raw prompt, sent several times."""
+
+from enginecompare.base.errors import InputError
+from enginecompare.blocks.throughput.receipt import ProbedLength, ProbeSend
+from enginecompare.client.conversation import Conversation
+from enginecompare.client.exchange import Exchange
+from enginecompare.client.telemetry import Telemetry, rise
+from enginecompare.engines.http import send
+from enginecompare.prompts.tokenizer import Tokenizer
+from enginecompare.protocol.grid import CacheProbe
+
+_ROUTE = "/v1/completions"
+
+
+def probe_length(
+    conversation: Conversation, spec: CacheProbe, text: str, length: int, telemetry: Telemetry
+) -> ProbedLength:
+    """`text` opens with a nonce of its own, so that no other length can have warmed the cache for it."""
+    ids, as_text = _first_tokens(conversation.tokenizer, text, length)
+    body = {"model": conversation.model, "max_tokens": spec.max_tokens, "temperature": 0}
+    # Ids leave no doubt about the length, but not every server takes them.
+    takes_ids = (
+        send(conversation.endpoint, _ROUTE, body | {"prompt": ids[-2:], "max_tokens": 1}, 120).status_code == 200
+    )
+    body |= {"prompt": ids if takes_ids else as_text, "stream": True, "stream_options": {"include_usage": True}}
+    sends = []
+    for _ in range(spec.sends):
+        before = telemetry.counters()
+        exchange = Exchange(
+            conversation.endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s
+        )
+        request = exchange.send().record(ProbeSend)
+        request.derive()
+        request.counters = {
+            name: value for name, value in rise(before, telemetry.counters()).items() if "cache" in name
+        }
+        sends.append(request)
+    return ProbedLength(length=length, sent_as="ids" if takes_ids else "text", sends=sends)
+
+
+def _first_tokens(tokenizer: Tokenizer, text: str, length: int) -> tuple[list[int], str]:
+    encoding = tokenizer.encode(text)
+    if len(encoding.ids) < length:
+        raise InputError(f"The cache probe needs {length:,} tokens, and its document has {len(encoding.ids):,}.")
+    return encoding.ids[:length].tolist(), text[: encoding.ends[length - 1]]

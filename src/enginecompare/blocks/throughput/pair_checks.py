@@ -1,0 +1,128 @@
+"""How far Block T's receipts, ours or the study's, support their figures."""
+
+from collections.abc import Mapping, Sequence
+
+from enginecompare.base import figures
+from enginecompare.base.text import listing
+from enginecompare.blocks.throughput.condition_checks import condition_findings
+from enginecompare.blocks.throughput.ratios import Ratio, SpeedComparison
+from enginecompare.blocks.throughput.receipt import GridReceipt
+from enginecompare.blocks.throughput.request_checks import (
+    cache_findings,
+    failure_findings,
+    named_cells,
+    request_findings,
+)
+from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
+from enginecompare.blocks.throughput.summary import DraftAcceptance, ThroughputSummary
+from enginecompare.stats.finding import Finding, Findings, NotRun
+
+_DRAFT_SHARE_GAP = 0.05
+
+
+def throughput_findings(
+    receipts: Mapping[str, GridReceipt], repeats: Mapping[str, GridReceipt], summary: ThroughputSummary
+) -> Findings:
+    """At most one entry for each check and arm (`t-cache:A`, `t-cache:A-drift`) or pair (`t-pairing:A-vs-B`)."""
+    for label, receipt in receipts.items():
+        yield from request_findings(label, receipt, summary.runs[label])
+        yield from condition_findings(label, receipt)
+        if label in repeats:  # a faulty repeat makes a faulty noise band
+            yield from failure_findings(f"{label}-drift", repeats[label])
+            yield from cache_findings(f"{label}-drift", repeats[label])
+    for comparison in summary.comparisons:
+        a, b = comparison.A, comparison.B
+        pair = f"{a}-vs-{b}"
+        yield from _pairing(pair, comparison)
+        yield from _settings(pair, receipts[a], receipts[b])
+        yield from _prompt_tokens(pair, receipts[a], receipts[b])
+        yield from _drift(a, b, [label for label in (a, b) if not any(summary.drift.get(label, {}).values())])
+        yield from _noise(pair, comparison)
+        yield from _drafts(pair, {label: summary.runs[label].draft for label in (a, b)})
+
+
+def _pairing(pair: str, comparison: SpeedComparison) -> Findings:
+    arms, total = f"{comparison.A} and {comparison.B}", comparison.pairing.requests
+    counts = {name: comparison.pairing.differing[name] for name in ("nonce", "seed", "prompt_sha256")}
+    if not total:
+        text = f"{arms} share no cell, so nothing compares them. Measure both on the same grid."
+        yield Finding(f"t-pairing:{pair}", "caveat", text, {"requests": 0})
+    elif any(counts.values()):
+        text = (
+            f"Of {total:,} paired requests of {arms}, {counts['nonce']:,} differ in nonce, {counts['seed']:,} in seed "
+            f"and {counts['prompt_sha256']:,} in prompt. For identical requests, measure both in one run, each on a "
+            "server that has not seen them."
+        )
+        yield Finding(f"t-pairing:{pair}", "caveat", text, {"requests": total, **counts})
+
+
+def _settings(pair: str, first: GridReceipt, second: GridReceipt) -> Findings:
+    changes = first.other_settings(second)
+    if differing := [f"{name} ({a or None} and {b or None})" for name, (a, b) in changes.items()]:
+        text = (
+            f"{first.label} and {second.label} were sent different settings: {listing(differing)}. Their ratios "
+            "compare different work; measure both with the same settings."
+        )
+        yield Finding(f"t-settings:{pair}", "caveat", text, {"settings": len(differing)})
+
+
+def _prompt_tokens(pair: str, first: GridReceipt, second: GridReceipt) -> Findings:
+    counts = [(cell, a.prompt_tokens, b.prompt_tokens) for cell, a, b in first.paired_with(second)]
+    known = [(cell, a, b) for cell, a, b in counts if a and b]
+    if not known:
+        yield NotRun(f"t-prompt-tokens:{pair}", "no paired request has a prompt length on both arms")
+    elif differing := [(cell, a, b) for cell, a, b in known if a != b]:
+        _, a, b = max(differing, key=lambda entry: abs(entry[1] - entry[2]))
+        text = (
+            f"The prompt lengths differ in {len(differing):,} of {len(known):,} paired requests, at most {a:,} tokens "
+            f"on {first.label} against {b:,} on {second.label} ({named_cells(entry[0] for entry in differing)}). "
+            "Prefill rates use each arm's own count; compare the servers' chat templates."
+        )
+        yield Finding(f"t-prompt-tokens:{pair}", "caveat", text, {"requests": len(differing), "A": a, "B": b})
+
+
+def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Findings:
+    if unrepeated:
+        text = (
+            f"There is no drift repeat of {' or '.join(unrepeated)}, so a change in the machine could pass for a "
+            f"difference in {b} against {a}. Measure one with `ec block-t ARM --drift`."
+        )
+        yield Finding(f"t-no-drift:{a}-vs-{b}", "caveat", text, {"arms": len(unrepeated)})
+
+
+def _noise(pair: str, comparison: SpeedComparison) -> Findings:
+    overall = {speed: ratio for speed in SPEEDS if (ratio := comparison.overall[speed.metric])}
+    bands = {speed: ratio.noise_band for speed, ratio in overall.items() if ratio.noise_band}
+    if not bands:
+        yield NotRun(f"t-noise:{pair}", "there is no drift repeat to give a noise band")
+        return
+
+    def is_noise(ratio: Ratio | None, speed: Speed) -> bool:
+        return ratio is not None and 1 / bands[speed] <= ratio.ratio <= bands[speed]
+
+    arms = f"{comparison.B} / {comparison.A}"
+    if hidden := {speed: overall[speed].ratio for speed in bands if is_noise(overall[speed], speed)}:
+        shown = (
+            f"{speed.metric} {figures.ratio(ratio)} (band {1 / bands[speed]:.2f}-{bands[speed]:.2f})"
+            for speed, ratio in hidden.items()
+        )
+        text = f"These ratios of {arms} cannot be told from the noise of the drift repeat: {listing(shown)}."
+        yield Finding(f"t-noise:{pair}", "caveat", text, {speed.metric: ratio for speed, ratio in hidden.items()})
+    elif cells := [
+        entry.cell for entry in comparison.cells if any(is_noise(entry.of(speed), speed) for speed in bands)
+    ]:
+        text = f"Some ratios of {arms} cannot be told from the noise of the drift repeat: {named_cells(cells)}."
+        yield Finding(f"t-noise:{pair}", "note", text, {"cells": len(cells)})
+
+
+def _drafts(pair: str, drafts: Mapping[str, DraftAcceptance | None]) -> Findings:
+    shares = {label: draft.accepted_share for label, draft in drafts.items() if draft}
+    if not shares:
+        yield NotRun(f"t-drafts:{pair}", "draft acceptance is unknown: neither receipt has draft counters")
+    elif len(shares) == 1 or max(shares.values()) - min(shares.values()) > _DRAFT_SHARE_GAP:
+        shown = (f"{figures.percent(shares[arm]) if arm in shares else 'unknown'} on {arm}" for arm in drafts)
+        text = (
+            f"Draft acceptance is {' and '.join(shown)}. The decode ratio may come from the drafting rather than the "
+            "engine; compare the draft settings."
+        )
+        yield Finding(f"t-drafts:{pair}", "caveat", text, shares)

@@ -1,0 +1,194 @@
+"""Block T's records: the receipt of a grid with its batches, and the cache probe."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import Field
+from typing_extensions import Self
+
+from enginecompare.base.stored import Number, Stored
+from enginecompare.blocks.throughput.batch_summary import BatchSummary
+from enginecompare.client.exchange import ClientLoad
+from enginecompare.client.receipt import Receipt
+from enginecompare.client.request import Request, disagreements
+from enginecompare.client.telemetry import Watch
+from enginecompare.runs.artifacts import Artifact, Place
+
+
+class GridCell(NamedTuple):
+    length: int
+    content: str
+    level: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.content} at {self.length:,} tokens x {self.level}"
+
+
+class BatchSlot(Stored):
+    kind: str
+    """`warmup`, `measured` or `cached`."""
+    rep: int
+    length: int
+    content: str
+    level: int
+    """Streams at once."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}/{self.rep}/{self.length}/{self.content}/{self.level}"
+
+    @property
+    def cell(self) -> GridCell:
+        return GridCell(self.length, self.content, self.level)
+
+
+class GridRequest(Request):
+    stream: int
+
+
+class Batch(BatchSlot):
+    """One replicate of one cell."""
+
+    summary: BatchSummary
+    primer: list[GridRequest] = []
+    """In the cached cell, the request that fills the cache."""
+    groups: list[list[GridRequest]]
+    """The requests of a group were released together."""
+    client: list[ClientLoad] = []
+    telemetry: Watch | None = None
+    nonce_salt: str = ""
+    attempt: int = 1
+    """How often its server had been sent this batch."""
+    retried: bool = False
+    launch: str | None = None
+    fingerprint: str = ""
+    settings_fingerprint: str = ""
+    """Of what all batches of a receipt must share."""
+
+    @property
+    def requests(self) -> list[GridRequest]:
+        return [request for group in self.groups for request in group]
+
+    @property
+    def failed(self) -> bool:
+        return any(request.failed for request in self.requests)
+
+    def recompute(self, *, is_ours: bool) -> list[str]:
+        problems = [
+            f"{self.key}, seed {request.seed}: {problem}"
+            for request in self.requests + self.primer
+            for problem in request.recompute(is_ours=is_ours)
+        ]
+        stored, self.summary = self.summary, BatchSummary.of(self.groups)
+        held = (stored.model_fields_set | (self.summary.model_fields_set if is_ours else set())) - {"aggregate_note"}
+        computed = {name: value for name, value in self.summary if name in held}
+        return problems + [f"{self.key}: {problem}" for problem in disagreements(stored, computed)]
+
+
+class GridReceipt(Receipt):
+    """Every request of one arm's grid, or of its drift repeat."""
+
+    format_name = "block-t"
+    item_kind = Batch
+    written_last = (
+        "started",
+        "gpu_before",
+        "abandoned",
+        "batches",
+        "errors_total",
+        "finished",
+        "gpu_after",
+        "provenance",
+    )
+
+    index_sha256: str = Field("", alias="t_index_sha256")
+    phase: str = "main"
+    """`main` or `drift`."""
+    max_tokens: int | None = None
+    cacheable_tokens: int | None = 0
+    plan_requests: dict[str, int] | int | None = None
+    abandoned: list[Batch] = []
+    """Batches with failures that were measured again, or in which the server died."""
+    batches: list[Batch]
+    errors_total: int | None = None
+
+    @property
+    def requests(self) -> list[GridRequest]:
+        return [request for batch in self.batches for request in batch.requests]
+
+    def of_kind(self, kind: str) -> list[Batch]:
+        return [batch for batch in self.batches if batch.kind == kind]
+
+    @property
+    def measured(self) -> list[Batch]:
+        return self.of_kind("measured")
+
+    def take_in(self, items: Sequence[Batch]) -> None:
+        by_key = {batch.key: batch for batch in self.batches}
+        for batch in items:
+            # A failure is never lost, even when its batch is measured again.
+            if (replaced := by_key.pop(batch.key, None)) and replaced.failed:
+                self.abandoned.append(replaced)
+            by_key[batch.key] = batch
+        self.batches = sorted(by_key.values(), key=lambda batch: batch.kind != "warmup")
+        self.errors_total = sum(request.failed for request in self.requests)
+
+    def recompute(self) -> list[str]:
+        problems = [problem for batch in self.batches for problem in batch.recompute(is_ours=self.is_ours)]
+        times = Counter(batch.key for batch in self.batches)
+        problems += [f"{key}: this batch is there twice" for key in sorted(times) if times[key] > 1]
+        if self.errors_total is not None:
+            failed = sum(request.failed for request in self.requests)
+            problems += [f"the receipt: {problem}" for problem in disagreements(self, {"errors_total": failed})]
+        return problems
+
+    def paired_with(self, other: "GridReceipt") -> list[tuple[GridCell, GridRequest, GridRequest]]:
+        ours, theirs = (
+            {(batch.cell, batch.rep, one.stream): one for batch in receipt.measured for one in batch.requests}
+            for receipt in (self, other)
+        )
+        return [(key[0], request, theirs[key]) for key, request in ours.items() if key in theirs]
+
+    def unlike(self, later: Self) -> str | None:
+        if reason := super().unlike(later):
+            return reason
+        if not (pairs := self.paired_with(later)):
+            return "they have no cell in common"
+        differing = sum(first.prompt_sha256 != second.prompt_sha256 for _, first, second in pairs)
+        return f"the prompts of {differing} of {len(pairs)} requests differ" if differing else None
+
+
+class ProbeSend(Request):
+    counters: dict[str, Number] = {}
+    """How far the server's cache counters rose."""
+
+
+class ProbedLength(Stored):
+    """One raw prompt, sent several times."""
+
+    length: int
+    sent_as: str
+    """`ids` or `text`."""
+    sends: list[ProbeSend]
+
+
+class CacheProbeRecord(Artifact):
+    """From what length an arm's prefix cache works."""
+
+    format_name = "cache-probe"
+
+    label: str
+    fingerprint: str
+    finished: str
+    lengths: list[ProbedLength]
+
+    @property
+    def requests(self) -> list[ProbeSend]:
+        return [send for length in self.lengths for send in length.sends]
+
+
+GRID_RECEIPT = Place("t/<arm>-block-t.json", GridReceipt)
+DRIFT_RECEIPT = Place("t/drift/<arm>-block-t.json", GridReceipt)
+CACHE_PROBE = Place("t/<arm>-cache-probe.json", CacheProbeRecord)

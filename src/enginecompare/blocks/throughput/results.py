@@ -1,0 +1,133 @@
+"""Block T's results in a run."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+
+from enginecompare.blocks.block import Block
+from enginecompare.blocks.receipt_results import ReceiptResults
+from enginecompare.blocks.records import Records
+from enginecompare.blocks.results import DecodeRates, Headline
+from enginecompare.blocks.throughput.grid import declared_grid, grid_cells, skip_reason
+from enginecompare.blocks.throughput.pair_checks import throughput_findings
+from enginecompare.blocks.throughput.receipt import (
+    CACHE_PROBE,
+    DRIFT_RECEIPT,
+    GRID_RECEIPT,
+    CacheProbeRecord,
+    GridCell,
+    GridReceipt,
+)
+from enginecompare.blocks.throughput.speeds import DECODE, FIRST_TOKEN, Speed
+from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY, CellSummary, ThroughputSummary
+from enginecompare.blocks.throughput.tables import cache_probe_table, throughput_tables
+from enginecompare.display.page import Page, Section
+from enginecompare.display.table import Cell, Table, figure
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.runs.artifacts import Artifact
+from enginecompare.stats.finding import Findings, NotRun
+
+
+class ThroughputResults(ReceiptResults[GridReceipt]):
+    def __init__(self, block: Block, records: Records) -> None:
+        super().__init__(block, records, GRID_RECEIPT)
+        self.repeats = self.read_receipts(DRIFT_RECEIPT)
+        self.cache_probes = records.by_name(CACHE_PROBE, lambda probe: probe.label)
+
+    @cached_property
+    def summary(self) -> ThroughputSummary:
+        return ThroughputSummary.of(self.receipts, self.repeats, self.pairs)
+
+    def documents(self) -> Mapping[str, Artifact]:
+        return {THROUGHPUT_SUMMARY.path(): self.summary} if self.receipts else {}
+
+    def nonces(self, label: str) -> set[str | None]:
+        return {request.nonce for request in self.receipts[label].requests} if label in self.receipts else set()
+
+    def findings(self) -> Findings:
+        if not self.receipts:
+            yield NotRun("throughput", "Block T has not been measured")
+        yield from throughput_findings(self.receipts, self.repeats, self.summary)
+
+    @cached_property
+    def _primary_cell(self) -> GridCell | None:
+        """The first cell in the protocol's order that the most arms were measured in."""
+        measured = [summary.cell for _, summary in self.summary.cells()]
+        contents = list(self.protocol.block_t.contents) if self.protocol.block_t else []
+
+        def order(cell: GridCell) -> tuple[int, int, int]:
+            return cell.length, contents.index(cell.content) if cell.content in contents else 0, cell.level
+
+        return max(sorted(set(measured), key=order), key=measured.count, default=None)
+
+    def _in_primary_cell(self) -> tuple[dict[str, CellSummary], str]:
+        """By arm, and the cell in words."""
+        cell = self._primary_cell
+        scope = f"{cell.content} at {cell.length:,} tokens, {cell.level} at a time" if cell else ""
+        return {label: summary for label, summary in self.summary.cells() if summary.cell == cell}, scope
+
+    def headline(self) -> Headline:
+        summaries, scope = self._in_primary_cell()
+
+        def cell(speed: Speed, arm: str) -> Cell:
+            if arm not in summaries:
+                return self.records.headline_of_absent("t", arm)
+            spread, failed = summaries[arm].of(speed), self.summary.runs[arm].errors
+            shown = figure(spread.median if spread else None, speed.spell)
+            return Cell(f"{shown.text}, {failed} failed", shown.figures) if failed and speed is DECODE else shown
+
+        columns = {"Decode, tok/s": partial(cell, DECODE), "First token, s": partial(cell, FIRST_TOKEN)}
+        return Headline(columns, f"Speed: {scope}." if scope else "")
+
+    def decode_rates(self) -> DecodeRates | None:
+        summaries, scope = self._in_primary_cell()
+        rates = {arm: summary.decode for arm, summary in summaries.items() if summary.decode}
+        return DecodeRates(rates, scope) if rates else None
+
+    def tables(self) -> list[Table]:
+        block = declared_grid(self.protocol)
+
+        def absence(label: str, cell: GridCell) -> str:
+            reason = skip_reason(block, label, cell)
+            return f"skipped: {reason}" if reason else self.records.remark_on_absent("t", label)
+
+        labels = list(dict.fromkeys([*block.arms, *self.receipts]))
+        tables = throughput_tables(self.summary, labels, grid_cells(block), absence)
+        return [*tables, cache_probe_table(self.cache_probes.values())] if self.cache_probes else tables
+
+    def page(self, tables: list[Table]) -> Page:
+        from enginecompare.blocks.throughput.plots import throughput_plots
+
+        contents = [*declared_grid(self.protocol).contents, *(cell.content for _, cell in self.summary.cells())]
+        sections = [
+            Section("Declared comparisons", plots=list(self.records.difference_plots("t"))),
+            *(
+                Section(f"Content: {content}", plots=list(throughput_plots(self.records.look, self.summary, content)))
+                for content in dict.fromkeys(contents)
+            ),
+            Section("Every cell", tables=[table for table in tables if not table.detail]),
+            Section("In detail", tables=[table for table in tables if table.detail]),
+        ]
+        about = (
+            "How fast each arm serves, as a client sees it. Decode is the rate of one stream after its first token;"
+            " throughput is the aggregate of all streams, with queueing and prefill."
+        )
+        return Page("throughput", self.block.title, about, sections)
+
+    def frozen_and_used(self, receipt: GridReceipt) -> Iterator[tuple[str, object, object]]:
+        if self.protocol.block_t:
+            yield "max_tokens", self.protocol.block_t.max_tokens, receipt.max_tokens
+
+    def check(self, inspection: Inspection) -> None:
+        super().check(inspection)
+        with inspection.check("receipts") as check:
+            check.count(len(self.cache_probes), "receipt")
+            for label, probe in self.cache_probes.items():
+                check.fail_each(CACHE_PROBE.path(label), _probe_disagreements(probe))
+
+
+def _probe_disagreements(probe: CacheProbeRecord) -> Iterator[str]:
+    for probed in probe.lengths:
+        for number, send in enumerate(probed.sends):
+            yield from (
+                f"length {probed.length}, sends[{number}].{problem}" for problem in send.recompute(is_ours=True)
+            )

@@ -1,0 +1,215 @@
+"""Timed requests. All that can be done before a request is released is done before, and one thread reads a group.
+
+Waking a thread for each token would cost several times as much as reading the token, and the threads would then queue
+for the interpreter while the clock runs.
+"""
+
+import gc
+import http.client
+import json
+import resource
+import selectors
+import ssl
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from enginecompare.base.errors import MachineError
+from enginecompare.base.jsonio import Json
+from enginecompare.base.secrets import authorization
+from enginecompare.base.stored import Stored
+from enginecompare.base.version import __version__
+from enginecompare.client.events import EventParser
+from enginecompare.client.reply import Reply
+from enginecompare.client.wire import ResponseReader, Route
+from enginecompare.engines.adapter import Endpoint
+from enginecompare.engines.http import root_cause
+from enginecompare.stats.bootstrap import quantile
+
+CHAT_ROUTE = "/v1/chat/completions"
+_HEADERS = {
+    "Content-Type": "application/json",
+    "Accept": "text/event-stream",
+    "Accept-Encoding": "identity",
+    "User-Agent": f"enginecompare/{__version__}",
+}
+_READ_BYTES = 65_536
+_CONNECT_TIMEOUT_S = 30.0
+_TICK_S = 0.02
+_SPARE_FILES = 256
+_MOST_CONNECTING = 64
+_NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class ClientLoad(Stored):
+    """How much the client itself got in the way of one group."""
+
+    release_spread_s: float
+    """From the first request's release to the last's."""
+    lag_p99_s: float
+    """How long what had arrived could wait until it was read."""
+    lag_max_s: float | None = None
+    cpu_s: float
+    wall_s: float
+
+
+class Exchange:
+    """One request on a connection of its own, with no retry. Errors are recorded in its reply, never raised."""
+
+    def __init__(
+        self, endpoint: Endpoint, route: str, body: Json, idle_timeout_s: float, max_chunks: int | None = None
+    ) -> None:
+        self.reply, self.is_over = Reply(), False
+        self._route, self._idle_s, self._max_chunks = Route.to(endpoint.url + route), idle_timeout_s, max_chunks
+        self._unsent = memoryview(self._route.post(_HEADERS | authorization(endpoint.key), json.dumps(body).encode()))
+        self._response, self._events = ResponseReader(), EventParser()
+        self._opening, self._last_event = b"", 0.0
+
+    def send(self) -> Reply:
+        self.connect()
+        _stream([self])
+        return self.reply
+
+    def connect(self) -> None:
+        started = time.monotonic()
+        try:
+            self.socket = self._route.connect(min(_CONNECT_TIMEOUT_S, self._idle_s))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self._fail("failed", root_cause(error))
+        self.reply.connect_s = time.monotonic() - started
+
+    def release(self) -> None:
+        reply = self.reply
+        reply.wall_send = time.time()
+        reply.t_send = reply.t_end = self._last_event = time.monotonic()
+        if not self.is_over:
+            self.write()
+
+    @property
+    def awaited(self) -> int:
+        return selectors.EVENT_READ | selectors.EVENT_WRITE if self._unsent else selectors.EVENT_READ
+
+    def write(self) -> None:
+        try:
+            self._unsent = self._unsent[self.socket.send(self._unsent) :]
+        except _NOT_YET:
+            pass
+        except OSError:  # reading will tell why, perhaps with a refusal that came before the server hung up
+            self._unsent = memoryview(b"")
+
+    def read(self) -> None:
+        try:
+            received = self.socket.recv(_READ_BYTES)
+            now = time.monotonic()
+            self._take(self._response.feed(received), now)
+        except _NOT_YET:
+            pass
+        except Exception as error:  # whatever a server sends, it is this request's result
+            self._fail("failed", root_cause(error))
+
+    def check_patience(self, now: float) -> None:
+        # Only events count: comments keep a socket busy, but mean nothing.
+        if now - self._last_event > self._idle_s:
+            self._fail("timeout", f"no event for {self._idle_s:g} s")
+
+    def _fail(self, kind: str, detail: str) -> None:
+        self.reply.fail(kind, detail)
+        self.is_over = True
+
+    def _take(self, body: bytes, now: float) -> None:
+        reply, status, ended = self.reply, self._response.status, self._response.ended
+        reply.http_status = status
+        if status != 200:
+            self._opening += body
+            if ended or len(self._opening) >= _READ_BYTES:
+                self._fail(f"HTTP {status}", self._opening.decode(errors="replace"))
+            return
+        self._opening = self._opening or body
+        payloads = self._events.feed(body)
+        for payload in [*payloads, *self._events.finish()] if ended else payloads:
+            self._last_event = now
+            reply.take(payload, now)
+            if reply.done or reply.error or (self._max_chunks and reply.chunks >= self._max_chunks):
+                self.is_over = True
+                return
+        self.is_over = ended
+        if ended and not (reply.finish_reason or reply.usage):
+            opening = self._opening.decode(errors="replace")
+            seen = f"after {reply.chunks} chunks" if reply.chunks else f"and began: {opening}"
+            self._fail("stream closed", f"it had no finish reason, usage or [DONE], {seen}")
+
+
+def _stream(exchanges: Sequence[Exchange]) -> list[float]:
+    """Release connected requests, and read them to their ends. Returns how long each round kept the others waiting."""
+    lags, next_check = [0.0], 0.0
+    with selectors.DefaultSelector() as selector:
+
+        def attend_to(key: selectors.SelectorKey) -> None:
+            exchange: Exchange = key.data
+            if exchange.is_over:
+                exchange.reply.t_end = time.monotonic()
+                selector.unregister(exchange.socket)
+                exchange.socket.close()
+            elif exchange.awaited != key.events:
+                selector.modify(exchange.socket, exchange.awaited, exchange)
+
+        for exchange in exchanges:
+            exchange.release()
+        for exchange in exchanges:
+            if not exchange.is_over:
+                selector.register(exchange.socket, exchange.awaited, exchange)
+        while selector.get_map():
+            due = time.monotonic() + _TICK_S
+            ready = selector.select(_TICK_S)
+            now = time.monotonic()
+            for key, events in ready:
+                if events & selectors.EVENT_WRITE:
+                    key.data.write()
+                if events & selectors.EVENT_READ:
+                    key.data.read()
+                attend_to(key)
+            if now > next_check:
+                next_check = now + _TICK_S
+                for key in list(selector.get_map().values()):
+                    key.data.check_patience(now)
+                    attend_to(key)
+            lags.append(time.monotonic() - min(now, due))
+    return lags
+
+
+def allow_connections(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + _SPARE_FILES
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        if hard != resource.RLIM_INFINITY and hard < needed:
+            raise MachineError(
+                f"{count} streams need {needed} open files, and the limit is {hard}. Raise it with `ulimit -n`."
+            )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def send_together(exchanges: Sequence[Exchange]) -> ClientLoad:
+    """Release requests together, and wait for all."""
+    allow_connections(len(exchanges))
+    with ThreadPoolExecutor(_MOST_CONNECTING) as pool:
+        list(pool.map(Exchange.connect, exchanges))
+    with _without_collection():
+        started, cpu_started = time.monotonic(), time.process_time()
+        lags = sorted(_stream(exchanges))
+        cpu_s, wall_s = time.process_time() - cpu_started, time.monotonic() - started
+    spread = exchanges[-1].reply.t_send - exchanges[0].reply.t_send
+    return ClientLoad(
+        release_spread_s=spread, lag_p99_s=quantile(lags, 0.99), lag_max_s=lags[-1], cpu_s=cpu_s, wall_s=wall_s
+    )

@@ -1,0 +1,91 @@
+"""What the receipts of all blocks that send requests have in common."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from typing_extensions import Self
+
+from enginecompare.base.gpus import Gpu, read_gpus
+from enginecompare.base.jsonio import Json, expecting_layout, timestamp
+from enginecompare.base.stored import Stored
+from enginecompare.client.probe import ProbeRecord
+from enginecompare.client.request import Request
+from enginecompare.runs.journal import Growing, with_journal
+
+_SENT_SETTINGS = ("max_tokens", "temperature", "top_p", "extra_body")
+
+
+class GpuState(Stored):
+    """The GPUs at one moment. The study's receipts have a line of text for each."""
+
+    gpus: list[Gpu | str] = []
+
+    @classmethod
+    def now(cls) -> "GpuState":
+        return cls(gpus=[*read_gpus()])
+
+
+class Receipt(Growing):
+    label: str
+    """An arm, or the name given to a URL."""
+    block: str
+    base_url: str = ""
+    model: str | None = None
+    index_sha256: str = ""
+    temperature: float | None = None
+    top_p: float | None = None
+    extra_body: Json = {}
+    nonce_salt: str = ""
+    nonce_rule: str = ""
+    api_key: str = ""
+    """`given` or `none`."""
+    probe: ProbeRecord | None = None
+    started: str | None = None
+    gpu_before: GpuState | None = None
+    finished: str | None = None
+    """Absent until all that was asked for has been measured."""
+    gpu_after: GpuState | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.finished is not None
+
+    @property
+    @abstractmethod
+    def requests(self) -> Sequence[Request]:
+        """All that the receipt counts."""
+
+    @abstractmethod
+    def recompute(self) -> list[str]:
+        """Put what follows from the observations in place of what is stored, and say where the two disagree."""
+
+    def begin(self) -> None:
+        self.started, self.gpu_before = self.started or timestamp(), self.gpu_before or GpuState.now()
+        self.unset("finished", "gpu_after")
+
+    def finish(self) -> None:
+        if not self.is_complete:
+            self.finished, self.gpu_after = timestamp(), GpuState.now()
+
+    def other_settings(self, other: "Receipt") -> dict[str, tuple[object, object]]:
+        """The settings that were sent otherwise in the other receipt, each with both values."""
+        values = {name: (getattr(self, name, None), getattr(other, name, None)) for name in _SENT_SETTINGS}
+        return {name: (first, second) for name, (first, second) in values.items() if (first or 0) != (second or 0)}
+
+    def unlike(self, later: Self) -> str | None:
+        """Why a later receipt may not be compared with this one, if it may not."""
+        changes = [f"{name} was {old} and is {new}" for name, (old, new) in self.other_settings(later).items()]
+        return ", ".join(changes) or None
+
+
+ReceiptT = TypeVar("ReceiptT", bound=Receipt)
+
+
+def receipts_in(content: Json, path: Path, block: str, kind: type[ReceiptT]) -> list[ReceiptT]:
+    """Those of one block in a file, ours or the study's, which holds one receipt or several under `runs`."""
+    with expecting_layout(path, "a receipt"):
+        stored = content["runs"].values() if "block" not in content and "runs" in content else [content]
+        chosen = [one for one in stored if one.get("block") == block]
+    return [with_journal(kind.parse(one, path, needs_schema=False), path) for one in chosen]

@@ -1,0 +1,153 @@
+"""The record of one request: what was observed, and what follows from it. The study's have the same fields."""
+
+import math
+from collections.abc import Mapping
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.stored import Stored
+
+
+class Counted(Stored):
+    """Token counts from the protocol's tokenizer, for a server that reports none."""
+
+    tokenizer: str
+    prompt_tokens: int | None
+    completion_tokens: int
+
+
+class Request(Stored):
+    """One request, without any text. Times that begin with `t_` are monotonic seconds."""
+
+    finish_reason: str | None
+    stop_reason: object = None
+    usage: Json | None = None
+    """As the server sent it."""
+    server_timings: object = None
+    chunks: int
+    """Events that held text."""
+    content_chars: int
+    reasoning_chars: int
+    content_has_think_close: bool = False
+    http_status: int | None = None
+    error: str | None
+    connect_s: float | None = None
+    wall_send: float | None = None
+    t_send: float
+    t_first: float | None = None
+    t_answer: float | None = None
+    """When the text after the reasoning began."""
+    t_last: float | None
+    t_end: float
+    chunk_gap_median_s: float | None = None
+    chunk_gap_max_s: float | None = None
+    prompt_id: str = ""
+    prompt_sha256: str | None = None
+    prompt_index: int = 0
+    seed: int = 0
+    nonce: str | None = None
+    thinking: bool | None = None
+    expected_prompt_tokens: int | None = None
+    counted: Counted | None = None
+    prompt_tokens: int | None = None
+    """From here to `time_per_token_s`, each follows from the fields above. A rate that is unknown is absent."""
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    token_source: str | None = None
+    ttft_s: float | None = None
+    latency_s: float | None = None
+    time_to_answer_s: float | None = None
+    prefill_tok_s: float | None = None
+    decode_tok_s: float | None = None
+    time_per_token_s: float | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """Why the request failed: it ended in an error, or brought no text."""
+        return self.error or ("no text" if self.t_first is None else None)
+
+    @property
+    def failed(self) -> bool:
+        return self.failure is not None
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """When the first and the last text came, in a request that has not failed."""
+        assert self.t_first is not None and self.t_last is not None
+        return self.t_first, self.t_last
+
+    @property
+    def reached_answer(self) -> bool:
+        # The study's records do not have the time.
+        return self.content_chars > 0 and (self.t_answer is not None or "t_answer" not in self.model_fields_set)
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.finish_reason not in ("length", None)
+
+    def reported(self, count: str) -> int | None:
+        """A count in the server's usage. Some servers send zeros in place of counts that they do not keep."""
+        value = (self.usage or {}).get(count)
+        return value if isinstance(value, int) and (value > 0 or not self.chunks) else None
+
+    def metrics(self) -> dict[str, float | str | None]:
+        """A count that nobody observed is None, and the rates that would rest on it are absent."""
+        usage, counted = self.usage or {}, self.counted
+        prompt = self.reported("prompt_tokens") or (counted.prompt_tokens if counted else None)
+        completion = self.reported("completion_tokens") or (counted.completion_tokens if counted else None)
+        fallback = f"tokenizer:{counted.tokenizer}" if counted else None
+        details = usage.get("prompt_tokens_details") or {}
+        metrics = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "cached_tokens": details.get("cached_tokens", usage.get("prompt_cache_hit_tokens")),
+            "token_source": fallback if self.reported("completion_tokens") is None else "usage",
+        }
+        if self.t_first is None:
+            return metrics
+        sent, (first, last) = self.t_send, self.span
+        metrics |= {"ttft_s": first - sent, "latency_s": last - sent}
+        if self.t_answer is not None:
+            metrics["time_to_answer_s"] = self.t_answer - sent
+        if prompt and first > sent:
+            metrics["prefill_tok_s"] = prompt / (first - sent)
+        if completion and last > first:
+            metrics["decode_tok_s"] = (completion - 1) / (last - first)
+        if completion and completion > 1 and last > first:
+            metrics["time_per_token_s"] = (last - first) / (completion - 1)
+        return metrics
+
+    def derive(self) -> None:
+        for name, value in self.metrics().items():
+            setattr(self, name, value)
+
+    def recompute(self, *, is_ours: bool) -> list[str]:
+        """Put what follows from the observations in place of what is stored, and say where the two disagree."""
+        computed = dict.fromkeys(_DERIVED) | self.metrics()
+        held = computed.keys() if is_ours else {*self.model_fields_set, *_ALWAYS_STORED}
+        problems = disagreements(self, {name: value for name, value in computed.items() if name in held})
+        for name, value in computed.items():
+            if getattr(self, name) != value:
+                setattr(self, name, value)
+        return problems
+
+
+_DERIVED = (
+    "prompt_tokens", "completion_tokens", "cached_tokens", "token_source", "ttft_s", "latency_s",
+    "time_to_answer_s", "prefill_tok_s", "decode_tok_s", "time_per_token_s",
+)  # fmt: skip
+# The study's receipts lack the others, and its Block L ones cached_tokens and prefill_tok_s too.
+_ALWAYS_STORED = ("prompt_tokens", "completion_tokens", "ttft_s", "decode_tok_s")
+_TOLERANCE = 1e-9
+
+
+def disagreements(record: Stored, computed: Mapping[str, object]) -> list[str]:
+    def is_same(stored: object, value: object) -> bool:
+        if isinstance(stored, float | int) and isinstance(value, float):
+            return math.isclose(stored, value, rel_tol=_TOLERANCE)
+        return stored == value
+
+    return [
+        f"{name} is stored as {getattr(record, name)}, but follows as {value}"
+        for name, value in computed.items()
+        if not is_same(getattr(record, name), value)
+    ]

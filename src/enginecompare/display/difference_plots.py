@@ -1,0 +1,81 @@
+"""Paired differences with their intervals and noise floors: one plot a measure, from the verdicts' own figures."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from matplotlib.artist import Artist
+
+from enginecompare.display.canvas import BAND, MUTED, PAPER, Canvas, Look, Looks, shortened
+from enginecompare.display.page import Plot
+from enginecompare.display.scales import ratio_scale, scale_from_zero
+from enginecompare.stats.measure import Measure
+from enginecompare.stats.verdicts import Verdict
+
+_ROW_HEIGHT, _ROW_CHARACTERS = 44, 60
+_ENDS = ("estimate", "low", "high", "by_document_low", "by_document_high")
+
+
+def difference_plot(
+    looks: Looks, measure: Measure, verdicts: Sequence[Verdict], *, declared: bool = True
+) -> Iterator[Plot]:
+    rows = [verdict for verdict in verdicts if "estimate" in verdict.figures]
+    if not any(math.isfinite(verdict.figures["estimate"]) for verdict in rows):
+        return
+    label, factor, spell = measure.scale.axis, measure.scale.axis_factor, measure.scale.spell
+    title = measure.title[0].upper() + measure.title[1:]
+    canvas = Canvas(title, label, height=_ROW_HEIGHT * len(rows))
+    legend: dict[str, Artist] = {}
+    axes, extent, texts = canvas.axes, [], []
+    axes.set(yticks=[], ylim=(len(rows) - 0.65, -0.65))
+    axes.axvline(float(measure.scale.is_ratio), color=MUTED, linewidth=1)
+    for place, verdict in enumerate(rows):
+        on_axis = {key: factor * value for key, value in verdict.figures.items() if math.isfinite(value)}
+        legend |= _draw_row(canvas, looks(verdict.candidate), measure, on_axis, place)
+        extent += [on_axis[key] for key in _ENDS if key in on_axis]
+        extent += _noise(measure, on_axis)
+        estimate = spell(verdict.figures["estimate"])
+        texts.append(_row_text(verdict, f"{estimate}, {verdict.verdict}" if declared else estimate))
+        backing = {"facecolor": PAPER, "edgecolor": "none", "pad": 1.5}
+        axes.text(0, place - 0.3, texts[-1], transform=axes.get_yaxis_transform(), size=10, bbox=backing)
+    if measure.scale.is_ratio:
+        ratio_scale(axes, [row.figures["estimate"] for row in rows], extent)
+    else:
+        # An interval's end or a floor may lie next to zero, which is no reason for a logarithmic scale.
+        smallest = min(filter(None, (abs(factor * row.figures["estimate"]) for row in rows)), default=math.inf)
+        widest = max(map(abs, extent))
+        size = smallest if len(rows) > 1 and smallest < widest else widest
+        scale_from_zero(axes, "x", [math.copysign(max(abs(value), size), value) for value in extent if value])
+    worse = "Right" if measure.harm > 0 else "Left"
+    caption = f"Paired, with 95% intervals. {worse} of the line is worse."
+    if {row.figures.get("noise_floor") for row in rows} - {None} == {0}:
+        caption += " Where an arm was repeated, the noise floor is zero."
+    if not declared:
+        caption += " Not a declared comparison."
+    yield canvas.finish(f"difference-{measure.part}-{measure.metric}", f"{title}. {'; '.join(texts)}.", caption, legend)
+
+
+def _row_text(verdict: Verdict, result: str) -> str:
+    room = _ROW_CHARACTERS - len(f" against : {result}")
+    baseline = shortened(verdict.baseline, max(room // 2, room - len(verdict.candidate)))
+    return f"{shortened(verdict.candidate, room - len(baseline))} against {baseline}: {result}"
+
+
+def _noise(measure: Measure, on_axis: dict[str, float]) -> list[float]:
+    floor = on_axis.get("noise_floor")
+    return [1 / floor if measure.scale.is_ratio else -floor, floor] if floor else []
+
+
+def _draw_row(canvas: Canvas, look: Look, measure: Measure, on_axis: dict[str, float], place: int) -> dict[str, Artist]:
+    """Returns what the legend has to explain."""
+    axes = canvas.axes
+    legend: dict[str, Artist] = {}
+    if noise := _noise(measure, on_axis):
+        legend["noise floor"] = axes.fill_between(noise, place - 0.17, place + 0.17, color=BAND, linewidth=2)
+    if {"by_document_low", "by_document_high"} <= on_axis.keys():
+        ends = on_axis["by_document_low"], on_axis["by_document_high"]
+        (legend["interval by document"],) = axes.plot(ends, [place + 0.14] * 2, color=MUTED, linewidth=1)
+    if {"low", "high"} <= on_axis.keys():
+        axes.plot([on_axis["low"], on_axis["high"]], [place] * 2, color=look["color"], linewidth=2.2)
+    if "estimate" in on_axis:
+        axes.plot(on_axis["estimate"], place, markersize=7, **look)
+    return legend

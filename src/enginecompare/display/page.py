@@ -1,0 +1,69 @@
+"""A page of the site, before it is rendered."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from enginecompare.display.table import Table
+
+Facts = list[tuple[str, str]]
+"""Terms, each with what there is to say about it."""
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def listed_settings(settings: Mapping[str, object]) -> str:
+    return listed(f"{name} = {value}" for name, value in settings.items())
+
+
+def sentences(*texts: str) -> str:
+    return " ".join(f"{text.rstrip('.')}." for text in texts if text)
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    alt: str
+    caption: str
+    svg: bytes
+    height: int
+    width: int
+
+    @property
+    def path(self) -> str:
+        # Part of a name may come from a receipt.
+        return f"plots/{re.sub(r'[^A-Za-z0-9._-]', '_', self.name)}.svg"
+
+
+@dataclass
+class Section:
+    heading: str
+    about: str = ""
+    lead: list[Table] = field(default_factory=list)
+    """Tables that come before the plots."""
+    plots: list[Plot] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    facts: Facts = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        # No table's id holds a colon.
+        return "on:" + re.sub(r"[^\w.-]+", "-", self.heading)
+
+
+@dataclass
+class Page:
+    name: str
+    title: str
+    about: str = ""
+    sections: list[Section] = field(default_factory=list)
+    template: str = "sections"
+
+    def __post_init__(self) -> None:
+        self.sections = [own for own in self.sections if own.lead or own.plots or own.tables or own.facts]
+
+    @property
+    def plots(self) -> list[Plot]:
+        return [plot for section in self.sections for plot in section.plots]

@@ -1,0 +1,1 @@
+"""What `ec init` knows of a study while it writes the protocol."""

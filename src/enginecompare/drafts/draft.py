@@ -1,0 +1,70 @@
+"""A protocol and its settings, written a table at a time so that comments can stand between them."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tomlkit
+
+
+def _inline(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    table = tomlkit.inline_table()
+    table.update({key: _inline(item) for key, item in value.items()})
+    return table
+
+
+def _keys(values: Mapping[str, object]) -> str:
+    return tomlkit.dumps({key: _inline(value) for key, value in values.items() if value is not None})
+
+
+@dataclass
+class Draft:
+    """The two files that are being written."""
+
+    folder: Path
+    text: str = ""
+    few_documents: bool = False
+    places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}})
+
+    def keys(self, **values: object) -> None:
+        self.text += _keys(values)
+
+    def section(self, comment: str) -> None:
+        self.text += "\n" + "".join(f"# {line}\n" for line in comment.split("\n"))
+
+    def table(self, *path: str, **values: object) -> None:
+        self._header(f"[{tomlkit.key(path).as_string()}]")
+        self.keys(**values)
+
+    def list_entry(self, name: str, **values: object) -> None:
+        self._header(f"[[{name}]]")
+        self.keys(**values)
+
+    def _header(self, header: str) -> None:
+        follows_comment = self.text.splitlines()[-1].startswith("# ")
+        self.text += f"{header}\n" if follows_comment else f"\n{header}\n"
+
+    def local_source(self, key: str, path: Path, include: list[str] | None = None) -> None:
+        """Its place goes to ec.toml: relative if it is nearby, so that a repository can be moved whole."""
+        path = path.expanduser().resolve()
+        nearby = path.is_relative_to(Path.cwd().resolve())
+        self.places["paths"][key] = os.path.relpath(path, self.folder.resolve()) if nearby else str(path)
+        self.table("sources", key, kind="local", include=include)
+
+    def portable_command(self, name: str, words: Sequence[str]) -> list[str]:
+        """Each word that is a path of this machine goes to ec.toml, and leaves a placeholder."""
+        portable = list(words)
+        for index, word in enumerate(words):
+            match = re.fullmatch(r"([\w-]+=)?(~?/.+)", word)
+            if match and Path(match[2]).expanduser().exists():
+                self.places["paths"][f"{name}-{index}"] = match[2]
+                portable[index] = f"{match[1] or ''}{{path:{name}-{index}}}"
+        return portable
+
+    def settings(self) -> str:
+        comment = "# Where things are on this machine. Unlike the protocol, this file is never hashed or published."
+        return f"{comment}\n\n{tomlkit.dumps({name: table for name, table in self.places.items() if table})}"

@@ -1,0 +1,119 @@
+"""How a block takes part in `ec init`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import read_bytes
+from enginecompare.drafts.arm_forms import ArmSpec
+from enginecompare.drafts.draft import Draft
+from enginecompare.drafts.model_facts import WEIGHT_FILES, ModelFacts
+from enginecompare.drafts.presets import Preset, Rates
+from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, read_records
+from enginecompare.sources.patterns import visible_files
+
+_DEFAULT_PROMPTS = "stage0/small/throughput.toml"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    arms: list[ArmSpec]
+    model: str | None = None
+    text: Path | None = None
+    prompts: Path | None = None
+    text_field: str | None = None
+    size: str = "small"
+    blocks: tuple[str, ...] = ()
+
+
+@dataclass
+class Study:
+    """What is being drafted."""
+
+    wishes: Wishes
+    model: ModelFacts | None
+    preset: Preset
+    arms: list[ArmSpec]
+    """Those that were asked for, and any that a block has added."""
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.model and self.model.patterns(WEIGHT_FILES[:1]))
+
+    @property
+    def served(self) -> list[ArmSpec]:
+        """The arms that can be sent chat requests."""
+        lacks_template = self.model and not self.model.has_chat_template
+        return [arm for arm in self.wishes.arms if not (arm.kind == "dtype" and lacks_template)]
+
+    @property
+    def sent_to(self) -> list[ArmSpec]:
+        """If none can be, the arms stand in the protocol all the same, and a run says why each cannot."""
+        return self.served or self.wishes.arms
+
+    @property
+    def rates(self) -> Rates:
+        is_local = any(arm.gives_rows for arm in self.arms)
+        return Rates.of(self.model.weights if self.model and is_local else None)
+
+    def require_weights(self) -> None:
+        if not self.has_weights:
+            raise InputError(
+                "Block Q's teacher, and arms that are made here, need --model with weights in .safetensors files."
+            )
+
+    def write_prompts(self, draft: Draft) -> None:
+        """The selection `prompts`. The preset's lengths are raised until the user's own prompts fit."""
+        wishes, preset = self.wishes, self.preset
+        draft.section("The prompts of Blocks T and L.")
+        if wishes.prompts is None:
+            draft.table("tasks", "prompts", file=_DEFAULT_PROMPTS, take=preset.prompts)
+            return
+        texts = texts_in(wishes.prompts, wishes.text_field)[: preset.prompts]
+        draft.local_source("prompts", wishes.prompts)
+        draft.table("tasks", "prompts", source="prompts", field=wishes.text_field, take=len(texts))
+        # Room for the longest prompt with its frame, at a cautious three bytes a token.
+        longest = 128 * (2 + max(len(text.encode()) for text in texts) // (3 * 128))
+        self.preset = replace(preset, lengths=tuple(dict.fromkeys(max(length, longest) for length in preset.lengths)))
+
+
+def texts_in(path: Path, text_field: str | None) -> list[str]:
+    """Reads every file now, so that a fault in one shows before anything is written."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    files = [path / name for name in visible_files(path)] if path.is_dir() else [path]
+    records = [
+        r for file in files for r in read_records(str(file), read_bytes(file, MAX_RECORD_FILE_BYTES), text_field)
+    ]
+    if not (texts := [text for record in records if (text := record.text(text_field).strip())]):
+        raise InputError(f"{path} holds no text.")
+    return texts
+
+
+class Cost(NamedTuple):
+    seconds: float
+    row_bytes: int = 0
+
+
+class Drafter(ABC):
+    reads: ClassVar[Literal["text", "prompts"]]
+    """Which of the user's files it takes."""
+
+    def is_default(self, study: Study, is_alone: bool) -> bool:
+        """Whether to include it unasked. It `is_alone` if no block before it is included."""
+        return False
+
+    def add_arms(self, study: Study) -> None:  # noqa: B027
+        """Add to the study's arms those that it needs beside them."""
+
+    @abstractmethod
+    def write(self, draft: Draft, study: Study) -> None: ...
+
+    @abstractmethod
+    def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
+        """Those to declare for a pair."""
+
+    @abstractmethod
+    def cost(self, study: Study) -> Cost: ...

@@ -1,0 +1,46 @@
+"""The sizes that `ec init` offers, and a rough idea of what each costs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Weights a second on two CPU cores. In cpu-demo, 135M weights prefill at about 250 tokens/s and decode at about 35.
+_PREFILL_RATE = 135e6 * 250
+_DECODE_RATE = 135e6 * 35
+
+
+@dataclass(frozen=True)
+class Preset:
+    windows: int
+    window_tokens: int
+    prompts: int
+    lengths: tuple[int, ...]
+    levels: tuple[int, ...]
+    replicates: int
+    max_tokens: int
+    caps: tuple[int, ...]
+    long_replicates: int
+
+
+PRESETS = {
+    "small": Preset(8, 256, 2, (256,), (1, 2), 5, 32, (192,), 2),
+    "medium": Preset(32, 1024, 4, (1024, 4096), (1, 4), 5, 256, (2048,), 8),
+    "large": Preset(64, 2048, 4, (1024, 8192, 32_768), (1, 4, 16), 5, 1024, (8192, 32_768), 8),
+}
+
+
+START_S = 10
+"""To start an engine."""
+
+
+class Rates(NamedTuple):
+    """Tokens a second."""
+
+    prefill: float
+    decode: float
+    assumes: str
+
+    @classmethod
+    def of(cls, weights: float | None) -> "Rates":
+        if weights is None:
+            return cls(1000, 50, "servers that decode 50 tokens/s")
+        return cls(_PREFILL_RATE / weights, _DECODE_RATE / weights, "two CPU cores")

@@ -1,0 +1,1 @@
+"""CuteAFD: its launcher, and its two ways to give rows."""

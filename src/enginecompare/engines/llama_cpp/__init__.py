@@ -1,0 +1,1 @@
+"""llama.cpp, through its Python bindings or its own server."""

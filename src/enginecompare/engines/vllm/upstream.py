@@ -1,0 +1,97 @@
+"""Stock vLLM, as a container or a local process."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from enginecompare.base.jsonio import Json
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.containers import CONTAINER_PORT, ContainerServer, container_path, docker_needs
+from enginecompare.engines.http import call
+from enginecompare.engines.options import as_flags, filled
+from enginecompare.engines.processes import ProcessServer, program_need
+from enginecompare.engines.prompt_logprobs import server_version
+from enginecompare.engines.vllm.capture import PLUGIN_NAME, VllmCapturingEngine
+
+_SERVE = ("vllm", "serve")
+_DEFAULT_MAX_LOGPROBS = 20
+# Docker publishes the port on the host's loopback only, and reaches the server through the container's own address.
+_EVERY_INTERFACE = "0.0.0.0"
+
+
+class VllmEngine(VllmCapturingEngine):
+    """Its settings are the long flags of `vllm serve`. In them, `{drafter}` stands for the draft model's folder."""
+
+    def __init__(self, setup: ArmSetup) -> None:
+        super().__init__(setup)
+        self.has_capture_mode |= bool(setup.arm.capture_settings)
+
+    def host_needs(self) -> list[HostNeed]:
+        arm = self.setup.arm
+        return docker_needs(arm.gpus != "none") if arm.image else [program_need(self.setup, (arm.command or _SERVE)[0])]
+
+    def cannot_capture(self, top_k: int | None) -> str | None:
+        limit = int(self.setup.settings(True).get("max-logprobs", _DEFAULT_MAX_LOGPROBS))
+        if top_k and 0 <= limit < top_k:
+            return f"vLLM returns at most {limit} log-probs a row unless the setting max-logprobs is raised"
+        return super().cannot_capture(top_k)
+
+    def server(self, capture: bool) -> Server:
+        in_container, with_plugin = bool(self.setup.arm.image), capture and self.setup.gives_full_rows
+        env = {"VLLM_NO_USAGE_STATS": "1"} | self.setup.arm.env
+        if with_plugin:
+            env = self._with_plugin(env, in_container)
+        # A server lays the arm's own variables over ours, and those would drop the plugin from PYTHONPATH.
+        setup = replace(self.setup, arm=self.setup.arm.model_copy(update={"env": env}))
+        prepare = self.folders.prepare if with_plugin else None
+        describe = partial(self._describe, with_plugin)
+        if in_container:
+            folders = {role: container_path(setup, role) for role in ("model", "drafter") if role in setup.paths}
+            return ContainerServer(
+                setup=setup,
+                arguments=self._arguments((), capture, folders, _EVERY_INTERFACE, CONTAINER_PORT),
+                env=env,
+                mounts=self.folders.mounts() if with_plugin else [],
+                ready_route="/health",
+                before_start=prepare,
+                describe=describe,
+            )
+        folders = {role: str(path) for role, path in setup.paths.items()}
+        return ProcessServer(
+            setup=setup,
+            command=self._arguments(_SERVE, capture, folders, LOOPBACK, setup.machine.port),
+            cleared_prefixes=("VLLM_",),
+            ready_route="/health",
+            advice="Install vLLM in an environment of its own.",
+            before_start=prepare,
+            describe=describe,
+        )
+
+    def _with_plugin(self, env: dict[str, str], in_container: bool) -> dict[str, str]:
+        added = self.folders.environment(in_container)
+        if search_path := env.get("PYTHONPATH", None if in_container else os.environ.get("PYTHONPATH")):
+            added["PYTHONPATH"] += os.pathsep + search_path
+        if "VLLM_PLUGINS" in env:  # an allow-list; without it, every plugin loads
+            added["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], PLUGIN_NAME]))
+        return env | added
+
+    def _arguments(
+        self, program: tuple[str, ...], capture: bool, folders: dict[str, str], host: str, port: int
+    ) -> list[str]:
+        setup = self.setup
+        start = list(setup.arm.command or program)
+        if not any("{model}" in argument for argument in start):
+            start.append(folders.get("model") or str(setup.model))
+        # Without the details, a reply does not say whether its prompt came from the cache.
+        defaults = {"served-model-name": setup.arm.served_model or setup.name, "enable-prompt-tokens-details": True}
+        flags = as_flags({**defaults, **setup.settings(capture), "host": host, "port": port})
+        arguments = filled([*start, *flags], port=port, model=folders.get("model") or setup.model, host=host)
+        return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
+
+    def _describe(self, with_plugin: bool, endpoint: Endpoint) -> Json:
+        model = call(endpoint, "/v1/models")["data"][0]
+        facts = {
+            "version": f"vLLM {server_version(endpoint)}",
+            "settings": {"max-model-len": model.get("max_model_len")},
+        }
+        return facts | ({"capture_hooks": self.folders.hook_facts()} if with_plugin else {})

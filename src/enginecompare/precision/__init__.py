@@ -1,1 +1,0 @@
-"""Block Q: row files, the kernel, the panel scorers and their result files."""

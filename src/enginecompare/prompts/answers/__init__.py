@@ -1,0 +1,1 @@
+"""Finding and comparing maths answers, for selecting tasks and for judging replies."""

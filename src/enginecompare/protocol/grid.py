@@ -1,0 +1,159 @@
+"""Block T in a protocol: its grid."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from enginecompare.protocol.fields import Count, Name, Record, Seed
+from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
+from enginecompare.protocol.tasks import MAX_STREAMS, PROMPT_ROOM_TOKENS, Content, content_problems, tasks_of
+from enginecompare.protocol.toml_file import Key, Problem
+
+
+class Cells(Record):
+    """A part of the grid. A key that is left out means all."""
+
+    arms: tuple[Name, ...] = ()
+    """Arms."""
+    lengths: tuple[Count, ...] = ()
+    """Prompt lengths."""
+    contents: tuple[Name, ...] = ()
+    """Contents."""
+    levels: tuple[Count, ...] = ()
+    """Numbers of streams."""
+
+    def covers(self, arm: str, length: int, content: str, level: int) -> bool:
+        chosen = (self.arms, arm), (self.lengths, length), (self.contents, content), (self.levels, level)
+        return all(not values or value in values for values, value in chosen)
+
+
+class Skip(Cells):
+    """Cells that are declared as not measured."""
+
+    reason: str
+    """Shown wherever the cells would be."""
+
+
+class Drift(Cells):
+    """Cells that are measured again after all arms, for the noise band. A key that is left out means all."""
+
+    replicates: Count = 2
+    """How many of the replicates are repeated."""
+
+
+class Warmup(Record):
+    """One unmeasured batch before the grid."""
+
+    length: Count
+    """Prompt length."""
+    content: Name
+    """Content."""
+    level: Count = 1
+    """Number of streams."""
+    seed: Seed = 739_000_000
+    """Of the first stream."""
+
+
+class CachedCell(Record):
+    """One prompt sent several times with one nonce, after the grid. The first send is the primer."""
+
+    length: Count
+    """Prompt length."""
+    content: Name
+    """Content."""
+    requests: int = Field(4, ge=2, le=100)
+    """Sends, with the primer."""
+    seed: Seed = 738_000_000
+    """Of the first send."""
+
+
+class CacheProbe(Record):
+    """Raw completions of one text, sent repeatedly, to find from what length the prefix cache works."""
+
+    arms: tuple[Name, ...] = Field(min_length=1)
+    """Arms that serve `/v1/completions`."""
+    document: Name
+    """The text. Each length starts at another place in it."""
+    lengths: tuple[Count, ...] = Field(min_length=1)
+    """In tokens."""
+    sends: int = Field(3, ge=2, le=100)
+    """Of each length."""
+    max_tokens: Count = 16
+    """Of each reply."""
+
+
+class BlockT(Part):
+    """Throughput."""
+
+    lengths: tuple[Count, ...] = Field(min_length=1, max_length=8)
+    """Prompt lengths in tokens, counting everything that the engine sees."""
+    contents: dict[Name, Content] = Field(min_length=1, max_length=10)
+    """Kinds of request."""
+    levels: tuple[Count, ...] = Field(min_length=1, max_length=10)
+    """Numbers of streams released together. Level 1 sends each of the content's prompts in turn."""
+    replicates: int = Field(3, ge=1, le=100)
+    """Passes over the grid."""
+    max_tokens: Count
+    """Of each reply."""
+    seed: Seed = 730_000_000
+    """A request's seed is this + 10^7 replicate + 10^6 length + 10^5 content + 10^4 level (as indexes) + stream."""
+    extra_body: dict[str, Any] = {}
+    """More fields for every request, such as a `logit_bias` that forces the length."""
+    skips: tuple[Skip, ...] = ()
+    """Declared skips."""
+    warmup: Warmup | None = None
+    """The warm-up."""
+    cached: CachedCell | None = None
+    """The cached cell."""
+    drift: Drift | None = None
+    """The drift repeat."""
+    cache_probe: CacheProbe | None = None
+    """The prefix-cache probe."""
+
+    @model_validator(mode="after")
+    def _sendable(self) -> "BlockT":
+        if max(self.levels) > MAX_STREAMS:
+            raise ValueError(f"a level may be at most {MAX_STREAMS}")
+        return self
+
+    def lengths_of(self, content: str) -> tuple[int, ...]:
+        return self.contents[content].lengths or self.lengths
+
+    @property
+    def needs(self) -> Needs:
+        documents = [content.context for content in self.contents.values() if content.context]
+        if self.cache_probe:
+            documents.append(self.cache_probe.document)
+        return Needs(documents=documents, tasks=tasks_of(self.contents), frames_tasks=True)
+
+    def load(self, arm: str) -> Load:
+        probed = self.cache_probe.lengths if self.cache_probe else ()
+        # Without a tokenizer, a length is only an estimate.
+        return Load(max((*self.lengths, *probed)) + self.max_tokens + PROMPT_ROOM_TOKENS // 4, max(self.levels))
+
+    def problems(self, name: str, names: Names) -> Iterator[Problem]:
+        yield from unknown_names(("block_t", "arms"), "arm", self.arms, names.arms)
+        yield from content_problems("block_t", self.contents, names)
+        yield from unknown_names(("block_t", "lengths"), "length", self.lengths, self.lengths)
+        yield from unknown_names(("block_t", "levels"), "level", self.levels, self.levels)
+        for key, content in self.contents.items():
+            yield from unknown_names(("block_t", "contents", key, "lengths"), "length", content.lengths, self.lengths)
+        selections: dict[Key, Cells] = {("block_t", "skips", index): skip for index, skip in enumerate(self.skips)}
+        if self.drift:
+            selections["block_t", "drift"] = self.drift
+        for place, cells in selections.items():
+            for axis in ("arms", "lengths", "contents", "levels"):
+                yield from unknown_names((*place, axis), axis[:-1], getattr(cells, axis), getattr(self, axis))
+        for key, cell in (("warmup", self.warmup), ("cached", self.cached)):
+            if cell:
+                yield from unknown_names(("block_t", key, "content"), "content", [cell.content], self.contents)
+            if cell and cell.content in self.contents:
+                lengths = self.lengths_of(cell.content)
+                yield from unknown_names(("block_t", key, "length"), "length", [cell.length], lengths)
+        if probe := self.cache_probe:
+            place = "block_t", "cache_probe"
+            yield from unknown_names((*place, "arms"), "arm", probe.arms, self.arms)
+            yield from unknown_names((*place, "document"), "document", [probe.document], names.documents)
+            if not names.has_tokenizer:
+                yield place, "The probe is cut with the model's tokenizer: set `tokenizer`."

@@ -1,0 +1,93 @@
+"""The audit of a run: each block's checks, and those of the run as a whole."""
+
+from itertools import chain
+
+from enginecompare.base.text import listing
+from enginecompare.blocks.records import Records
+from enginecompare.runs.private import hide_private
+from enginecompare.stats.finding import Audit, Finding, Findings
+from enginecompare.stats.measure import Question
+
+_LEVEL_SPENT = 0.05
+
+
+def audit_run(records: Records) -> Audit:
+    return Audit.of(
+        records.verdicts,
+        [
+            *_deviations(records),
+            *(finding for results in records.results for finding in results.findings()),
+            *multiplicity(records),
+            *_several_factors(records),
+            *(finding for results in records.results for finding in results.limits()),
+        ],
+    )
+
+
+def _deviations(records: Records) -> Findings:
+    changes = [f"{one.key} is {one.used}, not {one.frozen}" for one in chain.from_iterable(records.deviations.values())]
+    if changes:
+        text = (
+            f"This run is exploratory: {listing(dict.fromkeys(changes))}. Do not set it beside runs of the frozen"
+            " protocol."
+        )
+        yield Finding("exploratory", "caveat", text, {"files": len(records.deviations)})
+    for name, launch in records.launches.items():
+        if launch.differences:
+            each = listing(f"{one.key} = {one.found} for {one.declared}" for one in launch.differences)
+            text = (
+                f"Arm {launch.arm} did not start as declared ({name}): {each}. Amend the protocol or launch it again."
+            )
+            yield Finding(f"launch-settings:{name}", "caveat", text, {"differences": len(launch.differences)})
+
+
+def multiplicity(records: Records) -> Findings:
+    verdicts = records.verdicts
+    if len(verdicts) < 2:
+        return
+    level, weak = 1 - _LEVEL_SPENT / len(verdicts), []
+    clusters = {(c.pair, measure): c.unit for c in records.protocol.comparisons for measure in c.measures}
+    for verdict in (verdict for verdict in verdicts if verdict.verdict == "differs"):
+        measure, pair = records.measures[verdict.measure], (verdict.baseline, verdict.candidate)
+        stricter = records.difference(measure, pair, Question(clusters[pair, measure.name], level))
+        if stricter and stricter.declared and not stricter.widest.excludes_zero:
+            weak.append(f"{pair[1]} against {pair[0]} in {measure.title}, {measure.spell_interval(stricter.widest)}")
+    text = f"The protocol declares {len(verdicts)} comparisons, each judged at 95%; every other figure is descriptive. "
+    text += f"At {level:.2%}, which allows for their number, "
+    text += (
+        f"these no longer exclude zero: {'; '.join(weak)}. Take them as leads."
+        if weak
+        else "every difference still stands."
+    )
+    yield Finding(
+        "multiplicity", "caveat" if weak else "note", text, {"comparisons": len(verdicts), "weakened": len(weak)}
+    )
+
+
+def _arm_settings(records: Records, name: str) -> dict[str, object]:
+    """What an arm declares, and over that what its engine turned out to use."""
+    arm = records.protocol.arms[name]
+    declared = arm.declared("engine", "model", "drafter", "image", "config", "command", "shape", "served_model", "gpus")
+    launched = [launch.observed for launch in records.launches.values() if (launch.arm, launch.mode) == (name, "serve")]
+    observed = next(iter(records.engine_facts(name) + launched), {})
+    return {
+        **declared,
+        **arm.settings,
+        **arm.env,
+        **({"version": observed["version"]} if "version" in observed else {}),
+    }
+
+
+def _several_factors(records: Records) -> Findings:
+    for a, b in dict.fromkeys(comparison.pair for comparison in records.protocol.comparisons):
+        first, second = _arm_settings(records, a), _arm_settings(records, b)
+        # A version is known only of an arm that has run.
+        keys = [
+            key
+            for key in first | second
+            if first.get(key) != second.get(key) and (key != "version" or key in first.keys() & second)
+        ]
+        if len(keys) > 1:
+            each = listing((f"{key} ({first.get(key, 'default')}, {second.get(key, 'default')})" for key in keys), 12)
+            text = f"{a} and {b} differ in {len(keys)} things: {each}. A gap belongs to all of them together."
+            yield Finding(f"several-factors:{a}-vs-{b}", "note", hide_private(text), {"factors": len(keys)})

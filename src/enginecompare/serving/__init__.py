@@ -1,1 +1,0 @@
-"""Blocks T and L: the streaming client, its receipts and their analysis."""

@@ -1,0 +1,97 @@
+"""A measure: declared once, by its block. Verdicts, the gate and the plots of differences follow from it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from enginecompare.base import figures
+from enginecompare.base.figures import Spelling
+from enginecompare.stats.difference import Difference
+from enginecompare.stats.intervals import LEVEL, Interval
+
+ResultsT = TypeVar("ResultsT")
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How differences of one kind are written."""
+
+    axis: str
+    spell: Spelling
+    """A signed difference."""
+    spell_size: Spelling
+    """The size of one, with its unit."""
+    suffix: str = ""
+    axis_factor: float = 1
+    is_ratio: bool = False
+    """Then differences are logs of candidate over baseline, and are shown as ratios."""
+
+
+NATS = Scale("Difference, nats", figures.signed_nats, lambda size: f"{figures.nats(size)} nats", " nats")
+POINTS = Scale("Difference, percentage points", figures.points, lambda size: f"{100 * size:.2f} points", " points", 100)
+RATIO = Scale(
+    "Ratio (log scale)",
+    lambda ratio: f"{figures.ratio(ratio)}x",
+    lambda ratio: f"a factor of {figures.ratio(ratio)}",
+    is_ratio=True,
+)
+
+
+@dataclass(frozen=True)
+class Side(Generic[ResultsT]):
+    """An arm, with what its block has read of its run. The two sides of a comparison may be of two runs."""
+
+    results: ResultsT
+    arm: str
+
+
+@dataclass(frozen=True)
+class Question:
+    """How a difference is asked for."""
+
+    cluster: str = "document"
+    """For a measure of rows: whether documents or windows are independent."""
+    level: float = LEVEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure:
+    part: str
+    """The panel or block that it is measured in."""
+    metric: str
+    title: str
+    scale: Scale
+    higher_is_better: bool
+    tolerance: float
+    """The largest change for the worse that does not matter. For a ratio, a share of the baseline."""
+    compare: Callable[[Side[Any], Side[Any], Question], Difference | None]
+    """Candidate minus baseline, given the baseline first. It is called only if both have been measured."""
+    gating: Literal["by default", "on request", "never"] = "on request"
+
+    @property
+    def name(self) -> str:
+        return f"{self.part}.{self.metric}"
+
+    @property
+    def harm(self) -> int:
+        """The sign of a change for the worse."""
+        return -1 if self.higher_is_better else 1
+
+    @property
+    def margin(self) -> float:
+        """The tolerance, as the size of a difference."""
+        return abs(math.log1p(self.harm * self.tolerance)) if self.scale.is_ratio else self.tolerance
+
+    def shown(self, value: float) -> float:
+        return math.exp(value) if self.scale.is_ratio else value
+
+    def spell(self, value: float) -> str:
+        return self.scale.spell(self.shown(value))
+
+    def spell_interval(self, interval: Interval) -> str:
+        estimate, low, high = map(self.spell, (interval.estimate, interval.low, interval.high))
+        return f"{estimate}{self.scale.suffix} [{low}, {high}]"
+
+    def spell_size(self, size: float) -> str:
+        return self.scale.spell_size(self.shown(size))

@@ -1,0 +1,1 @@
+"""Verifying a checkout of the published study."""

@@ -1,0 +1,100 @@
+"""`ec build-prompts`: every panel's windows and every block's prompts."""
+
+from enginecompare.base.console import note, warn
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import write_atomic
+from enginecompare.base.hashing import fingerprint, sha256_bytes, sha256_file
+from enginecompare.base.text import listing
+from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilities
+from enginecompare.blocks.step import State
+from enginecompare.engines.arms import UNABLE, Inabilities
+from enginecompare.prompts.building import PromptBuild
+from enginecompare.prompts.index import PROMPTS_MANIFEST, PromptsManifest
+from enginecompare.prompts.prompt_set import built, prompts_folder
+from enginecompare.runs.run import Run
+from enginecompare.sources.fetching import is_fetched
+from enginecompare.sources.record import SOURCE
+
+
+def _fingerprint(run: Run) -> str:
+    protocol = run.protocol
+    material = {
+        name: value
+        for name, value in run.bundle.hashes.items()
+        if name.rpartition("/")[2].lower() not in ("protocol.toml", "protocol.md")
+    }
+    return fingerprint(
+        protocol.declared("tokenizer", "vocab", "pools", "documents", "tasks", "prompts"),
+        protocol.sampling.thinking,
+        *(block.prompt_settings(protocol) for block in blocks_of(protocol)),
+        run.inputs(*map(SOURCE.path, protocol.prompt_sources)),
+        material,
+    )
+
+
+def _unfetched(run: Run) -> list[str]:
+    return [key for key in run.protocol.prompt_sources if not is_fetched(run, key)]
+
+
+def prompts_state(run: Run) -> State:
+    """By the records alone."""
+    if (manifest := run.find(PROMPTS_MANIFEST)) is None:
+        return "to do"
+    return "done" if not _unfetched(run) and manifest.fingerprint == _fingerprint(run) else "stale"
+
+
+def _next_commands(run: Run) -> str:
+    """Only what the prompts need is fetched: measuring a server takes no weights."""
+    building = run.command("build-prompts")
+    missing = ",".join(_unfetched(run))
+    return f"{run.command(f'fetch --only {missing}')} && {building}" if missing else building
+
+
+def require_prompts(run: Run) -> None:
+    if (state := prompts_state(run)) != "done":
+        problem = "have not been built" if state == "to do" else "are older than the protocol or its sources"
+        raise InputError(f"The prompts {problem}. Next: {_next_commands(run)}")
+
+
+def build_prompts(run: Run) -> PromptsManifest:
+    if missing := _unfetched(run):
+        raise InputError(f"The source {listing(missing)} has not been fetched. Next: {_next_commands(run)}")
+    with run.step("build-prompts"):
+        run.write(UNABLE.path(), Inabilities(unable=inabilities(run)), {})
+        if not _is_intact(run):
+            _build(run)
+    manifest = built(run, PROMPTS_MANIFEST)
+    for message in manifest.warnings:
+        warn(message)
+    note("Prompts: " + ", ".join(f"{name} {count}" for name, count in manifest.counts.items()))
+    return manifest
+
+
+def _is_intact(run: Run) -> bool:
+    if prompts_state(run) != "done":
+        return False
+    manifest = built(run, PROMPTS_MANIFEST)
+    files = {prompts_folder(run) / name: value for name, value in manifest.files.items()}
+    files |= {run.folder / name: value for name, value in manifest.provenance.hashes.items()}
+    return all(path.is_file() and sha256_file(path) == value for path, value in files.items())
+
+
+def _build(run: Run) -> None:
+    build = PromptBuild(run)
+    for block in declared_blocks(run.protocol):
+        block.build_prompts(build)
+    for name, data in build.files.items():
+        write_atomic(prompts_folder(run) / name, data)
+    for name, record in build.records.items():
+        run.write(name, record, {})
+    manifest = PromptsManifest(
+        fingerprint=_fingerprint(run),
+        counts=build.counts,
+        warnings=build.warnings,
+        pools=build.library.pool_facts,
+        files={name: sha256_bytes(data) for name, data in sorted(build.files.items())},
+    )
+    if run.protocol.used_tasks:
+        manifest.selection = build.chat.selection
+    inputs = run.inputs(*map(SOURCE.path, run.protocol.prompt_sources), *build.records)
+    run.write(PROMPTS_MANIFEST.path(), manifest, inputs)

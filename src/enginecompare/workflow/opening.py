@@ -1,0 +1,203 @@
+"""Finding, creating and locking a run, and holding it to its protocol."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from enginecompare.base.console import note
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.files import remove_partial_files, write_atomic
+from enginecompare.base.hashing import sha256_file
+from enginecompare.base.jsonio import write_json
+from enginecompare.base.stored import Format
+from enginecompare.base.text import listing
+from enginecompare.blocks.registry import blocks_of, load_protocol
+from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, PROTOCOL_FILE, Bundle, find_protocol
+from enginecompare.protocol.freeze import FREEZE_FILE, Freeze
+from enginecompare.runs import layout
+from enginecompare.runs.manifest import MANIFEST_FILE, Manifest
+from enginecompare.runs.run import Run, data_folder
+from enginecompare.runs.run_record import ProtocolName, RunRecord
+from enginecompare.runs.settings import load_settings
+
+# In the data folder, since it is a path of this machine.
+_ORIGIN_FILE = "origin.json"
+
+
+class RunOrigin(Format):
+    """Where a run's protocol is on this machine, so that an amendment to it is followed."""
+
+    format_name = "origin"
+
+    protocol: str
+
+
+@dataclass(frozen=True)
+class RunChoice:
+    """Which run a command means."""
+
+    folder: Path | None = None
+    protocol: str | Path | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+    def locate(self) -> Path:
+        if self.folder:
+            return self.folder.expanduser()
+        return Path("results") / find_protocol(self.protocol or DEFAULT_PROTOCOL).name
+
+
+def read_record(folder: Path) -> RunRecord:
+    if not (folder / layout.RUN).is_file():
+        others = sorted(path.parent for path in Path("results").glob(f"*/{layout.RUN}"))
+        advice = f"Name one with --run: {listing(others)}." if others else "Start one with `ec run`."
+        raise InputError(f"There is no run in {folder}. {advice}")
+    return RunRecord.read(folder / layout.RUN)
+
+
+def stored_run(choice: RunChoice) -> Run:
+    """An existing run under its own copy of the protocol, whatever has become of the original."""
+    folder = choice.locate()
+    record = read_record(folder)
+    bundle = load_protocol(folder / layout.PROTOCOL, alone=True)
+    freeze = Freeze.in_folder(bundle.folder)
+    if freeze is None or freeze.differences(bundle):
+        problem = "; ".join(freeze.differences(bundle)) if freeze else f"{FREEZE_FILE} is missing"
+        raise InputError(f"The protocol kept in {bundle.folder} differs from its freeze: {problem}. Restore it.")
+    return Run(folder, bundle, load_settings(choice.settings, _origin(choice, record)), record)
+
+
+def planned_run(choice: RunChoice) -> Run:
+    """The run that a step would work in, new or not. Nothing is written."""
+    folder = choice.locate()
+    if not (folder / layout.RUN).is_file():
+        if folder.exists() and (not folder.is_dir() or any(path.name[0] != "." for path in folder.iterdir())):
+            raise InputError(f"{folder} is neither a run nor an empty folder. Choose another with --run.")
+        bundle = _frozen_or_new(find_protocol(choice.protocol or DEFAULT_PROTOCOL))
+        return Run(folder, bundle, load_settings(choice.settings, bundle.folder), RunRecord.new(folder.resolve().name))
+
+    record = read_record(folder)
+    origin = find_protocol(choice.protocol) if choice.protocol else _origin(choice, record)
+    if origin is None:
+        return stored_run(choice)
+    bundle = _frozen_or_new(origin)
+    freeze = Freeze.in_folder(origin)
+    if record.protocol.sha256 in [bundle.sha256, *(freeze.history if freeze else [])]:
+        if (folder / MANIFEST_FILE).is_file():
+            stored_run(choice)
+        return Run(folder, bundle, load_settings(choice.settings, origin), record)
+    if bundle.is_builtin and origin.name == record.protocol.name:
+        return stored_run(choice)  # another release of ec: the run keeps the protocol it began with
+    raise InputError(
+        f"{folder} follows protocol {record.protocol.name} ({record.protocol.sha256[:12]}), and {origin} is"
+        " neither that nor an amendment of it. Start a new run with --run DIR."
+    )
+
+
+@contextmanager
+def open_run(choice: RunChoice, *, stored: bool = False) -> Iterator[Run]:
+    """The run, for writing. A step that only derives from records asks for the `stored` protocol."""
+    find = stored_run if stored else planned_run
+    folder = find(choice).folder
+    with _locked(folder):
+        run = find(choice)  # again: another process may have written until we held the lock
+        refuse_changed_measurements(run)
+        for place in (folder, run.data):
+            remove_partial_files(place)
+        for step in run.record.steps.values():
+            if step.status == "running":
+                step.status = "interrupted"
+        if run.bundle.folder.resolve() != (folder / layout.PROTOCOL).resolve():
+            _adopt_protocol(run)
+        _close_journals(run)
+        yield run
+
+
+def _close_journals(run: Run) -> None:
+    """Those of a step that was killed."""
+    for place in (place for block in blocks_of(run.protocol) for place in block.records):
+        for name in place.paths_in(run.folder):
+            run.close_journal(name, place.kind)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    # Beside the folder, so that it is not published with it. The system frees it when its holder dies.
+    place = folder.resolve()
+    place.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(place.with_name(f".{place.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise MachineError(
+            f"Another ec is working in {folder}. Wait for it to end; `ec status` shows how far it is."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _origin(choice: RunChoice, record: RunRecord) -> Path | None:
+    path = data_folder(load_settings(choice.settings), record.uid) / _ORIGIN_FILE
+    origin = Path(RunOrigin.read(path).protocol) if path.is_file() else None
+    return origin if origin and (origin / PROTOCOL_FILE).is_file() else None
+
+
+def _frozen_or_new(folder: Path) -> Bundle:
+    bundle = load_protocol(folder)
+    if freeze := Freeze.in_folder(folder):
+        freeze.require_match(bundle)
+    return bundle
+
+
+def _adopt_protocol(run: Run) -> None:
+    """Freeze the protocol if this is its first use, and keep a copy of it in the run."""
+    bundle = run.bundle
+    freeze = Freeze.in_folder(bundle.folder)
+    if freeze is None:
+        freeze = Freeze.of(bundle, "Frozen on first use.")
+        write_json(bundle.folder / FREEZE_FILE, freeze)
+        note(f"Froze the protocol in {bundle.folder}. From now on, a change needs `ec freeze --amend`.")
+    write_json(run.data / _ORIGIN_FILE, RunOrigin(protocol=str(bundle.folder)))
+    if run.record.protocol.sha256 == bundle.sha256 and run.has(MANIFEST_FILE):
+        return
+    # Without its manifest the run shows as unfinished, and a crash from here on is repaired by the next command.
+    (run.folder / MANIFEST_FILE).unlink(missing_ok=True)
+    run.record.title, run.record.protocol = run.protocol.title, ProtocolName(name=freeze.name, sha256=bundle.sha256)
+    run.save_record()
+    copy = run.folder / layout.PROTOCOL
+    shutil.rmtree(copy, ignore_errors=True)
+    for name, data in bundle.files.items():
+        write_atomic(copy / name, data)
+    write_json(copy / FREEZE_FILE, freeze)
+    run.seal()
+
+
+def refuse_changed_measurements(run: Run) -> None:
+    """A step ends by hashing the folder anew, which must not bless a measurement that was changed meanwhile."""
+    if not run.has(MANIFEST_FILE):
+        return
+    listed = Manifest.read(run.folder / MANIFEST_FILE).files
+    if layout.RUN not in listed:
+        raise InputError(f"{run.folder / MANIFEST_FILE} does not list {layout.RUN}. Restore it.")
+    if listed[layout.RUN] != sha256_file(run.folder / layout.RUN):
+        return  # the last step was killed before it could write the manifest
+    blocks = [block.name for block in blocks_of(run.protocol)]
+    folders, summaries = {layout.LAUNCHES, *blocks}, set(map(layout.block_summary, blocks))
+    names = [name for name in listed if name.partition("/")[0] in folders and name not in summaries and run.has(name)]
+    if changed := [name for name, value in run.inputs(*names).items() if value != listed[name]]:
+        raise InputError(
+            f"In {run.folder}, {listing(changed)} changed after being measured. Restore it, or delete it to measure"
+            " again."
+        )
+
+
+def unchanged_run(choice: RunChoice) -> Run:
+    """An existing run, to be read and relied on."""
+    run = stored_run(choice)
+    refuse_changed_measurements(run)
+    return run

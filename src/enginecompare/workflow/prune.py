@@ -1,0 +1,41 @@
+"""`ec prune`: deleting a run's bulk data, after saying what that costs."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import folder_bytes
+from enginecompare.base.text import resolve_name
+from enginecompare.blocks.registry import blocks_of
+from enginecompare.engines.launches import launches
+from enginecompare.runs.run import Run
+
+
+@dataclass(frozen=True)
+class BulkData:
+    kind: str
+    path: Path
+    bytes: int
+    loses: str
+    """What can no longer be done without it."""
+
+
+def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
+    known = {kind: (kind, loss) for block in blocks_of(run.protocol) for kind, loss in block.bulk_data.items()}
+    known["logs"] = "engines", "the engines' logs cannot be read"
+    known["prompts"] = "prompts", "nothing: `ec build-prompts` makes them again"
+    chosen = [resolve_name("kind of data", kind, known) for kind in kinds] or list(known)
+    if delete and (running := launches(run)):
+        raise InputError(
+            f"The server of arm {running[0].arm} has not been stopped. Next: {run.command('serve --stop')}"
+        )
+    entries = []
+    for kind in chosen:
+        name, loss = known[kind]
+        if (folder := run.data / name).is_dir():
+            entries.append(BulkData(kind, folder, folder_bytes(folder), loss))
+            if delete:
+                shutil.rmtree(folder)
+    return entries

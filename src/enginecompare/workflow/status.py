@@ -1,0 +1,54 @@
+"""`ec status`: what is done, what is stale, and what comes next. It takes no lock and writes nothing."""
+
+from collections.abc import Iterator
+
+from enginecompare.base.text import ec_command
+from enginecompare.blocks.registry import blocks_of, declared_blocks
+from enginecompare.blocks.step import Progress, RunOptions, State
+from enginecompare.report.summary import TABLE_FIGURES
+from enginecompare.runs import layout
+from enginecompare.runs.run import Run
+from enginecompare.sources.fetching import is_fetched
+from enginecompare.sources.record import SOURCE
+from enginecompare.workflow.build_prompts import prompts_state
+
+
+def _lines(run: Run) -> Iterator[tuple[Progress, bool]]:
+    """Each with whether its step measures."""
+    sources = run.protocol.used_sources
+    missing = [key for key in sources if not is_fetched(run, key)]
+    stale = sum(run.has(SOURCE.path(key)) for key in missing)
+    yield Progress.counting("fetch", "sources", total=len(sources), missing=len(missing), stale=stale), False
+    yield Progress("build-prompts", prompts := prompts_state(run)), False
+    if prompts != "done":
+        yield Progress("run", "to do", "the other steps wait for the prompts"), False
+        return
+    for block in declared_blocks(run.protocol):
+        for step in block.steps(run, RunOptions()):
+            yield from ((line, step.observes) for line in step.progress())
+    yield Progress("summarize", _summary_state(run)), False
+
+
+def run_progress(run: Run) -> list[Progress]:
+    return [line for line, _ in _lines(run)]
+
+
+def _summary_state(run: Run) -> State:
+    if (tables := run.find(TABLE_FIGURES)) is None:
+        return "to do"
+    used, places = tables.provenance.hashes, [place for block in blocks_of(run.protocol) for place in block.records]
+    measured = {name for place in places for name in place.paths_in(run.folder)}
+    is_current = measured <= used.keys() and all(map(run.has, used)) and run.inputs(*used) == used
+    return "done" if is_current and tables.provenance.protocol_sha256 == run.protocol_sha256 else "stale"
+
+
+def next_command(run: Run) -> str:
+    if not run.has(layout.RUN):
+        protocol = run.bundle.folder.name if run.bundle.is_builtin else run.bundle.folder
+        return ec_command("run", "--protocol", protocol, "--run", run.folder)
+    for line, observes in _lines(run):
+        if line.state == "stale" and observes:
+            return run.command(f"{line.command} --redo stale")
+        if line.state not in ("done", "blocked"):
+            return run.command(line.command)
+    return ec_command("verify", run.folder)
