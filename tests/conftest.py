@@ -1,7 +1,10 @@
+import os
 import signal
 
 import pytest
+from gpu_study_support import World
 from hypothesis import settings
+from serving_support import with_grid
 from support import Ec
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
@@ -10,8 +13,30 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_runtest_setup(item):
+    for lack in filter(None, (mark.kwargs.get("lacks") for mark in item.iter_markers("slow"))):
+        if os.environ.get("EC_TEST_EVERYTHING"):
+            pytest.fail(lack)
+        pytest.skip(lack)
+
+
 @pytest.fixture
 def ec(tmp_path):
     runner = Ec(tmp_path)
     yield runner
     runner.stop_servers()
+
+
+@pytest.fixture
+def grid(ec):
+    return with_grid(ec)
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def toy_k325(world):
+    return world.toy_protocol("glm53-k325")

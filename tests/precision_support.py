@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
-from enginecompare.precision.columns import read_columns
-from enginecompare.steps.score_loose import LooseFiles, score_loose
+from enginecompare.blocks.precision.columns import read_columns
+from enginecompare.blocks.precision.score_loose import LooseRows, score_loose
 
 DTYPES = ("F32", "F16", "BF16", "F64")
 _CODES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I32": "<i4", "U32": "<u4", "U8": "u1"}
@@ -324,7 +324,7 @@ class Study:
     def score(self, kind, *arms, source=None, **options):
         """What `ec score` does, in this process. The results are in `out`."""
         source = source or {"teacher": self.teacher, "reference": self.reference, "pair": self.plan}[kind]()
-        loose = LooseFiles(kind=kind, source=source, arms={arm: self.folder / arm for arm in arms}, **options)
+        loose = LooseRows(kind=kind, source=source, arms={arm: self.folder / arm for arm in arms}, **options)
         return score_loose(loose, self.out, 1)
 
     @property

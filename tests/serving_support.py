@@ -1,7 +1,6 @@
 """Block T in tests: a toy study that is built once, and the real command against a scripted server."""
 
 import atexit
-import copy
 import json
 import shutil
 import tempfile
@@ -11,8 +10,7 @@ from pathlib import Path
 
 from support import Ec, Result, prepared, read
 
-from enginecompare.serving.receipts import recompute
-from enginecompare.serving.request_metrics import batch_summary, request_metrics
+from enginecompare.blocks.throughput.receipt import GridReceipt
 
 GRID = """
 [block_t]
@@ -82,7 +80,9 @@ def made_request(stream=0, sent=0.0, first=0.1, last=1.0, prompt_tokens=200, tok
     } | changes  # fmt: skip
 
 
-def made_receipt(label="A", streams=({}, {}), repeat=None, batch=(), gpu=(), telemetry=(), client=(), **top):
+def made_receipt(
+    label="A", streams=({}, {}), repeat=None, batch=(), gpu=(), telemetry=(), client=(), abandoned=(), **top
+):
     """A faultless receipt of two replicates and a cached cell, but for what the arguments change in each part."""
     sample = {"gpus": [{"throttled": [], "foreign": []} | dict(gpu)]}
     counters = {"drafts": 10, "draft_tokens": 30, "accepted_tokens": 15}
@@ -93,10 +93,11 @@ def made_receipt(label="A", streams=({}, {}), repeat=None, batch=(), gpu=(), tel
     } | dict(telemetry)  # fmt: skip
     lag = {"lag_p99_s": 0.001, "release_spread_s": 0.001, "cpu_s": 0.1, "wall_s": 1} | dict(client)
 
+    unsummarised = {"requests": 0, "errors": 0, "finish_reasons": []}
+
     def made_batch(kind, rep, requests):
-        group = [request | request_metrics(request) for request in requests]
-        head = {"kind": kind, "rep": rep, "length": 200, "content": "prose", "level": len(group)}
-        body = {"groups": [group], "summary": batch_summary([group]), "telemetry": watched, "client": [lag]}
+        head = {"kind": kind, "rep": rep, "length": 200, "content": "prose", "level": len(requests)}
+        body = {"groups": [requests], "summary": unsummarised, "telemetry": watched, "client": [lag]}
         return head | body | dict(batch)
 
     group = [made_request(stream, **changes) for stream, changes in enumerate(streams)]
@@ -106,4 +107,8 @@ def made_receipt(label="A", streams=({}, {}), repeat=None, batch=(), gpu=(), tel
         "label": label, "block": "T", "max_tokens": 10, "cacheable_tokens": 20, "finished": "then",
         "probe": {"lacks": [], "error": None}, "batches": batches,
     } | top  # fmt: skip
-    return recompute(copy.deepcopy({name: value for name, value in stored.items() if value is not ...}), label)
+    stored["abandoned"] = [made_batch("measured", 0, [made_request(error="lost")] * lost) for lost in abandoned]
+    receipt = GridReceipt.model_validate({name: value for name, value in stored.items() if value is not ...})
+    for one in receipt.batches + receipt.abandoned:
+        one.recompute(is_ours=False)
+    return receipt

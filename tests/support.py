@@ -16,21 +16,23 @@ import pytest
 from forked import run_forked
 from scripted_server import WORDS
 
+from enginecompare.runs.journal import with_journal
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 STANDINS = ROOT / "tests" / "standins"
 
 
 def needs(available, reason):
-    """Skips where something is missing, except in CI, which has everything and so must skip nothing."""
-    return pytest.mark.skipif(not available and not os.environ.get("EC_TEST_EVERYTHING"), reason=reason)
+    """Puts a test in the slow tier, where `conftest` skips it, or in CI fails it, if something is missing."""
+    return pytest.mark.slow(lacks=None if available else reason)
 
 
 def needs_program(name, package):
     return needs(shutil.which(name), f"needs {name} on PATH ({package})")
 
 
-needs_shared = needs(SHARED.is_dir(), "needs the study's published files in ../shared")
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the study's published files in ../shared")
 needs_cpu_extra = needs(all(map(find_spec, ("torch", "transformers", "llama_cpp", "gguf"))), "needs the cpu extra")
 
 
@@ -41,6 +43,11 @@ def read(path):
         raise AssertionError(f"{path} holds {constant}")
 
     return json.loads(Path(path).read_text(), parse_constant=refuse)
+
+
+def read_growing(path, kind):
+    """A record of a step that is at work or was killed, with the items in its journal."""
+    return with_journal(kind.read(path), path).as_json()
 
 
 def free_port():

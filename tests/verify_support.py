@@ -6,9 +6,9 @@ import re
 
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL
 
-from enginecompare.precision.columns import columns_bytes, read_columns
+from enginecompare.blocks.precision.columns import columns_bytes, read_columns
 from enginecompare.runs.manifest import write_manifest
-from enginecompare.steps.verify import verify_run
+from enginecompare.workflow.verify import verify_run
 
 WHOLE_STUDY = (
     TOY_PANEL

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from enginecompare.blocks.long_output.reply_analysis import analyse_reply
+from enginecompare.blocks.long_output.reply_texts import ReplyText
 from enginecompare.prompts.tokenizer import ModelTokenizer
-from enginecompare.protocol.blocks import Analysis
 from enginecompare.protocol.bundle import find_protocol, load_bundle
-from enginecompare.serving.reply_analysis import analyse_reply
-from enginecompare.serving.reply_texts import ReplyText
+from enginecompare.protocol.stages import AnalysisSizes
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from constructed_replies import prose, with_slips
@@ -60,7 +60,7 @@ def main():
         per_token = []
         for tokens in LENGTHS:
             reply = reply_of(text, tokenizer, tokens)
-            seconds = cpu_seconds(analyse_reply, reply, {"completion_tokens": tokens}, tokenizer, Analysis())
+            seconds = cpu_seconds(analyse_reply, reply, None, tokens, tokenizer, AnalysisSizes())
             per_token.append(seconds / tokens)
             floor = cpu_seconds(tokenizer.encode, reply.content)
             print(f"{name:12}{tokens:9,}{seconds:13.2f}{seconds / floor:14.1f}{per_token[-1] / per_token[0]:23.2f}")

@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from enginecompare.base.windows import Window
-from enginecompare.precision.row_writer import write_rows
-from enginecompare.precision.teacher_files import describe_captured_teacher
+from enginecompare.blocks.precision.row_writer import write_rows
+from enginecompare.study.teacher_files import describe_captured_teacher
 
 CONTEXT = 256
 THREADS = 2

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from bench_long_output import demo_tokenizer
 
-from enginecompare.protocol.blocks import Analysis
+from enginecompare.blocks.long_output.reply_analysis import analyse_reply
+from enginecompare.blocks.long_output.reply_texts import ReplyText
 from enginecompare.protocol.bundle import find_protocol, load_bundle
-from enginecompare.serving.reply_analysis import analyse_reply
-from enginecompare.serving.reply_texts import ReplyText
+from enginecompare.protocol.stages import AnalysisSizes
 
 TESTS = Path(__file__).parent.parent / "tests"
 sys.path.insert(0, str(TESTS))
@@ -22,12 +22,13 @@ EXAMPLES = 25
 
 
 def report(name, replies, tokenizer, sizes):
-    found = [
-        analyse_reply(ReplyText(content, reasoning, [], [], ""), {}, tokenizer, sizes) for reasoning, content in replies
+    analyses = [
+        analyse_reply(ReplyText(content, reasoning, [], [], ""), None, None, tokenizer, sizes)
+        for reasoning, content in replies
     ]
-    ours = sum(bool(one["loop"]) for one in found)
-    theirs = sum(one["study_detector"]["onset"] is not None for one in found)
-    print(f"{name:36}{len(found):8}{ours:6}{theirs:7}")
+    ours = sum(bool(one.loop) for one in analyses)
+    theirs = sum(one.study_detector.onset is not None for one in analyses)
+    print(f"{name:36}{len(analyses):8}{ours:6}{theirs:7}")
 
 
 def main():
@@ -35,7 +36,7 @@ def main():
     print(f"{'flagged as a loop':36}{'replies':>8}{'ours':>6}{'study':>7}")
     for truth, kinds in (("loop", LOOPS), ("no loop", NOT_LOOPS)):
         for kind, make in kinds.items():
-            report(f"{truth}: {kind}", examples(make, EXAMPLES), tokenizer, Analysis())
+            report(f"{truth}: {kind}", examples(make, EXAMPLES), tokenizer, AnalysisSizes())
     real = [json.loads(line) for line in (TESTS / "data" / "smollm2-replies.jsonl").read_text().splitlines()]
     small = load_bundle(find_protocol("cpu-demo")).protocol.block_l.analysis
     for looped in (True, False):

@@ -1,4 +1,4 @@
-"""Writes the JSON Schema of a protocol, and the two reference pages, from the code that they describe.
+"""Writes the JSON Schema of a protocol, and the reference pages, from the code that they describe.
 
 python tools/write_reference.py
 """
@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 import typer
+from stored_formats import field_tables, one_line
 
 from enginecompare.base.jsonio import json_bytes
 from enginecompare.cli.main import app
@@ -44,10 +45,6 @@ the shell's completion.
 | 4 | A gate was inconclusive |
 | 130 | Interrupted |
 """
-
-
-def one_line(text):
-    return " ".join(text.split()).replace("|", "\\|")
 
 
 def type_of(schema):
@@ -97,29 +94,32 @@ def commands_page():
     for name, command in commands.items():
         for parameter in command.params:
             spelt = parameter.metavar if parameter.param_type_name == "argument" else parameter.opts[0]
-            takes_value = parameter.param_type_name == "option" and not parameter.is_flag
-            users.setdefault(
-                (one_line(f"`{spelt}{f' {parameter.metavar}' * takes_value}`"), one_line(parameter.help or "")), []
-            ).append(name)
+            if parameter.param_type_name == "option" and not parameter.is_flag:
+                spelt += f" {parameter.metavar}"
+            users.setdefault((one_line(f"`{spelt}`"), one_line(parameter.help or "")), []).append(name)
     shared = {flag: names for flag, names in users.items() if len(names) > 3}
     parts = ["# Command reference", MADE_BY, COMMANDS_HEAD.strip(), "## Shared flags"]
     parts.append(
         "\n".join(["| Flag | Meaning |", "|---|---|", *(f"| {flag} | {meaning} |" for flag, meaning in shared)])
     )
     for name, command in commands.items():
-        own = [
+        rows = [
             f"| {flag} | {meaning} |"
             for (flag, meaning), names in users.items()
             if name in names and (flag, meaning) not in shared
         ]
         also = ", ".join(f"`{flag.strip('`').split()[0]}`" for (flag, _), names in shared.items() if name in names)
-        parts += [
-            f"## ec {name}",
-            one_line(command.help),
-            *["\n".join(["| Flag | Meaning |", "|---|---|", *own])] * bool(own),
-            f"Also {also}.",
-        ]
+        parts += [f"## ec {name}", one_line(command.help)]
+        if rows:
+            parts.append("\n".join(["| Flag | Meaning |", "|---|---|", *rows]))
+        parts.append(f"Also {also}.")
     return "\n\n".join(parts) + "\n"
+
+
+def formats_page():
+    """Its opening is written in the page itself."""
+    opening = (DOCS / "formats.md").read_text().partition(MADE_BY)[0]
+    return f"{opening}{MADE_BY}\n\n{field_tables()}\n"
 
 
 def reference_files():
@@ -127,6 +127,7 @@ def reference_files():
         "protocol.schema.json": json_bytes(editor_schema()).decode(),
         "protocol.md": protocol_page(),
         "commands.md": commands_page(),
+        "formats.md": formats_page(),
     }
 
 

@@ -16,13 +16,13 @@ import platformdirs
 import pytest
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
-from support import Ec, read
+from support import Ec, needs, read
 
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import call
 
 PYTHON = os.environ.get("EC_TEST_VLLM_PYTHON")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs EC_TEST_VLLM_PYTHON")
+pytestmark = [pytest.mark.vllm, needs(PYTHON, "needs EC_TEST_VLLM_PYTHON")]
 
 PROTOCOL = """
 extends = "cpu-demo"

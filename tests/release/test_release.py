@@ -2,13 +2,21 @@
 
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from release_support import commands, python_interface
+from stored_formats import stored_formats
 from support import ROOT, read
 
 from enginecompare import verify_run
+from enginecompare.base.jsonio import json_bytes
+from enginecompare.base.stored import Stored
+from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
+from enginecompare.blocks.records import Records
+from enginecompare.blocks.registry import records_of
+from enginecompare.protocol.bundle import load_bundle
 
 RELEASE = Path(__file__).with_name("1.0.0")
 PROMISES = read(RELEASE / "promises.json")
@@ -56,6 +64,36 @@ def test_the_published_run_is_complete_and_can_be_gated_and_summarised_again(ec)
     assert ec("gate", "--baseline", "Q8_0", "--candidate", "Q4_0", "--measures", "pa.kl", status=1)
     ec("summarize")
     ec("verify")
+
+
+def test_the_published_runs_records_round_trip_to_the_same_bytes():
+    paths = [path for path in PUBLISHED.rglob("*.json") if "schema" in read(path)]
+    for path in paths:
+        record = stored_formats()[read(path)["schema"]].read(path)
+        assert json_bytes(record) == path.read_bytes(), path
+        assert list(undeclared_fields(record)) == [], path
+    assert len(paths) > 50
+
+
+def undeclared_fields(value):
+    if isinstance(value, Stored) and not isinstance(value, ReplyCheck):  # each checker adds fields of its own
+        yield from (f"{type(value).__name__}.{name}" for name in value.model_extra)
+        value = dict(value)
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from undeclared_fields(inner)
+
+
+def test_the_published_run_is_verified_by_its_own_analysis_once_there_is_a_later_one(monkeypatch):
+    def stricter_from_version_2(records, measure, pair, question):
+        return difference(records, measure, pair, replace(question, level=0.99) if records.analysis > 1 else question)
+
+    difference, protocol = Records.difference, load_bundle(PUBLISHED / "protocol").protocol
+    monkeypatch.setattr(Records, "difference", stricter_from_version_2)
+    for module in ("blocks.registry", "verify.run_folder"):
+        monkeypatch.setattr(f"enginecompare.{module}.ANALYSIS_VERSION", 2)
+    assert records_of(PUBLISHED, protocol).verdicts != records_of(PUBLISHED, protocol, 1).verdicts
+    assert verify_run(PUBLISHED, deny=()).failures == []
 
 
 def test_a_half_finished_run_resumes_summarises_and_verifies(ec):

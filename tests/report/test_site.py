@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 from html.parser import HTMLParser
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -15,13 +14,16 @@ import numpy as np
 import pytest
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program, prepared, read, toy_study
 
-from enginecompare.audit.records import Records
-from enginecompare.precision.scored_panel import TEACHER, Series
+from enginecompare.blocks.precision.scored_panel import Series
+from enginecompare.blocks.registry import records_of
+from enginecompare.display.canvas import BAND, INK
 from enginecompare.protocol.bundle import load_bundle
-from enginecompare.report.site.canvas import BAND, INK
+from enginecompare.protocol.panels import TEACHER
 from enginecompare.report.site.pages import site_files
-from enginecompare.report.summary import EXPLORATORY, build_summary
+from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.private import hide_private
+from enginecompare.runs.run_record import RunRecord
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -77,7 +79,7 @@ def plot_texts(svg):
 
 
 def built(records):
-    return site_files(build_summary(records), records, read(records.folder / "RUN.json"))
+    return site_files(Summary.of(records), RunRecord.read(records.folder / "RUN.json"))
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +102,7 @@ def site(study):
 
 @pytest.fixture
 def records(study):
-    return Records(study.run, load_bundle(study.run / "protocol", alone=True).protocol)
+    return records_of(study.run, load_bundle(study.run / "protocol", alone=True).protocol)
 
 
 def test_there_is_every_page_and_every_kind_of_plot(site):
@@ -160,7 +162,7 @@ def test_hostile_text_stays_text(site, records):
     for name, page in pages_of(site).items():
         assert HOSTILE in page.text and not {"script", "b"} & {tag for tag, _ in page.elements}, name
     label = "<b>$\\frac{$& \u6f22"
-    records.throughput[label] = records.throughput["rough"]
+    records.results_of("t").receipts[label] = records.results_of("t").receipts["rough"]
     assert label in plot_texts(built(records)["plots/t-prose-ttft-streams.svg"])
 
 
@@ -180,12 +182,12 @@ def test_an_arm_keeps_its_colour_where_another_is_missing(site, records):
     of_both, of_rough = colours(site, "q-pa-tails"), colours(site, "difference-pa-kl")
     assert len(of_both) == 2 and of_rough < of_both
     assert colours(site, "t-prose-decode-length") == colours(site, "l-L2-positions") == of_both
-    del records.throughput["fine"]
+    del records.results_of("t").receipts["fine"]
     assert colours(built(records), "t-prose-decode-length") == of_rough
 
 
 def test_zero_and_infinite_kl_do_not_break_a_plot(records):
-    tables = records.panels["pa"].tables
+    tables = records.results_of("pa").panels["pa"].tables
     for label in ("fine", "finer"):
         tables[Series(TEACHER, label)]["kl"] = np.zeros_like(tables[Series(TEACHER, label)]["kl"])
     rough = tables[Series(TEACHER, "rough")]
@@ -199,8 +201,8 @@ def test_zero_and_infinite_kl_do_not_break_a_plot(records):
 
 def test_an_exploratory_run_says_so_on_every_page(site, records):
     assert not any(EXPLORATORY in page.text for page in pages_of(site).values())
-    summary = replace(build_summary(records), exploratory=True)
-    files = site_files(summary, records, read(records.folder / "RUN.json"))
+    records.files["t/fine-block-t.json"].provenance.deviations = [Deviation(key="max_tokens", frozen=8, used=4)]
+    files = built(records)
     assert all(EXPLORATORY in page.text for page in pages_of(files).values())
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import edit, read
 from verify_support import change_json, change_row, change_text, names, next_digit, repaired, save_json
 
-from enginecompare.verify.compare import Comparer
+from enginecompare.inspection.compare import Comparer
 
 T, L = "t/fine-block-t.json", "l/fine-block-l.json"
 REQUEST = "batches/1/groups/0/0"

@@ -12,7 +12,7 @@ from verify_support import change_json, change_row, names, repair, repaired, sha
 from enginecompare.base.errors import InputError
 from enginecompare.runs import private
 from enginecompare.runs.manifest import write_manifest
-from enginecompare.steps.verify import verify_run
+from enginecompare.workflow.verify import verify_run
 
 # Split, so that this file passes a scan itself.
 PRIVATE = {
@@ -139,13 +139,18 @@ def test_links_and_pipes_are_not_followed(run, tmp_path):
         ("windows/0/n_rows", 10**12, "rows; the limit"),
         ("windows/0/doc_id", "d" * 100_000, "characters in a label; the limit"),
         ("pairs", [["fine", "rough"]] * 1000, "series and pairs; the limit"),
-        ("bootstrap/iters", 10**12, "bootstrap draws; the limit"),
+        ("bootstrap/iters", 10**12, "less than or equal to 200000"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_record_can_neither_lead_out_nor_ask_for_much(run, place, value, words):
     change_json(run / "q/pa/pa.scores.json", place, lambda _: value)
     assert names(verify_run(run), words)
+
+
+def test_many_windows_cannot_ask_for_many_draws(run):
+    change_json(run / "q/pa/pa.scores.json", "windows", lambda windows: windows * 3000)
+    assert names(verify_run(run), "bootstrap draws; the limit")
 
 
 @pytest.mark.parametrize(

@@ -15,14 +15,14 @@ class KnownAnswer:
 
     def failure(self) -> str | None:
         try:
-            found = self.compute()
+            computed = self.compute()
         except Exception as error:  # a broken library fails this check, and the others still run
             return f"{type(error).__name__}: {error}"
-        return None if self._agrees(found, self.expected) else f"found {found!r}, expected {self.expected!r}"
+        return None if self._agrees(computed, self.expected) else f"found {computed!r}, expected {self.expected!r}"
 
-    def _agrees(self, found: object, expected: object) -> bool:
-        if isinstance(found, list) and isinstance(expected, list):
-            return len(found) == len(expected) and all(map(self._agrees, found, expected))
-        if isinstance(found, float) and isinstance(expected, float):
-            return math.isclose(found, expected, rel_tol=0, abs_tol=self.tolerance)
-        return found == expected
+    def _agrees(self, computed: object, expected: object) -> bool:
+        if isinstance(computed, list) and isinstance(expected, list):
+            return len(computed) == len(expected) and all(map(self._agrees, computed, expected))
+        if isinstance(computed, float) and isinstance(expected, float):
+            return math.isclose(computed, expected, rel_tol=0, abs_tol=self.tolerance)
+        return computed == expected

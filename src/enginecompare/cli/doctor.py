@@ -17,14 +17,14 @@ def command(
     from enginecompare.workflow.doctor import examine_host
     from enginecompare.workflow.opening import planned_run
 
-    found = planned_run(
+    planned = planned_run(
         options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     )
-    needs = examine_host(found)
+    needs = examine_host(planned)
     checks = [{"needs": need.what, "ok": need.met, "remedy": None if need.met else need.remedy} for need in needs]
     lines = [f"ok      {need.what}" if need.met else f"FAILED  {need.what}\n        {need.remedy}" for need in needs]
     failed = sum(not need.met for need in needs)
     emit(as_json, {"ok": not failed, "checks": checks}, lines)
     if failed:
         raise CheckFailed(f"{counted(failed, 'check')} of {len(needs)} failed.")
-    name_next(found)
+    name_next(planned)

@@ -33,7 +33,7 @@ class Route:
     def to(url: str) -> "Route":
         url = requests.Request("POST", url).prepare().url or url  # in ASCII
         with session_for(url) as session:
-            settings = session.merge_environment_settings(url, {}, True, True, None)
+            settings = session.merge_environment_settings(url, {}, stream=True, verify=None, cert=None)
         proxy, verify = select_proxy(url, settings["proxies"]), settings["verify"]
         certificates = verify if isinstance(verify, str) else certifi.where()
         return Route(urlsplit(url), urlsplit(with_scheme(proxy)) if proxy else None, certificates)

@@ -13,7 +13,7 @@ _MARKUP = re.compile(rf"{CODE_SPAN.pattern}|[\\`*|<>&~#]|(?<!\w)_|_(?!\w)|(?<=\]
 
 
 def escaped(text: str) -> str:
-    return _MARKUP.sub(lambda found: found[0] if found[1] else f"\\{found[0]}", printable(" ".join(text.split())))
+    return _MARKUP.sub(lambda match: match[0] if match[1] else f"\\{match[0]}", printable(" ".join(text.split())))
 
 
 def markdown_row(texts: list[str]) -> str:

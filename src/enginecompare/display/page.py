@@ -62,7 +62,7 @@ class Page:
     template: str = "sections"
 
     def __post_init__(self) -> None:
-        self.sections = [own for own in self.sections if own.lead or own.plots or own.tables or own.facts]
+        self.sections = [one for one in self.sections if one.lead or one.plots or one.tables or one.facts]
 
     @property
     def plots(self) -> list[Plot]:

@@ -14,10 +14,10 @@ from enginecompare.runs.settings import SETTINGS_FILE
 def _with_paths(setup: ArmSetup, command: Sequence[str]) -> list[str]:
     """A protocol is published, so it names this machine's paths as `{path:NAME}`."""
 
-    def place(found: re.Match[str]) -> str:
-        if found[1] not in setup.machine.paths:
-            raise InputError(f'Say where {found[0]} is: put `{found[1]} = "PATH"` under [paths] in {SETTINGS_FILE}.')
-        return str(setup.machine.paths[found[1]])
+    def place(match: re.Match[str]) -> str:
+        if match[1] not in setup.machine.paths:
+            raise InputError(f'Say where {match[0]} is: put `{match[1]} = "PATH"` under [paths] in {SETTINGS_FILE}.')
+        return str(setup.machine.paths[match[1]])
 
     return [re.sub(r"\{path:([\w.-]+)\}", place, word) for word in command]
 

@@ -40,9 +40,11 @@ def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
         return [HostNeed("a Docker daemon", False, str(error))]
     needs = [HostNeed("a Docker daemon", True, "")]
     if gpus:
-        found = "nvidia" in (daemon.get("Runtimes") or {}) or shutil.which("nvidia-container-runtime-hook") is not None
+        is_there = (
+            "nvidia" in (daemon.get("Runtimes") or {}) or shutil.which("nvidia-container-runtime-hook") is not None
+        )
         remedy = "Install it, run `nvidia-ctk runtime configure --runtime=docker`, and restart Docker."
-        needs.append(HostNeed("the NVIDIA container toolkit", found, remedy))
+        needs.append(HostNeed("the NVIDIA container toolkit", is_there, remedy))
     if cdi:
         # A daemon that has CDI switched off lists no folder.
         folders = daemon.get("CDISpecDirs") or []
@@ -51,8 +53,8 @@ def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
             if folders
             else "Docker reads none: run `nvidia-ctk runtime configure --runtime=docker --cdi.enabled`, and restart it."
         )
-        found = any("nvidia" in path.name for folder in folders for path in Path(folder).glob("*"))
-        needs.append(HostNeed("NVIDIA CDI specifications", found, remedy))
+        is_there = any("nvidia" in path.name for folder in folders for path in Path(folder).glob("*"))
+        needs.append(HostNeed("NVIDIA CDI specifications", is_there, remedy))
     return needs
 
 
@@ -116,8 +118,8 @@ class ContainerServer(DockerServer):
         return optional_text(self.endpoint, self.ready_route) is not None
 
     def observe(self, handle: Json) -> Json:
-        found, own = super().observe(handle), self.describe(self.endpoint) if self.describe else {}
-        return found | own | {"settings": found["settings"] | own.get("settings", {})}
+        observed, described = super().observe(handle), self.describe(self.endpoint) if self.describe else {}
+        return observed | described | {"settings": observed["settings"] | described.get("settings", {})}
 
 
 class ContainerEngine(PromptLogprobsEngine):

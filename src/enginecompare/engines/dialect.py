@@ -11,7 +11,7 @@ class Dialect:
     limit_field: str = "max_tokens"
     rejected_fields: tuple[str, ...] = ()
     """Fields that the server refuses, and that are therefore left out."""
-    neutral_sampling: tuple[tuple[str, float], ...] = ()
+    neutral_sampling: tuple[tuple[str, int | float], ...] = ()
     """Samplers that the server turns on unless it is told not to."""
     needs_do_sample: bool = False
     """transformers stays greedy at any temperature unless its generation_config says otherwise."""

@@ -38,12 +38,12 @@ def inspect_container(name_or_id: str) -> Json | None:
 
 def parsed_arguments(arguments: list[str]) -> Json:
     """Each `--flag` with its value, or True where it has none."""
-    found: Json = {}
+    flags: Json = {}
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
         if argument.startswith("--"):
             name, equals, value = argument.partition("=")
-            found[name] = value if equals else True if following.startswith("--") else following
-    return found
+            flags[name] = value if equals else True if following.startswith("--") else following
+    return flags
 
 
 @dataclass(kw_only=True)
@@ -66,28 +66,27 @@ class DockerServer(Server):
 
     def clear_name(self) -> None:
         """Remove a stopped container of this name. A running one is somebody's, and stays."""
-        if found := inspect_container(self.container_name):
-            if found["State"]["Running"]:
+        if container := inspect_container(self.container_name):
+            if container["State"]["Running"]:
                 raise MachineError(
                     f"A container named {self.container_name} is already running, and this run did not start it. "
                     f"Stop it with `docker stop {self.container_name}`, or measure it as it is with --base-url."
                 )
-            handle = {"id": found["Id"], "log": str(self.setup.work / f"earlier-{found['Id'][:12]}.log")}
+            handle = {"id": container["Id"], "log": str(self.setup.work / f"earlier-{container['Id'][:12]}.log")}
             DockerServer.stop(self, handle)
 
     def failure(self, handle: Json) -> str | None:
-        found = self.inspect(handle)
-        if found is None:
+        container = self.inspect(handle)
+        if container is None:
             return "its container is gone"
-        state = found["State"]
+        state = container["State"]
         # Under a restart policy a failing server never exits: it loops.
-        if found.get("RestartCount") or state.get("Restarting"):
-            return f"its container keeps restarting ({found.get('RestartCount', 0)} restarts)"
+        if container.get("RestartCount") or state.get("Restarting"):
+            return f"its container keeps restarting ({container.get('RestartCount', 0)} restarts)"
         if state["Running"] or state.get("Status") == "created":
             return None
-        return f"its container has exited with status {state.get('ExitCode')}" + ", out of memory" * bool(
-            state.get("OOMKilled")
-        )
+        cause = ", out of memory" if state.get("OOMKilled") else ""
+        return f"its container has exited with status {state.get('ExitCode')}{cause}"
 
     def log(self, handle: Json) -> str:
         from docker.errors import NotFound
@@ -100,26 +99,26 @@ class DockerServer(Server):
         write_atomic(Path(handle["log"]), mask(DockerServer.log(self, handle)).encode())
 
     def stop(self, handle: Json) -> None:
-        if found := self.inspect(handle):
+        if container := self.inspect(handle):
             with docker_client() as client:
-                if found["State"]["Running"]:
-                    client.api.stop(found["Id"], timeout=_STOP_GRACE_S)
+                if container["State"]["Running"]:
+                    client.api.stop(container["Id"], timeout=_STOP_GRACE_S)
                 self.save_log(handle)
-                client.api.remove_container(found["Id"], force=True)
+                client.api.remove_container(container["Id"], force=True)
 
     def observe(self, handle: Json) -> Json:
-        found: Any = self.inspect(handle)
+        container: Any = self.inspect(handle)
         name, digest = split_reference(pinned_image(self.setup))
         with docker_client() as client:
-            image = client.api.inspect_image(found["Image"])
+            image = client.api.inspect_image(container["Image"])
         digests = [reference.partition("@")[2] for reference in image.get("RepoDigests") or []]
         if digest not in digests:
             raise MachineError(
-                f"The container of arm {self.setup.name} runs the image {', '.join(digests) or found['Image']}, "
+                f"The container of arm {self.setup.name} runs the image {', '.join(digests) or container['Image']}, "
                 f"not the pinned {digest}. Another release would be measured, so it has been stopped."
             )
-        host, arguments = found.get("HostConfig") or {}, found["Config"].get("Cmd") or []
-        variables = (entry.partition("=") for entry in found["Config"].get("Env") or [])
+        host, arguments = container.get("HostConfig") or {}, container["Config"].get("Cmd") or []
+        variables = (entry.partition("=") for entry in container["Config"].get("Env") or [])
         settings = {
             "docker.restart": (host.get("RestartPolicy") or {}).get("Name"),
             "docker.init": host.get("Init"),
@@ -134,6 +133,6 @@ class DockerServer(Server):
             "command": arguments[:1],
             "mounts": host.get("Binds") or [],
             "settings": {key: "<secret>" if _SECRET_NAME.search(key) else value for key, value in settings.items()},
-            "pid": found["State"].get("Pid"),
-            "handle": {"id": found["Id"]},
+            "pid": container["State"].get("Pid"),
+            "handle": {"id": container["Id"]},
         }

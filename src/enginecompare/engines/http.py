@@ -1,5 +1,6 @@
 """Plain requests to a server: readiness, facts and scoring calls."""
 
+import os
 import socket
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ def session_for(url: str) -> requests.Session:
     """A session that reaches a local server directly, whatever proxy the environment names."""
     session = requests.Session()
     session.trust_env = urlsplit(url).hostname not in (LOOPBACK, "localhost", "::1")
+    session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True  # which that would switch off too
     return session
 
 

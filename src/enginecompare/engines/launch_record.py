@@ -8,6 +8,8 @@ from enginecompare.runs.artifacts import Artifact, Place
 
 
 class LaunchPlan(Stored):
+    """What a server is started with."""
+
     arm: str
     engine: str
     mode: str

@@ -109,8 +109,12 @@ class LauncherServer(DockerServer):
         return None if launching and self.inspect(handle) is None else super().failure(handle)
 
     def log(self, handle: Json) -> str:
-        own = super().log(handle)
-        return own + read_log(handle["launcher_log"]) if exit_status(handle["process"]) or not own else own
+        script_log = super().log(handle)
+        return (
+            script_log + read_log(handle["launcher_log"])
+            if exit_status(handle["process"]) or not script_log
+            else script_log
+        )
 
     def stop(self, handle: Json) -> None:
         terminate(handle["process"])

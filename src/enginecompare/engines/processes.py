@@ -33,9 +33,9 @@ def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
 
 
 def program_need(setup: ArmSetup, name: str, advice: str = "") -> HostNeed:
-    found = shutil.which(setup.machine.programs.get(name, name))
+    path = shutil.which(setup.machine.programs.get(name, name))
     remedy = f"Put it on PATH, or under [programs] in ec.toml. {advice}".strip()
-    return HostNeed(f"the program {name}", found is not None, remedy)
+    return HostNeed(f"the program {name}", path is not None, remedy)
 
 
 def extra_need(*modules: str) -> HostNeed:

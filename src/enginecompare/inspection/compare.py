@@ -41,7 +41,7 @@ def has_number(text: str) -> bool:
 
 
 def _numbers(text: str) -> list[Decimal]:
-    return [Decimal(found.replace(",", "")) for found in _NUMBER.findall(text)]
+    return [Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)]
 
 
 def _half_a_digit(number: Decimal) -> float:

@@ -39,8 +39,8 @@ class Folder:
         while waiting:
             prefix = waiting.pop()
             with os.scandir(root / prefix) as listing:
-                found = list(islice(listing, MAX_FILES + 1))
-            for entry in sorted(found, key=lambda entry: entry.name):
+                listed = list(islice(listing, MAX_FILES + 1))
+            for entry in sorted(listed, key=lambda entry: entry.name):
                 name, entries = prefix + entry.name, entries + 1
                 if entries > MAX_FILES or name.count("/") > MAX_DEPTH:
                     raise InputError(
@@ -92,10 +92,10 @@ class Folder:
     ) -> None:
         """Every listed file below `prefix` has its hash, and there is no other."""
         for name, expected in listed.items():
-            found = self.hashes.get(prefix + name)
-            if found is None:
+            actual = self.hashes.get(prefix + name)
+            if actual is None:
                 check.fail(f"{prefix}{name}: listed in {manifest}, but missing")
-            elif found != expected:
+            elif actual != expected:
                 converted = differs_by_line_ends(self.bytes(prefix + name), expected)
                 check.fail(
                     f"{prefix}{name}: " + (LINE_ENDS_ADVICE if converted else f"its hash is not the one in {manifest}")

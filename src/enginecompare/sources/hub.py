@@ -97,6 +97,6 @@ def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> lis
             warn(f"{path} does not have its pinned hash; downloading it again.")
         if damaged or not path.is_file():
             download_file(source.repo, source.kind.removeprefix("hf-"), source.revision, name, again=damaged)
-        if expected and (found := known_sha256(path, cache_dir)) != expected:
-            raise InputError(f"{name} of {source.repo} has sha256 {found}, not the expected {expected}.")
+        if expected and (actual := known_sha256(path, cache_dir)) != expected:
+            raise InputError(f"{name} of {source.repo} has sha256 {actual}, not the expected {expected}.")
     return list(wanted)

@@ -10,12 +10,12 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     """The names that match: pattern by pattern, and sorted within each."""
     ordered = sorted(names)
-    found: dict[str, None] = {}
+    matched: dict[str, None] = {}
     for pattern in patterns:
         parts = re.split(r"(\*\*/|\*\*|\*|\?)", pattern)
         expression = re.compile("".join(_WILDCARDS.get(part, re.escape(part)) for part in parts), re.DOTALL)
-        found |= dict.fromkeys(filter(expression.fullmatch, ordered))
-    return list(found)
+        matched |= dict.fromkeys(filter(expression.fullmatch, ordered))
+    return list(matched)
 
 
 def visible_files(folder: Path) -> list[str]:

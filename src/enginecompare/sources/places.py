@@ -14,12 +14,12 @@ GGUF_FILE = "model.gguf"
 def recipe(run: Run, key: str) -> list[object]:
     """What decides a source's content, through every source that it is derived from."""
     source = run.protocol.sources[key]
-    own = {name: value for name, value in source.declared().items() if name not in ("size_bytes", "of", "path")}
+    identity = {name: value for name, value in source.declared().items() if name not in ("size_bytes", "of", "path")}
     if isinstance(source, LocalSource) or key in run.settings.paths:
-        own["place"] = str(source_path(run, key))
+        identity["place"] = str(source_path(run, key))
     if source.kind == "image-files":
-        own["path"] = source.path
-    return [own, *recipe(run, source.of)] if isinstance(source, DerivedSource) else [own]
+        identity["path"] = source.path
+    return [identity, *recipe(run, source.of)] if isinstance(source, DerivedSource) else [identity]
 
 
 def hub_repository(source: HubSource) -> Path:

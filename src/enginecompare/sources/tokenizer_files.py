@@ -13,8 +13,8 @@ def _config(folder: Path) -> Json:
 
 def special_tokens(folder: Path) -> dict[str, str]:
     config = _config(folder)
-    found = {role: config.get(role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
-    return {role: token["content"] if isinstance(token, dict) else token for role, token in found.items() if token}
+    tokens = {role: config.get(role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
+    return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items() if token}
 
 
 def chat_template(folder: Path) -> str | None:

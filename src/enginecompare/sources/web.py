@@ -29,14 +29,14 @@ def download(url: str, target: Path, sha256: str) -> None:
     partial = target.with_name(f".{target.name}.download")
     resumed = partial.is_file()
     _continue_download(url, partial)
-    found = sha256_file(partial)
-    if found == sha256:
+    actual = sha256_file(partial)
+    if actual == sha256:
         partial.replace(target)
         return
     partial.unlink()
     if not resumed:
         raise InputError(
-            f"{url} has sha256 {found}, not the pinned {sha256}. The file has changed, or the pin is wrong."
+            f"{url} has sha256 {actual}, not the pinned {sha256}. The file has changed, or the pin is wrong."
         )
     download(url, target, sha256)
 

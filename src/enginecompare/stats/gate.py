@@ -48,7 +48,7 @@ def apply_margin(pair: Pair, measure: Measure, difference: Difference | None, ab
     shown = measure.spell_interval(interval)
     if most <= margin:
         floor = difference.floor or 0
-        remark = f"though repeats of one arm differ by {measure.spell_size(floor)}" * (floor > margin)
+        remark = f"though repeats of one arm differ by {measure.spell_size(floor)}" if floor > margin else ""
         return GateCheck(*head, "pass", shown, limit, remark, numbers)
     if least > margin and abs(difference.estimate) > (difference.floor or 0):
         return GateCheck(*head, "regression", shown, limit, "the whole interval lies beyond the limit", numbers)

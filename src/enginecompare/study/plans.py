@@ -97,8 +97,8 @@ def _indexed_window(index: Path, entry: Json) -> Window:
     content = read_object(path)
     with expecting_layout(path, "a window file"):
         positions, tokens = content["rows"], np.array(content["tokens"])
-        found = content["window_id"], len(tokens), positions[0], positions[-1]
-        if found != (entry["window_id"], entry["length"], entry["first_row"], entry["last_row"]):
+        stated = content["window_id"], len(tokens), positions[0], positions[-1]
+        if stated != (entry["window_id"], entry["length"], entry["first_row"], entry["last_row"]):
             raise InputError(f"{path} disagrees with {index} about its id, its length or its first and last rows.")
         labels = {"doc_id": entry["document"], "doc_type": content["kind"], "length_bucket": length_label(len(tokens))}
         return Window(entry["window_id"], tokens, np.array(positions) - 1, labels)

@@ -26,8 +26,8 @@ def _dump_leaves(folder: Path, ids: Sequence[str]) -> dict[str, Path]:
     return {id_: folder / f"{prefix}-{index:03d}" for prefix, order in lists.items() for index, id_ in enumerate(order)}
 
 
-def is_quick_tier(found: dict[str, Path]) -> bool:
-    return set(found) == set(_QUICK_TIER) and all(path.is_dir() for path in found.values())
+def is_quick_tier(files: dict[str, Path]) -> bool:
+    return set(files) == set(_QUICK_TIER) and all(path.is_dir() for path in files.values())
 
 
 def find_rows(label: str, folder: Path, windows: Sequence[Window]) -> dict[str, Path]:
@@ -35,13 +35,13 @@ def find_rows(label: str, folder: Path, windows: Sequence[Window]) -> dict[str, 
     if not folder.is_dir():
         raise InputError(f"Arm {label}: {folder} is not a folder.")
     leaves = _dump_leaves(folder, [window.id for window in windows])
-    found = {}
+    by_window = {}
     for index, window in enumerate(windows):
         places = folder / f"{window.id}.safetensors", folder / f"window-{index:04d}.safetensors", leaves.get(window.id)
         if path := next((place for place in places if place and place.exists()), None):
-            found[window.id] = path
-    if not found:
+            by_window[window.id] = path
+    if not by_window:
         raise InputError(
             f"Arm {label}: {folder} holds no rows of any planned window, such as {windows[0].id}.safetensors."
         )
-    return found
+    return by_window

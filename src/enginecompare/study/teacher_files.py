@@ -24,7 +24,7 @@ def read_teacher_set(folder: Path) -> RowSet:
         for entry in manifest["logit_files"]:
             window_id, array = entry["window_id"], inside(folder, teacher_set.tokens_file(entry["window_id"]))
             tokens = read_token_array(array)
-            if entry.get("token_ids_sha256", found := sha256_file(array)) != found:
+            if entry.get("token_ids_sha256", actual := sha256_file(array)) != actual:
                 raise InputError(f"{array} does not have the hash that {path} gives for window {window_id}.")
             labels = {
                 "teacher_file": entry["path"],

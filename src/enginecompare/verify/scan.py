@@ -30,23 +30,23 @@ _MUST_PASS = (
 
 def _lines_holding(text: str, hint: str) -> Iterator[tuple[int, int]]:
     end = 0
-    while (found := text.find(hint, end)) >= 0:
-        end = text.find("\n", found)
+    while (at := text.find(hint, end)) >= 0:
+        end = text.find("\n", at)
         end = len(text) if end < 0 else end
-        yield text.rfind("\n", 0, found) + 1, end
+        yield text.rfind("\n", 0, at) + 1, end
 
 
 def _matches(text: str, denied: re.Pattern[str] | None) -> list[tuple[int, str]]:
     """The start of each line that has a match, with the match's class."""
-    found = set()
+    hits = set()
     for name, (hints, pattern) in PRIVATE_PATTERNS.items():
         lines = {line for hint in hints for line in _lines_holding(text, hint)}
-        found |= {(start, name) for start, end in lines if pattern.search(text, start, end)}
+        hits |= {(start, name) for start, end in lines if pattern.search(text, start, end)}
     position = 0
     while denied and (match := denied.search(text, position)):
-        found.add((text.rfind("\n", 0, match.start()) + 1, _DENIED))
+        hits.add((text.rfind("\n", 0, match.start()) + 1, _DENIED))
         position = text.find("\n", match.end()) + 1 or len(text)
-    return sorted(found)
+    return sorted(hits)
 
 
 def _self_test() -> Iterator[str]:

@@ -34,9 +34,9 @@ def _gpus(run: Run) -> Iterator[HostNeed]:
         return
     gpus = read_gpus(own_pids=None if launches(run) else ())
     large = [gpu for gpu in gpus if (gpu.total_mib or 0) * 2**20 >= protocol.gpu_memory_gb * 1e9]
-    found = ", ".join(f"{gpu.name} ({format_bytes((gpu.total_mib or 0) * 2**20)})" for gpu in gpus) or "none"
+    cards = ", ".join(f"{gpu.name} ({format_bytes((gpu.total_mib or 0) * 2**20)})" for gpu in gpus) or "none"
     wanted = f"{counted(protocol.gpus, 'GPU')} of {protocol.gpu_memory_gb:g} GB or more"
-    yield HostNeed(wanted, len(large) >= protocol.gpus, f"NVML finds: {found}. Check the driver with `nvidia-smi`.")
+    yield HostNeed(wanted, len(large) >= protocol.gpus, f"NVML finds: {cards}. Check the driver with `nvidia-smi`.")
     for gpu in gpus:
         others = ", ".join(f"a {process.kind} client with {process.used_mib} MiB" for process in gpu.foreign)
         yield HostNeed(

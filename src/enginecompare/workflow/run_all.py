@@ -51,7 +51,9 @@ def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) 
         for block in declared_blocks(run.protocol):
             heading(f"Block {block.name.upper()}: {block.title.lower()}")
             block.prepare(run, options)
-            for step in block.steps(run, options):
+            steps = block.steps(run, options)
+            for number, step in enumerate(steps, 1):
+                note(f"-- {number} of {len(steps)}: {step.command}")
                 step.complete()
                 failures += step.failures()
                 if not has_shown and (tables := step.preview()):

@@ -94,6 +94,6 @@ def _is_run(root: Path) -> bool:
         return False
     if has(layout.RUN) and root.resolve().parent.name == "results":
         raise InputError(f"{root} is one run of a study. Give the checkout that holds it: {root.resolve().parents[1]}")
-    if runs := sorted(found.parent for place in ("*", "results/*") for found in root.glob(f"{place}/{layout.RUN}")):
+    if runs := sorted(record.parent for place in ("*", "results/*") for record in root.glob(f"{place}/{layout.RUN}")):
         raise InputError(f"{root} is not a run, but holds some. Choose one: {printable(listing(runs, 20))}")
     raise InputError(f"{root} is neither a run nor a checkout of the study: it has no {SUMS_FILE} or {COPIES_FILE}.")

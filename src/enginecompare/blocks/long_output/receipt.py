@@ -13,6 +13,8 @@ from enginecompare.runs.artifacts import Place
 
 
 class StageSlot(Stored):
+    """A request's place in a stage's queue."""
+
     stage: str = ""
     content: str
     prompt_index: int
@@ -58,6 +60,8 @@ class _Sent(StageSlot, _Named):
 
 
 class LongRequest(Request, _Sent):
+    """One request of a stage. Its text is kept in the data folder."""
+
     hit_cap: bool = False
     text_file: str = ""
     text_file_sha256: str | None = None

@@ -65,11 +65,15 @@ class _StageFacts(Stored):
 
 
 class StageSummary(ReplyGroup, _StageFacts):
+    """One arm's replies in one stage."""
+
     contents: dict[str, ReplyGroup]
     by_position: list[BucketRates]
 
 
 class ArmSummary(ReplyGroup):
+    """One arm's replies in all stages."""
+
     stages: list[StageSummary]
 
 

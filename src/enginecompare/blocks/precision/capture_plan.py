@@ -76,13 +76,20 @@ def passes_of(states: Sequence[PanelState], arm: str, number: int | None) -> Lab
 Turn = tuple[bool, bool, int]
 
 
+def _is_launched(run: Run, arm: str) -> bool:
+    try:
+        return arm_engine(run, arm).captures_through_server
+    except InputError:  # a reviewer may lack the engine, and `ec status` can do without the order
+        return False
+
+
 def turns(run: Run, captured: set[str]) -> Callable[[str, str, bool], Turn]:
     """When a pass is made, from its panel, its arm and whether it is the teacher's.
 
     A launch takes minutes, so where there is one each arm does all its panels at once. Otherwise the first panel is
     finished first, for an early table.
     """
-    launches = any(arm_engine(run, arm).captures_through_server for arm in captured)
+    launches = any(_is_launched(run, arm) for arm in captured)
     arms, panels = list(run.protocol.arms), list(run.protocol.panels)
     return lambda panel, arm, teaches: (not launches and panel != panels[0], not teaches, arms.index(arm))
 

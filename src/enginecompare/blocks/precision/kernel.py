@@ -94,10 +94,10 @@ def _sweep(values: Array, first_row: int, peaks: Array, sums: Array, both_ways: 
 def _pick(values: Array, first_row: int, argmax: Array, ids: Array, peaks: Array, picked: Array) -> None:
     for side in range(values.shape[0]):
         for row in range(first_row, first_row + values.shape[1]):
-            own = values[side, row - first_row]
-            peaks[side, row] = own[argmax[side, row]]
+            logits = values[side, row - first_row]
+            peaks[side, row] = logits[argmax[side, row]]
             for column in range(ids.shape[1]):
-                picked[side, row, column] = own[ids[row, column]]
+                picked[side, row, column] = logits[ids[row, column]]
 
 
 @_summing
@@ -113,12 +113,12 @@ def _ahead(values: Array, token: int) -> tuple[int, int]:
 @_plain
 def _rank(values: Array, first_row: int, tokens: Array, best: Array, ranks: Array, tied: Array) -> None:
     for row in range(first_row, first_row + len(values)):
-        own = values[row - first_row]
-        tied[row] = _ahead(own, best[row])[1] > 1
+        logits = values[row - first_row]
+        tied[row] = _ahead(logits, best[row])[1] > 1
         for side in range(len(tokens)):
             token = tokens[side, row]
             if token != best[row]:
-                ranks[side, row] = _ahead(own, token)[0] + _equal_before(own, token)
+                ranks[side, row] = _ahead(logits, token)[0] + _equal_before(logits, token)
 
 
 @_summing

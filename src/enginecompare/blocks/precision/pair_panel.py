@@ -58,7 +58,7 @@ def _top_pair(window: Window, sides: Sides, vocab: int | None, top_k: int) -> Wi
     b, b_floored = row_metrics.with_rest(row_metrics.look_up(second.ids, second.logprobs, first.ids), held)
     mixture = np.where(a == b, a, np.logaddexp(a, b) - np.log(2))
     js = np.maximum(row_metrics.cell_kl(a, mixture) + row_metrics.cell_kl(b, mixture), 0) / 2
-    own = row_metrics.top_side(window, first), row_metrics.top_side(window, second)
-    columns = _pair_columns(*own, row_metrics.cell_kl(a, b), row_metrics.cell_kl(b, a), js)
+    top_sides = row_metrics.top_side(window, first), row_metrics.top_side(window, second)
+    columns = _pair_columns(*top_sides, row_metrics.cell_kl(a, b), row_metrics.cell_kl(b, a), js)
     coverage = {"floored": a_floored | b_floored, "cover": -np.expm1(a[:, -1])}
     return WindowScores(columns | coverage, [first_source, second_source])

@@ -91,8 +91,8 @@ def _read_published(plan: PanelPlan, panel: Panel, source: Fetched) -> list[Wind
 def _require_expected_tokens(name: str, panel: Panel, windows: list[Window], vocab: int) -> None:
     for window in windows:
         window.require_vocabulary(vocab)
-    found = {window.id: window.sha256 for window in windows}
-    if wrong := [window_id for window_id, value in panel.tokens_sha256.items() if found.get(window_id) != value]:
+    hashes = {window.id: window.sha256 for window in windows}
+    if wrong := [window_id for window_id, value in panel.tokens_sha256.items() if hashes.get(window_id) != value]:
         raise InputError(
             f"In panel {name}, the tokens of {listing(wrong)} do not have the pinned hash: the tokenizer or the text "
             "is not the protocol's. To go on regardless, extend the protocol with "

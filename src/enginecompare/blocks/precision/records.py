@@ -105,6 +105,8 @@ class CapturedWindow(RowFile, _Fingerprinted):
 
 
 class CaptureItem(Stored):
+    """One window, as a line of a capture's journal."""
+
     window_id: str
     rows: CapturedWindow
 

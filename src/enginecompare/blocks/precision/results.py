@@ -83,7 +83,8 @@ class PrecisionResults(Results):
         if not self.panels:
             yield NotRun("precision", "Block Q has not been scored")
         for name, panel in self.panels.items():
-            yield from row_checks.faults(self.derived[name])
+            yield from row_checks.broken_arms(panel)
+            yield from row_checks.faulty_rows(self.derived[name])
             yield from self.derived[name].fidelity.findings(name)
             for check in _PANEL_CHECKS:
                 yield from check(panel)

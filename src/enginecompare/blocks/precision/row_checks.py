@@ -19,8 +19,7 @@ _NOISY_SHARE = 0.25
 _SHARED_ROWS_SHARE = 0.25
 
 
-def faults(derived: PanelFigures) -> Findings:
-    panel = derived.panel
+def broken_arms(panel: ScoredPanel) -> Findings:
     for arm in panel.arms:
         if panel.kind != "pair" and is_broken(table := panel.table(arm)):
             kl, top1 = (float(table[name][primary_rows(table)].mean()) for name in ("kl", "top1"))
@@ -29,6 +28,10 @@ def faults(derived: PanelFigures) -> Findings:
                 f" {figures.percent(top1)}. Check its conversion, tokenizer and settings before comparing it."
             )
             yield Finding(f"broken:{panel.name}:{arm}", "caveat", text, {"kl": kl, "top1": top1})
+
+
+def faulty_rows(derived: PanelFigures) -> Findings:
+    panel = derived.panel
     for key, messages in (("errors", derived.errors), ("notes", derived.notes)):
         if messages:
             text = f"Panel {panel.name}: {messages[0]}"
@@ -61,12 +64,12 @@ def determinism(panel: ScoredPanel) -> Findings:
             text = f"{subject} on every row. A noise floor of 0 holds for this build and these settings only."
         else:
             start = int(first["row"][~equal].min())
-            earlier = f"on all {counted(int((first['row'] < start).sum()), 'row')} before row {start:,} and " * bool(
-                start > first["row"].min()
-            )
+            before = int((first["row"] < start).sum())
+            earlier = f"on all {counted(before, 'row')} before row {start:,} and " if before else ""
             later = figures.percent(float(equal[first["row"] >= start].mean()))
             text = f"{subject} {earlier}on {later} of the rows from {start:,} on."
-            text += " Look for the cause in what changes there, such as a prefill chunk." * bool(earlier)
+            if before:
+                text += " Look for the cause in what changes there, such as a prefill chunk."
             numbers["first_differing_row"] = start
         yield Finding(f"determinism:{panel.name}:{label}", "note", text, numbers)
 
@@ -174,7 +177,8 @@ def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
             f" {figures.with_interval(interval.estimate, interval.bounds, figures.signed_nats)} nats of entropy (higher"
             f" in {higher} of {len(windows.ids)} windows)."
         )
-        text += " The text was generated greedily, so NLL rewards sharpness: go by KL." * greedy_text
+        if greedy_text:
+            text += " The text was generated greedily, so NLL rewards sharpness: go by KL."
         yield Finding(
             contrast.id("entropy"),
             "caveat" if greedy_text else "note",

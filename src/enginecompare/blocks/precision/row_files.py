@@ -55,8 +55,9 @@ def select_rows(path: Path, held: Array, window: Window, rule: RowRule) -> Array
         fault = "twice" if np.count_nonzero(held == held[steps[0] + 1]) > 1 else "out of order"
         raise InputError(f"{path} holds row {held[steps[0] + 1]} {fault}.")
     if len(missing := np.setdiff1d(window.rows, held)):
-        shifted = " Its rows are the planned ones plus 1: are they positions?" * np.array_equal(held, window.rows + 1)
-        raise InputError(f"{path} lacks row {listing(missing)}.{shifted}")
+        is_shifted = np.array_equal(held, window.rows + 1)
+        hint = " Its rows are the planned ones plus 1: are they positions?" if is_shifted else ""
+        raise InputError(f"{path} lacks row {listing(missing)}.{hint}")
     if not rule.superset and len(extra := np.setdiff1d(held, window.rows)):
         raise InputError(f"{path} holds row {listing(extra)}, which the plan does not.")
     return np.searchsorted(held, window.rows)
@@ -133,7 +134,7 @@ class WindowFileReader(RowReader):
         header = read_header(path)
         name = next((name for name in ("logprobs", "logits") if name in header.tensors), None)
         if name is None:
-            hint = " It holds top-k rows: score it with --top-k." * ("top_ids" in header.tensors)
+            hint = " It holds top-k rows: score it with --top-k." if "top_ids" in header.tensors else ""
             raise InputError(f"{path} has neither a `logprobs` nor a `logits` tensor.{hint}")
         self._values = header.tensors[name]
         if self._values.dtype not in FLOAT_TYPES or len(self._values.shape) != 2:
@@ -203,8 +204,8 @@ def require_finite(labels: Sequence[str], window: Window, peaks: Array, first_ro
     """`peaks` [sides, rows] holds each row's maximum."""
     if not np.isfinite(peaks).all():
         side, row = np.argwhere(~np.isfinite(peaks))[0]
-        found = "NaN" if np.isnan(peaks[side, row]) else "+inf" if peaks[side, row] > 0 else "nothing but -inf"
-        raise fault(labels[side], window, f"it holds {found}.", first_row + int(row))
+        held = "NaN" if np.isnan(peaks[side, row]) else "+inf" if peaks[side, row] > 0 else "nothing but -inf"
+        raise fault(labels[side], window, f"it holds {held}.", first_row + int(row))
 
 
 def block_spans(rows: int, row_bytes: int) -> list[slice]:

@@ -67,10 +67,10 @@ def top_side(window: Window, rows: TopRows) -> Columns:
 
 def look_up(held: Array, logprobs: Array, ids: Array) -> Array:
     """The log-probs of ids [rows, n]; -inf for those that are not among the `held` ids."""
-    found = np.empty(ids.shape)
+    picked = np.empty(ids.shape)
     for column in range(ids.shape[1]):
-        found[:, column] = np.where(held == ids[:, column, None], logprobs, -np.inf).max(axis=1)
-    return found
+        picked[:, column] = np.where(held == ids[:, column, None], logprobs, -np.inf).max(axis=1)
+    return picked
 
 
 def weighted_sum(logprobs: Array, values: Array) -> Array:

@@ -44,10 +44,13 @@ def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, 
     """Full rows in the type that the engine gave. Rows that no scorer could use never become a capture."""
     remaining = iter(blocks)
     first = next(remaining, None)
-    if first is None or first.ndim != 2 or first.shape[1] < vocab:
-        found = "no rows" if first is None else f"rows of shape {list(first.shape)}"
-        advice = " If the tokenizer has ids that the model lacks, set `vocab` in the protocol." * (first is not None)
-        raise MachineError(f"Window {window.id}: the engine gave {found}, for a vocabulary of {vocab}.{advice}")
+    if first is None:
+        raise MachineError(f"Window {window.id}: the engine gave no rows, for a vocabulary of {vocab}.")
+    if first.ndim != 2 or first.shape[1] < vocab:
+        raise MachineError(
+            f"Window {window.id}: the engine gave rows of shape {list(first.shape)}, for a vocabulary of {vocab}."
+            " If the tokenizer has ids that the model lacks, set `vocab` in the protocol."
+        )
     dtype, width, count = float_type(first), first.shape[1], len(window.rows)
 
     def pieces() -> Iterable[bytes | memoryview]:

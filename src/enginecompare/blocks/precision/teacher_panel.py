@@ -62,7 +62,7 @@ def score_top_rows(
             scan.add(span, values)
         teacher_source = blocks.sources()[TEACHER]
     sums = scan.finish()
-    [own] = row_metrics.full_sides(blocks.labels, window, blocks.vocab, sums)
+    [side] = row_metrics.full_sides(blocks.labels, window, blocks.vocab, sums)
     logprobs = sums.logprobs[0, :, 3:].reshape(ids.shape)
 
     scores = {}
@@ -71,7 +71,7 @@ def score_top_rows(
         teacher_cells, _ = row_metrics.with_rest(logprobs[:, index], held)
         arm_cells, floored = row_metrics.with_rest(np.column_stack([rows.logprobs, rows.next_token_logprob]), held)
         kl = row_metrics.non_negative(row_metrics.cell_kl(teacher_cells, arm_cells), label, window)
-        columns = _against_teacher(own, sums, scan.tied, row_metrics.top_side(window, rows), kl, scan.ranks[index])
+        columns = _against_teacher(side, sums, scan.tied, row_metrics.top_side(window, rows), kl, scan.ranks[index])
         coverage = {"floored": floored, "cover": -np.expm1(teacher_cells[:, -1])}
         scores[label] = WindowScores(columns | coverage, [teacher_source, source])
     return scores

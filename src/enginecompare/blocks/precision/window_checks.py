@@ -110,7 +110,8 @@ def shared_sources(contrast: Contrast) -> Findings:
         f". The KL gap by document is {measure.spell(coarse.estimate)} [{coarse.low:+.4f}, {coarse.high:+.4f}], which "
         f"{'excludes' if coarse.excludes_zero else 'includes'} zero; by window it is [{low:+.4f}, {high:+.4f}]."
     )
-    text += " Claim the gap for these texts only, or add documents." * overturns
+    if overturns:
+        text += " Claim the gap for these texts only, or add documents."
     numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
     yield Finding(contrast.id("shared-sources"), "caveat" if overturns else "note", text, numbers)
 
@@ -129,7 +130,8 @@ def influence(contrast: Contrast) -> Findings:
         f" (without {group.ids[without.argmin()]}) and {figures.signed_nats(high)} (without"
         f" {group.ids[without.argmax()]}); it is positive in {positive} of {len(sums)}."
     )
-    text += f" Its sign hangs on a single {contrast.unit}: do not quote it." * flips
+    if flips:
+        text += f" Its sign hangs on a single {contrast.unit}: do not quote it."
     yield Finding(
         contrast.id("influence"), "caveat" if flips else "note", text, {"low": low, "high": high, "positive": positive}
     )

@@ -26,6 +26,8 @@ class Ratio(Stored):
 
 
 class InCell(Stored):
+    """The cell that some figures are of."""
+
     length: int
     content: str
     level: int

@@ -27,6 +27,8 @@ class GridCell(NamedTuple):
 
 
 class BatchSlot(Stored):
+    """A batch's place in the grid."""
+
     kind: str
     """`warmup`, `measured` or `cached`."""
     rep: int
@@ -45,6 +47,8 @@ class BatchSlot(Stored):
 
 
 class GridRequest(Request):
+    """One request of a batch."""
+
     stream: int
 
 
@@ -161,6 +165,8 @@ class GridReceipt(Receipt):
 
 
 class ProbeSend(Request):
+    """One sending of a probed prompt."""
+
     counters: dict[str, Number] = {}
     """How far the server's cache counters rose."""
 

@@ -134,16 +134,16 @@ class CuteAfdServer(LauncherServer):
         return not is_running(handle["process"]) and optional_text(self.endpoint, "/health") is not None
 
     def observe(self, handle: Json) -> Json:
-        found = super().observe(handle)
+        observed = super().observe(handle)
         revision, snapshot = (
             hub_source(self.setup, "model").revision,
-            found["settings"].get("--snapshot") or handle["dry_run"]["snapshot"],
+            observed["settings"].get("--snapshot") or handle["dry_run"]["snapshot"],
         )
         if snapshot and revision not in str(snapshot):
             raise MachineError(f"Arm {self.setup.name} serves {snapshot}, not the pinned revision {revision}.")
         capacity = re.findall(r"pool ([\d,]+) tokens", strip_colours(self.log(handle)))
-        return found | {
-            "settings": self._settings() | found["settings"],
+        return observed | {
+            "settings": self._settings() | observed["settings"],
             "pool_tokens": int(capacity[-1].replace(",", "")) if capacity else None,
             "dry_run": handle["dry_run"],
             "infiniband_guard": handle["infiniband_guard"],

@@ -127,8 +127,8 @@ class VllmScorer(PromptLogprobsScorer):
         finally:
             entry.unlink()
         pairs = zip(window.rows.tolist(), window.next_tokens.tolist(), strict=True)
-        own = np.array([logprobs_at(entries, window, row)[token] for row, token in pairs])
-        dump = PluginDump(window, files.rows, self._receipt(window, files), own)
+        reported = np.array([logprobs_at(entries, window, row)[token] for row, token in pairs])
+        dump = PluginDump(window, files.rows, self._receipt(window, files), reported)
         yield from dump.checked_blocks()
         self._window_facts = dump.facts()
         files.rows.unlink()

@@ -80,20 +80,20 @@ class ForkServer(LauncherServer):
 
     def is_ready(self, handle: Json) -> bool:
         """HTTP answers about a minute early, while the image's own warm-up still runs."""
-        found = None if is_running(handle["process"]) else self.inspect(handle)
-        if found is None:
+        container = None if is_running(handle["process"]) else self.inspect(handle)
+        if container is None:
             return False
-        return (found["State"].get("Health") or {}).get("Status") == "healthy" or _READY_LINE in self.log(handle)
+        return (container["State"].get("Health") or {}).get("Status") == "healthy" or _READY_LINE in self.log(handle)
 
     def observe(self, handle: Json) -> Json:
-        found = super().observe(handle)
+        observed = super().observe(handle)
         # The launcher chooses its checkpoints from its profile, not from our pins.
-        revision, served = hub_source(self.setup, "model").revision, "".join(found["command"])
+        revision, served = hub_source(self.setup, "model").revision, "".join(observed["command"])
         if not served.endswith(revision):
             raise MachineError(
                 f"Arm {self.setup.name} serves {served}, not the pinned revision {revision}. Check MODEL_PROFILE."
             )
-        drafts = re.search(r"/snapshots/([0-9a-f]{40})", str(found["settings"].get("--speculative-config")))
+        drafts = re.search(r"/snapshots/([0-9a-f]{40})", str(observed["settings"].get("--speculative-config")))
         if (
             drafts
             and "drafter" in self.setup.sources
@@ -101,7 +101,7 @@ class ForkServer(LauncherServer):
         ):
             raise MachineError(f"Arm {self.setup.name} drafts with revision {drafts[1]}, not the pinned {pin}.")
         capacity = re.findall(r"GPU KV cache size: ([\d,]+) tokens", self.log(handle))
-        return found | {"pool_tokens": int(capacity[-1].replace(",", "")) if capacity else None}
+        return observed | {"pool_tokens": int(capacity[-1].replace(",", "")) if capacity else None}
 
     def stop(self, handle: Json) -> None:
         try:

@@ -95,8 +95,8 @@ def _check_site(check: Check, folder: Folder, late: bool) -> None:
         check.fail_each(name, forbidden_in(kept))
         for link in dict.fromkeys(re.findall(r'\bhref="([^"]*)"', kept)):
             if has_scheme(link):
-                own = _OWN_FILE.match(link) if late else None
-                sound = not own or folder.holds(unquote(own[1]))
+                match = _OWN_FILE.match(link) if late else None
+                sound = not match or folder.holds(unquote(match[1]))
             else:
                 target, fragment = link_target(name, link)
                 is_file = target.startswith("docs/") and target in folder.sizes and not target.endswith(".html")

@@ -49,12 +49,12 @@ class _Resampling:
     def totals(self, windows: Windows, metric: str) -> tuple[Array, Array]:
         """Each cluster's sum and count. Windows that name a document are clustered by it."""
         require_within("The bootstrap", "draws", self.settings.iters * len(windows), MAX_DRAWS)
-        counts = np.array([own["rows"] for own in windows.values()], float)
+        counts = np.array([window["rows"] for window in windows.values()], float)
         if metric == "confident_top1":
-            counts = np.round(counts * [own["confident_fraction"] for own in windows.values()])
-        sums = np.where(counts > 0, np.array([own[metric] for own in windows.values()], float) * counts, 0)
+            counts = np.round(counts * [window["confident_fraction"] for window in windows.values()])
+        sums = np.where(counts > 0, np.array([window[metric] for window in windows.values()], float) * counts, 0)
         sums = np.round(sums) if metric.startswith(_SHARES) else sums
-        clusters = [str(own.get("doc_id", id_)) for id_, own in windows.items()]
+        clusters = [str(window.get("doc_id", id_)) for id_, window in windows.items()]
         places = {cluster: place for place, cluster in enumerate(sorted(set(clusters)))}
         cluster_of = [places[cluster] for cluster in clusters]
         return np.bincount(cluster_of, sums), np.bincount(cluster_of, counts)
@@ -73,8 +73,8 @@ class _Resampling:
             return {"rows": 0, "clusters": 0}
         metrics = [name for name in next(iter(windows.values())) if name not in ("rows", "clusters", "doc_id")]
         size = {
-            "rows": sum(own["rows"] for own in windows.values()),
-            "clusters": len({own.get("doc_id", id_) for id_, own in windows.items()}),
+            "rows": sum(window["rows"] for window in windows.values()),
+            "clusters": len({window.get("doc_id", id_) for id_, window in windows.items()}),
         }
         if second is None:
             return size | {metric: self.stat(windows, metric) for metric in metrics}
@@ -84,7 +84,7 @@ class _Resampling:
 
 
 def _means(windows: Windows) -> Windows:
-    return {id_: {k: v for k, v in own.items() if v is None or is_number(v)} for id_, own in windows.items()}
+    return {id_: {k: v for k, v in window.items() if v is None or is_number(v)} for id_, window in windows.items()}
 
 
 def _by_role(
@@ -99,18 +99,18 @@ def _by_role(
         known = labels | ({"by_bucket": buckets.__getitem__} if windows.keys() <= buckets.keys() else {})
         for part, label in known.items():
             summary[role][part] = {
-                value: resampling.group({id_: own for id_, own in windows.items() if label(id_) == value}, others)
+                value: resampling.group({id_: window for id_, window in windows.items() if label(id_) == value}, others)
                 for value in set(map(label, windows))
             }
         summary[role]["by_window"] = {
-            id_: _window_difference(own, others[id_]) if others else own for id_, own in windows.items()
+            id_: _window_difference(window, others[id_]) if others else window for id_, window in windows.items()
         }
     return summary
 
 
 def _window_difference(first: Json, second: Json) -> Json:
     sizes = ("rows", "clusters")
-    return {name: own if name in sizes or own is None else second[name] - own for name, own in first.items()}
+    return {name: value if name in sizes or value is None else second[name] - value for name, value in first.items()}
 
 
 def _one_sided(resampling: _Resampling, first: Json, second: Json) -> Json:
@@ -138,16 +138,17 @@ def _one_sided(resampling: _Resampling, first: Json, second: Json) -> Json:
 def _pair_group(resampling: _Resampling, name: str, per_window: Windows) -> Json:
     wanted = dict(part.split("=") for part in name.split(",") if "=" in part)
     chosen = {
-        id_: own
-        for id_, own in per_window.items()
-        if wanted.items() <= {"length": own["length_bucket"], "type": own["doc_type"]}.items()
+        id_: window
+        for id_, window in per_window.items()
+        if wanted.items() <= {"length": window["length_bucket"], "type": window["doc_type"]}.items()
     }
 
     def taking(suffix: str, present: str) -> Windows:
         return {
-            id_: {"rows": own["rows"], "doc_id": own["doc_id"]} | {key: own[key + suffix] for key in _PAIR_METRICS}
-            for id_, own in chosen.items()
-            if own.get(f"kl_ab{present}") is not None
+            id_: {"rows": window["rows"], "doc_id": window["doc_id"]}
+            | {key: window[key + suffix] for key in _PAIR_METRICS}
+            for id_, window in chosen.items()
+            if window.get(f"kl_ab{present}") is not None
         }
 
     group: Json = {
@@ -165,7 +166,11 @@ def _pair_group(resampling: _Resampling, name: str, per_window: Windows) -> Json
 def _arms_of_pair(name: str, pair: Json, documents: Mapping[str, Json]) -> tuple[Json, Json] | None:
     """A pair has no per-window values. It names its arms by label or by path, and its file by label."""
     place, schema = posixpath.dirname(name), pair["schema"].replace("paired", "score")
-    arms = {own["arm"]: own for at, own in documents.items() if own["schema"] == schema and at.startswith(f"{place}/")}
+    arms = {
+        score["arm"]: score
+        for at, score in documents.items()
+        if score["schema"] == schema and at.startswith(f"{place}/")
+    }
     labels = posixpath.basename(name).removesuffix(".json").partition("-pair-")[2]
     splits = [(labels[: gap.start()], labels[gap.end() :]) for gap in re.finditer("-vs-|-", labels)]
     return next(((arms[a], arms[b]) for a, b in [(pair["A"], pair["B"]), *splits] if a in arms and b in arms), None)

@@ -38,7 +38,7 @@ def _differences(folder: Folder, stored: Json, rows_name: str, comparer: Compare
     if stored["input_sha256"] != folder.hashes[rows_name]:
         yield f"input_sha256 is not the hash of {rows_name}"
     figures = _comparable(stored)
-    means = {arm: own.get("published_kl_mean") for arm, own in figures.get("arms", {}).items()}
+    means = {arm: tails.get("published_kl_mean") for arm, tails in figures.get("arms", {}).items()}
     means = {arm: mean for arm, mean in means.items() if mean is not None}
     data = folder.bytes(rows_name)
     computed = _comparable(strict(compute_tails("", rows_name, data, parse_cells(data, folder.path(rows_name)), means)))

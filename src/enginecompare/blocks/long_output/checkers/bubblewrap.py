@@ -93,8 +93,8 @@ def _standard_library() -> Path:
 def _interpreter_mounts(python: Path) -> Iterator[str]:
     """File by file, because an interpreter's prefix may be the home folder or hold a user's files."""
     standard = _standard_library()
-    own = [path for name in _OWN_LIBRARIES for path in sorted(standard.parent.glob(f"lib{name}*.so*"))]
-    needed = [path for path in (python, standard, *own) if not any(map(path.is_relative_to, _SYSTEM_LIBRARIES))]
+    bundled = [path for name in _OWN_LIBRARIES for path in sorted(standard.parent.glob(f"lib{name}*.so*"))]
+    needed = [path for path in (python, standard, *bundled) if not any(map(path.is_relative_to, _SYSTEM_LIBRARIES))]
     for path in (*_SYSTEM_LIBRARIES, *map(str, needed)):
         yield from ("--ro-bind-try", path, path)
     if (packages := standard / "site-packages").is_dir() and not packages.is_symlink():

@@ -76,7 +76,7 @@ def _field(record: Any, name: str) -> Any:
 
 def _ids_count_up(records: list[Any]) -> bool:
     ids = [_field(record, "id") for record in records]
-    return all(found == number and found is not True for number, found in enumerate(ids, 1))
+    return all(given == number and given is not True for number, given in enumerate(ids, 1))
 
 
 def _skus_differ(records: list[Any]) -> bool:

@@ -99,8 +99,8 @@ class _TappedModel:
         self._model, self._tap = model, tap
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._model, name)
-        return self._tap(found) if name == "compute_logits" else found
+        attribute = getattr(self._model, name)
+        return self._tap(attribute) if name == "compute_logits" else attribute
 
 
 @contextmanager

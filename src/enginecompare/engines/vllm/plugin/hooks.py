@@ -58,10 +58,10 @@ def _patch(recorder: Recorder, class_name: str, runner: Runner, module: ModuleTy
         original = getattr(owner, runner.method, None)
         if original is None:
             recorder.announce("refused", f"{name}, which does not exist")
-        elif (found := tuple(inspect.signature(original).parameters)) != runner.parameters:
+        elif (parameters := tuple(inspect.signature(original).parameters)) != runner.parameters:
             # The method is no public interface: with other parameters, its arithmetic may be another too.
             recorder.announce(
-                "refused", f"{name}, which takes ({', '.join(found)}), not ({', '.join(runner.parameters)})"
+                "refused", f"{name}, which takes ({', '.join(parameters)}), not ({', '.join(runner.parameters)})"
             )
         else:
             setattr(owner, runner.method, _wrapped(recorder, name, runner, original))

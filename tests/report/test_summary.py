@@ -1,0 +1,214 @@
+"""The summary of a run, and of the study's published files."""
+
+import csv
+import shutil
+
+import pytest
+from support import SHARED, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_shared, prepared, read, toy_study
+from verify_support import save_json
+
+from enginecompare.blocks.registry import records_of
+from enginecompare.protocol.bundle import load_bundle
+from enginecompare.report.run_checks import audit_run, multiplicity
+from enginecompare.stats.verdicts import Verdict
+
+COMPARISONS = """
+[[comparisons]]
+baseline = "fine"
+candidate = "rough"
+measures = ["pa.kl", "t.decode", "t.errors", "l.loops"]
+"""
+SHORT_OF_THE_CAP = {"prompt_tokens": 50, "completion_tokens": 3}
+HOSTILE = "=1+1 | <b>bold</b> [link](x)"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    ec = Ec(tmp_path_factory.mktemp("summary"))
+    protocol = toy_study(
+        ec,
+        TOY_PANEL,
+        TOY_BLOCK_T,
+        'skips = [{ arms = ["rough"], levels = [4], reason = "cost" }]',
+        TOY_BLOCK_L,
+        COMPARISONS,
+    )
+    edit(protocol, 'arms.fine = { engine = "toy"', f'arms.fine = {{ about = "{HOSTILE}", engine = "toy"')
+    ec.result = ec("run", "--protocol", protocol)
+    return ec
+
+
+@pytest.fixture
+def records(finished):
+    return records_of(finished.run, load_bundle(finished.run / "protocol").protocol)
+
+
+def findings_after(finished, folder, changes):
+    """The findings of a copy of the run in which each of these files has been changed by its function."""
+    run = shutil.copytree(finished.run, folder / "copy")
+    for name, change in changes.items():
+        change(content := read(run / name))
+        save_json(run / name, content)
+    return audit_run(records_of(run, load_bundle(run / "protocol").protocol)).findings
+
+
+def changing_reply(change):
+    return lambda receipt: receipt["stages"][0]["requests"][0].update(change)
+
+
+def ids(results):
+    return [result.id.partition(":")[0] for result in results]
+
+
+@needs_shared
+def test_the_studys_gap_by_document_includes_zero(ec):
+    audit = ec(
+        "summarize", *(SHARED / "published" / f"pa-{name}.json" for name in ("k325", "provenance")), "--json"
+    ).json
+    [finding] = [finding for finding in audit["findings"] if finding["id"].startswith("shared-sources")]
+    assert (
+        "25 windows come from 4 documents" in finding["text"]
+        and "[-0.0002, +0.0037], which includes zero" in finding["text"]
+    )
+    verdict = audit["verdicts"][0]
+    assert verdict["verdict"] == "differs" and "by document" in verdict["text"] and "includes zero" in verdict["text"]
+    assert [verdict["figures"][end] for end in ("low", "high")] == pytest.approx([0.0006, 0.0028], abs=5e-5)
+    assert audit["not_run"]
+
+
+@needs_shared
+def test_the_studys_confounded_bucket_is_found(ec):
+    assert (
+        "block B lies wholly in bucket 8-16K and supplies 6,144 of its 7,522 rows"
+        in ec("summarize", SHARED / "published/pb-k325.json").out
+    )
+
+
+def test_the_summary_opens_with_the_answer_and_every_output_shows_the_same_figures(finished):
+    markdown, findings = (finished.run / "SUMMARY.md").read_text(), read(finished.run / "findings.json")
+    assert markdown.splitlines()[2].startswith("| Arm | KL, nats | Top-1 | Decode")
+    assert [verdict["measure"] for verdict in findings["verdicts"]] == ["pa.kl", "t.decode", "t.errors", "l.loops"]
+    assert findings["verdicts"][0]["verdict"] == "differs" and findings["verdicts"][0]["text"] in finished.result.out
+    kl = read(finished.run / "q/pa/pa-rough.json")["overall"]["kl"]["value"]
+    [row] = [
+        row
+        for row in csv.DictReader((finished.run / "tables/headline.csv").read_text().splitlines())
+        if row["Arm"] == "rough"
+    ]
+    assert float(row["KL, nats"]) == pytest.approx(kl, rel=1e-12)
+    assert f"| rough | {row['KL, nats: as shown']} |" in markdown and row["KL, nats: as shown"] in finished.result.out
+    assert "skipped: cost" in markdown
+
+
+def test_text_stays_text_in_markdown_and_spreadsheets(finished):
+    assert r"=1+1 \| \<b\>bold\</b\> [link]\(x)" in (finished.run / "SUMMARY.md").read_text()
+    assert f"'{HOSTILE}" in (finished.run / "tables/arms.csv").read_text()
+
+
+def test_a_readme_section_is_refreshed_and_the_rest_left_alone(finished):
+    readme = finished.folder / "README.md"
+    readme.write_bytes(b"Mine\r\n<!-- results:start -->\r\nold\r\n<!-- results:end -->\r\nAlso mine\r\n")
+    finished("summarize", "--readme", readme)
+    text = readme.read_bytes()
+    assert text.startswith(b"Mine\r\n<!-- results:start -->\r\n| Arm") and text.endswith(
+        b"\r\n<!-- results:end -->\r\nAlso mine\r\n"
+    )
+    assert b"old" not in text and b"(run/SUMMARY.md)" in text
+    readme.write_text("No markers")
+    assert "needs one line" in finished("summarize", "--readme", readme, status=2).err
+
+
+def test_what_is_missing_stays_visible(ec):
+    prepared(ec, TOY_PANEL, TOY_BLOCK_T, TOY_BLOCK_L, COMPARISONS)
+    for step in (["capture", "exact"], ["capture", "fine"], ["score"], ["block-t", "fine", "--max-tokens", "4"]):
+        ec(*step)
+    shown = ec("summarize", "--json").json
+    assert {verdict["verdict"] for verdict in shown["verdicts"]} == {"inconclusive"}
+    assert "rough has not been measured" in shown["verdicts"][0]["text"]
+    assert [cell["text"] for cell in shown["tables"][0]["rows"][2]] == ["rough", *["missing"] * 6]
+    assert shown["exploratory"] and shown["findings"][0]["id"] == "exploratory"
+    assert "**Exploratory" in (ec.run / "SUMMARY.md").read_text()[:600]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "result"),
+    [
+        ("noise = 0.4", "noise = 0.4", "identical"),
+        ("noise = 0.4", "noise = 0.401", "reproduces"),
+        ("noise = 0.4", "noise = 0.6", "does not reproduce"),
+        ("lengths = [48]", "lengths = [40]", "not comparable"),
+        ('"toy" }', '"toy", settings.noise = 1e-6 }', "reproduces"),  # the teacher, as another machine rounds it
+        ('"toy" }', '"toy", settings.noise = 1e-2 }', "not comparable"),
+    ],
+)
+def test_against_says_whether_a_run_reproduces_an_earlier_one(finished, ec, old, new, result):
+    protocol = toy_study(ec, TOY_PANEL)
+    edit(protocol, old, new)
+    ec("run", "--protocol", protocol)
+    against = ec("summarize", "--against", finished.run, "--json").json["against"]
+    [rough] = [entry for entry in against["precision"] if entry["arm"] == "rough"]
+    assert (rough["result"], against["reproduces"]) == (result, result in ("identical", "reproduces"))
+    assert len(rough["windows"]) == (0 if result == "not comparable" else 5)
+
+
+def test_against_reads_score_files_in_the_studys_layout(finished, tmp_path):
+    (tmp_path / "q/pa").mkdir(parents=True)
+    shutil.copy(finished.run / "q/pa/pa-fine.json", tmp_path / "q/pa")
+    edit(tmp_path / "q/pa/pa-fine.json", '"provenance"', '"unknown"')
+    assert "This run reproduces" in finished("summarize", "--against", tmp_path).out
+
+
+def test_a_clean_run_triggers_no_check_of_launches_or_long_replies(records):
+    assert not [
+        name
+        for name in ids(audit_run(records).findings)
+        if name.startswith(("l-", "launch", "exploratory", "text-origin"))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("check", "change"),
+    [
+        ("l-output-limit", {"usage": SHORT_OF_THE_CAP}),
+        ("l-think-tags", {"content_has_think_close": True}),
+        ("l-failed", {"error": "lost"}),
+        ("l-pairing", {"nonce": "0"}),
+        ("l-unchecked", {"usage": SHORT_OF_THE_CAP, "finish_reason": "stop", "text_file_sha256": "other"}),
+    ],
+)
+def test_each_check_of_long_replies_can_trigger(finished, tmp_path, check, change):
+    assert check in ids(findings_after(finished, tmp_path, {"l/fine-block-l.json": changing_reply(change)}))
+
+
+def test_restated_answers_and_nonces_shared_with_block_t_are_reported(finished, tmp_path):
+    used = read(finished.run / "t/fine-block-t.json")["batches"][0]["groups"][0][0]["nonce"]
+    changes = {
+        "l/fine-analysis.json": lambda content: content["results"][0]["study_detector"].update(restated=True),
+        "l/fine-block-l.json": changing_reply({"nonce": used}),
+    }
+    assert {"l-restated", "l-shared-nonces"} <= set(ids(findings_after(finished, tmp_path, changes)))
+
+
+def test_a_launch_that_differs_from_its_declaration_is_a_caveat(finished, tmp_path):
+    differences = [{"key": "memory", "declared": 0.97, "found": 0.95}]
+    changes = {"launches/fine-1.json": lambda launch: launch.update(differences=differences)}
+    [finding] = [one for one in findings_after(finished, tmp_path, changes) if one.id.startswith("launch")]
+    assert finding.severity == "caveat" and "memory = 0.95 for 0.97" in finding.text
+
+
+def test_scope_lists_every_setting_that_differs_within_a_pair(records):
+    found = {finding.id: finding for finding in audit_run(records).findings}
+    assert "noise (0.05, 0.4), seed (1, 2)" in found["several-factors:fine-vs-rough"].text and "prefill-only" in found
+    protocol = records.protocol
+    protocol.arms["rough"] = protocol.arms["fine"].model_copy(update={"shape": "decode"})
+    protocol.panels["pa"] = protocol.panels["pa"].model_copy(update={"text_origin": "greedy"})
+    records.results_of("pa").captures["pa"]["rough"].score_path = "decode"
+    assert {"several-factors", "prefill-only", "text-origin"} & set(ids(audit_run(records).findings)) == {"text-origin"}
+
+
+@pytest.mark.parametrize(("comparisons", "severity"), [(2, "note"), (100_000, "caveat")])
+def test_a_difference_may_not_survive_the_number_of_comparisons(records, comparisons, severity):
+    others = [Verdict("", "", "", "", "inconclusive", "")] * (comparisons - 1)
+    records.verdicts = [records.verdicts[0], *others]
+    [finding] = multiplicity(records)
+    assert finding.severity == severity

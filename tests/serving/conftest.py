@@ -1,7 +1,0 @@
-import pytest
-from serving_support import with_grid
-
-
-@pytest.fixture
-def grid(ec):
-    return with_grid(ec)

@@ -1,0 +1,95 @@
+"""The public Python interface, its examples, and the pages that are written from the code."""
+
+import math
+import re
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+from support import ROOT, TOY_PANEL, edit, read, toy_study
+from write_reference import reference_files
+
+import enginecompare
+from enginecompare import InputError, score_logits
+
+EXAMPLES = ROOT / "docs" / "examples"
+
+
+def test_each_public_name_exists_and_is_documented():
+    page = (ROOT / "docs/library.md").read_text()
+    for name in enginecompare.__all__:
+        assert getattr(enginecompare, name) and f"`{name}" in page, name
+
+
+def test_scoring_arrays_agrees_with_scipy():
+    rng = np.random.default_rng(0)
+    teacher, engine, tokens = (
+        rng.normal(size=(700, 1000)),
+        rng.normal(size=(700, 1003)).astype(np.float32),
+        rng.integers(0, 1000, 700),
+    )
+    scores = score_logits(teacher, engine, next_tokens=tokens, vocab=1000)
+    p, q = log_softmax(teacher, axis=1), log_softmax(engine[:, :1000].astype(np.float64), axis=1)
+    np.testing.assert_allclose(scores.kl, (np.exp(p) * (p - q)).sum(axis=1), atol=1e-12)
+    np.testing.assert_allclose(scores.nll, -q[np.arange(700), tokens], atol=1e-12)
+    assert score_logits([0, 0], [0, math.log(3)]).kl == pytest.approx([0.143841], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("engine", "options", "message"),
+    [
+        ([0, 1, 2], {}, "For padding, give `vocab`"),
+        ([0, math.nan], {}, "row 0: it holds NaN"),
+        ([0, 1], {"next_tokens": [2]}, "token id 2"),
+    ],
+)
+def test_bad_arrays_are_refused(engine, options, message):
+    with pytest.raises(InputError, match=message):
+        score_logits([0, 1], engine, **options)
+
+
+def test_the_example_that_scores_two_arrays(capsys):
+    runpy.run_path(EXAMPLES / "score_logits.py")
+    assert 0 < float(re.match(r"mean KL (\S+)", capsys.readouterr().out)[1]) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_example_that_adds_an_engine_from_another_package(ec):
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        "plugin",
+    ]
+    subprocess.run([*install, EXAMPLES / "bigram-engine"], cwd=ec.folder, check=True, capture_output=True)
+    protocol = toy_study(ec, TOY_PANEL)
+    edit(protocol, 'engine = "toy"', 'engine = "bigram"')
+    edit(protocol, "noise = 0.4", "smoothing = 0.002")
+    ec("run", "--protocol", protocol, env={"PYTHONPATH": str(ec.folder / "plugin")})
+    fine, rough = (read(ec.run / f"q/pa/pa-{arm}.json")["overall"]["kl"]["value"] for arm in ("fine", "rough"))
+    assert fine == 0 < rough and enginecompare.verify_run(ec.run).ok
+    assert ec("status", "--json").json["complete"]  # also where the engine is not installed
+
+
+def test_the_reference_pages_are_current():
+    for name, text in reference_files().items():
+        assert (ROOT / "docs" / name).read_text() == text, "run tools/write_reference.py"
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_shell_can_complete_a_command(ec):
+    asked = {"_EC_COMPLETE": "complete_bash", "COMP_WORDS": "ec block", "COMP_CWORD": "1"}
+    assert ec(env=asked).out.split() == ["block-t", "block-l"]
