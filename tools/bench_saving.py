@@ -19,13 +19,13 @@ title = "Saving benchmark"
 arms.scripted = {{ engine = "url", url = "{url}" }}
 tasks.short = {{ file = "stage0/small/throughput.toml", take = 4 }}
 """
-# A replicate is 100 requests: four in each of 25 contents.
-CONTENTS = "".join(f'contents.c{number} = {{ tasks = ["short"] }}\n' for number in range(25))
+# A replicate is 100 requests: four in each of five contents, at five lengths or in five stages.
+CONTENTS = "".join(f'contents.c{number} = {{ tasks = ["short"] }}\n' for number in range(5))
 BLOCKS = {
     "block-t": """
 [block_t]
 arms = ["scripted"]
-lengths = [256]
+lengths = [256, 264, 272, 280, 288]
 levels = [4]
 replicates = {replicates}
 max_tokens = 8
@@ -34,6 +34,10 @@ max_tokens = 8
 [block_l]
 arms = ["scripted"]
 stages.L1 = {{ cap = 8, workers = 4, replicates = {replicates} }}
+stages.L2 = {{ cap = 8, workers = 4, replicates = {replicates} }}
+stages.L3 = {{ cap = 8, workers = 4, replicates = {replicates} }}
+stages.L4 = {{ cap = 8, workers = 4, replicates = {replicates} }}
+stages.L5 = {{ cap = 8, workers = 4, replicates = {replicates} }}
 """,
 }
 
