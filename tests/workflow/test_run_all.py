@@ -247,7 +247,9 @@ def test_an_error_under_json_is_one_object(ec):
     assert ec("status", "--json", status=2).json["exit_status"] == 2
 
 
-@pytest.mark.parametrize(("arguments", "heavy"), [(["--help"], "numpy pydantic requests"), (["verify"], "torch numba")])
+@pytest.mark.parametrize(
+    ("arguments", "heavy"), [(["--help"], "numpy pydantic requests"), (["verify"], "torch numba ml_dtypes")]
+)
 def test_light_commands_load_nothing_heavy(finished, arguments, heavy):
     command = [sys.executable, "-X", "importtime", "-m", "enginecompare", *arguments]
     done = subprocess.run(command, env=finished.env, capture_output=True, text=True)

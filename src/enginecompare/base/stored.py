@@ -18,9 +18,7 @@ Number = Annotated[int | float, BeforeValidator(lambda value: math.nan if value 
 class Stored(BaseModel):
     """A part of a stored file. A field that was never set is not written, and one that a later ec added is kept."""
 
-    model_config = ConfigDict(
-        extra="allow", use_attribute_docstrings=True, defer_build=True, populate_by_name=True, protected_namespaces=()
-    )
+    model_config = ConfigDict(extra="allow", defer_build=True, populate_by_name=True, protected_namespaces=())
 
     def as_json(self) -> dict[str, object]:
         return self.model_dump(by_alias=True, exclude_unset=True)

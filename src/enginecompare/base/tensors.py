@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from enginecompare.base.errors import InputError
@@ -124,4 +123,8 @@ def widen(stored: Array) -> Array:
 
 def widen_into(out: Array, stored: Array) -> None:
     """Copy values of any of the float types into a float32 or float64 array, exactly."""
-    np.copyto(out, stored.view(ml_dtypes.bfloat16) if stored.dtype == STORAGE["BF16"] else stored)
+    if stored.dtype == STORAGE["BF16"]:
+        from ml_dtypes import bfloat16  # takes a second to load
+
+        stored = stored.view(bfloat16)
+    np.copyto(out, stored)

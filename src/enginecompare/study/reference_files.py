@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.special import logsumexp
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
@@ -100,6 +99,7 @@ def _window(entry: Json) -> Window:
 
 def read_reference_rows(path: Path, window: Window, vocab: int) -> ReferenceRows:
     from safetensors.numpy import load_file
+    from scipy.special import logsumexp
 
     read_header(path)  # for its clearer errors
     with expecting_layout(path, "a reference window"), np.errstate(all="ignore"):
