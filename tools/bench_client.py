@@ -6,6 +6,7 @@ python tools/bench_client.py [--aiperf PATH --tokenizer FOLDER] [--streams 16 12
 import argparse
 import asyncio
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -16,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 FIRST_S, GAP_S, TOKENS, GROUPS = 0.1, 0.01, 512, 2
 PROTOCOL = """
@@ -66,7 +68,8 @@ class Scripted(asyncio.Protocol):
         length = re.search(rb"(?i)content-length: *(\d+)", head)
         if not complete or (length and len(body) < int(length[1])):
             return
-        self.received, first = b"", self.loop.time() + FIRST_S
+        self.received, self.read_at = b"", self.loop.time()
+        first = self.read_at + FIRST_S
         if head.startswith(b"POST"):
             self.transport.write(
                 b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -76,8 +79,10 @@ class Scripted(asyncio.Protocol):
             self.transport.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
 
     def write_token(self, due: float, number: int) -> None:
-        self.transport.write(TOKEN + ENDING * (number == TOKENS))
-        if number < TOKENS and not self.transport.is_closing():
+        if number == TOKENS:
+            self.transport.write(TOKEN + event([], timings={"read_at": self.read_at}) + ENDING)
+        elif not self.transport.is_closing():
+            self.transport.write(TOKEN)
             self.loop.call_at(due + GAP_S, self.write_token, due + GAP_S, number + 1)
 
 
@@ -85,6 +90,16 @@ def serve(listener: socket.socket) -> None:
     loop = asyncio.new_event_loop()
     loop.run_until_complete(loop.create_server(Scripted, sock=listener, backlog=1024))
     loop.run_forever()
+
+
+class Measured(NamedTuple):
+    first_s: float
+    decode: float
+    cpu_s: float
+    queue_s: float = math.nan
+    """From a request's write until the server got round to reading it. It is part of `first_s`."""
+    spread_s: float = math.nan
+    """From the release of a group's first request to that of its last."""
 
 
 def cpu_seconds_of(command: list[str], folder: Path) -> float:
@@ -98,8 +113,7 @@ def cpu_seconds_of(command: list[str], folder: Path) -> float:
     return float(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
 
 
-def measure_ec(url: str, streams: int, folder: Path) -> tuple[float, float, float]:
-    """Median first token in seconds, median decode rate, CPU seconds."""
+def measure_ec(url: str, streams: int, folder: Path) -> Measured:
     (folder / "study").mkdir()
     (folder / "study/protocol.toml").write_text(PROTOCOL.format(url=url, streams=streams, groups=GROUPS, tokens=TOKENS))
     ec = [sys.executable, "-m", "enginecompare"]
@@ -107,18 +121,24 @@ def measure_ec(url: str, streams: int, folder: Path) -> tuple[float, float, floa
     cpu += cpu_seconds_of([*ec, "block-t", "scripted", "--model", "scripted", "--no-probe"], folder)
     batches = json.loads((folder / "run/t/scripted-block-t.json").read_text())["batches"]
     requests = [request for batch in batches for request in batch["groups"][0]]
-    return median(r["ttft_s"] for r in requests), median(r["decode_tok_s"] for r in requests), cpu
+    return Measured(
+        first_s=median(request["ttft_s"] for request in requests),
+        decode=median(request["decode_tok_s"] for request in requests),
+        cpu_s=cpu,
+        queue_s=median(request["server_timings"]["read_at"] - request["t_send"] for request in requests),
+        spread_s=median(batch["client"][0]["release_spread_s"] for batch in batches),
+    )
 
 
-def measure_aiperf(program: str, tokenizer: str, url: str, streams: int, folder: Path) -> tuple[float, float, float]:
+def measure_aiperf(program: str, tokenizer: str, url: str, streams: int, folder: Path) -> Measured:
     flags = (
         f"--model scripted --url {url} --endpoint-type chat --streaming --concurrency {streams} "
         f"--request-count {GROUPS * streams} --isl 256 --osl {TOKENS} --use-server-token-count --ui-type none "
         "--no-gpu-telemetry --no-server-metrics --artifact-dir aiperf"
     )
     cpu = cpu_seconds_of([program, "profile", *flags.split(), "--tokenizer", tokenizer], folder)
-    found = json.loads((folder / "aiperf/profile_export_aiperf.json").read_text())
-    return found["time_to_first_token"]["p50"] / 1000, 1000 / found["inter_token_latency"]["p50"], cpu
+    export = json.loads((folder / "aiperf/profile_export_aiperf.json").read_text())
+    return Measured(export["time_to_first_token"]["p50"] / 1000, 1000 / export["inter_token_latency"]["p50"], cpu)
 
 
 def main() -> None:
@@ -133,18 +153,22 @@ def main() -> None:
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     multiprocessing.Process(target=serve, args=(listener,), daemon=True).start()
-    print("client  streams  added first token, ms  decode error  CPU, s  load before")
+    print("client  streams  added first token, ms  of it in queue  release, ms  decode error  CPU, s  load before")
     for streams in options.streams:
         for client in ("ec", "aiperf") if options.aiperf else ("ec",):
             load = os.getloadavg()[0]
             with tempfile.TemporaryDirectory() as folder:
                 if client == "ec":
-                    first, decode, cpu = measure_ec(url, streams, Path(folder))
+                    measured = measure_ec(url, streams, Path(folder))
                 else:
                     paths = str(options.aiperf.absolute()), str(options.tokenizer.absolute())
-                    first, decode, cpu = measure_aiperf(*paths, url, streams, Path(folder))
-            added_ms, error = 1000 * (first - FIRST_S), decode * GAP_S - 1
-            print(f"{client:6} {streams:8} {added_ms:22.1f} {error:+13.2%} {cpu:7.1f} {load:12.1f}", flush=True)
+                    measured = measure_aiperf(*paths, url, streams, Path(folder))
+            print(
+                f"{client:6} {streams:8} {1000 * (measured.first_s - FIRST_S):22.1f} {1000 * measured.queue_s:15.1f}"
+                f" {1000 * measured.spread_s:12.1f} {measured.decode * GAP_S - 1:+13.2%}"
+                f" {measured.cpu_s:7.1f} {load:12.1f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

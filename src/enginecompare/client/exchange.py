@@ -39,6 +39,7 @@ _CONNECT_TIMEOUT_S = 30.0
 _TICK_S = 0.02
 _SPARE_FILES = 256
 _MOST_CONNECTING = 64
+_ACCEPT_S = 0.0005
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -205,6 +206,8 @@ def send_together(exchanges: Sequence[Exchange]) -> ClientLoad:
     allow_connections(len(exchanges))
     with ThreadPoolExecutor(_MOST_CONNECTING) as pool:
         list(pool.map(Exchange.connect, exchanges))
+    # A connection is open before the server has taken it in. That work must not count towards a first token.
+    time.sleep(_ACCEPT_S * len(exchanges))
     with _without_collection():
         started, cpu_started = time.monotonic(), time.process_time()
         lags = sorted(_stream(exchanges))

@@ -84,8 +84,9 @@ def able_arms(run: Run, part: str) -> list[str]:
     return [arm for arm in run.protocol.parts[part].arms if arm not in unable]
 
 
-def awaits_sources(run: Run, arm: str) -> bool:
-    return not all(is_fetched(run, key) for key in run.protocol.arms[arm].sources)
+def awaits_sources(run: Run, label: str) -> bool:
+    arm = run.protocol.arms.get(label)  # a server that is given by URL is no arm
+    return arm is not None and not all(is_fetched(run, key) for key in arm.sources)
 
 
 def reason_not_served(engine: Engine) -> str | None:
