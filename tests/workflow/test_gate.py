@@ -114,6 +114,7 @@ def test_the_ci_example_works(base):
     )
 
 
+@pytest.mark.slow
 def test_two_urls_need_no_weights_and_a_server_30_percent_slower_fails_on_speed(ec):
     with ScriptedServer(steady(0.05, 0.010)) as quick, ScriptedServer(steady(0.05, 0.010 / 0.7)) as slow:
         ec("init", "mine", "--arm", f"quick={quick.url}", "--arm", f"slow={slow.url}/v1/")

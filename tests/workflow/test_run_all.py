@@ -48,6 +48,7 @@ def test_sha256sum_accepts_the_run(finished):
     assert checked.stdout.count(": OK") == sum(path.is_file() for path in finished.run.rglob("*")) - 1
 
 
+@pytest.mark.slow
 def test_verify_names_the_file_after_any_one_byte_changes(finished, tmp_path):
     assert finished("verify").out.splitlines()[-1].startswith("OK")
     copy = shutil.copytree(finished.run, tmp_path / "copy")

@@ -105,6 +105,7 @@ def test_a_failed_request_closes_the_gate_until_it_is_sent_again(ec):
     assert len({call.message for call in server.calls}) == len(server.calls) == 5
 
 
+@pytest.mark.slow
 def test_only_what_the_engine_logs_during_a_stage_closes_its_gate(ec):
     prepared(ec, TOY_BLOCK_L.replace("cap = 32", "cap = 4000") + "stages.L3 = { cap = 8 }")
     ec("serve", "fine")
