@@ -100,6 +100,10 @@ class Block(ABC):
         """Whether a file of this name may stand in a run only if it follows from the records."""
         return name == layout.block_summary(self.name)
 
+    def is_binary(self, name: str) -> bool:
+        """Whether a file of this name is exempt from the rule that a run holds only text. Asked of built-in blocks."""
+        return False
+
     def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:  # noqa: B027
         """Add what it can read of files outside a run."""
 

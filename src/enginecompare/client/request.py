@@ -19,9 +19,9 @@ class Request(Stored):
     """One request, without any text. Times that begin with `t_` are monotonic seconds."""
 
     finish_reason: str | None
+    """This and the next three are as the server sent them."""
     stop_reason: object = None
     usage: Json | None = None
-    """As the server sent it."""
     server_timings: object = None
     chunks: int
     """Events that held text."""
@@ -30,14 +30,19 @@ class Request(Stored):
     content_has_think_close: bool = False
     http_status: int | None = None
     error: str | None
+    """A request has failed if it has an error, or if `t_first` is null."""
     connect_s: float | None = None
     wall_send: float | None = None
+    """When it was sent, in seconds since 1970."""
     t_send: float
     t_first: float | None = None
+    """When the first text came, reasoning or answer."""
     t_answer: float | None = None
     """When the text after the reasoning began."""
     t_last: float | None
+    """When the last text came."""
     t_end: float
+    """When the stream ended."""
     chunk_gap_median_s: float | None = None
     chunk_gap_max_s: float | None = None
     prompt_id: str = ""
@@ -47,12 +52,14 @@ class Request(Stored):
     nonce: str | None = None
     thinking: bool | None = None
     expected_prompt_tokens: int | None = None
+    """As counted when the prompt was built."""
     counted: Counted | None = None
     prompt_tokens: int | None = None
     """From here to `time_per_token_s`, each follows from the fields above. A rate that is unknown is absent."""
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     token_source: str | None = None
+    """`usage`, or `tokenizer:` and its name."""
     ttft_s: float | None = None
     latency_s: float | None = None
     time_to_answer_s: float | None = None

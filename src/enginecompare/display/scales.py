@@ -30,17 +30,19 @@ def scale_from_zero(axes: Axes, direction: str, values: Iterable[float]) -> None
     sizes = [abs(value) for value in finite if value]
     low, high = min([0, *finite]), max([0, *finite])
     axis = axes.xaxis if direction == "x" else axes.yaxis
+    starts_at_zero = low == 0 and direction == "y"
     if not sizes or max(sizes) <= _WIDEST_LINEAR * min(sizes):
         room = 0.08 * (high - low) or 1
-        axes.set(**{f"{direction}lim": (low - room * (low < 0 or direction == "x"), high + room)})
+        axes.set(**{f"{direction}lim": (low if starts_at_zero else low - room, high + room)})
         linear_ticks(axis)
         return
     first, last = math.floor(math.log10(min(sizes))), math.ceil(math.log10(max(sizes)))
-    step = math.ceil((last - first + 1) * (1 + (low < 0 < high)) / _MOST_TICKS)
+    sides = 2 if low < 0 < high else 1
+    step = math.ceil((last - first + 1) * sides / _MOST_TICKS)
     decades = [10.0**power for power in range(last, first - step, -step)]
     set_scale = axes.set_xscale if direction == "x" else axes.set_yscale
     set_scale("symlog", linthresh=decades[-1], linscale=0.7 * step)
-    below = 2 * low or -0.3 * decades[-1] * (direction == "x")
+    below = 0 if starts_at_zero else 2 * low or -0.3 * decades[-1]
     axes.set(**{f"{direction}lim": (below, 2 * high or 0.3 * decades[-1])})
     axis.set_major_locator(FixedLocator([*(-decade for decade in decades), 0, *decades]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))

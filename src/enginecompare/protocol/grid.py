@@ -52,7 +52,7 @@ class Warmup(Record):
     level: Count = 1
     """Number of streams."""
     seed: Seed = 739_000_000
-    """Of the first stream."""
+    """The first stream's seed. Each further stream adds 1."""
 
 
 class CachedCell(Record):
@@ -65,7 +65,7 @@ class CachedCell(Record):
     requests: int = Field(4, ge=2, le=100)
     """Sends, with the primer."""
     seed: Seed = 738_000_000
-    """Of the first send."""
+    """The first send's seed. Each further send adds 1."""
 
 
 class CacheProbe(Record):
@@ -78,9 +78,9 @@ class CacheProbe(Record):
     lengths: tuple[Count, ...] = Field(min_length=1)
     """In tokens."""
     sends: int = Field(3, ge=2, le=100)
-    """Of each length."""
+    """How often the prompt of each length is sent."""
     max_tokens: Count = 16
-    """Of each reply."""
+    """The most tokens that a reply may have."""
 
 
 class BlockT(Part):
@@ -95,7 +95,7 @@ class BlockT(Part):
     replicates: int = Field(3, ge=1, le=100)
     """Passes over the grid."""
     max_tokens: Count
-    """Of each reply."""
+    """The most tokens that a reply may have."""
     seed: Seed = 730_000_000
     """A request's seed is this + 10^7 replicate + 10^6 length + 10^5 content + 10^4 level (as indexes) + stream."""
     extra_body: dict[str, Any] = {}

@@ -23,7 +23,7 @@ class Pool(Record):
     header: str = ""
     """Text that must occur in a file's first five lines."""
     seed: Seed
-    """Of the shuffle."""
+    """Seeds the shuffle of the files."""
     list_sha256: Sha256 | None = None
     """Expected hash of the sorted list of eligible paths."""
 
@@ -59,7 +59,7 @@ class BootstrapSettings(Record):
     iters: int = Field(ge=100, le=200_000)
     """Replicates."""
     seed: Seed
-    """Of the generator, which starts anew for every interval."""
+    """Seeds the generator, which starts anew for every interval."""
     rng: Literal["numpy", "splitmix"]
     """PCG64 as numpy draws from it, or SplitMix64."""
 

@@ -38,7 +38,7 @@ class AnalysisSizes(Record):
     ngram: Count = 50
     """Length of a repeated run in the study's loop detector."""
     window: Count = 4096
-    """Its window."""
+    """The stretch over which that detector takes the share of repeated runs."""
     min_loop: Count = 64
     """The shortest repetition that counts as a loop."""
     rate_bucket: Count = 2048

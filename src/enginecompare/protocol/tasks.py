@@ -59,7 +59,7 @@ class Prompts(Record):
     nonce_line: str = Field("{nonce}.", pattern=r"\{nonce\}")
     """The first line of every request."""
     nonce_seed: Seed = 261006
-    """Of the check that nonces keep the token count."""
+    """Seeds the trial nonces with which the build checks that a nonce keeps a prompt's token count."""
     frame: str = "stage0/wrappers/context.jinja"
     """The template that puts a context before a Block T task."""
 

@@ -1,13 +1,12 @@
 """Verifying a run of `ec`."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, listing
 from enginecompare.base.version import ANALYSIS_VERSION, __version__
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.registry import blocks_of, load_protocol, records_of
+from enginecompare.blocks.registry import BUILT_IN_BLOCKS, blocks_of, load_protocol, records_of
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.outcome import Check, Verification
@@ -26,7 +25,6 @@ from enginecompare.verify.recomputation import check_summary
 from enginecompare.verify.rendered import check_exports, check_fresh_site, check_site
 from enginecompare.verify.scan import check_content
 
-_ROWS_FILE = re.compile(r"q/[^/]+/[^/]+\.rows\.npz")
 _SUMMARY_FOLDERS = (f"{layout.TABLES}/", f"{layout.SITE}/")
 
 
@@ -38,7 +36,8 @@ def verify_folder(folder: Folder, deny: Sequence[str], local_run: Callable[[], R
         for name in folder.irregular:
             check.fail(f"{name}: a link or special file, which is not followed")
     with result.check("content") as check:
-        check_content(check, folder, deny, set(filter(_ROWS_FILE.fullmatch, folder.sizes)))
+        binaries = {name for name in folder.sizes for block in BUILT_IN_BLOCKS if block.is_binary(name)}
+        check_content(check, folder, deny, binaries)
     if folder.irregular:
         result.not_checked.append("everything else, since the folder holds links or special files")
         return result

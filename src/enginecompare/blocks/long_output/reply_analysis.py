@@ -49,8 +49,8 @@ def _position_rates(
     # Offsets into reasoning and content joined, whichever kinds the chunks had.
     offsets = np.where(
         kinds == CONTENT,
-        len(text.reasoning) + np.cumsum(sizes * (kinds == CONTENT)),
-        np.cumsum(sizes * (kinds == REASONING)),
+        len(text.reasoning) + np.cumsum(np.where(kinds == CONTENT, sizes, 0)),
+        np.cumsum(np.where(kinds == REASONING, sizes, 0)),
     )
     if completion is None:
         positions = np.searchsorted(np.concatenate([thought.ends, reasoning_chars + said.ends]), offsets, side="right")

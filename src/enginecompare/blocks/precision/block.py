@@ -28,6 +28,7 @@ from enginecompare.blocks.precision.records import (
     PANEL_PLAN,
     REFERENCE_PAIR,
     REFERENCE_SCORE,
+    SCORES_FILE,
     SCORES_INDEX,
     TAILS,
     TEACHER_PAIR,
@@ -136,6 +137,9 @@ class Precision(Block):
     def is_derived(self, name: str) -> bool:
         """A validation is too, but only from records that stay in the data folder."""
         return name.startswith("q/") and not name.startswith("q/captures/") and not name.endswith(".validation.json")
+
+    def is_binary(self, name: str) -> bool:
+        return bool(SCORES_FILE.fullmatch(name))
 
     def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
         summarize_score_files(files, summary)

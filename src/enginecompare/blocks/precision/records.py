@@ -1,5 +1,6 @@
 """Block Q's records: a panel's windows, each capture of them, and what the per-row scores are of."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -173,6 +174,9 @@ def positions_file(panel: str) -> str:
 
 def scores_file(panel: str, series: str) -> str:
     return f"q/{panel}/{panel}-{series}.rows.npz"
+
+
+SCORES_FILE = re.compile(r"q/[^/]+/[^/]+\.rows\.npz")
 
 
 def rows_folder(run: Run, panel: str, label: str) -> Path:

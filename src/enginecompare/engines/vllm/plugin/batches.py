@@ -39,7 +39,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Step:
+class RunnerStep:
     chunks: list[Chunk]
     requests: list[str]
     """All that are in the batch."""
@@ -59,7 +59,7 @@ def to_host(values: Any) -> Array:
     return np.asarray(on_host.numpy())
 
 
-def v2_step(arguments: Arguments) -> Step:
+def v2_step(arguments: Arguments) -> RunnerStep:
     """The newer runner takes logits for the whole batch, in consecutive slices."""
     batch, chunks = arguments["input_batch"], []
     for index, request in enumerate(batch.req_ids):
@@ -71,7 +71,7 @@ def v2_step(arguments: Arguments) -> Step:
             length, offset = int(batch.num_scheduled_tokens[index]), int(batch.query_start_loc_np[index])
             read_prompt = partial(to_host, arguments["all_token_ids"][slot, :prompt_length])
             chunks.append(Chunk(request, prompt_length, start, length, offset, read_prompt))
-    return Step(chunks, list(batch.req_ids), int(batch.num_tokens))
+    return RunnerStep(chunks, list(batch.req_ids), int(batch.num_tokens))
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def v2_tapped(arguments: Arguments, tap: Tap) -> Iterator[None]:
     yield
 
 
-def v1_step(arguments: Arguments) -> Step:
+def v1_step(arguments: Arguments) -> RunnerStep:
     """The older runner takes logits request by request, and only for the rows of prompts."""
     runner, scheduled = arguments["self"], arguments["num_scheduled_tokens"]
     chunks, offset = [], 0
@@ -91,7 +91,7 @@ def v1_step(arguments: Arguments) -> Step:
             chunk = Chunk(request, len(prompt), start, int(scheduled[request]), offset, partial(to_host, prompt))
             chunks.append(chunk)
             offset += chunk.stop - chunk.start
-    return Step(chunks, list(scheduled), offset)
+    return RunnerStep(chunks, list(scheduled), offset)
 
 
 class _TappedModel:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .batches import Arguments, Step, Tap, v1_step, v1_tapped, v2_step, v2_tapped
+from .batches import Arguments, RunnerStep, Tap, v1_step, v1_tapped, v2_step, v2_tapped
 from .exchange import OUT_VARIABLE, REGISTRY_VARIABLE
 from .imports import when_imported
 from .recorder import Recorder
@@ -23,7 +23,7 @@ class Runner:
 
     method: str
     parameters: tuple[str, ...]
-    read_step: Callable[[Arguments], Step]
+    read_step: Callable[[Arguments], RunnerStep]
     tapped: Callable[[Arguments, Tap], AbstractContextManager[None]]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .batches import Chunk, LogitsFunction, Step
+from .batches import Chunk, LogitsFunction, RunnerStep
 from .dump import Dump
 from .exchange import EVENTS_FILE, TicketFiles, append_line, entry_path, prompt_sha256
 
@@ -39,7 +39,7 @@ class Recorder:
                 with suppress(OSError):
                     dump.fail(message)
 
-    def begin(self, step: Step) -> "Recording | None":
+    def begin(self, step: RunnerStep) -> "Recording | None":
         """None if the step holds nothing to capture."""
         captured = []
         for chunk in step.chunks:
@@ -56,7 +56,7 @@ class Recorder:
                 self._dumps.pop(chunk.request, None)
         return Recording(self, step, captured) if captured else None
 
-    def _open(self, chunk: Chunk, step: Step) -> Dump | None:
+    def _open(self, chunk: Chunk, step: RunnerStep) -> Dump | None:
         # By content, since vLLM rewrites the ids that a client gives its requests.
         sha256 = prompt_sha256(chunk.read_prompt())
         try:
@@ -83,7 +83,7 @@ class Recorder:
 class Recording:
     """One step that holds registered prompts."""
 
-    def __init__(self, recorder: Recorder, step: Step, captured: list[tuple[Chunk, Dump]]) -> None:
+    def __init__(self, recorder: Recorder, step: RunnerStep, captured: list[tuple[Chunk, Dump]]) -> None:
         self.recorder, self.step, self.captured = recorder, step, captured
         self.rows_seen = 0
 
