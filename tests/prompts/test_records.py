@@ -57,6 +57,7 @@ def test_a_single_column_may_hold_commas():
         ("p.csv", "prompt\nfine\ncaf\xe9\n".encode("latin-1"), "p.csv, line 3: this is not UTF-8"),
         ("p.jsonl", '{"text": "a"}\n{"text": "b",}\n', "p.jsonl, line 2: not valid JSON"),
         ("p.jsonl", '{"text": "a", "prompt": "b"}', "p.jsonl, line 1: which field holds the text?"),
+        ("p.jsonl", '{"text": "a"}\n{}', "p.jsonl, line 2: this record is empty"),
         ("p.json", "[" * 100_000, "nested more than 64 levels"),
     ],
 )

@@ -39,7 +39,9 @@ class TextRecord:
         """A plain text file has only its text, whatever field is asked for."""
         names = [field] if field and holds_records(self.file) else [name for name in TEXT_FIELDS if name in self.fields]
         names = names or list(self.fields)
-        if len(names) != 1:
+        if not names:
+            raise InputError(f"{self.place}: this record is empty. Give it a text, or remove it.")
+        if len(names) > 1:
             raise InputError(f"{self.place}: which field holds the text? Name one of {', '.join(names)} with `field`.")
         value = self.get(names[0])
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):  # a chat of one message
