@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypedDict
 
 import psutil
 
@@ -51,8 +52,15 @@ def read_log(path: str | Path) -> str:
     return Path(path).read_text(errors="replace") if Path(path).is_file() else ""
 
 
-def spawn(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path | None = None) -> Json:
-    """Start a process in a session of its own, where Ctrl-C does not reach it. Returns its identity."""
+class ProcessIdentity(TypedDict):
+    """Enough to know a process again from a later command. It is stored in a server's handle."""
+
+    pid: int
+    born: float
+
+
+def spawn(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path | None = None) -> ProcessIdentity:
+    """Start a process in a session of its own, where Ctrl-C does not reach it."""
     try:
         with log.open("ab") as output:
             child = subprocess.Popen(
@@ -75,7 +83,7 @@ def _birth(process: psutil.Process) -> float:
     return round(process.create_time() - psutil.boot_time(), 2)
 
 
-def _is_another(identity: Json) -> bool:
+def _is_another(identity: ProcessIdentity) -> bool:
     """Whether the id has meanwhile been given to a process that is not ours."""
     try:
         return bool(abs(_birth(psutil.Process(identity["pid"])) - identity["born"]) > 1)
@@ -83,7 +91,7 @@ def _is_another(identity: Json) -> bool:
         return False
 
 
-def is_running(identity: Json) -> bool:
+def is_running(identity: ProcessIdentity) -> bool:
     if child := _children.get(identity["pid"]):
         return child.poll() is None
     try:
@@ -92,13 +100,13 @@ def is_running(identity: Json) -> bool:
         return False
 
 
-def exit_status(identity: Json) -> int | None:
+def exit_status(identity: ProcessIdentity) -> int | None:
     """Known only to the process that started it."""
     child = _children.get(identity["pid"])
     return child.poll() if child else None
 
 
-def terminate(identity: Json) -> None:
+def terminate(identity: ProcessIdentity) -> None:
     """End a process and its whole group: asked first, killed if it lingers."""
     if _is_another(identity) or not (is_running(identity) or identity["pid"] in _children):
         return
@@ -113,7 +121,7 @@ def terminate(identity: Json) -> None:
     _children.pop(identity["pid"], None)
 
 
-def _wait_for_end(identity: Json) -> None:
+def _wait_for_end(identity: ProcessIdentity) -> None:
     deadline = time.monotonic() + _GRACE_S
     while is_running(identity) and time.monotonic() < deadline:
         time.sleep(0.02)
