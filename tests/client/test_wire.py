@@ -6,6 +6,7 @@ import socket
 import ssl
 import subprocess
 from base64 import b64encode
+from socketserver import BaseRequestHandler
 
 import pytest
 from scripted_server import Call, ScriptedServer
@@ -53,12 +54,16 @@ def certificate(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def secure_server(certificate):
-    server, context = ScriptedServer(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+def secured(server, certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate)
     server.socket = context.wrap_socket(server.socket, server_side=True)
-    with server:
+    return server
+
+
+@pytest.fixture
+def secure_server(certificate):
+    with secured(ScriptedServer(), certificate) as server:
         yield server
 
 
@@ -105,27 +110,60 @@ def test_a_proxy_is_given_the_whole_url_and_its_password(monkeypatch):
     assert proxy.calls[0].headers["Proxy-Authorization"] == f"Basic {b64encode(b'me:p@ss').decode()}"
 
 
-@needs_openssl
-def test_tls_goes_through_a_proxys_tunnel(secure_server, certificate, monkeypatch):
+def relay(near, server):
+    with socket.create_connection(server.server_address) as far:
+        other = {far: near, near: far}
+        while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
+            other[ready].sendall(data)
+
+
+def tunnelling(server, asked):
     class Tunnel(Call):
         def do_CONNECT(self):
             asked.append(self.path)
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            with socket.create_connection(secure_server.server_address) as far:
-                other = {far: self.connection, self.connection: far}
-                while data := (ready := select.select(list(other), [], [])[0][0]).recv(65536):
-                    other[ready].sendall(data)
+            relay(self.connection, server)
 
-    asked = []
-    with ScriptedServer() as proxy:
-        proxy.RequestHandlerClass = Tunnel
-        monkeypatch.setenv("https_proxy", proxy.url)
+    proxy = ScriptedServer()
+    proxy.RequestHandlerClass = Tunnel
+    return proxy
+
+
+@needs_openssl
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_tls_goes_through_a_proxys_tunnel(scheme, secure_server, certificate, monkeypatch):
+    proxy = tunnelling(secure_server, asked := [])
+    with secured(proxy, certificate) if scheme == "https" else proxy:
+        monkeypatch.setenv("https_proxy", proxy.url.replace("http", scheme))
+        assert "CERTIFICATE_VERIFY_FAILED" in ask(f"https://{FAR}").error
+        asked.clear()
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
         reply = ask(f"https://{FAR}")
     assert (reply.error, reply.chunks, asked) == (None, 3, [f"{FAR}:443"])
 
 
+@pytest.mark.parametrize("scheme", ["http", pytest.param("https", marks=needs_openssl)])
+def test_a_socks_proxy_is_given_the_servers_name(scheme, request, monkeypatch):
+    class Socks5(BaseRequestHandler):
+        def handle(self):
+            self.request.recv(256)
+            self.request.sendall(b"\5\0")
+            asked.append(self.request.recv(256)[5:-2].decode())
+            self.request.sendall(b"\5\0\0\1" + bytes(6))
+            relay(self.request, server)
+
+    asked, server = [], ScriptedServer()
+    if scheme == "https":
+        secured(server, certificate := request.getfixturevalue("certificate"))
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+    with server, ScriptedServer() as proxy:
+        proxy.RequestHandlerClass = Socks5
+        monkeypatch.setenv("all_proxy", proxy.url.replace("http", "socks5h"))
+        reply = ask(f"{scheme}://{FAR}")
+    assert (reply.error, reply.chunks, asked) == (None, 3, [FAR])
+
+
 def test_a_proxy_of_another_kind_is_named(monkeypatch):
     with ScriptedServer() as proxy:
-        monkeypatch.setenv("http_proxy", proxy.url.replace("http", "socks5"))
-        assert "socks5:// proxy" in ask(f"http://{FAR}").error
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http", "ftp"))
+        assert "ftp:// proxy" in ask(f"http://{FAR}").error

@@ -5,7 +5,6 @@ for the interpreter while the clock runs.
 """
 
 import gc
-import http.client
 import json
 import resource
 import selectors
@@ -76,7 +75,7 @@ class Exchange:
         started = time.monotonic()
         try:
             self.socket = self._route.connect(min(_CONNECT_TIMEOUT_S, self._idle_s))
-        except (OSError, ValueError, http.client.HTTPException) as error:
+        except Exception as error:  # each library on the way has errors of its own
             self._fail("failed", root_cause(error))
         self.reply.connect_s = time.monotonic() - started
 

@@ -17,6 +17,7 @@ import requests
 from requests.utils import get_auth_from_url, select_proxy
 
 from enginecompare.base.urls import with_scheme
+from enginecompare.client.tunnels import Address, NestedTls, through_socks
 from enginecompare.engines.http import session_for
 
 
@@ -47,26 +48,42 @@ class Route:
     def post(self, headers: Mapping[str, str], body: bytes) -> bytes:
         """A whole request."""
         target, fields = self.url.path, {"Host": self.url.netloc, "Content-Length": str(len(body)), **headers}
-        if self.proxy and self.url.scheme == "http":
+        if self.proxy and not self.proxy.scheme.startswith("socks") and self.url.scheme == "http":
             target, fields = self.url.geturl(), fields | self._proxy_headers()
         lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items()), "", ""]
         return "\r\n".join(lines).encode() + body
 
-    def connect(self, timeout_s: float) -> socket.socket:
+    def connect(self, timeout_s: float) -> socket.socket | NestedTls:
         """A socket that does not block, with any tunnel and TLS in place."""
-        first_hop, tunnels = self.proxy or self.url, self.proxy and self.url.scheme == "https"
-        if first_hop.scheme not in ("http", "https") or (tunnels and first_hop.scheme != "http"):
+        proxy, server, is_secure = self.proxy, _address(self.url), self.url.scheme == "https"
+        if proxy and proxy.scheme == "https" and is_secure:
+            return NestedTls(_address(proxy), server, self._proxy_headers(), _tls(self.certificates), timeout_s)
+        if proxy and proxy.scheme.startswith("socks"):
+            sock = through_socks(proxy, server, timeout_s)
+            if is_secure:
+                sock = _tls(self.certificates).wrap_socket(sock, server_hostname=server[0])
+        else:
+            sock = self._connect_by_http(timeout_s)
+        sock.setblocking(False)
+        return sock
+
+    def _connect_by_http(self, timeout_s: float) -> socket.socket:
+        first_hop = self.proxy or self.url
+        if first_hop.scheme not in ("http", "https"):
             raise ConnectionError(f"timed requests cannot reach this URL through a {first_hop.scheme}:// proxy")
-        host, port = first_hop.hostname or "", first_hop.port or (443 if first_hop.scheme == "https" else 80)
+        host, port = _address(first_hop)
         connection = http.client.HTTPConnection(host, port, timeout_s)
         if "https" in (self.url.scheme, first_hop.scheme):
             connection = http.client.HTTPSConnection(host, port, timeout=timeout_s, context=_tls(self.certificates))
-        if tunnels:
-            connection.set_tunnel(self.url.hostname or "", self.url.port or 443, self._proxy_headers())
+        if self.proxy and self.url.scheme == "https":
+            connection.set_tunnel(*_address(self.url), self._proxy_headers())
         connection.connect()
         sock: socket.socket = connection.sock
-        sock.setblocking(False)
         return sock
+
+
+def _address(url: SplitResult) -> Address:
+    return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
 
 
 @cache
