@@ -55,6 +55,10 @@ def one_group(streams):
 class Measured:
     result: Result
     receipt: dict
+    data: Path
+
+    def words_of(self, request):
+        return (self.data / request["error_file"].removeprefix("<data>/")).read_text()
 
     @property
     def requests(self):
@@ -67,7 +71,7 @@ class Measured:
 
 def measure(ec, url, *flags, label="A", **options):
     result = ec("block-t", "--base-url", url, "--label", label, "--json", *flags, **options)
-    return Measured(result, read(ec.run / "t" / f"{label}-block-t.json"))
+    return Measured(result, read(ec.run / "t" / f"{label}-block-t.json"), ec.data)
 
 
 def made_request(stream=0, sent=0.0, first=0.1, last=1.0, prompt_tokens=200, tokens=10, cached=0, **changes):

@@ -16,7 +16,9 @@ import pytest
 from forked import run_forked
 from scripted_server import WORDS
 
+from enginecompare.blocks.registry import records_of
 from enginecompare.runs.journal import with_journal
+from enginecompare.workflow.opening import RunChoice, stored_run
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -48,6 +50,10 @@ def read(path):
 def read_growing(path, kind):
     """A record of a step that is at work or was killed, with the items in its journal."""
     return with_journal(kind.read(path), path).as_json()
+
+
+def records_in(run, analysis=None):
+    return records_of(stored_run(RunChoice(run)), analysis)
 
 
 def free_port():
@@ -112,7 +118,8 @@ class Ec:
 
     @property
     def data(self):
-        return self.folder / "data" / "runs" / read(self.run / "RUN.json")["uid"]
+        record = read(self.run / "RUN.json")
+        return self.folder / "data" / "runs" / record.get("data", record["uid"])
 
     def stop_servers(self):
         if list((self.folder / "data").glob("runs/*/servers/*.json")):

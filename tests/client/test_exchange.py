@@ -225,13 +225,13 @@ def test_without_usage_a_named_tokenizer_counts(record):
 
 
 FAILURES = {
-    error_event: "worker lost",
-    error_object: "worker lost",
+    error_event: "stream error",
+    error_object: "stream error",
     aborted: "abort",
     closes_early: "stream closed",
     drops_the_connection: "closed before the end",
     bad_json: "JSONDecodeError",
-    refused: 'HTTP 500: {"detail": "out of memory"}',
+    refused: "HTTP 500: out of memory",
     stalls: "timeout",
     only_keeps_alive: "timeout",
 }
@@ -240,6 +240,11 @@ FAILURES = {
 @pytest.mark.parametrize("script", FAILURES)
 def test_a_failure_is_recorded_with_its_reason(record, script):
     assert FAILURES[script] in record[script]["error"]
+
+
+@pytest.mark.parametrize("script", [error_event, error_object])
+def test_the_servers_own_words_are_in_the_data_folder(record, measured, script):
+    assert "worker lost" in measured.words_of(record[script]) and "worker lost" not in json.dumps(measured.receipt)
 
 
 def test_failures_add_nothing_and_are_counted_beside_the_figures(measured):

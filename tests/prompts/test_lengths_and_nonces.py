@@ -9,6 +9,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.prompts.contexts import cut_context
 from enginecompare.prompts.documents import Document
 from enginecompare.prompts.nonces import choose_nonces
+from enginecompare.prompts.texts import Text
 from enginecompare.prompts.tokenizer import ModelTokenizer
 
 CODE = Path(random.__file__).read_text() + "é→𝄞 \n\n  " * 40
@@ -30,7 +31,7 @@ def trained(folder, text, pre_tokenizer):
 
 def slow_cut(document, total, target):
     """The study's rule, with every probe counted in full."""
-    text, end = document.text, document.encoding.ends.tolist()
+    text, end = CODE, document.tokenizer.encode(CODE).ends.tolist()
 
     def cut(k):
         return text[: end[k - 1]].rstrip() if k else ""
@@ -52,7 +53,7 @@ def slow_cut(document, total, target):
 
 def test_a_context_is_cut_where_a_plain_bisection_cuts_it(tmp_path):
     tokenizer = trained(tmp_path, CODE, [])
-    document = Document("code", "code", CODE, {}, tokenizer)
+    document = Document("code", "code", Text.of(CODE), {}, tokenizer)
 
     def total(context):
         return tokenizer.count(f"Ignore this:\n{context}\n\nThe task.")

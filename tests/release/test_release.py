@@ -8,15 +8,13 @@ from pathlib import Path
 import pytest
 from release_support import commands, python_interface
 from stored_formats import stored_formats
-from support import ROOT, read
+from support import ROOT, read, records_in
 
 from enginecompare import verify_run
 from enginecompare.base.jsonio import json_bytes
 from enginecompare.base.stored import Stored
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.registry import records_of
-from enginecompare.protocol.bundle import load_bundle
 
 RELEASE = Path(__file__).with_name("1.0.0")
 PROMISES = read(RELEASE / "promises.json")
@@ -55,6 +53,7 @@ def test_a_released_protocol_keeps_its_hash_and_its_plan(ec, name):
 def test_the_published_run_verifies_with_its_digest():
     result = verify_run(PUBLISHED, expect=PROMISES["published_digest"], deny=())
     assert result.failures == [] and result.digest == PROMISES["published_digest"]
+    assert all(text.endswith("another matplotlib") for text in result.reservations)
 
 
 def test_the_published_run_is_complete_and_can_be_gated_and_summarised_again(ec):
@@ -84,15 +83,13 @@ def undeclared_fields(value):
             yield from undeclared_fields(inner)
 
 
-def test_the_published_run_is_verified_by_its_own_analysis_once_there_is_a_later_one(monkeypatch):
+def test_the_published_run_is_verified_by_its_own_analysis(monkeypatch):
     def stricter_from_version_2(records, measure, pair, question):
         return difference(records, measure, pair, replace(question, level=0.99) if records.analysis > 1 else question)
 
-    difference, protocol = Records.difference, load_bundle(PUBLISHED / "protocol").protocol
+    difference = Records.difference
     monkeypatch.setattr(Records, "difference", stricter_from_version_2)
-    for module in ("blocks.registry", "verify.run_folder"):
-        monkeypatch.setattr(f"enginecompare.{module}.ANALYSIS_VERSION", 2)
-    assert records_of(PUBLISHED, protocol).verdicts != records_of(PUBLISHED, protocol, 1).verdicts
+    assert records_in(PUBLISHED).verdicts != records_in(PUBLISHED, 1).verdicts
     assert verify_run(PUBLISHED, deny=()).failures == []
 
 

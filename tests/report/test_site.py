@@ -12,12 +12,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program, prepared, read, toy_study
+from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program, prepared, read, records_in, toy_study
 
 from enginecompare.blocks.precision.scored_panel import Series
-from enginecompare.blocks.registry import records_of
 from enginecompare.display.canvas import BAND, INK
-from enginecompare.protocol.bundle import load_bundle
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.report.site.pages import site_files
 from enginecompare.report.summary import EXPLORATORY, Summary
@@ -102,7 +100,7 @@ def site(study):
 
 @pytest.fixture
 def records(study):
-    return records_of(study.run, load_bundle(study.run / "protocol", alone=True).protocol)
+    return records_in(study.run)
 
 
 def test_there_is_every_page_and_every_kind_of_plot(site):
@@ -128,8 +126,8 @@ def test_every_table_and_finding_is_shown_word_for_word(study, site):
     assert audit["verdicts"] and audit["findings"]
     for entry in audit["verdicts"] + audit["findings"]:
         assert entry["text"].replace("`", "") in pages["findings"].text
-    assert b"<code>ec block-t ARM --drift</code>" in site["findings.html"]
-    assert " `ec block-t ARM --drift`" in (study.run / "SUMMARY.md").read_text()
+    assert b"<code>block_t.drift</code>" in site["findings.html"]
+    assert " `block_t.drift`" in (study.run / "SUMMARY.md").read_text()
 
 
 def test_the_method_is_this_runs(study, site):

@@ -4,11 +4,21 @@ import csv
 import shutil
 
 import pytest
-from support import SHARED, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_shared, prepared, read, toy_study
+from support import (
+    SHARED,
+    TOY_BLOCK_L,
+    TOY_BLOCK_T,
+    TOY_PANEL,
+    Ec,
+    edit,
+    needs_shared,
+    prepared,
+    read,
+    records_in,
+    toy_study,
+)
 from verify_support import save_json
 
-from enginecompare.blocks.registry import records_of
-from enginecompare.protocol.bundle import load_bundle
 from enginecompare.report.run_checks import audit_run, multiplicity
 from enginecompare.stats.verdicts import Verdict
 
@@ -40,7 +50,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def records(finished):
-    return records_of(finished.run, load_bundle(finished.run / "protocol").protocol)
+    return records_in(finished.run)
 
 
 def findings_after(finished, folder, changes):
@@ -49,7 +59,7 @@ def findings_after(finished, folder, changes):
     for name, change in changes.items():
         change(content := read(run / name))
         save_json(run / name, content)
-    return audit_run(records_of(run, load_bundle(run / "protocol").protocol)).findings
+    return audit_run(records_in(run, analysis=1)).findings
 
 
 def changing_reply(change):

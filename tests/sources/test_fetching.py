@@ -71,7 +71,7 @@ def test_a_damaged_cache_is_fetched_again(ec, web):
 
 def test_a_download_with_another_hash_is_refused_and_not_kept(ec, web):
     assert f"has sha256 {sha256(BOOK)}, not the pinned" in fetch_book(ec, url_table(web, "0" * 64), status=2).err
-    assert not [path for path in (ec.folder / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in (ec.folder / "cache/url").rglob("*") if path.is_file()]
 
 
 @pytest.mark.parametrize(("member", "status"), [("docs/a.txt", 0), ("docs/../../a.txt", 2)])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import socket
 import threading
@@ -77,7 +78,7 @@ class Call(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def event(self, content):
-        self.raw(b"data: %s\n\n" % json.dumps(content).encode())
+        self.raw(b"data: %s\n\n" % json.dumps(content | self.server.in_every_event).encode())
 
     def delta(self, **fields):
         self.event({"choices": [{"index": 0, "delta": fields}]})
@@ -113,6 +114,7 @@ class ScriptedServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Call)
         self.script, self.prefix = script or steady(), prefix
         self.pages = {"/v1/models": {"data": [{"id": "scripted"}]}}
+        self.in_every_event = {}
         self.calls, self.lock = [], threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
@@ -138,4 +140,6 @@ if __name__ == "__main__":
         time.sleep(options.die_after_s)
         raise SystemExit("the toy model does not fit")
     time.sleep(options.loading_s)
-    ScriptedServer(steady(options.first_s, options.gap_s), options.port).serve_forever()
+    server = ScriptedServer(steady(options.first_s, options.gap_s), options.port)
+    server.in_every_event = {"system_fingerprint": os.environ.get("TOY_VERSION", "toy 1").replace(" ", "-")}
+    server.serve_forever()

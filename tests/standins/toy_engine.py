@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,6 +12,11 @@ import numpy as np
 from enginecompare.engines.adapter import Engine, Scorer
 from enginecompare.engines.options import as_flags
 from enginecompare.engines.processes import ProcessServer
+
+
+def toy_version():
+    """`TOY_VERSION="toy 2"` is an upgrade, with twice the noise."""
+    return os.environ.get("TOY_VERSION", "toy 1")
 
 
 def toy_rows(window, vocab, noise=0.0, seed=0):
@@ -22,14 +28,16 @@ def toy_rows(window, vocab, noise=0.0, seed=0):
 
 
 class ToyScorer(Scorer):
-    """Settings: `noise`, `seed`, `dtype`. TOY_LOG names a file that lists each window with the row files then on
-    disk; TOY_KILL_AT is the number of the window in the middle of which the process kills itself."""
+    """Settings: `noise`, `seed`, `dtype`, `window_pause`. TOY_LOG names a file that lists each window with the row
+    files then on disk; TOY_KILL_AT is the number of the window in the middle of which the process
+    kills itself.
+    """
 
     def __init__(self, setup):
         self.setup, self.asked = setup, 0
 
     def facts(self):
-        return {"version": os.environ.get("TOY_VERSION", "toy 1"), "settings": self.setup.settings(True)}
+        return {"version": toy_version(), "settings": self.setup.settings(True)}
 
     def begin(self, job):
         self.job = job
@@ -43,7 +51,9 @@ class ToyScorer(Scorer):
             )
             with Path(log).open("a") as file:
                 print(self.job.panel, self.job.label, window.id, held, file=file)
-        rows = toy_rows(window, self.job.vocab, settings.get("noise", 0.0), settings.get("seed", 0))
+        noise = settings.get("noise", 0.0) * int(toy_version().split()[-1])
+        rows = toy_rows(window, self.job.vocab, noise, settings.get("seed", 0))
+        time.sleep(settings.get("window_pause", 0))
         rows = rows.astype(settings.get("dtype", "float32"))
         yield rows[: len(rows) // 2]
         if os.environ.get("TOY_KILL_AT") == f"{self.job.label}:{self.asked}":
@@ -60,5 +70,5 @@ class ToyEngine(Engine):
         script = str(Path(__file__).with_name("scripted_server.py"))
         command = [sys.executable, script, *as_flags({"port": self.setup.machine.port} | flags)]
         return ProcessServer(
-            setup=self.setup, command=command, describe=lambda _: {"version": "toy 1", "settings": flags}
+            setup=self.setup, command=command, describe=lambda _: {"version": toy_version(), "settings": flags}
         )

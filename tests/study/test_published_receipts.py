@@ -41,24 +41,32 @@ def test_nonces_are_the_studys():
     assert nonces.reference == "000000000000"
 
 
-def replay(grid, answer, **options):
-    with ScriptedServer(lambda call: answer(call, SERVERS[call.body["seed"] % 1000])) as server:
-        return measure(grid, server.url, *one_group(len(SERVERS)), **options).requests
+def replay(grid, name):
+    with ScriptedServer(lambda call: call.raw((SHARED / f"samples/{name}-stream.sse").read_bytes())) as server:
+        return measure(grid, server.url, *one_group(1), label=name).requests[0]
 
 
 def test_the_streams_of_four_real_servers_are_read(grid):
-    requests = replay(grid, lambda call, name: call.raw((SHARED / f"samples/{name}-stream.sse").read_bytes()))
+    requests = [replay(grid, name) for name in SERVERS]
     assert [request["finish_reason"] for request in requests] == ["stop", "length", "stop", "stop"]
     assert [request["token_source"] for request in requests] == ["tokenizer:tokenizer", "usage", "usage", "usage"]
     assert [request["completion_tokens"] for request in requests[1:]] == [12, 8, 8]
     assert [request["chunks"] for request in requests] == [7, 12, 7, 7]
     assert [request["cached_tokens"] for request in requests] == [None, 0, None, 0]
     assert requests[1]["server_timings"]["predicted_ms"] == pytest.approx(211.103)
+    assert [request.get("system_fingerprint") for request in requests] == [
+        None,
+        "b1-3c585b3",
+        None,
+        "vllm-0.32.0-be436428",
+    ]
 
 
 def test_their_refusals_keep_the_reason(grid):
     def refusal(name):
         return (SHARED / f"samples/{name}-overflow.json").read_text().strip()
 
-    requests = replay(grid, lambda call, name: call.answer(400, refusal(name)), status=1)
-    assert [request["error"] for request in requests] == [f"HTTP 400: {refusal(name)}" for name in SERVERS]
+    with ScriptedServer(lambda call: call.answer(400, refusal(SERVERS[call.body["seed"] % 1000]))) as server:
+        measured = measure(grid, server.url, *one_group(len(SERVERS)), status=1)
+    assert {request["error"] for request in measured.requests} == {"HTTP 400: the context is too short"}
+    assert list(map(measured.words_of, measured.requests)) == list(map(refusal, SERVERS))

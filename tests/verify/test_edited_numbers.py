@@ -51,7 +51,7 @@ def test_the_untouched_run_passes_every_check(run):
     result = repaired(run)
     assert result.failures == []
     assert {"precision", "receipts", "summary", "exports", "site"} <= {check.name for check in result.checks}
-    assert not [text for text in result.not_checked if "unfinished" in text or "words otherwise" in text]
+    assert result.closing_line == f"OK, digest {result.digest}"
 
 
 @pytest.mark.parametrize(("name", "place"), FIGURES)
@@ -152,11 +152,13 @@ def test_a_last_digit_may_differ_only_where_the_figure_is_half_way(value, differ
     assert len(list(Comparer(complete=True).differences(*cells))) == differences
 
 
-def test_other_wording_passes_and_is_named(run):
+def test_other_wording_passes_only_as_another_releases_and_with_a_reservation(run):
     for name in ("findings.json", "SUMMARY.md", "site/index.html", "site/findings.html"):
         edit(run / name, "mean KL on panel pa:", "the divergence in panel pa:")
+    assert names(repaired(run), "findings.json", "the divergence")
+    change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     result = repaired(run)
-    assert result.ok and any("words otherwise" in text for text in result.not_checked)
+    assert result.ok and "reword" in result.closing_line
 
 
 def test_a_verdict_that_was_turned_round_fails(run):
@@ -170,7 +172,7 @@ def test_a_field_that_an_earlier_ec_did_not_write_is_no_failure(run):
     change_json(run / name, "overall", lambda group: {key: group[key] for key in group if key != "entropy"})
     assert names(repaired(run), name, "overall.entropy is missing")
     change_json(run / name, "provenance/ec_version", lambda _: "0.9.0")
-    assert repaired(run).ok
+    assert "overall.entropy" in repaired(run).closing_line.partition("OK with reservations")[2]
 
 
 @pytest.mark.parametrize(("text", "differences"), [("About 0.22 nats in 12", 0), ("About 0.23 nats in 12", 1)])

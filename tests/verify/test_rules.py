@@ -77,7 +77,8 @@ def test_an_exploratory_run_that_says_so_passes(whole, run):
     assert verify_run(run).ok and read(run / "RUN.json")["kind"] == "exploratory"
 
 
-def test_the_site_has_no_script_remote_resource_or_broken_link(run):
+def test_another_releases_site_has_no_script_remote_resource_or_broken_link(run):
+    change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     faults = {
         "<SCRIPT>1</SCRIPT>": "a script",
         '<link rel="stylesheet" href="index.html">': "a linked stylesheet",
@@ -196,9 +197,7 @@ def data(whole, tmp_path, monkeypatch):
     return tmp_path / "data" / "runs" / whole.data.name
 
 
-def deeply(run, data, *, site=False):
-    if not site:
-        shutil.rmtree(run / "site", ignore_errors=True)  # drawing it again is the slow part
+def deeply(run, data):
     return repaired(run, deep=True, data_dir=data.parents[1])
 
 
@@ -218,10 +217,10 @@ def test_deep_finds_what_is_consistent_within_the_run(run, data):
     assert names(result, "l/fine-analysis.json", "bucket_tokens")
 
 
-def test_deep_holds_the_text_of_plots_against_a_fresh_build(run, data):
+def test_the_text_of_plots_is_held_against_a_fresh_drawing(run):
     plot = run / "site/plots" / min(path.name for path in run.glob("site/plots/difference-*"))
     plot.write_text(re.sub(r"(\d)</text>", r"\g<1>7</text>", plot.read_text(), count=1))
-    assert names(deeply(run, data, site=True), plot.name, "follows as")
+    assert names(repaired(run), plot.name, "follows as")
 
 
 def test_deep_hashes_the_bulk_data(run, data):
@@ -240,8 +239,9 @@ def test_deep_says_what_is_not_at_hand(run, data):
     assert result.ok and "160 rows of panel q2" in said and "1 reply of" in said
 
 
-def test_deep_follows_no_path_that_the_run_names(run, data):
+def test_deep_follows_no_path_that_the_run_names(run, data, monkeypatch):
     change_json(run / "l/fine-block-l.json", "text_dir", lambda _: "<data>/../..")
     assert names(deeply(run, data), "leads out of")
     (data / "origin.json").unlink()
+    monkeypatch.setenv("EC_CACHE_DIR", str(data / "no-cache"))
     assert any("Say where the source tokenizer is" in text for text in deeply(run, data).not_checked)

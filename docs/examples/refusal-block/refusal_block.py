@@ -11,12 +11,13 @@ from enginecompare.base.stored import Stored
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.results import Headline, Results
 from enginecompare.blocks.step import Progress, Step
+from enginecompare.client.connection import connect
 from enginecompare.client.reply import CONTENT
-from enginecompare.client.targets import Target, connect
+from enginecompare.client.targets import Target
 from enginecompare.display.table import Cell, Table, count
 from enginecompare.runs.artifacts import Place
 from enginecompare.runs.journal import Growing
-from enginecompare.runs.redo import Redo, refuse_stale
+from enginecompare.runs.redo import refuse_stale
 from enginecompare.stats.difference import Difference, Unit
 from enginecompare.stats.intervals import paired_rate_interval
 from enginecompare.stats.measure import POINTS, Measure
@@ -66,7 +67,7 @@ class Ask(Step):
         run, name, record = self.run, ANSWERS.path(self.target.label), self.record()
         is_stale = record.fingerprint != self.fingerprint
         refuse_stale(self.target.redo, f"The refusals of {self.target.label}", ["its replies"] if is_stale else [])
-        if is_stale or self.target.redo is Redo.ALL:
+        if is_stale:
             record = self.empty_record()
         if not (seeds := range(len(record.answers), self.settings["replies"])):
             return

@@ -12,6 +12,8 @@ from enginecompare.base.errors import InputError, MachineError
 
 PARTIAL_SUFFIX = ".partial"
 _SPACE_MARGIN = 1.05
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+_APPLE_DOUBLE = b"\x00\x05\x16\x07"
 
 
 @contextmanager
@@ -76,6 +78,16 @@ def remove_partial_files(folder: Path) -> None:
     """Remove what a killed process was in the middle of writing."""
     for path in folder.rglob(f".*{PARTIAL_SUFFIX}"):
         path.unlink()
+
+
+def is_litter(path: Path) -> bool:
+    """Whether a file manager left this file behind, when the folder was looked at or copied."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    if path.name.startswith("._"):
+        with path.open("rb") as file:
+            return file.read(len(_APPLE_DOUBLE)) == _APPLE_DOUBLE
+    return path.name in _LITTER
 
 
 def is_plain_relative(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Keys that must reach a server and nothing else."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -8,27 +9,50 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import read_text
 
 MASK = "<secret>"
+# A shorter key, such as `none` or `1`, would be found in the very names and hashes that a record is made of.
+DISTINCT_CHARACTERS = 8
 _MAX_KEY_BYTES = 16_384
-_spellings: set[str] = set()
+
+_stand_ins: dict[str, str] = {}
+_names: set[str] = set()
+
+
+def hide(text: str, shown_as: str = MASK) -> None:
+    """Have `mask` replace a text from now on, also where it is spelt for JSON or a URL."""
+    escaped = json.dumps(text)[1:-1]
+    _stand_ins.update(dict.fromkeys((text, escaped, escaped.replace("/", "\\/"), quote(text, safe="")), shown_as))
 
 
 def keep_secret(key: str, where: object) -> str:
-    """Check a key and have `mask` hide it from now on."""
+    """Check a key, and hide it from now on."""
     key = key.strip()
     if not (key and key.isascii() and key.isprintable()):
         raise InputError(f"The API key in {where} must be one line of printable ASCII.")
-    escaped = json.dumps(key)[1:-1]
-    _spellings.update((key, escaped, escaped.replace("/", "\\/"), quote(key, safe="")))
+    hide(key)
     return key
+
+
+def never_mask(names: Iterable[str]) -> None:
+    """A key that is also an arm's name, as `lm-studio` may be, only fills a field that some clients insist on."""
+    _names.update(names)
 
 
 def read_key(path: Path) -> str:
     return keep_secret(read_text(path, _MAX_KEY_BYTES), path)
 
 
-def mask(text: str) -> str:
-    for spelling in sorted(_spellings, key=len, reverse=True):
-        text = text.replace(spelling, MASK)
+def known_secrets(shortest: int = DISTINCT_CHARACTERS) -> list[str]:
+    """Every spelling of each, longest first."""
+    return sorted((text for text in _stand_ins if len(text) >= shortest and text not in _names), key=len, reverse=True)
+
+
+def holds_secret(text: str) -> bool:
+    return any(secret in text for secret in known_secrets() if _stand_ins[secret] == MASK)
+
+
+def mask(text: str, shortest: int = 1) -> str:
+    for spelling in known_secrets(shortest):
+        text = text.replace(spelling, _stand_ins[spelling])
     return text
 
 

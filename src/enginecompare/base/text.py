@@ -10,6 +10,7 @@ from pathlib import Path
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes
 
+MAX_COUNT = 2**24
 _COUNT = re.compile(r"(\d[\d_]*)\s*([km]?)", re.IGNORECASE | re.ASCII)
 _MULTIPLES = {"": 1, "k": 1024, "m": 1024**2}
 
@@ -28,16 +29,23 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def decode_text(data: bytes, where: object, *, keep_line_ends: bool = False) -> str:
+def decode_text(data: bytes, where: object) -> str:
     """Text with LF line ends, from UTF-8, UTF-16 or UTF-32."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{where}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise not_utf8(where, data.count(b"\n", 0, error.start) + 1) from None
+    require_no_nul(text, where)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def not_utf8(where: object, line: int) -> InputError:
+    return InputError(f"{where}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+def require_no_nul(text: str, where: object) -> None:
     if "\0" in text:
         raise InputError(f"{where} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -94,8 +102,9 @@ def ec_command(*words: object) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+    """Text that a spreadsheet will not run as a formula, nor a terminal obey."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return printable(f"'{text}" if is_formula else text)
 
 
 def strip_colours(text: str) -> str:

@@ -86,6 +86,11 @@ class Block(ABC):
         arms = [arm for part in parts for arm in run.protocol.parts[part].arms if arm not in unable[part]]
         return Outline([f"run  ({self.title}: {arm})" for arm in arms])
 
+    def files(self, run: Run) -> list[str]:
+        """What `ec run --redo all` takes out of a run: all that it holds of the protocol's arms."""
+        names = {place.path(arm) for place in (*self.records, *self.derived) for arm in run.protocol.arms}
+        return sorted(filter(run.has, names))
+
     def prepare(self, run: Run, options: RunOptions) -> None:  # noqa: B027
         """Called by `ec run` before it asks for the steps."""
 

@@ -10,6 +10,7 @@ from enginecompare.base.jsonio import expecting_layout
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
+from enginecompare.blocks.tally import Tally
 from enginecompare.client.receipt import ReceiptT
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.prompts.index import PROMPT_INDEX
@@ -23,6 +24,7 @@ class ReceiptResults(Results, Generic[ReceiptT]):
         super().__init__(block, records)
         self._kind = place.kind
         self._disagreements: dict[int, list[str]] = {}
+        self._tallies: list[Tally] = []
         self.receipts = self.read_receipts(place)
 
     def read_receipts(self, place: Place[ReceiptT]) -> dict[str, ReceiptT]:
@@ -33,11 +35,27 @@ class ReceiptResults(Results, Generic[ReceiptT]):
                 self._disagreements[id(receipt)] = receipt.recompute()
         return {arm: receipts[arm] for arm in self.protocol.arms if arm in receipts} | receipts
 
+    def hold_against_plan(self, tally: Tally, receipt: ReceiptT | None) -> ReceiptT | None:
+        """Note a receipt's tally, and give the receipt without the items that do not agree with the rest."""
+        self._tallies.append(tally)
+        if receipt is None or not self.records.follows_plan:
+            return receipt
+        amiss = tally.unusable | set(() if tally.deviates else tally.surplus)
+        # Stale items that are all there is agree with each other, and the caveat says what they are.
+        return receipt.without(amiss) if amiss and amiss != receipt.origins.keys() else receipt
+
+    def tallies(self) -> Iterator[Tally]:
+        return iter(self._tallies)
+
+    @property
+    def planned_labels(self) -> list[str]:
+        """The arms that should have a receipt, and whatever else has one. None until there is a plan."""
+        if not (self.parts and self.records.has_plan):
+            return []
+        return list(dict.fromkeys([*self.records.able_arms(self.block.name), *self.receipts]))
+
     def has(self, part: str, arm: str) -> bool:
         return arm in self.receipts
-
-    def is_complete(self, part: str, arm: str) -> bool:
-        return self.receipts[arm].is_complete
 
     def labels(self) -> list[str]:
         return list(self.receipts)

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
 from enginecompare.blocks.block import Block
+from enginecompare.blocks.prompt_state import has_current_prompts
 from enginecompare.blocks.results import Results
+from enginecompare.blocks.tally import Gap, Tally, mixed_builds, unmeasured
 from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE
-from enginecompare.engines.launch_record import LAUNCH
+from enginecompare.engines.launch_record import LAUNCH, LaunchRecord
 from enginecompare.prompts.index import PROMPTS_MANIFEST
-from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
+from enginecompare.protocol.model import Pair, with_default_pairs
 from enginecompare.protocol.sources import DerivedSource, LocalSource
 from enginecompare.runs.artifacts import Artifact, ArtifactT, Deviation, Place
 from enginecompare.runs.journal import with_journal
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 
 
 class Records:
-    def __init__(self, folder: Path, protocol: Protocol, blocks: Sequence[Block], analysis: int) -> None:
-        self.folder, self.protocol = folder, protocol
+    def __init__(self, run: Run, blocks: Sequence[Block], analysis: int) -> None:
+        self.run, self.folder, self.protocol = run, run.folder, run.protocol
         self.analysis = analysis
         """The version of the analysis to apply: the latest, unless an earlier summary is being verified."""
         self.files: dict[str, Artifact] = {}
@@ -41,10 +42,12 @@ class Records:
         inabilities = self.find(UNABLE)
         self.unable = inabilities.unable if inabilities else {}
         self.find(PROMPTS_MANIFEST)
+        self.has_plan = has_current_prompts(run, blocks)
+        """Without the prompts, the items that a run should hold are not known."""
         self.sources = self.by_name(SOURCE, lambda source: source.key)
         self.launches = self.by_path(LAUNCH)
         self.results = [block.read(self) for block in blocks]
-        self.measures = {measure.name: measure for block in blocks for measure in block.measures(protocol)}
+        self.measures = {measure.name: measure for block in blocks for measure in block.measures(run.protocol)}
 
     def find(self, place: Place[ArtifactT], *names: str) -> ArtifactT | None:
         name = place.path(*names)
@@ -62,12 +65,51 @@ class Records:
         self, place: Place[ArtifactT], name_of: Callable[[ArtifactT], str], *leading: str
     ) -> dict[str, ArtifactT]:
         named: dict[str, ArtifactT] = {}
+        owners = {place.path(*leading, arm): arm for arm in self.protocol.arms}
         for path, record in self.by_path(place, *leading).items():
             if named.setdefault(name_of(record), record) is not record:
                 raise InputError(
                     f"{self.folder / path} is a second record of {name_of(record)}. Move one out of the run."
                 )
+            if (owner := owners.get(path)) and owner != name_of(record) and name_of(record) in self.protocol.arms:
+                raise InputError(f"{self.folder / path} should be of {owner}, and is of {name_of(record)}. Restore it.")
         return named
+
+    @property
+    def follows_plan(self) -> bool:
+        """Whether figures and verdicts heed the plan. Those of analysis 1 took whatever was there."""
+        return self.analysis >= 2
+
+    @cached_property
+    def tallies(self) -> list[Tally]:
+        if self.has_plan:
+            return [tally for results in self.results for tally in results.tallies()]
+        obstacle = "the prompts are not built as the protocol now has them"
+        return [
+            unmeasured(name, arm, f"{part.title(name)} of {arm}", obstacle)
+            for name, part in self.protocol.parts.items()
+            for arm in self.able_arms(name)
+        ]
+
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        """Every way in which the records are not those that the protocol asks for."""
+        gaps = [Gap(tally.arm, tally.in_words(), tally) for tally in self.tallies if not tally.is_whole]
+        return gaps + [Gap(arm, text) for arm, text in mixed_builds(self.tallies)]
+
+    def hindrance(self, part: str, arm: str) -> str | None:
+        """Why an arm's results in a panel or block cannot go into a verdict, if they cannot."""
+        if (absence := self.absence(part, arm)) or not self.follows_plan:
+            return absence
+        repeats = [name for name, other in self.protocol.arms.items() if other.relaunch_of == arm]
+        own = (tally for tally in self.tallies if tally.part == part and tally.arm in (arm, *repeats))
+        return next((tally.in_words() for tally in own if not tally.can_stand), None)
+
+    def launches_of(self, arm: str) -> dict[str, LaunchRecord]:
+        """Those that made its records, or any if there are none. Others are of engines that have been replaced."""
+        own = {name: launch for name, launch in self.launches.items() if launch.arm == arm}
+        used = {name for file in self.files.values() for name in file.provenance.hashes if name in own}
+        return {name: own[name] for name in own if name in used} if used and self.follows_plan else own
 
     @property
     def deviations(self) -> dict[str, list[Deviation]]:
@@ -112,12 +154,12 @@ class Records:
         return Side(self.results_of(measure.part), arm)
 
     def difference(self, measure: Measure, pair: Pair, question: Question) -> Difference | None:
-        if any(self.absence(measure.part, arm) for arm in pair):
+        if any(self.hindrance(measure.part, arm) for arm in pair):
             return None
         return measure.compare(self.side(measure, pair[0]), self.side(measure, pair[1]), question)
 
     def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
-        absence = " and ".join(filter(None, (self.absence(measure.part, arm) for arm in pair)))
+        absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in pair)))
         return judge(pair, measure, self.difference(measure, pair, question), absence)
 
     @cached_property

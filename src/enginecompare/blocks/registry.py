@@ -47,8 +47,8 @@ def declared_blocks(protocol: Protocol) -> list[Block]:
     return [block for block in blocks_of(protocol) if block.parts(protocol)]
 
 
-def records_of(folder: Path, protocol: Protocol, analysis: int | None = None) -> Records:
-    return Records(folder, protocol, blocks_of(protocol), analysis or ANALYSIS_VERSION)
+def records_of(run: Run, analysis: int | None = None) -> Records:
+    return Records(run, blocks_of(run.protocol), analysis or ANALYSIS_VERSION)
 
 
 def load_protocol(folder: Path, *, alone: bool = False) -> Bundle:

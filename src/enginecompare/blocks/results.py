@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from enginecompare.base.jsonio import Json
 from enginecompare.blocks.block import Block
+from enginecompare.blocks.tally import Tally, unmeasured
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
@@ -29,6 +30,8 @@ class Headline:
     columns: Mapping[str, Callable[[str], Cell]] = field(default_factory=dict)
     """Each gives an arm's cell."""
     note: str = ""
+    part: str = ""
+    """The panel or block that the figures are of."""
 
 
 @dataclass(frozen=True)
@@ -58,20 +61,22 @@ class Results(ABC):
         """Whether anything of this arm has been measured there."""
 
     def is_complete(self, part: str, arm: str) -> bool:
-        """Whether what it has of the arm can stand for the whole."""
+        """For a block that has no `tallies` of its own: whether it has all of the arm."""
         return True
 
     def labels(self) -> list[str]:
         """What it has measured, where that can be other than the protocol's arms."""
         return []
 
-    def gaps(self) -> Iterator[str]:
-        """What the protocol plans and the records lack."""
+    def tallies(self) -> Iterator[Tally]:
+        """Its records, held against the plan. A block that can name its items says which are amiss."""
         for part in self.parts:
             for label in dict.fromkeys([*self.records.able_arms(part), *self.labels()]):
-                if not (self.has(part, label) and self.is_complete(part, label)):
-                    state = "incomplete" if self.has(part, label) else "not measured"
-                    yield f"{self.protocol.parts[part].title(part)} of {label} is {state}"
+                subject = f"{self.protocol.parts[part].title(part)} of {label}"
+                if not self.has(part, label):
+                    yield unmeasured(part, label, subject)
+                elif not self.is_complete(part, label):
+                    yield unmeasured(part, label, f"the rest of {subject}")
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         """Why this arm's results and another's may not be compared, if they may not."""

@@ -6,7 +6,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
+from enginecompare.blocks.tally import Tally
 from enginecompare.display.table import Table
+from enginecompare.engines.launches import stop_leftovers
+from enginecompare.runs.afresh import Attic, afresh, end_redo
+from enginecompare.runs.door import short_hash
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
 
@@ -29,6 +33,20 @@ class Progress:
             return cls(command, "stale", f"{detail}, {stale} stale")
         return cls(command, "done" if not missing else "to do" if missing >= total else "incomplete", detail)
 
+    @classmethod
+    def of(cls, tally: Tally) -> "Progress":
+        planned, surplus = set(tally.planned), [] if tally.deviates else tally.surplus
+        missing = len(planned & {*tally.missing, *tally.unusable})
+        line = cls.counting(tally.command, tally.items, total=len(planned), missing=missing, stale=len(tally.unusable))
+        remarks = [
+            f"{len(surplus)} beyond the plan" if surplus else "",
+            f"{tally.failed} failed" if tally.failed else "",
+        ]
+        detail = ", ".join(filter(None, [line.detail, *remarks]))
+        if tally.obstacle and tally.missing and not tally.unusable:
+            return cls(tally.command, "blocked", f"{detail}; {tally.obstacle}")
+        return cls(tally.command, "stale" if surplus else line.state, detail)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
@@ -49,9 +67,13 @@ class Step(ABC):
     observes = True
     """Whether it measures, so that stale results are replaced only with `--redo`."""
 
-    @abstractmethod
+    def tallies(self) -> list[Tally]:
+        """Its records, held against the plan."""
+        return []
+
     def progress(self) -> list[Progress]:
         """How far it is, by the records alone. Nothing is written."""
+        return list(map(Progress.of, self.tallies()))
 
     @abstractmethod
     def work(self) -> Generator[str, None, None]:
@@ -69,3 +91,29 @@ class Step(ABC):
         with closing(self.work()) as items:
             for _ in items:
                 pass
+
+
+class Measuring(Step):
+    """A step that is also a command of its own, and so has a `--redo all` of its own."""
+
+    run: Run
+
+    @property
+    @abstractmethod
+    def chosen_items(self) -> list[str]:
+        """What its flags have chosen."""
+
+    @abstractmethod
+    def discard(self, attic: Attic) -> None:
+        """Take the chosen items out of the run."""
+
+    def carry_out(self, redo: Redo) -> None:
+        if redo is Redo.ALL:
+            afresh(self.run, self.command, short_hash(self.chosen_items), self._start_afresh, self.complete)
+        else:
+            self.complete()
+        end_redo(self.run, self.command)
+
+    def _start_afresh(self) -> None:
+        stop_leftovers(self.run)
+        self.discard(Attic(self.run))

@@ -80,7 +80,7 @@ def command(
             step.analyse_again()
         else:
             require_prompts(opened)
-            step.complete()
+            step.carry_out(redo)
         emit_receipts(as_json, [opened.folder / step.name])
         name_next(opened)
     if analyse:
@@ -89,4 +89,4 @@ def command(
         raise CheckFailed(
             f"Later stages do not run: {reason}.\nMend the cause and pass --redo failed, or go on with --ignore-gates."
         )
-    require_no_failed_requests(step.failed_requests())
+    require_no_failed_requests(opened, step.failed())

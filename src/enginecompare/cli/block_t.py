@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,14 +11,15 @@ from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
     from enginecompare.blocks.throughput.grid_step import GridStep
+    from enginecompare.client.request import Request
 
 
 def _plan_lines(step: "GridStep") -> list[str]:
-    plan = step.plan()
+    plan = step.outline()
     lines = [
         f"{slot.kind:8} replicate {slot.rep:2}  {slot.length:>7,} {slot.content:10} x {slot.level:<3} seeds"
         f" {seeds[0]}-{seeds[-1]}"
-        for slot, seeds in ((batch.slot, batch.seeds) for batch in step.batches)
+        for slot, seeds in ((batch.slot, batch.seeds) for batch in step.plan.chosen)
     ]
     lines += ["skipped  {length:,} {content} x {level}: {reason}".format_map(skip) for skip in plan.skipped]
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in plan.plan_requests.items())
@@ -100,19 +102,19 @@ def command(
                 emit(as_json, plan, [f"{total} requests, at lengths {probed}."])
                 return
             require_prompts(opened)
-            probe.complete()
+            probe.carry_out(redo)
             record = probe.record()
             assert record
             emit(as_json, record, tables=[cache_probe_table([record])])
-            failed = sum(request.failed for request in record.requests)
+            failed: Sequence[Request] = [send for send in record.requests if send.failed]
         else:
             step = GridStep(opened, target, subset, drift=drift)
             if dry_run:
-                emit(as_json, step.plan(), _plan_lines(step))
+                emit(as_json, step.outline(), _plan_lines(step))
                 return
             require_prompts(opened)
-            step.complete()
+            step.carry_out(redo)
             emit_receipts(as_json, [opened.folder / step.name])
-            failed = step.receipt.errors_total or 0
+            failed = step.receipt.failures
         name_next(opened)
-    require_no_failed_requests(failed)
+    require_no_failed_requests(opened, failed)

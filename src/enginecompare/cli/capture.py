@@ -32,18 +32,20 @@ def command(
     from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
     from enginecompare.blocks.step import RunOptions
     from enginecompare.engines.adapter import Endpoint
+    from enginecompare.engines.arms import require_sources
     from enginecompare.workflow.build_prompts import require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     with options.run_for(choice, dry_run) as opened:
         name, panels = resolve_name("arm", arm, opened.protocol.arms), chosen_panels(opened.protocol, panel)
         require_prompts(opened)
+        require_sources(opened, name)
         states = [PanelState(opened, one) for one in panels]
         if not dry_run:
             for state in states:
                 state.take_over_scores(opened)
         labels = passes_of(states, name, number)
-        passes = [Pass.of(state, label, redo) for state, label in labels]
+        passes = [Pass.of(state, label, redo, afresh=redo is Redo.ALL) for state, label in labels]
         if dry_run:
             size = CaptureSize.of(opened, passes, discard_rows)
             lines = [
@@ -56,6 +58,6 @@ def command(
             model = opened.protocol.arms[name].served_model
             endpoint = Endpoint(url=normalise_base_url(base_url), key=opened.settings.api_key(name), model=model)
         size = announce(opened, passes, discard_rows)
-        CaptureStep(labels, RunOptions(discard_rows=discard_rows, redo=redo), endpoint).complete()
+        CaptureStep(labels, RunOptions(discard_rows=discard_rows, redo=redo), endpoint).carry_out(redo)
         emit(as_json, size, [] if size.passes else [f"Arm {name} is already captured."])
         name_next(opened)

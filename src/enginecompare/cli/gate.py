@@ -37,15 +37,17 @@ def command(
     from enginecompare.workflow.gate import GateChoice, gate
 
     choice = GateChoice(baseline=baseline, candidate=candidate, against=against, measures=options.names(measures))
-    checks, exploratory = gate(options.choose(run, protocol), choice)
+    gated = gate(options.choose(run, protocol), choice)
+    checks, exploratory = gated.checks, gated.exploratory
     status = worst_status([check.status for check in checks])
-    table = gate_table(checks, status, EXPLORATORY if exploratory else "")
+    remarks = [EXPLORATORY] if exploratory else [f"Not as planned: {'; '.join(gated.gaps)}."] if gated.gaps else []
+    table = gate_table(checks, status, " ".join(remarks))
     for path, content in ((junit, junit_xml(checks)), (markdown, gate_markdown(table))):
         if path:
             write_atomic(path, content)
     emit(
         as_json,
-        {"status": status, "exploratory": exploratory, "checks": checks},
+        {"status": status, "exploratory": exploratory, "checks": checks, "gaps": gated.gaps},
         tables=[table],
     )
     raise typer.Exit(_EXIT_STATUS[status])

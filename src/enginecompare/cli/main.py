@@ -1,9 +1,9 @@
 """Assembles the commands, and turns every failure into a message and an exit status."""
 
 import errno
-import io
 import signal
 import sys
+import traceback
 from importlib import import_module
 from types import FrameType
 from typing import Annotated
@@ -12,6 +12,7 @@ import typer
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import EcError, InputError, MachineError
+from enginecompare.base.streams import steady_streams
 from enginecompare.base.version import __version__
 from enginecompare.cli.output import report_failure
 
@@ -71,9 +72,7 @@ def _explained(error: Exception) -> EcError:
 
 def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
-    # A terminal that cannot show a character must not end a run.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    steady_streams()
     # A job that is cancelled, or whose terminal closes, cleans up as after Ctrl-C. Under nohup it goes on.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -86,7 +85,7 @@ def main() -> None:
         raise
     except Exception as error:
         if "--debug" in sys.argv:
-            raise
+            note(traceback.format_exc())
         failure = _explained(error)
         report_failure(failure, as_json="--json" in arguments)
         sys.exit(failure.exit_status)

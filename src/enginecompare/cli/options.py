@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import parse_count, split_list
+from enginecompare.base.text import MAX_COUNT, parse_count, split_list
 from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ def count(text: str) -> int:
         raise typer.BadParameter(str(error)) from None
     if value < 1:
         raise typer.BadParameter("it must be 1 or more")
+    if value > MAX_COUNT:
+        raise typer.BadParameter(f"it must be {MAX_COUNT:,} or less")
     return value
 
 
@@ -61,7 +63,10 @@ DataDir = Annotated[
     Path | None, path_option("--data-dir", "DIR", "Where rows, replies and logs are kept (EC_DATA_DIR).")
 ]
 Port = Annotated[
-    int | None, typer.Option("--port", metavar="N", help="Where launched servers listen (EC_PORT). Default: 8001.")
+    int | None,
+    typer.Option(
+        "--port", metavar="N", help="Where launched servers listen (EC_PORT). Default: 8001, or any free one."
+    ),
 ]
 ApiKeyFile = Annotated[
     Path | None,
@@ -95,7 +100,9 @@ MaxTokens = Annotated[
 ]
 IdleTimeout = Annotated[
     float | None,
-    typer.Option("--idle-timeout", metavar="SECONDS", min=0.001, help="Override how long a stream may be silent."),
+    typer.Option(
+        "--idle-timeout", metavar="SECONDS", min=0.001, max=1e9, help="Override how long a stream may be silent."
+    ),
 ]
 NoProbe = Annotated[
     bool, typer.Option("--no-probe", help="Do not send the short requests that find the server's dialect.")

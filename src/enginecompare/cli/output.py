@@ -1,16 +1,17 @@
 """What a command prints: one JSON object, or tables and lines, and then the next command."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import CheckFailed, EcError
 from enginecompare.base.jsonio import strict
-from enginecompare.base.secrets import mask
+from enginecompare.base.secrets import DISTINCT_CHARACTERS, mask
 from enginecompare.base.text import counted, printable
 
 if TYPE_CHECKING:
+    from enginecompare.client.request import Request
     from enginecompare.display.table import Table
     from enginecompare.runs.run import Run
 
@@ -20,7 +21,7 @@ _printed_json = False
 def emit(as_json: bool, content: object, lines: Iterable[str] = (), tables: Iterable["Table"] = ()) -> None:
     global _printed_json
     if as_json:
-        print(json.dumps(strict(content), indent=1, default=str), flush=True)
+        print(mask(json.dumps(strict(content), indent=1, default=str), DISTINCT_CHARACTERS), flush=True)
         _printed_json = True
         return
     if shown := list(tables):
@@ -44,8 +45,12 @@ def name_next(run: "Run") -> None:
     note(f"Next: {next_command(run)}")
 
 
-def require_no_failed_requests(failed: int) -> None:
+def require_no_failed_requests(run: "Run", failed: Sequence["Request"]) -> None:
     if failed:
+        words = (
+            f" The server's own words are in {run.data / 'errors'}." if any(one.error_file for one in failed) else ""
+        )
         raise CheckFailed(
-            f"{counted(failed, 'request')} failed; each reason is in the receipt. To send them again: --redo failed."
+            f"{counted(len(failed), 'request')} failed; each reason is in the receipt.{words} To send them again,"
+            " repeat this command with --redo failed."
         )

@@ -10,7 +10,8 @@ from enginecompare.cli.output import emit
 
 def command(
     only: Annotated[
-        list[str] | None, typer.Option(metavar="KIND", help="Only some of: rows, replies, logs, prompts.")
+        list[str] | None,
+        typer.Option(metavar="KIND", help="Only some of: rows, replies, logs, errors, replaced, prompts."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, nothing is touched.")] = False,
     run: options.RunFolder = None,

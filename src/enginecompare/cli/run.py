@@ -41,8 +41,8 @@ def command(
     from enginecompare.blocks.step import RunOptions
     from enginecompare.cli.summarize import emit_summary
     from enginecompare.workflow.opening import open_run, planned_run, unchanged_run
-    from enginecompare.workflow.run_all import RunPlan, run_all
-    from enginecompare.workflow.verify import verify_run
+    from enginecompare.workflow.run_all import RunPlan, check_before_running, run_all
+    from enginecompare.workflow.verify import verify_written
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     planned = planned_run(choice)
@@ -63,15 +63,20 @@ def command(
         earlier=earlier,
         only_teacher=reuse is None,
     )
+    check_before_running(planned, redo)
     with open_run(choice) as opened:
-        summary, failures = run_all(opened, flags, _show)
-        verification = verify_run(opened.folder)
-    note(
-        f"Verified {opened.folder}: digest {verification.digest}"
-        if verification.ok
-        else f"{opened.folder} does not verify."
-    )
-    failures += verification.failures
-    emit_summary(as_json, opened, summary, {"digest": verification.digest, "failures": failures})
+        finished = run_all(opened, flags, _show)
+        verification = verify_written(opened, finished.pages)
+    if not verification.ok:
+        note(f"{opened.folder} does not verify.")
+    elif verification.reservations:
+        note(f"{opened.folder}: {verification.closing_line}")
+    else:
+        note(f"Verified {opened.folder}: digest {verification.digest}")
+    failures = finished.failures + verification.failures
+    emit_summary(as_json, opened, finished.summary, {"digest": verification.digest, "failures": failures})
     if failures:
-        raise CheckFailed("\n  ".join(["The run is complete, with failures:", *failures[:20]]))
+        tallies = finished.summary.records.tallies
+        can_retry = any(tally.failed or tally.obstacle for tally in tallies)
+        advice = [f"To measure again what failed: {opened.command('run --redo failed')}"] if can_retry else []
+        raise CheckFailed("\n  ".join(["The run has ended, with failures:", *failures[:20], *advice]))

@@ -11,6 +11,7 @@ def command(
 ) -> None:
     """Show what is done, what is stale and what comes next."""
     from enginecompare.display.table import Table
+    from enginecompare.engines.arms import arms_left_out
     from enginecompare.engines.launches import launches
     from enginecompare.workflow.opening import planned_run, read_record
     from enginecompare.workflow.status import next_command, run_progress
@@ -26,16 +27,23 @@ def command(
     table = Table("status", f"{planned.folder}: {record.protocol.name}, {record.kind}", ["Step", "State", "Detail"])
     for item in items:
         table.add(item.command, item.state, item.detail)
+    left_out = arms_left_out(planned)
     content = {
         "run": str(planned.folder),
         "data": str(planned.data),
         "kind": record.kind,
         "complete": all(item.state == "done" for item in items),
         "steps": items,
+        "left_out": left_out,
         "servers": servers,
         "next": upcoming,
     }
     running = [
         f"Server of arm {server['arm']} at {server['url']}: {server['failure'] or 'running'}" for server in servers
     ]
-    emit(as_json, content, [*running, f"Bulk data: {planned.data}", f"Next: {upcoming}"], [table])
+    emit(
+        as_json,
+        content,
+        [*(f"{text}." for text in left_out), *running, f"Bulk data: {planned.data}", f"Next: {upcoming}"],
+        [table],
+    )

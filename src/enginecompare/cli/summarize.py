@@ -6,7 +6,6 @@ import typer
 
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import CheckFailed, InputError
-from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -76,7 +75,7 @@ def command(
 
     with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir), stored=True) as opened:
         beside = lay_beside(opened, against) if against else None
-        summary = summarize(opened)
+        summary, _ = summarize(opened)
     if readme:
         refresh_readme(readme, opened, summary)
     more = {"against": {"reproduces": beside.reproduces, **beside.content}} if beside else {}
@@ -85,4 +84,4 @@ def command(
         answers = {True: "reproduces", False: "does not show that it reproduces", None: "has no panel to set beside"}
         lines = [f"This run {answers[beside.reproduces]} the precision results in {against}."]
         emit(False, {}, lines, [table for table in beside.tables if everything or not table.detail])
-    note(f"Next: {ec_command('verify', opened.folder)}")
+    note(f"Next: {opened.command('verify')}")

@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from enginecompare.base.text import counted
+from enginecompare.base.console import note
+from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -18,6 +19,9 @@ def command(
     deep: Annotated[
         bool, typer.Option("--deep", help="Also score the rows and judge the replies again, where they are at hand.")
     ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 4 where nothing fails, but the closing line has reservations.")
+    ] = False,
     data_dir: options.DataDir = None,
     run: options.RunFolder = None,
     protocol: options.ProtocolName = None,
@@ -26,13 +30,16 @@ def command(
     """Check every hash and link, and recompute every number."""
     from enginecompare.workflow.verify import verify_run
 
-    result = verify_run(options.choose(path or run, protocol).locate(), expect=expect, deep=deep, data_dir=data_dir)
+    folder = options.choose(path or run, protocol).locate()
+    result = verify_run(folder, expect=expect, deep=deep, data_dir=data_dir)
     lines = [
         f"{'FAILED' if check.failures else 'ok':6} {check.name}" + (f": {check.detail}" if check.detail else "")
         for check in result.checks
     ]
+    lines += ["", "The answer, recomputed from the records:", *result.answer, ""] if result.answer else []
     lines += [f"not checked: {text}" for text in result.not_checked]
     lines += [f"FAIL {failure}" for failure in result.failures]
-    ending = f"OK, digest {result.digest}" if result.ok else counted(len(result.failures), "failure")
-    emit(as_json, result.as_json(), [*lines, ending])
-    raise typer.Exit(0 if result.ok else 1)
+    if result.needs_summary:
+        note(f"Next: {ec_command('summarize', '--run', folder)}")
+    emit(as_json, result.as_json(), [*lines, result.closing_line])
+    raise typer.Exit(1 if not result.ok else 4 if strict and result.reservations else 0)

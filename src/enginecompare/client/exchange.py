@@ -76,7 +76,7 @@ class Exchange:
         try:
             self.socket = self._route.connect(min(_CONNECT_TIMEOUT_S, self._idle_s))
         except Exception as error:  # each library on the way has errors of its own
-            self._fail("failed", root_cause(error))
+            self._fail(f"failed: {root_cause(error)}")
         self.reply.connect_s = time.monotonic() - started
 
     def release(self) -> None:
@@ -106,15 +106,19 @@ class Exchange:
         except _NOT_YET:
             pass
         except Exception as error:  # whatever a server sends, it is this request's result
-            self._fail("failed", root_cause(error))
+            self._fail(f"failed: {_in_our_words(error)}", f"{root_cause(error)}\nThe reply began: {self._begun}")
 
     def check_patience(self, now: float) -> None:
         # Only events count: comments keep a socket busy, but mean nothing.
         if now - self._last_event > self._idle_s:
-            self._fail("timeout", f"no event for {self._idle_s:g} s")
+            self._fail(f"timeout: no event for {self._idle_s:g} s")
 
-    def _fail(self, kind: str, detail: str) -> None:
-        self.reply.fail(kind, detail)
+    @property
+    def _begun(self) -> str:
+        return self._opening.decode(errors="replace")
+
+    def _fail(self, kind: str, text: str = "") -> None:
+        self.reply.fail(kind, text)
         self.is_over = True
 
     def _take(self, body: bytes, now: float) -> None:
@@ -123,7 +127,7 @@ class Exchange:
         if status != 200:
             self._opening += body
             if ended or len(self._opening) >= _READ_BYTES:
-                self._fail(f"HTTP {status}", self._opening.decode(errors="replace"))
+                self._fail(f"HTTP {status}", self._begun)
             return
         self._opening = self._opening or body
         payloads = self._events.feed(body)
@@ -135,9 +139,13 @@ class Exchange:
                 return
         self.is_over = ended
         if ended and not (reply.finish_reason or reply.usage):
-            opening = self._opening.decode(errors="replace")
-            seen = f"after {reply.chunks} chunks" if reply.chunks else f"and began: {opening}"
-            self._fail("stream closed", f"it had no finish reason, usage or [DONE], {seen}")
+            kind = f"stream closed: it had no finish reason, usage or [DONE], after {reply.chunks} chunks"
+            self._fail(kind, "" if reply.chunks else self._begun)
+
+
+def _in_our_words(error: Exception) -> str:
+    """The system's messages quote nothing. A parser's may."""
+    return root_cause(error) if isinstance(error, OSError) else f"the reply cannot be read ({type(error).__name__})"
 
 
 def _stream(exchanges: Sequence[Exchange]) -> list[float]:

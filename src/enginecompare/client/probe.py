@@ -48,7 +48,7 @@ class _Probe:
         """Leave out what the server refuses: first what its error names, then each optional field in turn."""
         reply = original = self.ask()
         while reply.http_status in _REFUSED:
-            dialect, reason = self.conversation.dialect, reply.error or ""
+            dialect, reason = self.conversation.dialect, reply.error_text
             remaining = [name for name in _OPTIONAL_FIELDS if name not in dialect.rejected_fields]
             if "max_completion_tokens" in reason and dialect.limit_field == "max_tokens":
                 self.conversation = self.speaking(limit_field="max_completion_tokens")
@@ -127,16 +127,23 @@ def _overran(reply: Reply) -> bool:
     return max(reply.chunks, (reply.usage or {}).get("completion_tokens") or 0) > _TOKENS + 1
 
 
+def short_reply(conversation: Conversation) -> Reply:
+    """It tells whether a server is alive, which its list of models does not: that may well outlive its engine."""
+    return _Probe(conversation).ask()
+
+
 def probe_server(conversation: Conversation) -> tuple[Conversation, ProbeRecord]:
     """The conversation in the server's dialect, and a record of what was found."""
     probe = _Probe(conversation)
     reply = probe.first_accepted()
     url = conversation.endpoint.url + CHAT_ROUTE
     if reply.http_status in (401, 403):
-        raise InputError(f"{url} answered {reply.error}\nGive the server's key with --api-key-file or EC_API_KEY.")
+        raise InputError(
+            f"{url} answered {reply.whole_error}\nGive the server's key with --api-key-file or EC_API_KEY."
+        )
     if reply.http_status in (*_REFUSED, 404, 405):
-        raise InputError(f"{url} refuses even a short request: {reply.error}")
-    if reply.http_status is None and not str(reply.error).startswith("timeout"):
+        raise InputError(f"{url} refuses even a short request: {reply.whole_error}")
+    if reply.http_status is None and not reply.timed_out:
         raise MachineError(f"{url} does not answer: {reply.error}")
     if reply.error:  # a failing server is a result, which the block itself will count
         return conversation, ProbeRecord(dialect=conversation.dialect, lacks=[], error=reply.error)

@@ -1,7 +1,8 @@
 """What the receipts of all blocks that send requests have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,10 +11,14 @@ from typing_extensions import Self
 from enginecompare.base.gpus import Gpu, read_gpus
 from enginecompare.base.jsonio import Json, expecting_layout, timestamp
 from enginecompare.base.stored import Stored
+from enginecompare.client.origins import Origin, Origins
 from enginecompare.client.probe import ProbeRecord
 from enginecompare.client.request import Request
+from enginecompare.engines.identity import Identity
 from enginecompare.runs.journal import Growing, with_journal
+from enginecompare.runs.run import Run
 
+IDLE_TIMEOUT_KEY = "sampling.idle_timeout_s"
 _SENT_SETTINGS = ("max_tokens", "temperature", "top_p", "extra_body")
 
 
@@ -33,6 +38,8 @@ class Receipt(Growing):
     block: str
     base_url: str = ""
     model: str | None = None
+    identity: Identity | None = None
+    """The server with which it was begun. Every observation in it must come from the same."""
     index_sha256: str = ""
     temperature: float | None = None
     top_p: float | None = None
@@ -45,7 +52,7 @@ class Receipt(Growing):
     started: str | None = None
     gpu_before: GpuState | None = None
     finished: str | None = None
-    """Absent until all that was asked for has been measured."""
+    """Absent until all that its last command asked for has been measured. Only the plan says whether that is all."""
     gpu_after: GpuState | None = None
 
     @property
@@ -53,9 +60,30 @@ class Receipt(Growing):
         return self.finished is not None
 
     @property
+    def build(self) -> str | None:
+        return self.identity.digest if self.identity else None
+
+    @property
+    def deviates(self) -> bool:
+        """Whether flags chose something else than the plan, and all of that was measured."""
+        return self.is_complete and any(one.key != IDLE_TIMEOUT_KEY for one in self.provenance.deviations)
+
+    @property
     @abstractmethod
     def requests(self) -> Sequence[Request]:
         """All that the receipt counts."""
+
+    @property
+    @abstractmethod
+    def origins(self) -> Mapping[str, Sequence[Origin]]:
+        """By the key of each batch or reply."""
+
+    @abstractmethod
+    def without(self, keys: Collection[str]) -> Self:
+        """A copy that lacks some batches or replies."""
+
+    def engine(self, run: Run) -> Origins:
+        return Origins(run, self.identity, chain.from_iterable(self.origins.values()))
 
     @abstractmethod
     def recompute(self) -> list[str]:

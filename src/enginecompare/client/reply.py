@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 from enginecompare.base.jsonio import Json
 from enginecompare.base.reasoning import THINK_CLOSE, split_reasoning
 from enginecompare.base.secrets import mask
-from enginecompare.client.request import Request
+from enginecompare.client.request import NO_TEXT, Request
+from enginecompare.client.server_fields import (
+    cause_of,
+    known_finish_reason,
+    known_stop_reason,
+    known_timings,
+    known_usage,
+)
+from enginecompare.runs.run import Run
 
 REASONING, CONTENT = "r", "c"
 
@@ -28,17 +36,42 @@ class Reply:
     connect_s: float = 0.0
     http_status: int | None = None
     error: str | None = None
+    """In our own words, and so fit to publish."""
+    error_text: str = ""
+    """What the server said, which may quote the prompt."""
     finish_reason: str | None = None
     stop_reason: object = None
     usage: Json | None = None
     server_timings: Json | None = None
+    models: dict[str, None] = field(default_factory=dict)
+    """Each that its events name."""
+    system_fingerprint: object = None
     done: bool = False
     chunks: int = 0
     pieces: list[tuple[float, str, str]] = field(default_factory=list)
     """When, of which kind, and what. A chunk with both kinds makes two, reasoning first."""
 
-    def fail(self, kind: str, detail: str) -> None:
-        self.error = f"{kind}: {mask(detail)[:_MAX_ERROR_CHARS].strip()}"
+    def fail(self, kind: str, text: str = "") -> None:
+        cause = cause_of(text)
+        self.error, self.error_text = f"{kind}: {cause}" if cause else kind, text
+
+    @property
+    def whole_error(self) -> str:
+        """For the terminal, and only where the request held no user's text."""
+        return ": ".join(filter(None, (self.error, mask(self.error_text)[:_MAX_ERROR_CHARS].strip())))
+
+    @property
+    def timed_out(self) -> bool:
+        return str(self.error).startswith("timeout")
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether it failed as it would if the server had died or hung, or a proxy had lost it."""
+        return str(self.error).startswith(("failed", "timeout", "stream closed", "HTTP 502", "HTTP 504"))
+
+    @property
+    def is_server_error(self) -> bool:
+        return str(self.error).startswith(("stream error", "HTTP 5"))
 
     def take(self, payload: bytes, now: float) -> None:
         """Take in one event."""
@@ -50,9 +83,12 @@ class Reply:
             self.fail("stream error", error if isinstance(error, str) else json.dumps(error, ensure_ascii=False))
             return
         if usage := event.get("usage"):
-            self.usage = dict(usage)
+            self.usage = known_usage(usage)
         if timings := event.get("timings"):
-            self.server_timings = timings
+            self.server_timings = known_timings(timings)
+        if model := event.get("model"):
+            self.models[str(model)] = None
+        self.system_fingerprint = event.get("system_fingerprint") or self.system_fingerprint
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             reasoning = delta.get("reasoning_content") or delta.get("reasoning")
@@ -64,9 +100,10 @@ class Reply:
             if reasoning or content:
                 self.chunks += 1
             if choice.get("finish_reason"):
-                self.finish_reason, self.stop_reason = str(choice["finish_reason"]), choice.get("stop_reason")
+                self.finish_reason = known_finish_reason(choice["finish_reason"])
+                self.stop_reason = known_stop_reason(choice.get("stop_reason"))
                 if self.finish_reason in _FAILED_FINISHES:
-                    self.fail("stream error", f"the finish reason is {self.finish_reason}")
+                    self.fail(f"stream error: the finish reason is {self.finish_reason}")
 
     def text(self, kind: str) -> str:
         return "".join(text for _, its_kind, text in self.pieces if its_kind == kind)
@@ -82,7 +119,7 @@ class Reply:
                     return when
         return None
 
-    def record(self, kind: type[RequestT], **more: Any) -> RequestT:
+    def record(self, kind: type[RequestT], run: Run, **more: Any) -> RequestT:
         """What was observed, without the text, and with `more` fields."""
         content = self.text(CONTENT)
         times = list(dict.fromkeys(when for when, _, _ in self.pieces))
@@ -95,7 +132,7 @@ class Reply:
             reasoning_chars=len(self.text(REASONING)),
             content_has_think_close=THINK_CLOSE in content,
             http_status=self.http_status,
-            error=self.error,
+            error=self.error or (None if times else NO_TEXT),
             connect_s=self.connect_s,
             wall_send=self.wall_send,
             t_send=self.t_send,
@@ -111,4 +148,10 @@ class Reply:
             request.stop_reason = self.stop_reason
         if self.server_timings:
             request.server_timings = self.server_timings
+        if self.error_text:
+            request.error_file = run.door.apply(run.set_aside(self.error_text))
+        if self.models:
+            request.served_model = "+".join(map(run.door.name, self.models))
+        if self.system_fingerprint:
+            request.system_fingerprint = run.door.name(self.system_fingerprint)
         return request

@@ -1,10 +1,15 @@
 """The record of one request: what was observed, and what follows from it. The study's have the same fields."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Stored
+from enginecompare.base.text import counted
+from enginecompare.client.origins import Origin
+
+NO_TEXT = "no text"
 
 
 class Counted(Stored):
@@ -19,7 +24,7 @@ class Request(Stored):
     """One request, without any text. Times that begin with `t_` are monotonic seconds."""
 
     finish_reason: str | None
-    """This and the next three are as the server sent them."""
+    """This and the next three hold what is known of the server's own fields: their numbers and fixed words."""
     stop_reason: object = None
     usage: Json | None = None
     server_timings: object = None
@@ -30,7 +35,12 @@ class Request(Stored):
     content_has_think_close: bool = False
     http_status: int | None = None
     error: str | None
-    """A request has failed if it has an error, or if `t_first` is null."""
+    """Why it failed, in ec's own words. In release 1.0.0, one that brought no text has failed without an error."""
+    error_file: str | None = None
+    """Where the server's own words are."""
+    served_model: str | None = None
+    system_fingerprint: str | None = None
+    """This and the model are as the reply named them."""
     connect_s: float | None = None
     wall_send: float | None = None
     """When it was sent, in seconds since 1970."""
@@ -70,11 +80,17 @@ class Request(Stored):
     @property
     def failure(self) -> str | None:
         """Why the request failed: it ended in an error, or brought no text."""
-        return self.error or ("no text" if self.t_first is None else None)
+        return self.error or (NO_TEXT if self.t_first is None else None)
 
     @property
     def failed(self) -> bool:
         return self.failure is not None
+
+    def origin(self, launch: str | None, build: str | None) -> Origin:
+        """A reply that was cut short may not have come to the event that names its model."""
+        return (
+            Origin(launch, build) if self.failed else Origin(launch, build, self.served_model, self.system_fingerprint)
+        )
 
     @property
     def span(self) -> tuple[float, float]:
@@ -98,10 +114,10 @@ class Request(Stored):
 
     def metrics(self) -> dict[str, float | str | None]:
         """A count that nobody observed is None, and the rates that would rest on it are absent."""
-        usage, counted = self.usage or {}, self.counted
-        prompt = self.reported("prompt_tokens") or (counted.prompt_tokens if counted else None)
-        completion = self.reported("completion_tokens") or (counted.completion_tokens if counted else None)
-        fallback = f"tokenizer:{counted.tokenizer}" if counted else None
+        usage, own = self.usage or {}, self.counted
+        prompt = self.reported("prompt_tokens") or (own.prompt_tokens if own else None)
+        completion = self.reported("completion_tokens") or (own.completion_tokens if own else None)
+        fallback = f"tokenizer:{own.tokenizer}" if own else None
         details = usage.get("prompt_tokens_details") or {}
         metrics = {
             "prompt_tokens": prompt,
@@ -136,6 +152,14 @@ class Request(Stored):
             if getattr(self, name) != value:
                 setattr(self, name, value)
         return problems
+
+
+def failed_requests(command: str, failed: Sequence[Request]) -> list[str]:
+    """What a step says of its failures, if it has any."""
+    if not failed:
+        return []
+    reason = Counter(request.failure for request in failed).most_common(1)[0][0]
+    return [f"{command}: {counted(len(failed), 'failed request')}, most often with {reason}"]
 
 
 _DERIVED = (

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import tomlkit
 
+from enginecompare.protocol.secrets import secrets_in_command
+
 
 def _inline(value: object) -> object:
     if not isinstance(value, dict):
@@ -28,7 +30,9 @@ class Draft:
     folder: Path
     text: str = ""
     few_documents: bool = False
-    places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}})
+    places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}, "secret_files": {}})
+    secrets: dict[str, str] = field(default_factory=dict)
+    """By name: the keys that were taken out of commands."""
 
     def keys(self, **values: object) -> None:
         self.text += _keys(values)
@@ -64,6 +68,14 @@ class Draft:
                 self.places["paths"][f"{name}-{index}"] = match[2]
                 portable[index] = f"{match[1] or ''}{{path:{name}-{index}}}"
         return portable
+
+    def without_secrets(self, arm: str, words: Sequence[str]) -> list[str]:
+        """Each key goes to a file of its own, and leaves its name."""
+        for number, key in enumerate(dict.fromkeys(secrets_in_command(words)), 1):
+            name = re.sub(r"\W", "_", f"KEY_{number}_OF_{arm}")
+            self.secrets[name], self.places["secret_files"][name] = key, f".secrets/{name}"
+            words = [word.replace(key, f"{{secret:{name}}}") for word in words]
+        return list(words)
 
     def settings(self) -> str:
         comment = "# Where things are on this machine. Unlike the protocol, this file is never hashed or published."

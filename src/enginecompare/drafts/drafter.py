@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import read_bytes
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import WEIGHT_FILES, ModelFacts
 from enginecompare.drafts.presets import Preset, Rates
-from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, read_records
+from enginecompare.prompts.documents import texts_of_file
+from enginecompare.prompts.texts import Text
 from enginecompare.sources.patterns import visible_files
 
 _DEFAULT_PROMPTS = "stage0/small/throughput.toml"
@@ -71,7 +71,9 @@ class Study:
         if wishes.prompts is None:
             draft.table("tasks", "prompts", file=_DEFAULT_PROMPTS, take=preset.prompts)
             return
-        texts = texts_in(wishes.prompts, wishes.text_field)[: preset.prompts]
+        texts = [
+            text.head(text.length).strip() for text in texts_in(wishes.prompts, wishes.text_field)[: preset.prompts]
+        ]
         draft.local_source("prompts", wishes.prompts)
         draft.table("tasks", "prompts", source="prompts", field=wishes.text_field, take=len(texts))
         # Room for the longest prompt with its frame, at a cautious three bytes a token.
@@ -79,15 +81,13 @@ class Study:
         self.preset = replace(preset, lengths=tuple(dict.fromkeys(max(length, longest) for length in preset.lengths)))
 
 
-def texts_in(path: Path, text_field: str | None) -> list[str]:
+def texts_in(path: Path, text_field: str | None) -> list[Text]:
     """Reads every file now, so that a fault in one shows before anything is written."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     files = [path / name for name in visible_files(path)] if path.is_dir() else [path]
-    records = [
-        r for file in files for r in read_records(str(file), read_bytes(file, MAX_RECORD_FILE_BYTES), text_field)
-    ]
-    if not (texts := [text for record in records if (text := record.text(text_field).strip())]):
+    found = (text for file in files for _, text in texts_of_file(file, str(file), text_field))
+    if not (texts := [text for text in found if not text.is_blank]):
         raise InputError(f"{path} holds no text.")
     return texts
 

@@ -89,6 +89,8 @@ class HostNeed:
     what: str
     met: bool
     remedy: str
+    is_certain: bool = False
+    """Whether the arm cannot start without it, so that `ec run` need not try."""
 
 
 class Scorer(ABC):
@@ -153,6 +155,17 @@ class Server(ABC):
     @abstractmethod
     def stop(self, handle: Json) -> None:
         """End it, keeping its log in the arm's folder. Harmless if it has ended."""
+
+    def stop_unrecorded(self) -> None:  # noqa: B027
+        """End what `start` may have started, if ec was killed before it could save the handle."""
+
+    def stranger(self, handle: Json) -> str | None:
+        """Who answers at its endpoint, if that is known not to be the server that was started."""
+        return None
+
+    def program_files(self) -> list[Path]:
+        """The files that decide what the server does, other than its sources. A change in one is another build."""
+        return []
 
     def observe(self, handle: Json) -> Json:
         """What the ready server turns out to be: its `version`, and the `settings` that `expect` is held against.

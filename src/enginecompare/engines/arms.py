@@ -1,12 +1,16 @@
 """A protocol's arms, placed on this machine."""
 
 import math
+from functools import partial
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.engines.adapter import ArmSetup, Engine
+from enginecompare.engines.identity import Identity
 from enginecompare.engines.registry import engine_class
+from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.part import Load
+from enginecompare.protocol.secrets import with_secrets
 from enginecompare.protocol.tasks import PROMPT_ROOM_TOKENS
 from enginecompare.runs.artifacts import Artifact, Place
 from enginecompare.runs.run import Run
@@ -15,13 +19,32 @@ from enginecompare.sources.places import model_path
 from enginecompare.sources.record import SOURCE
 
 _NOT_MEASURED = ("like", "url", "expect", "ready_timeout_s")
+_KNOWN_BY_HASH = ("local", "gguf")
+_MAY_NAME_SECRETS = ("command", "env", "settings", "capture_settings")
 
 
-def arm_engine(run: Run, name: str) -> Engine:
-    protocol, arm = run.protocol, run.protocol.arms[name]
-    roles = {role: key for role in ("model", "drafter", "checkout", "image") if (key := getattr(arm, role))}
+def arm_load(protocol: Protocol, name: str) -> Load:
+    """The most that any panel or block asks of an arm, with room to spare in its context."""
     loads = [Load(), *(part.load(name) for part in protocol.parts.values() if name in part.measured_arms)]
-    longest = max(load.tokens for load in loads)
+    tokens = max(2 * PROMPT_ROOM_TOKENS, 256 * math.ceil(max(load.tokens for load in loads) / 256))
+    return Load(tokens, max(load.streams for load in loads), any(load.full_rows for load in loads))
+
+
+def is_sized_otherwise(protocol: Protocol, label: str, identity: Identity) -> bool:
+    """Whether an amendment has changed the streams or the context for which a server was launched."""
+    load = arm_load(protocol, label)
+    return identity.streams not in (None, load.streams) or identity.context_tokens not in (None, load.tokens)
+
+
+def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
+    """Only an engine that `starts` is told the secrets that its arm names, so that no plan or record can show them."""
+    protocol, arm, load = run.protocol, run.protocol.arms[name], arm_load(run.protocol, name)
+    config = run.bundle.text(arm.config) if arm.config else None
+    if starts:
+        secret = partial(run.settings.secret, arm=name)
+        arm = arm.model_copy(update={key: with_secrets(getattr(arm, key), secret) for key in _MAY_NAME_SECRETS})
+        config = with_secrets(config, secret)
+    roles = {role: key for role in ("model", "drafter", "checkout", "image") if (key := getattr(arm, role))}
     setup = ArmSetup(
         name=name,
         arm=arm,
@@ -29,10 +52,10 @@ def arm_engine(run: Run, name: str) -> Engine:
         work=run.data / "engines" / name,
         paths={role: model_path(run, key) for role, key in roles.items() if role != "image"},
         sources={role: protocol.sources[key] for role, key in roles.items()},
-        config=run.bundle.text(arm.config) if arm.config else None,
-        context_tokens=max(2 * PROMPT_ROOM_TOKENS, 256 * math.ceil(longest / 256)),
-        streams=max(load.streams for load in loads),
-        gives_full_rows=any(load.full_rows for load in loads),
+        config=config,
+        context_tokens=load.tokens,
+        streams=load.streams,
+        gives_full_rows=load.full_rows,
     )
     try:
         adapter = engine_class(arm.engine)
@@ -56,8 +79,9 @@ def arm_fingerprint(run: Run, name: str, *, capture: bool) -> str:
 def _identity(run: Run, key: str) -> object:
     """A pin names its content, fetched here or not. What is local or derived is known only by its hashes."""
     source = run.protocol.sources[key]
-    if source.kind in ("local", "gguf"):
-        return source_record(run, key).identity
+    if source.kind in _KNOWN_BY_HASH:
+        record = run.find(SOURCE, key)
+        return record and record.identity
     return source.pinned_content()
 
 
@@ -84,9 +108,26 @@ def able_arms(run: Run, part: str) -> list[str]:
     return [arm for arm in run.protocol.parts[part].arms if arm not in unable]
 
 
+def arms_left_out(run: Run) -> list[str]:
+    """Those that were found unable, in words."""
+    recorded = run.find(UNABLE)
+    return [
+        f"{arm} is left out of {part.title(name)}, since {reason}"
+        for name, part in run.protocol.parts.items()
+        for arm, reason in (recorded.unable.get(name, {}) if recorded else {}).items()
+    ]
+
+
 def awaits_sources(run: Run, label: str) -> bool:
     arm = run.protocol.arms.get(label)  # a server that is given by URL is no arm
     return arm is not None and not all(is_fetched(run, key) for key in arm.sources)
+
+
+def require_sources(run: Run, label: str) -> None:
+    """Those whose content an arm's fingerprint holds."""
+    for key in run.protocol.arms[label].sources if label in run.protocol.arms else ():
+        if run.protocol.sources[key].kind in _KNOWN_BY_HASH:
+            source_record(run, key)
 
 
 def reason_not_served(engine: Engine) -> str | None:

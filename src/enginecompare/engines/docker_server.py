@@ -18,6 +18,7 @@ from enginecompare.protocol.sources import ImageSource
 from enginecompare.sources.images import split_reference
 
 _STOP_GRACE_S = 60
+# Wider than the rule for a protocol: a setting that is masked for nothing costs little.
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 
 

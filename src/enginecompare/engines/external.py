@@ -1,13 +1,15 @@
 """A server that is already running somewhere."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.base.urls import normalise_base_url
+from enginecompare.base.urls import normalise_base_url, shown_url
 from enginecompare.engines.adapter import Endpoint, Server
 from enginecompare.engines.http import send
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
+from enginecompare.protocol.secrets import with_secrets
 
 
 @dataclass
@@ -22,7 +24,7 @@ class ExternalServer(Server):
         return self.address
 
     def plan(self) -> Json:
-        return {"url": self.address.url}
+        return {"url": shown_url(self.address.url)}
 
     def start(self) -> Json:
         return {}
@@ -50,4 +52,5 @@ class UrlEngine(PromptLogprobsEngine):
         url = machine.urls.get(name, arm.url)
         if url is None:
             raise InputError(f'Say where arm {name} is served: put `{name} = "URL"` under [urls] in ec.toml.')
+        url = with_secrets(url, partial(machine.secret, arm=name))
         return ExternalServer(Endpoint(url=normalise_base_url(url), key=machine.api_key(name), model=arm.served_model))

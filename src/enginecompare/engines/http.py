@@ -1,7 +1,6 @@
 """Plain requests to a server: readiness, facts and scoring calls."""
 
 import os
-import socket
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -44,6 +43,14 @@ def refusal(reply: requests.Response) -> str:
     return f"{reply.url} answered HTTP {reply.status_code}: {mask(reply.text)[:500].strip()}"
 
 
+class Refused(MachineError):
+    """A reply that is no result. Where the request held a user's text, only `status` may be shown."""
+
+    def __init__(self, reply: requests.Response) -> None:
+        super().__init__(refusal(reply))
+        self.status, self.text = f"{reply.url} answered HTTP {reply.status_code}", reply.text
+
+
 def call(endpoint: Endpoint, route: str, body: Any = None, timeout_s: float = _QUICK_S) -> Any:
     """The JSON of a request that has to succeed."""
     reply = send(endpoint, route, body, timeout_s)
@@ -52,7 +59,7 @@ def call(endpoint: Endpoint, route: str, body: Any = None, timeout_s: float = _Q
             return reply.json()
     except ValueError:
         pass
-    raise MachineError(refusal(reply))
+    raise Refused(reply)
 
 
 def optional_text(endpoint: Endpoint, route: str) -> str | None:
@@ -64,16 +71,6 @@ def optional_text(endpoint: Endpoint, route: str) -> str | None:
     return reply.text if reply.status_code == 200 else None
 
 
-def port_is_taken(port: int) -> bool:
-    with socket.socket() as trial:
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as a server would, to pass a lingering close
-        try:
-            trial.bind((LOOPBACK, port))
-        except OSError:
-            return True
-    return False
-
-
 def served_model(endpoint: Endpoint) -> str:
     """The model's name in requests: the one given, or else the first that the server lists."""
     if endpoint.model:
@@ -82,7 +79,7 @@ def served_model(endpoint: Endpoint) -> str:
     if reply.status_code in (401, 403):
         raise InputError(f"{refusal(reply)}\nGive the server's key with --api-key-file or EC_API_KEY.")
     try:
-        return mask(str(reply.json()["data"][0]["id"]))
+        return str(reply.json()["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
         raise InputError(
             f"{refusal(reply)}\nThat is no list of models. Check the URL, or name the model with --model."

@@ -2,6 +2,7 @@
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Format, Stored
+from enginecompare.engines.identity import Identity
 from enginecompare.protocol.fields import Scalar
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
@@ -29,7 +30,7 @@ class Unexpected(Stored):
 
 
 class LaunchRecord(Artifact, LaunchPlan):
-    """What a server was started with, and what it turned out to be."""
+    """What a server was started with, and what it turned out to be. One that is given by URL has a record too."""
 
     format_name = "launch"
 
@@ -40,6 +41,12 @@ class LaunchRecord(Artifact, LaunchPlan):
     observed: Json
     """What the adapter found out, such as `version` and `settings`."""
     differences: list[Unexpected]
+    identity: Identity | None = None
+
+    @property
+    def who(self) -> Identity:
+        """Release 1.0.0 recorded only what the adapter observed."""
+        return self.identity or Identity.stated_in(self.observed)
 
 
 LAUNCH = Place(f"{layout.LAUNCHES}/<arm>-<n>.json", LaunchRecord)

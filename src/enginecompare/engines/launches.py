@@ -6,20 +6,34 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from enginecompare.base.console import format_duration, note, warn
+from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError, MachineError
-from enginecompare.base.jsonio import timestamp, write_json
+from enginecompare.base.jsonio import write_json
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import strip_colours
 from enginecompare.engines.adapter import Server
-from enginecompare.engines.arms import arm_engine, arm_fingerprint
-from enginecompare.engines.http import port_is_taken
-from enginecompare.engines.launch_record import LAUNCH, LaunchPlan, LaunchRecord, ServerState, Unexpected
+from enginecompare.engines.arms import arm_engine, arm_fingerprint, is_sized_otherwise
+from enginecompare.engines.identity import Identity
+from enginecompare.engines.launch_record import LaunchRecord, ServerState
+from enginecompare.engines.launch_recording import (
+    identity_at_start,
+    numeric_url,
+    planned_with,
+    record_launch,
+    record_meeting,
+)
+from enginecompare.engines.ports import claimed_port, port_is_taken
 from enginecompare.runs.run import Run
-from enginecompare.sources.fetching import locate, source_record
+from enginecompare.sources.fetching import locate
 
 _POLL_S = 0.25
 _LOG_TAIL_LINES = 30
+_OTHER_PORTS = 3
+_STARTING = ".starting"
+
+
+class _PortLost(MachineError):
+    """Another program took the port while the engine was loading."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +47,21 @@ class Launch:
     def arm(self) -> str:
         return self.state.arm
 
+    def identity(self, run: Run) -> Identity:
+        record = run.read(self.state.record, LaunchRecord) if self.state.record else None
+        return record.who if record else Identity()
+
     def failure(self) -> MachineError | None:
         reason = self.server.failure(self.state.handle)
-        return self.error(f"is down: {reason}") if reason else None
+        return MachineError(self.is_down(reason)) if reason else None
+
+    def is_down(self, reason: str) -> str:
+        """Without the end of its log, which by now may hold prompts."""
+        log = f" Its log is {self.state.handle['log']}." if "log" in self.state.handle else ""
+        return f"The server of arm {self.arm} is down: {reason.removesuffix('.')}.{log}"
 
     def error(self, what: str) -> MachineError:
+        """Of a start that failed."""
         lines = strip_colours(mask(self.server.log(self.state.handle))).splitlines()[-_LOG_TAIL_LINES:]
         tail = "\n".join(["", "The end of its log:", *(f"  {line[:400]}" for line in lines)]) if lines else ""
         return MachineError(f"The server of arm {self.arm} {what}.{tail}")
@@ -45,6 +69,10 @@ class Launch:
 
 def _state_file(run: Run, arm: str) -> Path:
     return run.data / "servers" / f"{arm}.json"
+
+
+def _at_port(run: Run, port: int | None) -> Run:
+    return replace(run, settings=run.settings.model_copy(update={"port": port}))
 
 
 def launches(run: Run) -> list[Launch]:
@@ -56,9 +84,18 @@ def launches(run: Run) -> list[Launch]:
             raise InputError(
                 f"The server of arm {state.arm} was never stopped, and the arm is gone. End it, then delete {path}."
             )
-        at_its_port = replace(run, settings=run.settings.model_copy(update={"port": state.port}))
-        started.append(Launch(arm_engine(at_its_port, state.arm).server(state.capture), state))
+        started.append(Launch(arm_engine(_at_port(run, state.port), state.arm).server(state.capture), state))
     return started
+
+
+def running_at(run: Run, url: str, label: str) -> Launch | None:
+    """The server of this run that answers at a URL which is to be measured under a label."""
+    for launch in launches(run):
+        if launch.server.endpoint.url == numeric_url(url) and launch.server.failure(launch.state.handle) is None:
+            if label != launch.arm and label in run.protocol.arms:
+                raise InputError(f"{url} is the server of arm {launch.arm}, not of {label}.")
+            return launch
+    return None
 
 
 def stop(run: Run, launch: Launch) -> None:
@@ -66,70 +103,95 @@ def stop(run: Run, launch: Launch) -> None:
     _state_file(run, launch.arm).unlink(missing_ok=True)
 
 
+def _stop_unrecorded(run: Run) -> None:
+    for path in (run.data / "servers").glob(f"*{_STARTING}"):
+        state = ServerState.read(path)
+        if state.arm in run.protocol.arms and not _state_file(run, state.arm).exists():
+            arm_engine(_at_port(run, state.port), state.arm).server(state.capture).stop_unrecorded()
+        path.unlink()
+
+
 def stop_leftovers(run: Run) -> None:
     """Stop what a killed step left running. What `ec serve` started is its user's to stop."""
+    _stop_unrecorded(run)
     for launch in launches(run):
         if not launch.state.kept:
             note(f"Stopping the server of arm {launch.arm}, which an earlier ec left running")
             stop(run, launch)
 
 
-def plan_serve(run: Run, arm: str, capture: bool) -> LaunchPlan:
-    engine = arm_engine(run, arm)
-    if capture and not engine.captures_through_server:
-        raise InputError(f"Arm {arm} is captured without a server: run `ec capture {arm}`.")
-    capture = capture and engine.has_capture_mode
-    return LaunchPlan(
-        arm=arm,
-        engine=engine.setup.arm.engine,
-        mode="capture" if capture else "serve",
-        pins={role: source.pins() for role, source in engine.setup.sources.items()},
-        plan=engine.server(capture).plan(),
-        expect=engine.setup.arm.expect,
-    )
+def meet(run: Run, label: str, server: Server) -> Launch:
+    """A server that somebody else runs, with a record of what it is now."""
+    launch = Launch(server, ServerState(arm=label))
+    if error := launch.failure():
+        raise error
+    record_meeting(run, server, launch.state)
+    return launch
 
 
 def start(run: Run, arm: str, capture: bool, *, kept: bool) -> Launch:
     """The arm's server, ready: one that is already running as it should, or else a new one."""
     engine = arm_engine(run, arm)
     capture = capture and engine.has_capture_mode
-    server = engine.server(capture)
+    if not (server := engine.server(capture)).launches:
+        return meet(run, arm, server)
     wanted = ServerState(arm=arm, capture=capture, fingerprint=arm_fingerprint(run, arm, capture=capture))
-    if not server.launches:
-        launch = Launch(server, wanted)
-        if error := launch.failure():
-            raise error
-        return launch
+    if running := _adopt_or_stop(run, wanted):
+        note(f"Using the server of arm {arm} that is running at {running.server.endpoint.url}")
+        running.state.kept |= kept
+        _remember(run, running)
+        return running
 
+    for key in engine.setup.arm.sources:
+        locate(run, key)
+    # A port that was asked for, or that the arm's command spells out itself, is the only one.
+    can_move = "port" not in run.settings.model_fields_set
+    can_move &= planned_with(engine, capture, port=1) != planned_with(engine, capture, port=2)
+    for wanted_port in (run.settings.port, *[0] * _OTHER_PORTS) if can_move else (run.settings.port,):
+        try:
+            with claimed_port(wanted_port) as port:
+                if port:
+                    return _launch(_at_port(run, port), wanted.model_copy(), kept)
+        except _PortLost:
+            if not can_move or not wanted_port:
+                raise
+    raise MachineError(
+        f"Port {run.settings.port} is taken, so arm {arm} cannot listen there. "
+        "End what is using it, or choose another with --port or EC_PORT."
+    )
+
+
+def _adopt_or_stop(run: Run, wanted: ServerState) -> Launch | None:
+    _stop_unrecorded(run)
     for launch in launches(run):
         is_ready = launch.state.record and launch.server.failure(launch.state.handle) is None
-        hindrance = _hindrance(launch.state, wanted)
+        hindrance = _hindrance(run, launch, wanted) if is_ready else None
         if is_ready and not hindrance:
-            note(f"Using the server of arm {arm} that is running at {launch.server.endpoint.url}")
-            launch.state.kept |= kept
-            _remember(run, launch)
             return launch
         if is_ready and launch.state.kept:
             stopping = run.command(f"serve {launch.arm} --stop")
             raise InputError(f"The server of arm {launch.arm} {hindrance}. Next: {stopping}")
         stop(run, launch)
-    if port_is_taken(run.settings.port):
-        raise MachineError(
-            f"Port {run.settings.port} is taken, so arm {arm} cannot listen there. "
-            "End what is using it, or choose another with --port or EC_PORT."
-        )
-    for key in engine.setup.arm.sources:
-        locate(run, key)
+    return None
 
-    mode = ", capture mode" if capture else ""
-    note(f"Starting arm {arm} ({engine.setup.arm.engine}{mode}) at {server.endpoint.url}")
-    started, launch = time.monotonic(), Launch(server, wanted)
-    wanted.port, wanted.kept, wanted.handle = run.settings.port, False, server.start()
+
+def _launch(run: Run, state: ServerState, kept: bool) -> Launch:
+    engine = arm_engine(run, state.arm)
+    launch, arm = Launch(engine.server(state.capture), state), engine.setup.arm
+    mode = ", capture mode" if state.capture else ""
+    note(f"Starting arm {state.arm} ({arm.engine}{mode}) at {launch.server.endpoint.url}")
+    identity, started = identity_at_start(run, state.arm, state.capture), time.monotonic()
+    state.port, state.kept = run.settings.port, False
+    write_json(starting := _state_file(run, state.arm).with_suffix(_STARTING), state)
+    state.handle = arm_engine(run, state.arm, starts=True).server(state.capture).start()
     try:
         _remember(run, launch)
-        _wait_until_ready(launch, engine.setup.arm.ready_timeout_s)
-        _record(run, launch, time.monotonic() - started)
-        launch.state.kept = kept
+        starting.unlink()
+        _wait_until_ready(launch, arm.ready_timeout_s)
+        ready_s = time.monotonic() - started
+        record_launch(run, launch.server, state, identity, ready_s)
+        note(f"Arm {state.arm} is ready after {format_duration(ready_s)}")
+        state.kept = kept
         _remember(run, launch)
     except BaseException:
         stop(run, launch)
@@ -137,13 +199,16 @@ def start(run: Run, arm: str, capture: bool, *, kept: bool) -> Launch:
     return launch
 
 
-def _hindrance(running: ServerState, wanted: ServerState) -> str | None:
+def _hindrance(run: Run, launch: Launch, wanted: ServerState) -> str | None:
     """Why a running server is not the wanted one."""
+    running = launch.state
     if running.arm != wanted.arm:
         return "is running, and two engines would disturb each other"
     if running.capture != wanted.capture:
         return "is in capture mode, whose timings would be wrong" if running.capture else "is not in capture mode"
-    return "was started before its settings were amended" if running.fingerprint != wanted.fingerprint else None
+    if running.fingerprint != wanted.fingerprint or is_sized_otherwise(run.protocol, running.arm, launch.identity(run)):
+        return "was started before its settings were amended"
+    return None
 
 
 def _remember(run: Run, launch: Launch) -> None:
@@ -151,42 +216,24 @@ def _remember(run: Run, launch: Launch) -> None:
 
 
 def _wait_until_ready(launch: Launch, timeout_s: float) -> None:
+    server, handle, port = launch.server, launch.state.handle, launch.state.port
     deadline = time.monotonic() + timeout_s
     while True:
-        if reason := launch.server.failure(launch.state.handle):
-            raise launch.error(f"died before it was ready: {reason}")
-        if launch.server.is_ready(launch.state.handle):
+        is_ready = server.failure(handle) is None and server.is_ready(handle)
+        stranger = server.stranger(handle) if is_ready else None
+        if reason := server.failure(handle):
+            error = launch.error(f"died before it was ready: {reason}")
+            raise _PortLost(str(error)) if port and port_is_taken(port) else error
+        if stranger:
+            raise _PortLost(
+                f"Port {port} is answered by {stranger}, which arm {launch.arm} did not start. End it, or choose"
+                " another port with --port or EC_PORT."
+            )
+        if is_ready:
             return
         if time.monotonic() > deadline:
             raise launch.error(f"was not ready after {timeout_s:g} s (ready_timeout_s), and has been stopped")
         time.sleep(_POLL_S)
-
-
-def _record(run: Run, launch: Launch, ready_s: float) -> None:
-    arm, state = run.protocol.arms[launch.arm], launch.state
-    observed = launch.server.observe(state.handle)
-    state.pid = observed.pop("pid", state.handle.get("process", {}).get("pid"))
-    state.handle = state.handle | observed.pop("handle", {})
-    settings = observed.get("settings", {})
-    differences = [Unexpected.model_validate(difference) for difference in observed.pop("differences", [])]
-    differences += [
-        Unexpected(key=key, declared=value, found=settings.get(key))
-        for key, value in arm.expect.items()
-        if str(settings.get(key)) != str(value)
-    ]
-    for one in differences:
-        warn(f"Arm {launch.arm} runs with {one.key} = {one.found}, not the declared {one.declared}.")
-    record = LaunchRecord(
-        **dict(plan_serve(run, launch.arm, state.capture)),
-        started=timestamp(),
-        ready_s=ready_s,
-        sources={key: source_record(run, key).identity for key in arm.sources},
-        observed=observed,
-        differences=differences,
-    )
-    state.record = next(name for number in range(1, 10**6) if not run.has(name := LAUNCH.path(launch.arm, number)))
-    run.write(state.record, record, {})
-    note(f"Arm {launch.arm} is ready after {format_duration(ready_s)}")
 
 
 @contextmanager

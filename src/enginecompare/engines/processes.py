@@ -18,8 +18,11 @@ from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.http import optional_text
+from enginecompare.engines.ports import stranger_at
 
 _GRACE_S = 15.0
+_MARK = "ENGINECOMPARE_SERVER"
+_PROGRAM_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".jar", ".yaml", ".yml", ".toml", ".jinja")
 # Popen objects, kept so that an exit status can be read and the child is reaped.
 _children: dict[int, subprocess.Popen[bytes]] = {}
 
@@ -36,11 +39,12 @@ def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
 def program_need(setup: ArmSetup, name: str, advice: str = "") -> HostNeed:
     path = shutil.which(setup.machine.programs.get(name, name))
     remedy = f"Put it on PATH, or under [programs] in ec.toml. {advice}".strip()
-    return HostNeed(f"the program {name}", path is not None, remedy)
+    return HostNeed(f"the program {name}", path is not None, remedy, is_certain="{" not in name)
 
 
 def extra_need(*modules: str) -> HostNeed:
-    return HostNeed(" and ".join(modules), all(map(find_spec, modules)), "Install the cpu extra with tools/install.")
+    remedy = "Install the cpu extra with `tools/install`, or with `pip install '.[cpu]'`."
+    return HostNeed(" and ".join(modules), all(map(find_spec, modules)), remedy, is_certain=True)
 
 
 def new_log(work: Path) -> Path:
@@ -68,7 +72,7 @@ def spawn(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path |
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=env,
+                env={**env, _MARK: str(log.parent)},
                 cwd=cwd,
                 start_new_session=True,
             )
@@ -119,6 +123,14 @@ def terminate(identity: ProcessIdentity) -> None:
             os.killpg(identity["pid"], signal.SIGKILL)
     _wait_for_end(identity)
     _children.pop(identity["pid"], None)
+
+
+def end_marked(work: Path) -> None:
+    """End what was spawned with its log in a folder, and whose identity was never saved."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if process.environ().get(_MARK) == str(work) and os.getpgid(process.pid) == process.pid:
+                terminate({"pid": process.pid, "born": _birth(process)})
 
 
 def _wait_for_end(identity: ProcessIdentity) -> None:
@@ -173,6 +185,19 @@ class ProcessServer(Server):
 
     def is_ready(self, handle: Json) -> bool:
         return optional_text(self.endpoint, self.ready_route) is not None
+
+    def stop_unrecorded(self) -> None:
+        end_marked(self.setup.work)
+
+    def stranger(self, handle: Json) -> str | None:
+        return stranger_at(self.setup.machine.port, handle["process"]["pid"])
+
+    def program_files(self) -> list[Path]:
+        program, *arguments = self.command
+        named = [Path(argument.rpartition("=")[2]) for argument in arguments]
+        # An interpreter takes its script first. Any other file may be one that the server writes, such as a log.
+        files = [path for path in named if path.suffix in _PROGRAM_SUFFIXES or (path is named[0] and not path.suffix)]
+        return [Path(find_program(self.setup, program, self.advice)), *filter(os.path.isfile, files)]
 
     def log(self, handle: Json) -> str:
         return read_log(handle["log"])

@@ -14,6 +14,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.engines.adapter import Endpoint, Engine, Scorer
 from enginecompare.engines.http import call, optional_text, served_model
 from enginecompare.engines.top_rows import TopRows
+from enginecompare.runs.door import as_name
 
 _TIMEOUT_S = 3600.0
 _MINUS_INFINITY = -9999.0  # how vLLM spells it in JSON
@@ -24,7 +25,7 @@ def server_version(endpoint: Endpoint) -> str | None:
     text = optional_text(endpoint, "/version")
     with suppress(ValueError, LookupError, TypeError):
         text = str(json.loads(text or "")["version"])
-    return text and text[:200]
+    return text and as_name(text.strip())
 
 
 def complete_prompt(endpoint: Endpoint, window: Window, top_k: int) -> list[Json | None]:
@@ -69,7 +70,7 @@ class PromptLogprobsScorer(Scorer):
 
     def facts(self) -> Json:
         model = served_model(self.endpoint)
-        return {"route": "prompt_logprobs", "model": model, "version": server_version(self.endpoint)}
+        return {"route": "prompt_logprobs", "model": as_name(model), "version": server_version(self.endpoint)}
 
     def rows(self, window: Window) -> Iterator[Array]:
         raise InputError("This server gives only its top log-probs: set engine_top_k on the panel.")

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from enginecompare.base.jsonio import Json
+from enginecompare.base.text import printable
 from enginecompare.base.version import __version__
 
 RELATIVE_TOLERANCE = 1e-9
@@ -64,9 +65,11 @@ def _figures_beside(holder: Json) -> list[float]:
 @dataclass
 class Comparer:
     complete: bool
-    """Whether the stored side must hold all that is recomputed: a later ec may add to it."""
-    reworded: list[str] = field(default_factory=list)
-    """Where only the numbers of a text could be compared."""
+    """Whether the stored side must hold all that is recomputed, in the same words. Another release's need not."""
+    excused: list[str] = field(default_factory=list)
+    """Where it does not."""
+    respelt: bool = False
+    """Whether a figure that lies half way between two roundings is spelt as the other."""
     unknown: list[str] | None = None
     """If given, collects the stored fields that are not recomputed. Otherwise they are differences."""
 
@@ -95,6 +98,8 @@ class Comparer:
             if key not in stored:
                 if self.complete:
                     yield f"{place} is missing"
+                else:
+                    self.excused.append(place)
             elif key not in computed and self.unknown is not None:
                 self.unknown.append(place)
             elif key not in computed:
@@ -113,35 +118,37 @@ class Comparer:
         elif not self._says_the_same(stored, computed, figures):
             yield _sentence(where, stored, computed)
         elif wording(stored) != wording(computed):
-            self.reworded.append(where)
+            self.excused.append(where)
+        else:
+            self.respelt |= stored != computed
 
     def _says_the_same(self, stored: str, computed: str, figures: Sequence[float]) -> bool:
         old, new = _numbers(stored), _numbers(computed)
-        if wording(stored) != wording(computed):
-            said, due = (set(_VERDICT_WORD.findall(text)) for text in (stored, computed))
-            if said and due and not said <= due:
-                return False
-            if not self.complete:  # another release may order, round or choose its numbers otherwise
-                known = [*map(float, new), *figures]
-                return all(
-                    any(abs(float(number) - value) <= _half_a_digit(number) * 1.000001 for value in known)
-                    for number in old
-                )
-            if " " not in stored + computed:  # one word is a label, such as an arm's name
-                return False
-        return len(old) == len(new) and all(_is_same_spelling(a, b, figures) for a, b in zip(old, new, strict=True))
+        if wording(stored) == wording(computed):
+            return all(_is_same_spelling(a, b, figures) for a, b in zip(old, new, strict=True))
+        said, due = (set(_VERDICT_WORD.findall(text)) for text in (stored, computed))
+        is_label = " " not in stored + computed  # such as an arm's name
+        if self.complete or is_label or (said and due and not said <= due):
+            return False
+        # Another release may order, round or choose its numbers otherwise.
+        known = [*map(float, new), *figures]
+        return all(
+            any(abs(float(number) - value) <= _half_a_digit(number) * 1.000001 for value in known) for number in old
+        )
 
     def of_csv(self, stored: bytes, computed: bytes) -> Iterator[str]:
         """The cells are spelt from stored values, so they are equal on every machine."""
         if stored == computed:
             return
-        old, new = (list(csv.reader(io.StringIO(data.decode()))) for data in (stored, computed))
+        # Release 1.0.0 left control characters in.
+        old, new = (list(csv.reader(io.StringIO(printable(data.decode())))) for data in (stored, computed))
         if len(old) != len(new):
             yield f"has {len(old)} lines, but {len(new)} follow"
             return
         if old[0] != new[0] and (self.complete or not set(old[0]) <= set(new[0])):
             yield _sentence("the header", old[0], new[0])
             return
+        self.excused += [f"the column {name}" for name in new[0] if name not in old[0]]
         places = range(len(new[0])) if old[0] == new[0] else [new[0].index(name) for name in old[0]]
         for number, (row, full) in enumerate(zip(old, new, strict=True), 1):
             if row != (expected := [full[place] for place in places]):

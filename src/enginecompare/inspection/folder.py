@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.files import format_bytes
+from enginecompare.base.files import format_bytes, is_litter
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, sha256_file
 from enginecompare.base.jsonio import Json, read_object
 from enginecompare.inspection.outcome import Check
@@ -27,10 +27,12 @@ class Folder:
     irregular: list[str]
     """Links, devices, pipes and sockets."""
     folders: set[str]
+    litter: list[str] = field(default_factory=list)
+    """What file managers have left, which is no part of it."""
 
     @classmethod
     def survey(cls, root: Path, skipped: Collection[str] = ()) -> "Folder":
-        """List the folder, and refuse one beyond the limits before a byte of it is read.
+        """List the folder, and refuse one beyond the limits before it is read.
 
         `skipped` names are left out at every level. Without them only the root's .git is, so that no name which a
         record gives can reach a link that was not seen.
@@ -51,6 +53,8 @@ class Folder:
                 if entry.is_dir(follow_symlinks=False):
                     folder.folders.add(name)
                     waiting.append(f"{name}/")
+                elif is_litter(Path(entry.path)):
+                    folder.litter.append(name)
                 elif entry.is_file(follow_symlinks=False):
                     folder.sizes[name] = entry.stat().st_size
                 else:
@@ -93,6 +97,8 @@ class Folder:
         """Every listed file below `prefix` has its hash, and there is no other."""
         for name, expected in listed.items():
             actual = self.hashes.get(prefix + name)
+            if actual is None and prefix + name in self.litter:
+                continue
             if actual is None:
                 check.fail(f"{prefix}{name}: listed in {manifest}, but missing")
             elif actual != expected:

@@ -9,7 +9,12 @@ from enginecompare.base.jsonio import Json, strict
 from enginecompare.inspection.compare import Comparer
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check, Verification
+from enginecompare.prompts.index import PROMPT_INDEX
+from enginecompare.prompts.prompt_set import prompt_counts
+from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.tasks import Content
 from enginecompare.runs.artifacts import Artifact, ArtifactT, Place
+from enginecompare.runs.run import Run
 
 
 @dataclass
@@ -18,10 +23,24 @@ class Inspection:
     folder: Folder
     artifacts: Mapping[str, Json]
     """Every JSON file, as the stranger wrote it."""
-    protocol_sha256: str
+    run: Run
+    """As it stands in the folder, on no machine."""
     covered: set[str] = field(default_factory=set)
     """The files that were recomputed, or that something was recomputed from."""
-    reworded: list[str] = field(default_factory=list)
+    comparers: dict[str, Comparer] = field(default_factory=dict)
+    """For each file that was compared: what had to be allowed for."""
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.run.protocol
+
+    def most_prompts(self, block: str, contents: Mapping[str, Content]) -> int:
+        """Of any content of a block."""
+        is_built = self.run.has(PROMPT_INDEX.path(block))
+        return max(prompt_counts(self.run, block, contents).values()) if is_built else 0
+
+    def most_labels(self, place: Place[Artifact]) -> int:
+        return len(self.protocol.arms) + len(place.paths_in(self.folder.root))
 
     def check(self, name: str) -> AbstractContextManager[Check]:
         return self.result.check(name)
@@ -36,7 +55,7 @@ class Inspection:
         return place.kind.parse(self.artifacts[name], name)
 
     def comparer(self, name: str) -> Comparer:
-        return Comparer.for_artifact(self.artifacts[name])
+        return self.comparers.setdefault(name, Comparer.for_artifact(self.artifacts[name]))
 
     def compare(
         self, check: Check, name: str, computed: Artifact, align: Callable[[Json, Json, Comparer], None] | None = None
@@ -52,13 +71,12 @@ class Inspection:
             if align:
                 align(stored, fresh, comparer)
             check.fail_each(name, comparer.differences(stored, fresh))
-            self.reworded += [f"{name}: {where}" for where in comparer.reworded]
 
     def require_frozen(self, name: str, repeated: Iterable[tuple[str, object, object]]) -> None:
         """`repeated` holds each frozen value that a record repeats: what it is, as frozen, and as used."""
         with self.check("labels") as check, check.on(name):
             origin = self.artifacts[name]["provenance"]
-            if origin["deviations"] or origin["protocol_sha256"] != self.protocol_sha256:
+            if origin["deviations"] or origin["protocol_sha256"] != self.run.protocol_sha256:
                 return
             for what, frozen, used in repeated:
                 if used != frozen:

@@ -3,6 +3,7 @@
 from enginecompare.base.errors import InputError
 
 MAX_ENTRIES = 256
+MAX_REQUESTS = 5_000_000
 MAX_DRAWS = 200_000_000
 
 

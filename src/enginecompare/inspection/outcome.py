@@ -57,6 +57,12 @@ class Verification:
     """One hash for the whole folder, to quote."""
     checks: list[Check] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    reservations: list[str] = field(default_factory=list)
+    """Why a folder in which nothing failed still cannot be taken as it stands, such as that a part of it is missing."""
+    answer: list[str] = field(default_factory=list)
+    """The run's headline and verdicts, as lines of text that were worked out from its records."""
+    needs_summary: bool = False
+    """Whether its summary is missing or out of date."""
 
     @property
     def failures(self) -> list[str]:
@@ -65,6 +71,14 @@ class Verification:
     @property
     def ok(self) -> bool:
         return not self.failures
+
+    @property
+    def closing_line(self) -> str:
+        if not self.ok:
+            return counted(len(self.failures), "failure")
+        if self.reservations:
+            return f"OK with reservations, digest {self.digest}: {'; '.join(self.reservations)}"
+        return f"OK, digest {self.digest}"
 
     @contextmanager
     def check(self, name: str) -> Iterator[Check]:
@@ -83,5 +97,7 @@ class Verification:
             "digest": self.digest,
             "checks": checks,
             "not_checked": self.not_checked,
+            "reservations": self.reservations,
+            "answer": self.answer,
             "failures": self.failures,
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from enginecompare.base.errors import InputError
 from enginecompare.prompts.documents import Document
+from enginecompare.prompts.texts import Text
 from enginecompare.prompts.tokenizer import Tokenizer
 
 Total = Callable[[str], int]
@@ -37,14 +38,15 @@ def cut_context(document: Document, total: Total, target: int, what: str) -> Cut
     empty = total("")
     if empty > target:
         raise InputError(f"{what} has {empty:,} tokens without any context, more than its length of {target:,}.")
-    ends = [0, *document.encoding.ends[: target + _SEARCH_TOKENS + 1].tolist()]
+    ends = [0, *document.opening(target + _SEARCH_TOKENS + 1).ends.tolist()]
+    text = document.text.head(ends[-1])
     if len(ends) - 1 < target - empty:
         raise InputError(f"{what} needs {target - empty:,} tokens of context, and {document.id} has {len(ends) - 1:,}.")
     if target - empty > 2 * _SETTLED_TOKENS:
-        cut = _search(document.text, ends, _counting_the_end(document.text, ends, total, target - empty), target)
+        cut = _search(text, ends, _counting_the_end(text, ends, total, target - empty), target)
         if total(cut.text) == cut.tokens:
             return cut
-    return _search(document.text, ends, total, target)
+    return _search(text, ends, total, target)
 
 
 def _counting_the_end(text: str, ends: list[int], total: Total, near: int) -> Total:
@@ -83,4 +85,4 @@ def filler_document(tokenizer: Tokenizer, tokens: int) -> Document:
     """Seeded words for a content that names no context."""
     generator = random.Random(0)
     sentences = (" ".join(generator.choices(_FILLER_WORDS, k=12)).capitalize() + "." for _ in range(tokens // 10 + 20))
-    return Document("filler", "filler", " ".join(sentences), {}, tokenizer)
+    return Document("filler", "filler", Text.of(" ".join(sentences)), {}, tokenizer)

@@ -2,46 +2,83 @@
 
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+
+import numpy as np
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.text import decode_text, read_bytes
+from enginecompare.base.text import MAX_COUNT, decode_text, read_bytes
 from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, holds_records, read_records
+from enginecompare.prompts.texts import Text, text_file
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.panels import Documents, Pool
+from enginecompare.runs.private import hide_private
 from enginecompare.sources.fetching import Fetched
 from enginecompare.sources.patterns import matching
 
 _POOL_SLACK_TOKENS = 512
 _HEADER_LINES = 5
+_CHARACTERS_AT_ONCE = 2**16
+_MOST_COUNTED_CHARACTERS = 2**25
+_FRONT_MATTER_REACH = 2**24
 Origin = Mapping[str, object]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Document:
     id: str
     kind: str
-    text: str
+    text: Text
     origin: Origin
     """Where the text came from, in the keys and order of the study's window files."""
     tokenizer: Tokenizer
 
-    @cached_property
-    def encoding(self) -> Encoding:
-        return self.tokenizer.encode(self.text)
+    def __post_init__(self) -> None:
+        self._characters, self._settled = 0, 0
+        self._encoding = Encoding(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+    def opening(self, tokens: int) -> Encoding:
+        """Its first tokens, or all if it has fewer, just as the whole text would give them.
+
+        Tokenizing takes over a hundred bytes a character, so ever longer starts of the text are tried. The tokens on
+        which two of them agree do not depend on what follows.
+        """
+        while self._settled < tokens and self._characters < self.text.length:
+            self._characters = max(2 * self._characters, _CHARACTERS_AT_ONCE)
+            shorter, self._encoding = self._encoding.ids, self.tokenizer.encode(self.text.head(self._characters))
+            both = min(len(shorter), len(self._encoding.ids))
+            self._settled = int((shorter[:both] == self._encoding.ids[:both]).cumprod().sum()) - 1
+        return Encoding(self._encoding.ids[:tokens], self._encoding.ends[:tokens])
+
+    @property
+    def tokens(self) -> int | None:
+        """How many it has, unless it is too long to count them."""
+        return len(self.opening(MAX_COUNT).ids) if self.text.length <= _MOST_COUNTED_CHARACTERS else None
 
 
-def matching_files(source: Fetched, patterns: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
+def matching_names(source: Fetched, patterns: tuple[str, ...]) -> list[str]:
     for pattern in patterns:
         if not matching(source.files, [pattern]):
             raise InputError(f"No file of the source {source.key} matches {pattern!r}.")
-    for name in matching(source.files, patterns):
+    return matching(source.files, patterns)
+
+
+def matching_files(source: Fetched, patterns: tuple[str, ...]) -> Iterator[tuple[str, bytes]]:
+    for name in matching_names(source, patterns):
         yield name, read_bytes(source.folder / name, MAX_RECORD_FILE_BYTES)
+
+
+def texts_of_file(path: Path, name: str, field: str | None) -> Iterator[tuple[int | None, Text]]:
+    """That of each record with its number, or the whole file as one."""
+    if holds_records(name):
+        for record in read_records(name, read_bytes(path, MAX_RECORD_FILE_BYTES), field):
+            yield record.index, Text.of(record.text(field))
+    else:
+        yield None, text_file(path, name)
 
 
 class Library:
@@ -65,23 +102,20 @@ class Library:
         documents = self.documents(name)
         if len(documents) == 1:
             return documents[0]
-        text = "\n\n".join(document.text for document in documents)
+        text = Text.joined([document.text for document in documents], "\n\n")
         return Document(name, documents[0].kind, text, {"documents": len(documents)}, self._tokenizer)
 
     def _from_files(self, name: str, spec: Documents) -> list[Document]:
         assert spec.source
         source = self._locate(spec.source)
-        texts: dict[str, tuple[str, Origin]] = {}
-        for file, data in matching_files(source, spec.files):
-            for record in read_records(file, data, spec.field):
-                text = record.text(spec.field if holds_records(file) else None)
-                if not holds_records(file) and b"\r\n" in data and text.count("\n") != data.count(b"\n"):
-                    text = decode_text(data, file, keep_line_ends=True).replace("\r\n", "\n")  # a lone CR is text here
+        texts: dict[str, tuple[Text, Origin]] = {}
+        for file in matching_names(source, spec.files):
+            for number, text in texts_of_file(source.folder / file, file, spec.field):
                 start = _start_after_front_matter(text, spec.skip_chars, file)
                 origin = {"file": f"{source.key}/{file}", "sha256": source.files[file], "start_char": start}
-                if text[start:].strip():
-                    own_id = _unique_id(file, record.index if holds_records(file) else None, texts)
-                    texts[own_id] = text[start:], origin | {"chars_after_crlf_normalization": len(text)}
+                if not (rest := text.after(start)).is_blank:
+                    own_id = _unique_id("" if file in source.private else file, number, texts)
+                    texts[own_id] = rest, origin | {"chars_after_crlf_normalization": text.length}
         if not texts:
             raise InputError(f"The documents {name} hold no text.")
         return [
@@ -117,7 +151,7 @@ class Library:
                 total = self._tokenizer.count(text)
             files = [{"path": path, "sha256": source.files[path]} for path in order[first:cursor]]
             origin = {"files": files, "first_file_index_in_order": first}
-            self._documents[name] = [Document(name, spec.kind, text, origin, self._tokenizer)]
+            self._documents[name] = [Document(name, spec.kind, Text.of(text), origin, self._tokenizer)]
         self.pool_facts[pool_name] = {
             "eligible_files": len(order),
             "eligible_list_sha256": list_sha256,
@@ -125,17 +159,18 @@ class Library:
         }
 
 
-def _start_after_front_matter(text: str, skip_chars: int, file: str) -> int:
+def _start_after_front_matter(text: Text, skip_chars: int, file: str) -> int:
     if not skip_chars:
         return 0
-    blank = re.compile("\n\n+").search(text, skip_chars)
+    blank = re.compile("\n\n+").search(text.head(skip_chars + _FRONT_MATTER_REACH), skip_chars)
     if blank is None:
         raise InputError(f"{file} has no blank line after character {skip_chars:,} (skip_chars).")
     return blank.end()
 
 
-def _unique_id(file: str, record: int | None, taken: dict[str, tuple[str, Origin]]) -> str:
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(file).stem).strip("-")[:40] or "file"
+def _unique_id(file: str, record: int | None, taken: Collection[str]) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePosixPath(file).stem).strip("-")[:40]
+    stem = stem if stem and hide_private(stem) == stem else "file"
     stem += "" if record is None else f"-{record:04d}"
     return stem if stem not in taken else f"{stem}-{len(taken)}"
 

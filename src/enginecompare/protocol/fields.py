@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, WithJsonSchema
 
-from enginecompare.base.text import parse_count
+from enginecompare.base.text import MAX_COUNT, parse_count
 
-MAX_COUNT = 2**24
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 """Of an arm, a label, a source or anything else whose name goes into a path."""
 

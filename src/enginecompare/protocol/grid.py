@@ -10,6 +10,8 @@ from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
 from enginecompare.protocol.tasks import MAX_STREAMS, PROMPT_ROOM_TOKENS, Content, content_problems, tasks_of
 from enginecompare.protocol.toml_file import Key, Problem
 
+MAX_REPLICATES = 100
+
 
 class Cells(Record):
     """A part of the grid. A key that is left out means all."""
@@ -92,7 +94,7 @@ class BlockT(Part):
     """Kinds of request."""
     levels: tuple[Count, ...] = Field(min_length=1, max_length=10)
     """Numbers of streams released together. Level 1 sends each of the content's prompts in turn."""
-    replicates: int = Field(3, ge=1, le=100)
+    replicates: int = Field(3, ge=1, le=MAX_REPLICATES)
     """Passes over the grid."""
     max_tokens: Count
     """The most tokens that a reply may have."""

@@ -49,7 +49,8 @@ class Arm(Record):
     gpus: str = Field("all", pattern=r"^(all|none|\d+(,\d+)*)$")
     """The GPUs of a container that ec itself starts: `all`, `none`, or indexes such as `0,1`."""
     command: tuple[str, ...] = ()
-    """The program and its arguments, or a container's arguments. `{model}`, `{host}` and `{port}` are filled in."""
+    """The program and its arguments, or a container's arguments. `{model}`, `{host}`, `{port}` and `{secret:NAME}` are
+    filled in."""
     url: str | None = None
     """A server that is already running. `[urls]` in ec.toml overrides it."""
     served_model: str | None = None
@@ -59,7 +60,7 @@ class Arm(Record):
     capture_settings: dict[str, Scalar] = {}
     """Added to them in capture mode."""
     env: dict[str, str] = {}
-    """Environment variables of the server."""
+    """Environment variables of the server. A key is written as `{secret:NAME}`."""
     expect: dict[str, Scalar] = {}
     """Settings that the running server should turn out to have. A difference is recorded and reported."""
     shape: Literal["prefill", "decode"] = "prefill"
@@ -189,6 +190,12 @@ class Protocol(Record):
 
     def declared_pairs(self, part: str, among: Collection[str]) -> list[Pair]:
         return [c.pair for c in self.comparisons if c.metrics_of(part) and set(c.pair) <= set(among)]
+
+    def unit_of(self, part: str, pair: Pair) -> str:
+        """What an interval treats as independent: as declared for this pair, or else for this panel, or else at all."""
+        ranked = sorted(self.comparisons, key=lambda one: (set(one.pair) != set(pair), not one.metrics_of(part)))
+        for_the_part = [one for one in ranked if one.metrics_of(part)]
+        return next((one.unit for one in for_the_part or ranked), "document")
 
     @property
     def frames_tasks(self) -> bool:

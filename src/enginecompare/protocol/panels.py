@@ -1,7 +1,7 @@
 """Block Q in a protocol: documents and the panels cut from them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from pydantic import Field, model_validator
@@ -127,6 +127,11 @@ class Panel(Part):
         """The label of each pass of an arm."""
         return [pass_label(arm, number) for number in range(1, self.passes.get(arm, 1) + 1)]
 
+    def repeats_document(self, doc_id: str) -> bool:
+        """Whether later passes cover a document. Its id is the name of its `documents`, alone or with more after it."""
+        names = [name for name in self.documents if doc_id == name or doc_id.startswith(f"{name}-")]
+        return not self.repeat_documents or max(names, key=len, default=None) in self.repeat_documents
+
     @property
     def measured_arms(self) -> list[str]:
         return list(dict.fromkeys([self.teacher, *self.arms] if self.teacher else self.arms))
@@ -137,6 +142,9 @@ class Panel(Part):
 
     def load(self, arm: str) -> Load:
         return Load(max(self.lengths, default=0), full_rows=arm == self.teacher or not self.engine_top_k)
+
+    def can_do_with(self, arms: Sequence[str]) -> bool:
+        return len(arms) > (1 if self.kind == "pair" else 0)
 
     def title(self, name: str) -> str:
         return f"panel {name}"

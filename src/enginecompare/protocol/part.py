@@ -72,6 +72,10 @@ class Part(Record):
     def load(self, arm: str) -> Load:
         return Load()
 
+    def can_do_with(self, arms: Sequence[str]) -> bool:
+        """Whether anything is measured if only these of its arms are able."""
+        return bool(arms)
+
     def title(self, name: str) -> str:
         return f"Block {name.upper()}"
 

@@ -8,7 +8,9 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
 from enginecompare.display.markdown import escaped, markdown_table
 from enginecompare.display.table import Table
+from enginecompare.report.site.pages import site_files
 from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.runs import layout
 
 SECTION_START, SECTION_END = "<!-- results:start -->", "<!-- results:end -->"
 
@@ -48,6 +50,12 @@ def summary_markdown(summary: Summary) -> str:
     for name, tables in summary.sections.items():
         paragraphs += [f"## {name}", *(f"### {escaped(table.title)}\n\n{markdown_table(table)}" for table in tables)]
     return "\n\n".join(paragraphs + _bullets(summary.further_lists)) + "\n"
+
+
+def page_files(summary: Summary) -> dict[str, bytes]:
+    """SUMMARY.md and the site, by their paths in the run."""
+    site = {f"{layout.SITE}/{name}": data for name, data in site_files(summary, summary.records.run.record).items()}
+    return {layout.SUMMARY: summary_markdown(summary).encode(errors="replace"), **site}
 
 
 def with_results_section(readme: str, summary: Summary, link: str, where: object) -> str:

@@ -4,24 +4,43 @@ from itertools import chain
 
 from enginecompare.base.text import listing
 from enginecompare.blocks.records import Records
+from enginecompare.engines.arms import arms_left_out
+from enginecompare.report.first_wording import in_first_wording
 from enginecompare.runs.private import hide_private
 from enginecompare.stats.finding import Audit, Finding, Findings
 from enginecompare.stats.measure import Question
 
 _LEVEL_SPENT = 0.05
+_GAPS_NAMED = 4
 
 
 def audit_run(records: Records) -> Audit:
-    return Audit.of(
-        records.verdicts,
-        [
-            *_deviations(records),
-            *(finding for results in records.results for finding in results.findings()),
-            *multiplicity(records),
-            *_several_factors(records),
-            *(finding for results in records.results for finding in results.limits()),
-        ],
-    )
+    findings = [
+        *_deviations(records),
+        *_gaps(records),
+        *(finding for results in records.results for finding in results.findings()),
+        *multiplicity(records),
+        *_several_factors(records),
+        *(finding for results in records.results for finding in results.limits()),
+    ]
+    return Audit.of(records.verdicts, map(in_first_wording, findings) if records.analysis == 1 else findings)
+
+
+def _gaps(records: Records) -> Findings:
+    if not records.follows_plan:
+        return
+    # An exploratory run has its own caveat, which says what was chosen in place of the plan.
+    if gaps := [gap for gap in records.gaps if not (gap.tally and gap.tally.deviates and not gap.tally.faults)]:
+        text = (
+            f"This run is not what its protocol plans: {'; '.join(gap.text for gap in gaps[:_GAPS_NAMED])}"
+            + (f"; and {len(gaps) - _GAPS_NAMED} more" if len(gaps) > _GAPS_NAMED else "")
+            + ". `ec status` lists what is left to do."
+        )
+        yield Finding("plan", "caveat", text, {"gaps": len(gaps)})
+    if left_out := arms_left_out(records.run):
+        yield Finding(
+            "left-out", "caveat", f"Not every arm is measured: {'; '.join(left_out)}.", {"arms": len(left_out)}
+        )
 
 
 def _deviations(records: Records) -> Findings:
@@ -33,7 +52,7 @@ def _deviations(records: Records) -> Findings:
         )
         yield Finding("exploratory", "caveat", text, {"files": len(records.deviations)})
     for name, launch in records.launches.items():
-        if launch.differences:
+        if launch.differences and name in records.launches_of(launch.arm):
             each = listing(f"{one.key} = {one.found} for {one.declared}" for one in launch.differences)
             text = (
                 f"Arm {launch.arm} did not start as declared ({name}): {each}. Amend the protocol or launch it again."
@@ -68,7 +87,7 @@ def _arm_settings(records: Records, name: str) -> dict[str, object]:
     """What an arm declares, and over that what its engine turned out to use."""
     arm = records.protocol.arms[name]
     declared = arm.declared("engine", "model", "drafter", "image", "config", "command", "shape", "served_model", "gpus")
-    launched = [launch.observed for launch in records.launches.values() if (launch.arm, launch.mode) == (name, "serve")]
+    launched = [launch.observed for launch in records.launches_of(name).values() if launch.mode == "serve"]
     observed = next(iter(records.engine_facts(name) + launched), {})
     return {
         **declared,

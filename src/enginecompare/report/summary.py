@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enginecompare.base import figures
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.display.table import NOT_DECLARED, Table, TableFigures, figure
+from enginecompare.display.table import NOT_DECLARED, Cell, Table, TableFigures, figure
 from enginecompare.report.run_checks import audit_run
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
@@ -72,12 +72,19 @@ class Summary:
         return documents
 
 
+def _marked(records: Records, part: str, label: str, cell: Cell) -> Cell:
+    """A figure of something unfinished says so wherever it is quoted."""
+    if part and cell.figures and records.hindrance(part, label):
+        return Cell(f"{cell.text} (unfinished)", cell.figures)
+    return cell
+
+
 def _headline(records: Records, declared: Sequence[Results]) -> Table:
     shares = [results.headline() for results in declared]
-    columns = {title: cell for share in shares for title, cell in share.columns.items()}
+    columns = {title: (share.part, cell) for share in shares for title, cell in share.columns.items()}
     table = Table("headline", "The answer", ["Arm", *columns], " ".join(share.note for share in shares if share.note))
     for label in records.labels:
-        cells = [cell(label) for cell in columns.values()]
+        cells = [_marked(records, part, label, cell(label)) for part, cell in columns.values()]
         is_repeat = label in records.protocol.arms and records.protocol.arms[label].relaunch_of
         if any(cell is not NOT_DECLARED for cell in cells) and not is_repeat:
             table.add(label, *cells)
@@ -89,7 +96,7 @@ def _arms(records: Records) -> Table:
     table = Table("arms", "What each arm is", columns, detail=True)
     for name in records.protocol.used_arms:
         arm = records.protocol.arms[name]
-        observed = [launch.observed for launch in records.launches.values() if launch.arm == name]
+        observed = [launch.observed for launch in records.launches_of(name).values()]
         versions = (facts["version"] for facts in observed + records.engine_facts(name) if facts.get("version"))
         checkpoint = records.sources.get(arm.model or "")
         bits = checkpoint.facts.bits_per_weight if checkpoint else None

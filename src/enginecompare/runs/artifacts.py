@@ -9,6 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
+from enginecompare.base.files import is_litter
 from enginecompare.base.stored import Format, Stored
 from enginecompare.base.version import ANALYSIS_VERSION, __version__
 
@@ -87,7 +88,7 @@ class Place(Generic[ArtifactT]):
     def paths_in(self, folder: Path, *leading: str) -> list[str]:
         """The files that are there. `leading` fixes the first names."""
         pattern = re.sub(r"<\w+>", "*", self.path(*leading))
-        return sorted(path.relative_to(folder).as_posix() for path in folder.glob(pattern))
+        return sorted(path.relative_to(folder).as_posix() for path in folder.glob(pattern) if not is_litter(path))
 
 
 def same_but_for_versions(old: bytes, new: bytes) -> bool:

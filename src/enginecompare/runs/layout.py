@@ -1,5 +1,8 @@
 """The names in a run that belong to no block. A record's own place stands beside its type."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 RUN = "RUN.json"
 PROTOCOL = "protocol"
 FINDINGS = "findings.json"
@@ -11,6 +14,13 @@ LAUNCHES = "launches"
 PROMPTS = "prompts"
 SOURCES = "sources"
 FOLDERS = (PROTOCOL, SOURCES, PROMPTS, LAUNCHES, TABLES, SITE)
+
+
+def summary_files(folder: Path, blocks: Iterable[str]) -> list[str]:
+    """What `ec summarize` has written in a run."""
+    paths = [folder / name for name in (FINDINGS, SUMMARY, *map(block_summary, blocks))]
+    paths += [path for name in (TABLES, SITE) for path in (folder / name).rglob("*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def table_csv(table: str) -> str:

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from enginecompare.base.files import PARTIAL_SUFFIX, write_atomic
+from enginecompare.base.files import PARTIAL_SUFFIX, is_litter, write_atomic
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes
 from enginecompare.base.stored import Format
 
 MANIFEST_FILE = "MANIFEST.json"
 SUMS_FILE = "SHA256SUMS"
+ATTRIBUTES_FILE = ".gitattributes"
+ATTRIBUTES = b"# Every file here is hashed, so git must not convert its line ends.\n* -text\n"
 
 
 class Manifest(Format):
@@ -44,9 +46,12 @@ def hash_folder(folder: Path) -> dict[str, str]:
         if name not in (MANIFEST_FILE, SUMS_FILE)
         and not name.endswith(PARTIAL_SUFFIX)
         and ".git" not in name.split("/")
+        and not is_litter(path)
     }
 
 
 def write_manifest(folder: Path) -> None:
+    if not (folder / ATTRIBUTES_FILE).exists():
+        write_atomic(folder / ATTRIBUTES_FILE, ATTRIBUTES)
     for name, data in manifest_files(hash_folder(folder)).items():
         write_atomic(folder / name, data)

@@ -1,13 +1,13 @@
-"""What must not be published: patterns that `ec verify` scans for, and the placeholders that replace it."""
+"""What must not be published: the patterns that the door masks and `ec verify` scans for."""
 
 import re
-import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 _OCTET = r"\d{1,3}"
+# As in `trt-10.3.0.26`.
+_NOT_A_VERSION = r"(?<![A-Za-z][-_])(?<![vV])"
+# As in `sk-learn-user-guide`.
+_NOT_WORDS = r"(?![a-z]{1,11}(?:[-_](?:[a-z]{1,11}|\d{1,4}))+(?![A-Za-z0-9_-]))"
 
 # Each class with the substrings one of which a match must hold: looking for those first is far quicker.
 PRIVATE_PATTERNS: dict[str, tuple[tuple[str, ...], re.Pattern[str]]] = {
@@ -16,7 +16,7 @@ PRIVATE_PATTERNS: dict[str, tuple[tuple[str, ...], re.Pattern[str]]] = {
         ("192.168.", "172.", "10."),
         re.compile(
             rf"\b(?:192\.168|172\.(?:1[6-9]|2\d|3[01]))\.{_OCTET}\.{_OCTET}\b"
-            rf"|(?<![\d.])10\.{_OCTET}\.{_OCTET}\.{_OCTET}(?![\d.])"
+            rf"|(?<![\d.]){_NOT_A_VERSION}10\.{_OCTET}\.{_OCTET}\.{_OCTET}(?![\d.])"
         ),
     ),
     "e-mail address": (
@@ -28,7 +28,8 @@ PRIVATE_PATTERNS: dict[str, tuple[tuple[str, ...], re.Pattern[str]]] = {
     "credential": (
         ("sk-", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat", "AKIA", "PRIVATE KEY", "Bearer "),
         re.compile(
-            r"\bsk-[A-Za-z0-9_-]{12,}|\b(?:hf|gh[pousr])_[A-Za-z0-9]{20,}|github_pat[_]\w*|AKIA[0-9A-Z]{16}"
+            rf"\bsk-{_NOT_WORDS}[A-Za-z0-9_-]{{12,}}"
+            r"|\b(?:hf|gh[pousr])_[A-Za-z0-9]{20,}|github_pat[_]\w*|AKIA[0-9A-Z]{16}"
             r"|-----BEGIN [A-Z ]*PRIVATE KEY-----|Bearer [A-Za-z0-9._-]{20,}"
         ),
     ),
@@ -51,31 +52,3 @@ def hide_private(text: str, denied: re.Pattern[str] | None = None) -> str:
         if any(hint in text for hint in hints):
             text = pattern.sub(f"<{name.replace(' ', '-')}>", text)
     return denied.sub("<denied-word>", text) if denied else text
-
-
-class Placeholders:
-    """Replaces this machine's folders by names such as `<data>`, and hides whatever else is private."""
-
-    def __init__(self, places: Mapping[str, Path]) -> None:
-        everywhere = {"tmp": Path(tempfile.gettempdir()), "home": Path.home(), "venv": Path(sys.prefix), **places}
-        self._names = {
-            str(spelling): f"<{name}>"
-            for name, path in everywhere.items()
-            for spelling in (path.absolute(), path.resolve())
-            if len(spelling.parts) > 1
-        }
-        longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-        self._pattern = re.compile(rf"(?<![\w.>-])(?:{longest_first})(?![\w.-])")
-
-    def apply(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.apply(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.apply(item) for item in value]
-        if isinstance(value, Path):
-            value = str(value.absolute())
-        if isinstance(value, str) and not value.isalnum():
-            return hide_private(
-                self._pattern.sub(lambda match: self._names[match[0]], value) if "/" in value else value
-            )
-        return value

@@ -16,8 +16,8 @@ class Redo(str, Enum):
     ALL = "all"
 
     def covers(self, *, failed: bool) -> bool:
-        """Whether an item that is not stale is measured again."""
-        return self is Redo.ALL or (failed and self is Redo.FAILED)
+        """Whether an item that is not stale is measured again. `all` has set the earlier ones aside beforehand."""
+        return failed and self in (Redo.FAILED, Redo.ALL)
 
 
 def refuse_stale(redo: Redo, what: str, stale: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """A run: its small, publishable folder, and its bulk data elsewhere."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,8 +9,9 @@ from pathlib import Path
 
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.files import write_atomic
-from enginecompare.base.hashing import sha256_file
+from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes, timestamp, write_json
+from enginecompare.base.secrets import mask
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
@@ -24,17 +26,26 @@ from enginecompare.runs.artifacts import (
     Provenance,
     same_but_for_versions,
 )
+from enginecompare.runs.door import Door
 from enginecompare.runs.journal import Growing, append_item, journal_of, with_journal
 from enginecompare.runs.manifest import write_manifest
-from enginecompare.runs.private import Placeholders
 from enginecompare.runs.run_record import RunRecord, StepRecord, run_kind
 from enginecompare.runs.settings import Settings, hub_cache
 
+# The settings that each command takes as flags. Any other command takes those of `fetch`.
+_SETTING_FLAGS = {
+    "fetch": ("cache_dir", "data_dir"),
+    "verify": ("data_dir",),
+    **dict.fromkeys(
+        ("run", "serve", "capture", "block-t", "block-l", "doctor"), ("cache_dir", "data_dir", "port", "api_key_file")
+    ),
+}
 
-def data_folder(settings: Settings, uid: str) -> Path:
-    if not (uid.isascii() and uid.isalnum()):
+
+def data_folder(settings: Settings, name: str) -> Path:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]*", name):
         raise InputError(f"{layout.RUN} holds an invalid uid.")
-    return settings.data_dir / "runs" / uid
+    return settings.data_dir / "runs" / name
 
 
 @dataclass
@@ -43,7 +54,10 @@ class Run:
     bundle: Bundle
     settings: Settings
     record: RunRecord
+    flags: Mapping[str, object] = field(default_factory=dict)
+    """The settings that were given on the command line, which advice has to repeat."""
     _journalled: dict[str | Path, type[Artifact]] = field(default_factory=dict)
+    _doors: dict[Path, Door] = field(default_factory=dict)
 
     @property
     def protocol(self) -> Protocol:
@@ -55,23 +69,34 @@ class Run:
 
     @property
     def data(self) -> Path:
-        return data_folder(self.settings, self.uid)
+        return data_folder(self.settings, self.record.data or self.uid)
 
     @cached_property
     def protocol_sha256(self) -> str:
         return self.bundle.sha256
 
-    @cached_property
-    def placeholders(self) -> Placeholders:
+    @property
+    def door(self) -> Door:
+        if self.data not in self._doors:
+            self._doors[self.data] = self._new_door()
+        return self._doors[self.data]
+
+    def _new_door(self) -> Door:
         local = {f"source:{key}": path for key, path in self.settings.paths.items()}
         places = {"cache": self.settings.cache_dir, "data": self.data, "run": self.folder, "hf-hub": hub_cache()}
         if hub_cache().name == "hub":
             places["hf-home"] = hub_cache().parent
-        return Placeholders({"protocol": self.bundle.folder, **local, **places})
+        # The protocol is published as it is, and the names in it must stay the same in every record.
+        own_words = b"".join(file.data for file in self.bundle.chain).decode(errors="replace").lower()
+        deny = [word for word in self.settings.deny if word.lower() not in own_words]
+        return Door({"protocol": self.bundle.folder, **local, **places}, deny)
 
-    def command(self, words: str) -> str:
-        """A step's command line, for this run."""
-        return ec_command(*words.split(), "--run", self.folder)
+    def command(self, words: str, *more: object) -> str:
+        """A command line for this run, ready to paste."""
+        name, *rest = words.split()
+        given = [key for key in _SETTING_FLAGS.get(name, _SETTING_FLAGS["fetch"]) if self.flags.get(key) is not None]
+        flags = [word for key in given for word in (f"--{key.replace('_', '-')}", self.flags[key])]
+        return ec_command(name, *rest, *more, *(() if name == "verify" else ("--run",)), self.folder, *flags)
 
     def has(self, name: str | Path) -> bool:
         return (self.folder / name).is_file()
@@ -101,12 +126,20 @@ class Run:
 
     def publishable(self, record: Artifact, inputs: Inputs, deviations: Sequence[Deviation] = ()) -> bytes:
         record.provenance = Provenance.of(self.protocol_sha256, inputs, deviations)
-        return json_bytes(self.placeholders.apply(record.as_json()))
+        return json_bytes(self.door.apply(record.as_json()))
 
     def append(self, name: str | Path, kind: type[Growing], item: Stored) -> None:
         """Save one more item of a record that this step has already written."""
         self._journalled[name] = kind
-        append_item(self.folder / name, self.placeholders.apply(item.as_json()))
+        append_item(self.folder / name, self.door.apply(item.as_json()))
+
+    def set_aside(self, text: str) -> Path:
+        """Keep among the bulk data what a server said, which may quote a prompt."""
+        data = mask(text).encode(errors="backslashreplace")
+        path = self.data / "errors" / f"{sha256_bytes(data)[:16]}.txt"
+        if not path.is_file():
+            write_atomic(path, data)
+        return path
 
     def close_journal(self, name: str | Path, kind: type[Artifact]) -> None:
         """Move the items of a record's journal, if it has one, into the record."""
@@ -126,7 +159,7 @@ class Run:
             record.deviating_files = list(filter(self.has, record.deviating_files))
         record.kind = run_kind(record.deviating_files)
         record.provenance = Provenance.of(self.protocol_sha256, {})
-        write_json(self.folder / layout.RUN, record)
+        write_json(self.folder / layout.RUN, self.door.apply(record.as_json()))
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:

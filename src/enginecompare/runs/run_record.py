@@ -36,7 +36,7 @@ class RunRecord(Artifact):
 
     id: str
     uid: str
-    """Names the run's data folder, and salts its nonces."""
+    """Salts the run's nonces, and names its data folder."""
     kind: str
     """`measurement`, or `exploratory` if any file deviates from the protocol."""
     title: str
@@ -44,6 +44,12 @@ class RunRecord(Artifact):
     hardware: str
     steps: dict[str, StepRecord]
     deviating_files: list[str]
+    data: str | None = None
+    """In a copy of a run that has been worked in: the name of its own data folder."""
+    redoing: dict[str, str] | None = None
+    """Each `--redo all` that has not come to its end: its command, and a hash of what that chose."""
+    discarding: list[str] | None = None
+    """The files that one of them has yet to set aside."""
 
     @classmethod
     def new(cls, name: str) -> "RunRecord":

@@ -1,7 +1,9 @@
 """What belongs to a machine and is never hashed: from a flag, an EC_* variable, ec.toml or the platform."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +12,7 @@ from pydantic import Field, ValidationError
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
-from enginecompare.base.secrets import keep_secret, read_key
+from enginecompare.base.secrets import DISTINCT_CHARACTERS, hide, keep_secret, read_key
 from enginecompare.protocol.bundle import protocol_folders
 from enginecompare.protocol.fields import Record
 from enginecompare.protocol.toml_file import TomlFile, validate
@@ -19,6 +21,7 @@ SETTINGS_FILE = "ec.toml"
 _APP = "enginecompare"
 _PLACES = ("cache_dir", "data_dir", "api_key_file")
 _VARIABLES = (*_PLACES, "port")
+_KEY_VARIABLE = re.compile(r"(API_KEY|HF_TOKEN|HUB_TOKEN)$")
 
 
 class Settings(Record):
@@ -31,11 +34,13 @@ class Settings(Record):
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path(_APP))
     """For each run: rows of logits, prompts, reply text and engine logs."""
     port: int = Field(8001, ge=1, le=65_535)
-    """Where a launched server listens, on 127.0.0.1."""
+    """Where a launched server listens, on 127.0.0.1. Unless it is set, another is taken when this one is in use."""
     api_key_file: Path | None = None
     """The key for servers that are given by URL. Without it, EC_API_KEY holds the key itself."""
     api_key_files: dict[str, Path] = {}
     """Key files by arm, for servers with different keys."""
+    secret_files: dict[str, Path] = {}
+    """By name: the file that holds `{secret:NAME}`. Without one, the environment variable NAME holds it."""
     paths: dict[str, Path] = {}
     """By source: a folder or file to use in place of a download. Pinned hashes are still checked."""
     urls: dict[str, str] = {}
@@ -50,6 +55,30 @@ class Settings(Record):
             return read_key(path)
         key = os.environ.get("EC_API_KEY", "")
         return keep_secret(key, "EC_API_KEY") if key.strip() else None
+
+    def secret(self, name: str, arm: str | None = None) -> str:
+        """What `{secret:NAME}` stands for. EC_API_KEY is the key that is sent to the arm, however it was given."""
+        if path := self.secret_files.get(name):
+            return read_key(path)
+        value = self.api_key(arm) if name == "EC_API_KEY" else os.environ.get(name, "").strip()
+        if not value:
+            raise InputError(
+                f"The secret {name} is not known: set the environment variable {name}, or put"
+                f' `{name} = "FILE"` under [secret_files] in {SETTINGS_FILE}.'
+            )
+        return keep_secret(value, name)
+
+    def learn_secrets(self, names: Iterable[str] = ()) -> None:
+        """Have every key within reach masked, also one that this command does not send."""
+        for path in filter(None, (self.api_key_file, *self.api_key_files.values())):
+            with suppress(InputError):  # it is reported where it is needed
+                read_key(path)
+        for name in {*names, *self.secret_files}:
+            with suppress(InputError):
+                self.secret(name)
+        for name, value in os.environ.items():
+            if _KEY_VARIABLE.search(name) and len(value.strip()) >= DISTINCT_CHARACTERS:
+                hide(value.strip())
 
 
 def load_settings(flags: Mapping[str, object] | None = None, protocol_folder: Path | None = None) -> Settings:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from filelock import FileLock
 from pydantic import JsonValue
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
 from enginecompare.base.jsonio import MAX_JSON_BYTES
 from enginecompare.protocol import sources as kinds
+from enginecompare.runs.door import short_hash
 from enginecompare.runs.run import Run
 from enginecompare.sources.checkouts import checked_commit, clone
 from enginecompare.sources.gguf_checkpoints import derive_gguf, describe_gguf
@@ -22,6 +24,8 @@ from enginecompare.sources.record import SOURCE, SourceFacts, SourceFile, Source
 from enginecompare.sources.teacher_set import lay_out_teacher
 from enginecompare.sources.web import download_package, download_urls
 
+_PRIVATE_NAME = "<private-name:"
+
 
 @dataclass(frozen=True)
 class Fetched:
@@ -29,11 +33,14 @@ class Fetched:
     folder: Path
     files: dict[str, str]
     """The hash of each file."""
+    private: frozenset[str] = frozenset()
+    """The files whose names may not be published."""
 
 
 def fetch_source(run: Run, key: str) -> SourceRecord:
     source = run.protocol.sources[key]
-    names, facts = _bring(run, key)
+    with _alone_with(run, key):
+        names, facts = _bring(run, key)
     folder = _folder(run, key)
     files = {}
     for name in sorted({*names, *source.sha256}):
@@ -47,12 +54,25 @@ def fetch_source(run: Run, key: str) -> SourceRecord:
             raise InputError(f"{path} does not have the pinned sha256 {pinned}: {reason}.")
         files[name] = SourceFile(sha256=sha256, bytes=path.stat().st_size)
     identity = fingerprint({name: file.sha256 for name, file in files.items()}, facts.commit, facts.reference)
+    files = {name if run.door.foreign(name) == name else _alias(name): file for name, file in files.items()}
     record = SourceRecord(
         key=key, about=source.about, source=_declaration(source), identity=identity, facts=facts, files=files
     )
     origins = [SOURCE.path(source.of)] if isinstance(source, kinds.DerivedSource) else []
     run.write(SOURCE.path(key), record, run.inputs(*origins))
     return record
+
+
+def _alone_with(run: Run, key: str) -> FileLock:
+    """Runs share the cache. One that comes second waits, and finds the source there."""
+    locks = run.settings.cache_dir / "locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    return FileLock(locks / f"{short_hash(str(source_path(run, key)))}.lock")
+
+
+def _alias(name: str) -> str:
+    """What stands in a record for the name of a file that holds something private, such as an e-mail address."""
+    return f"{_PRIVATE_NAME}{short_hash(name)}>"
 
 
 def _declaration(source: kinds.Source) -> dict[str, JsonValue]:
@@ -79,7 +99,7 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
     if isinstance(source, kinds.HubSource):
         return download_from_hub(source, path, cache), SourceFacts()
     if isinstance(source, kinds.UrlSource):
-        return download_urls(source, path), SourceFacts()
+        return download_urls(source, path, run.settings.secret), SourceFacts()
     if isinstance(source, kinds.PackageSource):
         return download_package(source, path), SourceFacts()
     origin = source_record(run, source.of)
@@ -97,7 +117,10 @@ def _local_files(key: str, path: Path, include: list[str] | tuple[str, ...]) -> 
     if path.is_file():
         return [path.name], describe_gguf(path) if path.suffix == ".gguf" and find_spec("gguf") else SourceFacts()
     if not path.is_dir():
-        raise InputError(f"The source {key} should be at {path}, which does not exist.")
+        raise InputError(
+            f"The source {key} should be at {path}, which does not exist. Say where it is under [paths] in ec.toml, or"
+            " name the protocol's own folder with --protocol."
+        )
     names = matching(visible_files(path), include)
     if not names:
         raise InputError(f"The source {key} is empty: no file in {path} matches {', '.join(include)}.")
@@ -110,7 +133,7 @@ def is_fetched(run: Run, key: str) -> bool:
     if record is None:
         return False
     has_pinned_files = source.sha256.items() <= record.hashes.items()
-    return has_pinned_files and record.source == run.placeholders.apply(_declaration(source))
+    return has_pinned_files and record.source == run.door.apply(_declaration(source))
 
 
 def source_record(run: Run, key: str) -> SourceRecord:
@@ -123,10 +146,16 @@ def source_record(run: Run, key: str) -> SourceRecord:
 def locate(run: Run, key: str) -> Fetched:
     """A source's files, checked to be those that the run recorded."""
     folder = _folder(run, key)
-    files = source_record(run, key).hashes
+    files, real_names = source_record(run, key).hashes, {}
+    if any(name.startswith(_PRIVATE_NAME) for name in files):
+        path = source_path(run, key)
+        here = [path.name] if path.is_file() else visible_files(folder)
+        real_names = {_alias(name): name for name in here}
+    private = frozenset(real_names[name] for name in files if name in real_names)
+    files = {real_names.get(name, name): sha256 for name, sha256 in files.items()}
     for name, recorded in files.items():
         path = folder / name
         if not path.is_file() or known_sha256(path, run.settings.cache_dir) != recorded:
             state = "has changed since it was fetched" if path.is_file() else "is gone"
             raise InputError(f"{path} {state}. Next: {run.command(f'fetch --only {key}')}")
-    return Fetched(key, folder, files)
+    return Fetched(key, folder, files, private)

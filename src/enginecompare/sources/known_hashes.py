@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from filelock import FileLock
+
 from enginecompare.base.files import write_atomic
 from enginecompare.base.hashing import fingerprint, sha256_file
 
@@ -16,5 +18,8 @@ def known_sha256(path: Path, cache_dir: Path) -> str:
     state = fingerprint(str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     memo = cache_dir / "hashes" / state
     if not memo.is_file():
-        write_atomic(memo, sha256_file(path).encode())
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(memo.parent / ".lock"):  # another run may be hashing the same file
+            if not memo.is_file():
+                write_atomic(memo, sha256_file(path).encode())
     return memo.read_text()

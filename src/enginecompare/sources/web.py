@@ -3,7 +3,7 @@
 import os
 import re
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from html import unescape
 from pathlib import Path
 from typing import IO
@@ -15,6 +15,7 @@ from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import inside, write_atomic
 from enginecompare.base.hashing import CHUNK_BYTES, sha256_file
+from enginecompare.protocol.secrets import with_secrets
 from enginecompare.protocol.sources import PackageSource, UrlSource
 from enginecompare.sources.patterns import matching
 
@@ -60,9 +61,9 @@ def _continue_download(url: str, partial: Path) -> None:
         ) from error
 
 
-def download_urls(source: UrlSource, folder: Path) -> list[str]:
+def download_urls(source: UrlSource, folder: Path, secret: Callable[[str], str]) -> list[str]:
     for name, sha256 in source.sha256.items():
-        download(source.url.replace("{file}", name), inside(folder, name), sha256)
+        download(with_secrets(source.url, secret).replace("{file}", name), inside(folder, name), sha256)
     return list(source.sha256)
 
 

@@ -13,7 +13,7 @@ def tokenization(opening: Array) -> str:
 
 
 def window_file(window_id: str, document: Document, opening: Array, tokens: Array, rows: Array) -> bytes:
-    end = int(document.encoding.ends[len(tokens) - len(opening) - 1])
+    end = int(document.opening(len(tokens) - len(opening)).ends[-1])
     content = {
         "window_id": window_id,
         "kind": document.kind,
@@ -24,8 +24,8 @@ def window_file(window_id: str, document: Document, opening: Array, tokens: Arra
             **document.origin,
             "document": document.id,
             "text_end_char": end,
-            "text_sha256": sha256_bytes(document.text[:end].encode()),
-            "document_tokens": len(document.encoding.ids),
+            "text_sha256": sha256_bytes(document.text.head(end).encode()),
+            "document_tokens": document.tokens,
         },
         "tokenization": tokenization(opening),
     }

@@ -30,6 +30,8 @@ class WindowMeans:
     arms: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     facts: defaultdict[str, WindowFacts] = field(default_factory=lambda: defaultdict(WindowFacts))
     pairs: list[tuple[str, str]] = field(default_factory=list)
+    repeats: dict[str, list[str]] | None = None
+    """Of each arm, where an index of scores says which labels they are."""
 
     def note(self, window_id: str, stated: Json) -> None:
         known = {name: stated[name] for name in vars(WindowFacts()) if name in stated}
@@ -68,6 +70,7 @@ def read_window_means(contents: Sequence[Json]) -> dict[str, WindowMeans]:
         elif schema in ("pa-paired/1", "pb-paired/1"):
             panel_of(content, schema[:2]).pairs.append((content["A"], content["B"]))
         elif schema == "panel-scores/1" and content["panel"] in panels:
+            panels[content["panel"]].repeats = content["repeats"]
             teacher = content["sources"].get(TEACHER, {})
             for window in content["windows"]:
                 sha256 = teacher.get(window["window_id"], {}).get("sha256")

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 from enginecompare.base.text import counted
 from enginecompare.blocks.records import Records
+from enginecompare.engines.arms import arms_left_out
 from enginecompare.inspection.folder import Folder
-from enginecompare.inspection.outcome import Check
+from enginecompare.inspection.outcome import Check, Verification
+from enginecompare.protocol.secrets import literal_secrets
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Provenance
 from enginecompare.runs.run_record import RunRecord, run_kind
-from enginecompare.verify.rendered import SITE_INDEX
+from enginecompare.verify.earlier_pages import SITE_INDEX
 
 
 def check_labels(check: Check, folder: Folder, record: RunRecord, origins: Mapping[str, Provenance]) -> None:
@@ -25,6 +27,17 @@ def check_labels(check: Check, folder: Folder, record: RunRecord, origins: Mappi
             check.fail(f"{name}: does not say that the run is {kind}")
 
 
-def what_is_unfinished(record: RunRecord, records: Records) -> list[str]:
-    steps = [f"step {name} is {step.status}" for name, step in record.steps.items() if step.status != "done"]
-    return steps + [gap for results in records.results for gap in results.gaps()]
+def check_plan(check: Check, result: Verification, records: Records) -> None:
+    """What no ec can have written fails. What is only missing or out of date is named in the closing line."""
+    for tally in records.tallies:
+        check.fail_each(tally.subject, (f"{key} {fault}" for key, fault in tally.faults.items()))
+    check.count(sum(len(tally.planned) for tally in records.tallies), "planned item")
+    result.reservations += [gap.text for gap in records.gaps] + arms_left_out(records.run)
+    if records.deviations:
+        result.reservations.append("it is exploratory, since flags overrode its protocol")
+    if any(literal_secrets(records.run.bundle)):
+        result.reservations.append("its protocol holds what looks like a key")
+
+
+def unended_steps(record: RunRecord) -> list[str]:
+    return [f"step {name} is {step.status}" for name, step in record.steps.items() if step.status != "done"]

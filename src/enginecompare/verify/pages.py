@@ -22,6 +22,12 @@ def forbidden_in(text: str) -> Iterator[str]:
     return (f"holds {what}" for what, pattern in _FORBIDDEN.items() if re.search(pattern, folded))
 
 
+def active_content(text: str) -> Iterator[str]:
+    """Whatever would run or load something in a browser."""
+    yield from forbidden_in(text)
+    yield from (f"holds active content ({what})" for what in sorted(ParsedPage.parse(text).active))
+
+
 def has_scheme(link: str) -> bool:
     return bool(_SCHEME.match(link))
 

@@ -4,31 +4,39 @@ from collections.abc import Callable, Mapping, Sequence
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, listing
-from enginecompare.base.version import ANALYSIS_VERSION, __version__
+from enginecompare.base.version import ANALYSIS_VERSION
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS, blocks_of, load_protocol, records_of
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.outcome import Check, Verification
-from enginecompare.protocol.model import Protocol
-from enginecompare.report.site.pages import site_files
+from enginecompare.protocol.freeze import FREEZE_FILE
+from enginecompare.report.exports import page_files
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Provenance
-from enginecompare.runs.manifest import MANIFEST_FILE, SUMS_FILE
+from enginecompare.runs.manifest import ATTRIBUTES_FILE, MANIFEST_FILE, SUMS_FILE
 from enginecompare.runs.run import Run
 from enginecompare.runs.run_record import RunRecord
+from enginecompare.runs.settings import Settings
 from enginecompare.verify import integrity
-from enginecompare.verify.labels import check_labels, what_is_unfinished
+from enginecompare.verify.labels import check_labels, check_plan, unended_steps
 from enginecompare.verify.limits import require_small_protocol_files
-from enginecompare.verify.recomputation import check_summary
-from enginecompare.verify.rendered import check_exports, check_fresh_site, check_site
+from enginecompare.verify.pages import active_content
+from enginecompare.verify.recomputation import answer_lines, check_summary
+from enginecompare.verify.rendering import check_csv_files, check_pages
 from enginecompare.verify.scan import check_content
 
 _SUMMARY_FOLDERS = (f"{layout.TABLES}/", f"{layout.SITE}/")
+_SHOWN_BY_BROWSERS = (".html", ".htm", ".xhtml", ".svg", ".xml")
 
 
-def verify_folder(folder: Folder, deny: Sequence[str], local_run: Callable[[], Run] | None) -> Verification:
+def verify_folder(
+    folder: Folder,
+    deny: Sequence[str],
+    local_run: Callable[[], Run] | None,
+    render: Callable[[Summary], Mapping[str, bytes]] = page_files,
+) -> Verification:
     """`local_run` is given for a deep verification: it places the run on this machine, with its bulk data."""
     result = Verification("ec", folder.hashes.get(SUMS_FILE))
     with result.check("hashes") as check:
@@ -38,6 +46,8 @@ def verify_folder(folder: Folder, deny: Sequence[str], local_run: Callable[[], R
     with result.check("content") as check:
         binaries = {name for name in folder.sizes for block in BUILT_IN_BLOCKS if block.is_binary(name)}
         check_content(check, folder, deny, binaries)
+    if folder.litter:
+        result.not_checked.append(f"{listing(folder.litter)}: left by a file manager, and no part of the run")
     if folder.irregular:
         result.not_checked.append("everything else, since the folder holds links or special files")
         return result
@@ -53,36 +63,33 @@ def verify_folder(folder: Folder, deny: Sequence[str], local_run: Callable[[], R
         artifacts = integrity.read_artifacts(check, folder)
         origins = integrity.check_provenance(check, folder, artifacts, history)
     if bundle:
-        inspection = Inspection(result, folder, artifacts, bundle.sha256)
+        inspection = Inspection(result, folder, artifacts, Run(folder.root, bundle, Settings(), record))
         with result.check("labels") as check:
             check_labels(check, folder, record, origins)
         with result.check("records") as check:
-            records = _read_records(check, inspection, origins, bundle.protocol)
-            if unfinished := what_is_unfinished(record, records):
-                result.not_checked.append(f"what is not there yet. The run is unfinished: {'; '.join(unfinished)}")
+            records = _read_records(check, inspection, origins)
     if records is None:
         result.not_checked.append("any number, since the protocol or the records cannot be read")
         return result
 
-    if others := {origin.ec_version for origin in origins.values()} - {__version__}:
-        result.not_checked.append(f"that no field or finding is left out of the files of ec {listing(sorted(others))}")
+    with result.check("plan") as check:
+        check_plan(check, result, records)
+        if unfinished := unended_steps(record) + [gap.text for gap in records.gaps if gap.tally and gap.tally.missing]:
+            result.not_checked.append(f"what is not there yet. The run is unfinished: {'; '.join(unfinished)}")
     for results in records.results:
         with result.check("records"):
             results.check(inspection)
-    _check_summary(inspection, records)
+    _check_summary(inspection, records, render)
     if local_run:
         _check_deeply(inspection, records, local_run)
     else:
-        if folder.below(f"{layout.SITE}/"):
-            result.not_checked.append("the plots, and the site's text beside tables and findings, which needs --deep")
         result.not_checked += filter(None, (results.left_to_deep() for results in records.results))
+    _name_what_was_excused(inspection)
     _account_for_the_rest(inspection, records)
     return result
 
 
-def _read_records(
-    check: Check, inspection: Inspection, origins: Mapping[str, Provenance], protocol: Protocol
-) -> Records:
+def _read_records(check: Check, inspection: Inspection, origins: Mapping[str, Provenance]) -> Records:
     """Under the version of the analysis that made the run's summary."""
     if unknown := [name for name, origin in origins.items() if not 1 <= origin.analysis_version <= ANALYSIS_VERSION]:
         origin = origins[unknown[0]]
@@ -90,38 +97,39 @@ def _read_records(
             f"{listing(unknown)}: made with analysis version {origin.analysis_version}, and this ec can only recompute"
             f" up to version {ANALYSIS_VERSION}. Verify with ec {origin.ec_version}."
         )
-    for block in blocks_of(protocol):
+    for block in blocks_of(inspection.protocol):
         block.require_small(inspection)
     analysis = origins.get(layout.FINDINGS, Provenance()).analysis_version
-    records = records_of(inspection.folder.root, protocol, analysis)
+    records = records_of(inspection.run, analysis)
     inspection.covered |= records.files.keys()
     check.detail = f"{counted(len(records.files), 'record')}, analysis version {analysis}"
     return records
 
 
-def _check_summary(inspection: Inspection, records: Records) -> None:
+def _check_summary(inspection: Inspection, records: Records, render: Callable[[Summary], Mapping[str, bytes]]) -> None:
     result, folder = inspection.result, inspection.folder
-    files = {
-        layout.FINDINGS,
-        layout.SUMMARY,
-        *(layout.block_summary(results.block.name) for results in records.results),
-    }
-    if not any(name in files or name.startswith(_SUMMARY_FOLDERS) for name in folder.sizes):
-        result.not_checked.append("findings and tables: the run has not been summarised. Next: ec summarize")
-        return
+    files = {layout.FINDINGS, layout.SUMMARY, *(layout.block_summary(one.block.name) for one in records.results)}
+    is_summarised = any(name in files or name.startswith(_SUMMARY_FOLDERS) for name in folder.sizes)
     with result.check("summary") as check:
-        if absent := [name for name in (layout.FINDINGS, layout.TABLE_FIGURES) if name not in inspection.artifacts]:
+        summary = Summary.of(records)
+        result.answer = answer_lines(summary)
+        if not is_summarised:
+            result.needs_summary = True
+            result.not_checked.append("findings and tables: the run has not been summarised")
+            result.reservations.append("it has not been summarised")
+        elif absent := [name for name in (layout.FINDINGS, layout.TABLE_FIGURES) if name not in inspection.artifacts]:
             check.fail(f"{listing(absent)}: missing or unreadable, though other parts of a summary are there")
-            return
-        check_summary(check, inspection, records)
-    with result.check("exports") as check:
-        check_exports(check, inspection, records.protocol)
-    if folder.below(f"{layout.SITE}/"):
-        with result.check("site") as check:
-            check_site(check, inspection)
-    if reworded := inspection.reworded:
+        else:
+            check_summary(check, inspection, summary)
+            with result.check("exports") as check:
+                check_csv_files(check, inspection)
+            if result.ok:
+                check_pages(inspection, render(summary))
+            else:
+                result.not_checked.append(f"{layout.SUMMARY} and the site, since what they are made from has failed")
+    if records.analysis < ANALYSIS_VERSION:
         result.not_checked.append(
-            f"the words of {counted(len(reworded), 'text')}, which this ec words otherwise: {listing(reworded)}"
+            f"what this ec's own analysis would say: the summary has version {records.analysis}, not {ANALYSIS_VERSION}"
         )
 
 
@@ -135,23 +143,33 @@ def _check_deeply(inspection: Inspection, records: Records, local_run: Callable[
         run = local_run()
         for results in records.results:
             results.check_deeply(inspection, run)
-        if inspection.folder.below(f"{layout.SITE}/"):
-            with result.check("fresh site") as check:
-                fresh = site_files(Summary.of(records), run.record)
-                if differing := check_fresh_site(check, inspection.folder, fresh):
-                    result.not_checked.append(f"the words and shapes of {listing(differing)}: a fresh build differs")
+
+
+def _name_what_was_excused(inspection: Inspection) -> None:
+    """Anyone can claim that another release wrote a file."""
+    if excused := [f"{name}: {where}" for name, one in inspection.comparers.items() for where in one.excused]:
+        inspection.result.reservations.append(
+            f"files said to be of another ec lack or reword what this one gives ({listing(excused, 3)})"
+        )
 
 
 def _account_for_the_rest(inspection: Inspection, records: Records) -> None:
-    """A result must not escape its check by losing the records that it came from."""
-    result, known = inspection.result, {*inspection.covered, layout.RUN, MANIFEST_FILE, SUMS_FILE, layout.SUMMARY}
-    folders = f"{layout.PROTOCOL}/", f"{layout.PROMPTS}/", *_SUMMARY_FOLDERS
-    rest = [name for name in inspection.folder.sizes if name not in known and not name.startswith(folders)]
-    orphans = [
-        name for name in rest if name == layout.FINDINGS or any(one.block.is_derived(name) for one in records.results)
-    ]
-    if orphans and result.ok:
+    """A result must not escape its check by losing the records that it came from, nor a page by lying elsewhere."""
+    result, folder = inspection.result, inspection.folder
+    known = {*inspection.covered, layout.RUN, MANIFEST_FILE, SUMS_FILE, layout.SUMMARY, ATTRIBUTES_FILE}
+    known |= {f"{layout.PROTOCOL}/{name}" for name in (*inspection.run.bundle.files, FREEZE_FILE)}
+    known |= {name for name in inspection.artifacts if name.startswith(f"{layout.PROMPTS}/")}
+    rest = [name for name in folder.sizes if name not in known and not name.startswith(_SUMMARY_FOLDERS)]
+    blocks = [results.block for results in records.results]
+    orphans = [name for name in rest if name == layout.FINDINGS or any(block.is_derived(name) for block in blocks)]
+    problems = [f"{name}: follows from no record of the run" for name in orphans if result.ok]
+    for name in (name for name in rest if name.lower().endswith(_SHOWN_BY_BROWSERS)):
+        problems += [f"{name}: {problem}" for problem in active_content(folder.text(name))]
+    if problems:
         with result.check("other files") as check:
-            check.failures += [f"{name}: follows from no record of the run" for name in orphans]
+            check.failures += problems
     if only_hashed := [name for name in rest if name not in orphans]:
         result.not_checked.append(f"the content of {listing(only_hashed)}: only hashed and scanned")
+    ours = {name for block in blocks for place in block.derived for name in inspection.names_of(place.kind)}
+    if strangers := [name for name in only_hashed if name not in ours]:
+        result.reservations.append(f"{listing(strangers, 3)} does not follow from its records, and may say anything")

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from enginecompare.base.text import counted
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import counted, decode_text
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
 from enginecompare.runs.private import PRIVATE_PATTERNS, denied_words, hide_private
@@ -24,7 +25,7 @@ _MUST_MATCH = {
 }  # fmt: skip
 _MUST_PASS = (
     "pkg/data/x", "<data>/x", "127.0.0.1", "172.32.0.1", "1.10.2.3.4", "name@sha256:0a", "k4@tpurtell+v0.9.2",
-    "1+ann@users.noreply.github.com", "task-abcdefghijkl", "Bearer <key>",
+    "1+ann@users.noreply.github.com", "task-abcdefghijkl", "Bearer <key>", "trt-10.3.0.26", "sk-learn-user-guide.txt",
 )  # fmt: skip
 
 
@@ -66,20 +67,21 @@ def _hits(text: str, denied: re.Pattern[str] | None) -> Iterator[str]:
         yield f"line {number}: {name}: {masked.strip()[:_SHOWN_CHARACTERS]}"
 
 
+def private_in(name: str, data: bytes, deny: Sequence[str]) -> Iterator[str]:
+    """What may not be published in one file."""
+    denied = denied_words(deny)
+    yield from (f"its name holds a {kind}" for _, kind in _matches(name, denied))
+    try:
+        text = decode_text(data, name)
+    except InputError:
+        yield "not UTF-8 text, and such a file is never published"
+    else:
+        yield from _hits(text, denied)
+
+
 def check_content(check: Check, folder: Folder, deny: Sequence[str], binaries: Collection[str] = ()) -> None:
     check.fail_each("The scan's self-test", _self_test())
-    denied = denied_words(deny)
     for name in folder.sizes:
-        check.fail_each(name, (f"its name holds a {kind}" for _, kind in _matches(name, denied)))
-        if name not in binaries:
-            with check.on(name):
-                data = folder.bytes(name)
-                try:
-                    text = data.decode()
-                except UnicodeDecodeError:
-                    text = "\0"
-                if "\0" in text:
-                    check.fail(f"{name}: not UTF-8 text, and such a file is never published")
-                else:
-                    check.fail_each(name, _hits(text, denied))
+        with check.on(name):
+            check.fail_each(name, private_in(name, b"" if name in binaries else folder.bytes(name), deny))
     check.detail = f"{counted(len(folder.sizes) - len(binaries), 'file')}, {counted(len(deny), 'denied word')}"

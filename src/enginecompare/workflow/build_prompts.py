@@ -3,8 +3,9 @@
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_atomic
-from enginecompare.base.hashing import fingerprint, sha256_bytes, sha256_file
+from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.text import listing
+from enginecompare.blocks.prompt_state import has_current_prompts, prompts_fingerprint
 from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilities
 from enginecompare.blocks.step import State
 from enginecompare.engines.arms import UNABLE, Inabilities
@@ -16,31 +17,15 @@ from enginecompare.sources.fetching import is_fetched
 from enginecompare.sources.record import SOURCE
 
 
-def _fingerprint(run: Run) -> str:
-    protocol = run.protocol
-    material = {
-        name: value
-        for name, value in run.bundle.hashes.items()
-        if name.rpartition("/")[2].lower() not in ("protocol.toml", "protocol.md")
-    }
-    return fingerprint(
-        protocol.declared("tokenizer", "vocab", "pools", "documents", "tasks", "prompts"),
-        protocol.sampling.thinking,
-        *(block.prompt_settings(protocol) for block in blocks_of(protocol)),
-        run.inputs(*map(SOURCE.path, protocol.prompt_sources)),
-        material,
-    )
-
-
 def _unfetched(run: Run) -> list[str]:
     return [key for key in run.protocol.prompt_sources if not is_fetched(run, key)]
 
 
 def prompts_state(run: Run) -> State:
     """By the records alone."""
-    if (manifest := run.find(PROMPTS_MANIFEST)) is None:
+    if not run.has(PROMPTS_MANIFEST.path()):
         return "to do"
-    return "done" if not _unfetched(run) and manifest.fingerprint == _fingerprint(run) else "stale"
+    return "done" if not _unfetched(run) and has_current_prompts(run, blocks_of(run.protocol)) else "stale"
 
 
 def _next_commands(run: Run) -> str:
@@ -88,7 +73,7 @@ def _build(run: Run) -> None:
     for name, record in build.records.items():
         run.write(name, record, {})
     manifest = PromptsManifest(
-        fingerprint=_fingerprint(run),
+        fingerprint=prompts_fingerprint(run, blocks_of(run.protocol)),
         counts=build.counts,
         warnings=build.warnings,
         pools=build.library.pool_facts,

@@ -9,19 +9,24 @@ from enginecompare.base.text import counted, listing
 from enginecompare.blocks.registry import declared_blocks, inabilities
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.engines.arms import arm_engine
-from enginecompare.engines.http import port_is_taken, served_model
+from enginecompare.engines.http import served_model
 from enginecompare.engines.launches import launches
+from enginecompare.engines.ports import port_is_taken
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.workflow.build_prompts import prompts_state
 from enginecompare.workflow.fetch import FetchPlan
+from enginecompare.workflow.preflight import conversion_needs, unpublishable
+from enginecompare.workflow.status import protocol_flags
 
 
 def examine_host(run: Run) -> list[HostNeed]:
     inabilities(run)
     engines = [arm_engine(run, name) for name in run.protocol.used_arms]
     needs = [*_gpus(run), *(need for engine in engines for need in engine.host_needs())]
-    needs += [*_servers(run, engines), *_downloads(run)]
+    needs += [*_servers(run, engines), *_downloads(run), *(need for _, need in conversion_needs(run))]
+    if problems := unpublishable(run):
+        needs.append(HostNeed("a protocol that can be published", False, "; ".join(problems[:5])))
     has_prompts = prompts_state(run) == "done" and all(is_fetched(run, key) for key in run.protocol.used_sources)
     for block in declared_blocks(run.protocol):
         needs += block.host_needs(run, has_prompts)
@@ -51,7 +56,10 @@ def _servers(run: Run, engines: list[Engine]) -> Iterator[HostNeed]:
         server, port = engine.server(capture=False), run.settings.port
         if server.launches:
             ours = any(launch.state.port == port for launch in launches(run))
-            yield HostNeed(f"port {port}", ours or not port_is_taken(port), "End what listens there, or set EC_PORT.")
+            can_move = "port" not in run.settings.model_fields_set
+            yield HostNeed(
+                f"port {port}", can_move or ours or not port_is_taken(port), "End what listens there, or set EC_PORT."
+            )
             continue
         try:
             served_model(server.endpoint)
@@ -63,9 +71,9 @@ def _servers(run: Run, engines: list[Engine]) -> Iterator[HostNeed]:
 
 def _downloads(run: Run) -> Iterator[HostNeed]:
     plan = FetchPlan.of(run)
-    missing = plan.missing
+    missing, fetching = plan.missing, run.command("fetch", *protocol_flags(run))
     yield HostNeed(
-        counted(len(plan.sources), "source"), not missing, f"Missing: {listing(missing, 20)}. Run `ec fetch`."
+        counted(len(plan.sources), "source"), not missing, f"Missing: {listing(missing, 20)}. Next: {fetching}"
     )
     for folder, needed, remedy in plan.space_needed(run):
         if needed:

@@ -71,42 +71,44 @@ def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[s
     return [measure for measure in possible if chosen & names[measure.name]]
 
 
-def _hindrance(measure: Measure, baseline: Side[Results], candidate: Side[Results]) -> str:
-    """Why the two cannot be compared in a measure, if they cannot."""
-    part, reasons = measure.part, []
-    for side in (baseline, candidate):
-        if absence := side.results.records.absence(part, side.arm):
-            reasons.append(absence)
-        elif not side.results.is_complete(part, side.arm):
-            reasons.append(f"{side.results.protocol.parts[part].title(part)} of {side.arm} is unfinished")
+def _hindrance(part: str, baseline: Side[Results], candidate: Side[Results]) -> str:
+    """Why the two cannot be compared in a panel or block, if they cannot."""
+    reasons = list(filter(None, (side.results.records.hindrance(part, side.arm) for side in (baseline, candidate))))
     if not reasons and (unlike := baseline.results.unlike(part, baseline.arm, candidate)):
         return f"not comparable, since {unlike}"
     return " and ".join(reasons)
 
 
 def _checks(earlier: Records, records: Records, pair: Pair, wanted: Sequence[str]) -> Iterator[GateCheck]:
-    clusters = (one.unit for one in records.protocol.comparisons if set(one.pair) == set(pair))
-    question = Question(next(clusters, "document"))
     names = pair if earlier is records else (f"{pair[0]} in {earlier.folder.name}", pair[1])
     for measure in _measures(earlier, records, pair, wanted):
         sides = earlier.side(measure, pair[0]), records.side(measure, pair[1])
-        hindrance = _hindrance(measure, *sides)
+        hindrance, question = _hindrance(measure.part, *sides), Question(records.protocol.unit_of(measure.part, pair))
         yield apply_margin(names, measure, None if hindrance else measure.compare(*sides, question), hindrance)
 
 
-def gate(run: RunChoice, choice: GateChoice) -> tuple[list[GateCheck], bool]:
-    """Every check, and whether either run is exploratory."""
+@dataclass(frozen=True)
+class Gated:
+    checks: list[GateCheck]
+    exploratory: bool
+    """Whether either run is."""
+    gaps: list[str]
+    """How the records of the gated arms differ from the plan, also where no check rests on them."""
 
-    def read(chosen: RunChoice) -> Records:
-        stored = unchanged_run(chosen)
-        return records_of(stored.folder, stored.protocol)
 
-    records = read(run)
-    earlier = read(RunChoice(choice.against, settings=run.settings)) if choice.against else records
+def gate(run: RunChoice, choice: GateChoice) -> Gated:
+    records = records_of(unchanged_run(run))
+    earlier = records_of(unchanged_run(RunChoice(choice.against, settings=run.settings))) if choice.against else records
     pairs = _pairs(records, earlier, choice)
     checks = [check for pair in pairs for check in _checks(earlier, records, pair, choice.measures)]
     if not checks:
         raise InputError(
             "The two arms share no panel with a teacher or a reference, and no block, so there is nothing to gate."
         )
-    return checks, bool(records.deviations or earlier.deviations)
+    gaps = [
+        gap.text
+        for side, source in enumerate((earlier, records))
+        for gap in source.gaps
+        if any(pair[side] == gap.arm for pair in pairs)
+    ]
+    return Gated(checks, bool(records.deviations or earlier.deviations), list(dict.fromkeys(gaps)))

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from enginecompare.base.console import format_duration
+from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes, write_atomic
 from enginecompare.base.jsonio import write_json
@@ -63,14 +64,35 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
         drafter.add_arms(study)
 
     draft = _draft(folder, study, list(drafters.values()))
+    _validate(draft)
+    for name, key in draft.secrets.items():
+        _write_secret(folder / draft.places["secret_files"][name], key)
     write_atomic(folder / PROTOCOL_FILE, draft.text.encode())
     write_json(folder / SCHEMA_FILE, editor_schema())
     if any(draft.places.values()):
         write_atomic(folder / SETTINGS_FILE, draft.settings().encode())
-    load_protocol(folder)
     seconds, row_bytes = map(sum, zip(*(drafter.cost(study) for drafter in drafters.values()), strict=True))
     estimate = CostEstimate(round(seconds), study.rates.assumes, row_bytes)
     return Drafted(folder / PROTOCOL_FILE, [arm.name for arm in study.arms], list(drafters), wishes.size, estimate)
+
+
+def _validate(draft: Draft) -> None:
+    """Somewhere else, so that a refusal leaves nothing that would stand in the way of the corrected command."""
+    with TemporaryDirectory() as scratch:
+        write_atomic(Path(scratch, PROTOCOL_FILE), draft.text.encode())
+        try:
+            load_protocol(Path(scratch))
+        except InputError as error:
+            problem = str(error).replace(f"{scratch}/", "")
+            raise InputError(f"These flags give no valid protocol, so nothing was written.\n{problem}") from None
+
+
+def _write_secret(path: Path, key: str) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomic(path.with_name(".gitignore"), b"*\n")
+    write_atomic(path, key.encode())
+    path.chmod(0o600)
+    note(f"A protocol is published, so the key in that command went to {path}.")
 
 
 def _drafters(study: Study) -> dict[str, Drafter]:
@@ -153,11 +175,10 @@ def _write_arms(draft: Draft, arms: list[ArmSpec]) -> None:
             source = f"gguf-{arm.value}" if arm.kind == "quantisation" else f"file-{safe_name(arm.name)}"
             draft.table(*table, engine="llama-cpp-python", model=source)
         elif arm.kind == "image":
-            draft.table(
-                *table, engine="container", image=f"image-{safe_name(arm.name)}", model=weights, command=arm.arguments
-            )
+            words = draft.without_secrets(arm.name, arm.arguments)
+            draft.table(*table, engine="container", image=f"image-{safe_name(arm.name)}", model=weights, command=words)
         elif arm.kind == "command":
-            command = draft.portable_command(f"command-{arm.name}", arm.arguments)
+            command = draft.portable_command(f"command-{arm.name}", draft.without_secrets(arm.name, arm.arguments))
             draft.table(*table, engine="command", model=weights, command=command)
         else:
             draft.table(*table, engine="url")

@@ -13,18 +13,24 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import remove_partial_files, write_atomic
 from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import write_json
+from enginecompare.base.secrets import hide, holds_secret, never_mask
 from enginecompare.base.stored import Format
 from enginecompare.base.text import listing
 from enginecompare.blocks.registry import blocks_of, load_protocol
 from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, PROTOCOL_FILE, Bundle, find_protocol
 from enginecompare.protocol.freeze import FREEZE_FILE, Freeze
+from enginecompare.protocol.secrets import literal_secrets, named_secrets
+from enginecompare.protocol.toml_file import problems_error
 from enginecompare.runs import layout
+from enginecompare.runs.afresh import Attic
+from enginecompare.runs.bulk_data import other_owner, take_ownership
 from enginecompare.runs.manifest import MANIFEST_FILE, Manifest
 from enginecompare.runs.run import Run, data_folder
 from enginecompare.runs.run_record import ProtocolName, RunRecord
 from enginecompare.runs.settings import load_settings
+from enginecompare.workflow.preflight import warn_of_unpublishable_protocol
 
-# In the data folder, since it is a path of this machine.
+# Not in the run, since it is a path of this machine.
 _ORIGIN_FILE = "origin.json"
 
 
@@ -67,7 +73,30 @@ def stored_run(choice: RunChoice) -> Run:
     if freeze is None or freeze.differences(bundle):
         problem = "; ".join(freeze.differences(bundle)) if freeze else f"{FREEZE_FILE} is missing"
         raise InputError(f"The protocol kept in {bundle.folder} differs from its freeze: {problem}. Restore it.")
-    return Run(folder, bundle, load_settings(choice.settings, _origin(choice, record)), record)
+    return _placed(choice, bundle, record, _origin(choice, record))
+
+
+def _placed(choice: RunChoice, bundle: Bundle, record: RunRecord, origin: Path | None) -> Run:
+    """The run on this machine. From here on, every secret that could get into it is masked."""
+    settings = load_settings(choice.settings, origin)
+    never_mask(bundle.protocol.arms)
+    settings.learn_secrets(named_secrets(bundle))
+    for _, secret in literal_secrets(bundle):
+        hide(secret)
+    return Run(choice.locate(), bundle, settings, record, choice.settings)
+
+
+def require_no_secret(run: Run) -> Run:
+    """Of a protocol that is about to be copied into a run. One that is there already can only be masked."""
+    advice = "A protocol is published: write {secret:NAME} there, and give the key in the environment variable NAME."
+    if places := dict.fromkeys(key for key, _ in literal_secrets(run.bundle)):
+        raise problems_error(run.bundle.chain, [(key, f"This holds a key. {advice}") for key in places])
+    for name, data in run.bundle.files.items():
+        if holds_secret(data.decode(errors="replace")):
+            raise InputError(
+                f"{name} of the protocol in {run.bundle.folder} holds one of this machine's keys. {advice}"
+            )
+    return run
 
 
 def planned_run(choice: RunChoice) -> Run:
@@ -77,7 +106,7 @@ def planned_run(choice: RunChoice) -> Run:
         if folder.exists() and (not folder.is_dir() or any(path.name[0] != "." for path in folder.iterdir())):
             raise InputError(f"{folder} is neither a run nor an empty folder. Choose another with --run.")
         bundle = _frozen_or_new(find_protocol(choice.protocol or DEFAULT_PROTOCOL))
-        return Run(folder, bundle, load_settings(choice.settings, bundle.folder), RunRecord.new(folder.resolve().name))
+        return require_no_secret(_placed(choice, bundle, RunRecord.new(folder.resolve().name), bundle.folder))
 
     record = read_record(folder)
     origin = find_protocol(choice.protocol) if choice.protocol else _origin(choice, record)
@@ -88,7 +117,8 @@ def planned_run(choice: RunChoice) -> Run:
     if record.protocol.sha256 in [bundle.sha256, *(freeze.history if freeze else [])]:
         if (folder / MANIFEST_FILE).is_file():
             stored_run(choice)
-        return Run(folder, bundle, load_settings(choice.settings, origin), record)
+        run = _placed(choice, bundle, record, origin)
+        return run if record.protocol.sha256 == bundle.sha256 else require_no_secret(run)
     if bundle.is_builtin and origin.name == record.protocol.name:
         return stored_run(choice)  # another release of ec: the run keeps the protocol it began with
     raise InputError(
@@ -105,14 +135,18 @@ def open_run(choice: RunChoice, *, stored: bool = False) -> Iterator[Run]:
     with _locked(folder):
         run = find(choice)  # again: another process may have written until we held the lock
         refuse_changed_measurements(run)
-        for place in (folder, run.data):
-            remove_partial_files(place)
+        remove_partial_files(folder)
+        if not stored:
+            take_ownership(run)
+            remove_partial_files(run.data)
         for step in run.record.steps.values():
             if step.status == "running":
                 step.status = "interrupted"
         if run.bundle.folder.resolve() != (folder / layout.PROTOCOL).resolve():
-            _adopt_protocol(run)
+            _adopt_protocol(run, choice)
         _close_journals(run)
+        if run.record.discarding and not other_owner(run):
+            Attic(run).take(run.record.discarding)
         yield run
 
 
@@ -141,10 +175,16 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _origin_files(choice: RunChoice, record: RunRecord) -> list[Path]:
+    """One is in the cache, so that the bulk data can be deleted whole."""
+    settings = load_settings(choice.settings)
+    data = data_folder(settings, record.data or record.uid)
+    return [data / _ORIGIN_FILE, settings.cache_dir / "origins" / f"{data.name}.json"]
+
+
 def _origin(choice: RunChoice, record: RunRecord) -> Path | None:
-    path = data_folder(load_settings(choice.settings), record.uid) / _ORIGIN_FILE
-    origin = Path(RunOrigin.read(path).protocol) if path.is_file() else None
-    return origin if origin and (origin / PROTOCOL_FILE).is_file() else None
+    origins = (Path(RunOrigin.read(path).protocol) for path in _origin_files(choice, record) if path.is_file())
+    return next((origin for origin in origins if (origin / PROTOCOL_FILE).is_file()), None)
 
 
 def _frozen_or_new(folder: Path) -> Bundle:
@@ -154,7 +194,7 @@ def _frozen_or_new(folder: Path) -> Bundle:
     return bundle
 
 
-def _adopt_protocol(run: Run) -> None:
+def _adopt_protocol(run: Run, choice: RunChoice) -> None:
     """Freeze the protocol if this is its first use, and keep a copy of it in the run."""
     bundle = run.bundle
     freeze = Freeze.in_folder(bundle.folder)
@@ -162,9 +202,11 @@ def _adopt_protocol(run: Run) -> None:
         freeze = Freeze.of(bundle, "Frozen on first use.")
         write_json(bundle.folder / FREEZE_FILE, freeze)
         note(f"Froze the protocol in {bundle.folder}. From now on, a change needs `ec freeze --amend`.")
-    write_json(run.data / _ORIGIN_FILE, RunOrigin(protocol=str(bundle.folder)))
+    for path in _origin_files(choice, run.record):
+        write_json(path, RunOrigin(protocol=str(bundle.folder)))
     if run.record.protocol.sha256 == bundle.sha256 and run.has(MANIFEST_FILE):
         return
+    warn_of_unpublishable_protocol(run)
     # Without its manifest the run shows as unfinished, and a crash from here on is repaired by the next command.
     (run.folder / MANIFEST_FILE).unlink(missing_ok=True)
     run.record.title, run.record.protocol = run.protocol.title, ProtocolName(name=freeze.name, sha256=bundle.sha256)

@@ -10,6 +10,7 @@ from enginecompare.base.files import folder_bytes
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.registry import blocks_of
 from enginecompare.engines.launches import launches
+from enginecompare.runs.bulk_data import other_owner
 from enginecompare.runs.run import Run
 
 
@@ -25,8 +26,15 @@ class BulkData:
 def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
     known = {kind: (kind, loss) for block in blocks_of(run.protocol) for kind, loss in block.bulk_data.items()}
     known["logs"] = "engines", "the engines' logs cannot be read"
+    known["errors"] = "errors", "what the servers said of failed requests cannot be read"
+    known["replaced"] = "replaced", "the measurements that --redo all has replaced"
     known["prompts"] = "prompts", "nothing: `ec build-prompts` makes them again"
     chosen = [resolve_name("kind of data", kind, known) for kind in kinds] or list(known)
+    if original := other_owner(run):
+        raise InputError(
+            f"This is a copy of the run {original}, and the bulk data in {run.data} is the original's. Prune that"
+            " run; or, if it is gone, delete the folder."
+        )
     if delete and (running := launches(run)):
         raise InputError(
             f"The server of arm {running[0].arm} has not been stopped. Next: {run.command('serve --stop')}"

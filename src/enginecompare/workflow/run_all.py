@@ -1,18 +1,30 @@
 """`ec run`: every step in order. Each skips what is done, so running it again resumes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from enginecompare.base.console import format_duration, note, warn
+from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilities
 from enginecompare.blocks.step import RunOptions
 from enginecompare.display.table import Table
 from enginecompare.engines.launches import stop_leftovers
 from enginecompare.report.summary import Summary
+from enginecompare.runs import layout
+from enginecompare.runs.afresh import Attic, afresh, end_redo
+from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
 from enginecompare.workflow.build_prompts import build_prompts
 from enginecompare.workflow.fetch import FetchPlan, fetch
+from enginecompare.workflow.preflight import (
+    empty_parts,
+    require_engines,
+    require_publishable_protocol,
+    require_publishable_run,
+    require_something_to_measure,
+)
 from enginecompare.workflow.summarize import summarize
 
 
@@ -34,32 +46,78 @@ class RunPlan:
         return plan
 
 
-def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) -> tuple[Summary, list[str]]:
-    """The summary, and the failures that did not stop the run. `show` is given the first results there are."""
-    started, failures, has_shown = time.monotonic(), [], False
+@dataclass(frozen=True)
+class Finished:
+    summary: Summary
+    pages: dict[str, bytes]
+    failures: list[str]
+    """What went wrong, or was not measured, without stopping the run."""
+
+
+def check_before_running(run: Run, redo: Redo) -> None:
+    """Nothing has been frozen, written or downloaded when one of these refuses."""
+    unable = inabilities(run)
+    require_publishable_protocol(run)
+    require_something_to_measure(run, unable)
+    require_engines(run, redo, unable)
+
+
+def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) -> Finished:
+    """`show` is given the first results there are."""
+    started, unable = time.monotonic(), inabilities(run)
 
     def heading(text: str) -> None:
         note(f"\n== {text} ({format_duration(time.monotonic() - started)} in)")
 
-    for part, arms in inabilities(run).items():
+    for part, arms in unable.items():
         for arm, reason in arms.items():
             warn(f"Arm {arm} is left out of {run.protocol.parts[part].title(part)}: {reason}.")
+    work = partial(_measure, run, options, heading, show)
     try:
-        heading("Sources and prompts")
-        fetch(run)
-        build_prompts(run)
-        for block in declared_blocks(run.protocol):
-            heading(f"Block {block.name.upper()}: {block.title.lower()}")
-            block.prepare(run, options)
-            steps = block.steps(run, options)
-            for number, step in enumerate(steps, 1):
-                note(f"-- {number} of {len(steps)}: {step.command}")
-                step.complete()
-                failures += step.failures()
-                if not has_shown and (tables := step.preview()):
-                    show(tables)
-                    has_shown = True
+        failures = afresh(run, "run", "all", partial(_discard, run), work) if options.redo is Redo.ALL else work()
     finally:
         stop_leftovers(run)
     heading("Summary")
-    return summarize(run), failures
+    summary, pages = summarize(run)
+    end_redo(run)
+    return Finished(summary, pages, [*failures, *empty_parts(run, unable), *_shortfalls(summary.records)])
+
+
+def _discard(run: Run) -> None:
+    stop_leftovers(run)
+    blocks = blocks_of(run.protocol)
+    summary = layout.summary_files(run.folder, [block.name for block in blocks])
+    Attic(run).take({*summary, *(name for block in blocks for name in block.files(run))})
+
+
+def _measure(
+    run: Run, options: RunOptions, heading: Callable[[str], None], show: Callable[[list[Table]], None]
+) -> list[str]:
+    failures, has_shown = [], False
+    heading("Sources and prompts")
+    fetch(run)
+    build_prompts(run)
+    require_publishable_run(run)
+    for block in declared_blocks(run.protocol):
+        heading(f"Block {block.name.upper()}: {block.title.lower()}")
+        block.prepare(run, options)
+        steps = block.steps(run, options)
+        for number, step in enumerate(steps, 1):
+            note(f"-- {number} of {len(steps)}: {step.command}")
+            step.complete()
+            failures += step.failures()
+            if not has_shown and (tables := step.preview()):
+                show(tables)
+                has_shown = True
+    return failures
+
+
+def _shortfalls(records: Records) -> Iterator[str]:
+    """What was asked for and is not there. A closed gate is already among the failures of its step."""
+    for gap in records.gaps:
+        if gap.arm in records.protocol.arms and not (gap.tally and (gap.tally.deviates or gap.tally.obstacle)):
+            yield f"{gap.text}. Next: {records.run.command(gap.remedy)}"
+    for comparison in records.protocol.comparisons:
+        for part in dict.fromkeys(name.rpartition(".")[0] for name in comparison.measures):
+            for arm in (arm for arm in comparison.pair if arm in records.unable.get(part, {})):
+                yield f"A declared comparison has no answer: {records.absence(part, arm)}"

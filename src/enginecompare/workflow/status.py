@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from enginecompare.base.text import ec_command
 from enginecompare.blocks.registry import blocks_of, declared_blocks
 from enginecompare.blocks.step import Progress, RunOptions, State
+from enginecompare.blocks.tally import mixed_builds
 from enginecompare.report.summary import TABLE_FIGURES
 from enginecompare.runs import layout
 from enginecompare.runs.run import Run
@@ -23,9 +23,11 @@ def _lines(run: Run) -> Iterator[tuple[Progress, bool]]:
     if prompts != "done":
         yield Progress("run", "to do", "the other steps wait for the prompts"), False
         return
-    for block in declared_blocks(run.protocol):
-        for step in block.steps(run, RunOptions()):
-            yield from ((line, step.observes) for line in step.progress())
+    steps = [step for block in declared_blocks(run.protocol) for step in block.steps(run, RunOptions())]
+    for step in steps:
+        yield from ((line, step.observes) for line in step.progress())
+    for _, mixture in mixed_builds(tally for step in steps for tally in step.tallies()):
+        yield Progress("run --redo all", "to do", mixture), False
     yield Progress("summarize", _summary_state(run)), False
 
 
@@ -42,13 +44,21 @@ def _summary_state(run: Run) -> State:
     return "done" if is_current and tables.provenance.protocol_sha256 == run.protocol_sha256 else "stale"
 
 
+def protocol_flags(run: Run) -> list[object]:
+    """A run that is not there yet has to be told its protocol."""
+    protocol = run.bundle.folder.name if run.bundle.is_builtin else run.bundle.folder
+    return [] if run.has(layout.RUN) else ["--protocol", protocol]
+
+
 def next_command(run: Run) -> str:
     if not run.has(layout.RUN):
-        protocol = run.bundle.folder.name if run.bundle.is_builtin else run.bundle.folder
-        return ec_command("run", "--protocol", protocol, "--run", run.folder)
+        return run.command("run", *protocol_flags(run))
+    closed = None
     for line, observes in _lines(run):
         if line.state == "stale" and observes:
             return run.command(f"{line.command} --redo stale")
-        if line.state not in ("done", "blocked"):
-            return run.command(line.command)
-    return ec_command("verify", run.folder)
+        if line.state == "blocked":  # what else can be done comes first
+            closed = closed or run.command(f"{line.command} --redo failed")
+        elif line.state != "done":
+            return run.command(line.command.partition("  (")[0])
+    return closed or run.command("verify")

@@ -8,31 +8,31 @@ from enginecompare.base.files import write_atomic
 from enginecompare.base.jsonio import MAX_JSON_BYTES
 from enginecompare.base.text import read_bytes
 from enginecompare.blocks.registry import blocks_of, records_of
-from enginecompare.report.exports import summary_markdown, table_csv, with_results_section
-from enginecompare.report.site.pages import site_files
+from enginecompare.report.exports import page_files, table_csv, with_results_section
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
+from enginecompare.runs.afresh import end_redo
 from enginecompare.runs.run import Run
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: Run) -> tuple[Summary, dict[str, bytes]]:
+    """The summary, and its pages as they were written."""
     with run.step("summarize"):
-        summary = Summary.of(records_of(run.folder, run.protocol))
+        summary = Summary.of(records_of(run))
         inputs = run.inputs(*summary.records.files)
         # Written whole every time, so that all of a summary is of one ec and one analysis.
         files = {name: run.publishable(document, inputs) for name, document in summary.documents().items()}
-        files[layout.SUMMARY] = summary_markdown(summary).encode(errors="replace")
         files |= {layout.table_csv(table.id): table_csv(table) for table in summary.tables}
-        files |= {f"{layout.SITE}/{name}": data for name, data in site_files(summary, run.record).items()}
+        files |= (pages := page_files(summary))
         for name, data in files.items():
             write_atomic(run.folder / name, data)
 
-        earlier = [run.folder / layout.block_summary(block.name) for block in blocks_of(run.protocol)]
-        earlier += [path for folder in (layout.TABLES, layout.SITE) for path in (run.folder / folder).rglob("*")]
-        for path in earlier:
-            if path.is_file() and path.relative_to(run.folder).as_posix() not in files:
-                path.unlink()  # of a table or a plot that is no more
-    return summary
+        for name in layout.summary_files(run.folder, [block.name for block in blocks_of(run.protocol)]):
+            if name not in files:
+                (run.folder / name).unlink()  # of a table or a plot that is no more
+    if not summary.records.gaps:
+        end_redo(run)
+    return summary, pages
 
 
 def refresh_readme(path: Path, run: Run, summary: Summary) -> None:

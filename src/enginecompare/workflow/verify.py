@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -55,11 +55,26 @@ def verify_run(
             if result.digest != wanted:
                 check.fail(f"The digest is {result.digest}, not the expected {wanted}")
 
+    return _fit_to_show(result, root, words)
+
+
+def verify_written(run: Run, pages: Mapping[str, bytes]) -> Verification:
+    """Of a run whose pages this process has just rendered, and so need not render again."""
+    root, words = run.folder.absolute(), run.settings.deny
+    return _fit_to_show(verify_folder(Folder.survey(root), words, None, lambda _: pages), root, words)
+
+
+def _fit_to_show(result: Verification, root: Path, words: Sequence[str]) -> Verification:
     # Messages quote the folder, so they could carry what is private or what a terminal would obey.
     denied = denied_words(words)
+
+    def shown(text: str) -> str:
+        return " ".join(printable(hide_private(text.replace(f"{root}/", ""), denied)).split())
+
     for check in result.checks:
-        check.failures = [printable(hide_private(text.replace(f"{root}/", ""), denied)) for text in check.failures]
-        check.failures = [" ".join(text.split()) for text in check.failures]
+        check.failures = list(map(shown, check.failures))
+    result.reservations = list(map(shown, result.reservations))
+    result.answer = [printable(hide_private(line, denied)).replace("\n", " ") for line in result.answer]
     result.not_checked = [" ".join(printable(text).split()) for text in result.not_checked]
     return result
 

@@ -101,7 +101,7 @@ def test_a_failed_request_closes_the_gate_until_it_is_sent_again(ec):
         block_l(ec, server, "--redo", "failed")
     receipt = read(ec.run / "l/X-block-l.json")
     assert [(stage["gate"], len(stage["requests"])) for stage in receipt["stages"]] == [("open", 2), ("open", 2)]
-    assert "worker lost" in receipt["abandoned"][0]["error"]
+    assert receipt["abandoned"][0]["error"] == "HTTP 500"
     assert len({call.message for call in server.calls}) == len(server.calls) == 5
 
 

@@ -190,8 +190,8 @@ def test_failed_batches_are_sent_again_only_when_asked_and_are_not_forgotten(gri
 
 def test_a_server_that_is_gone_ends_the_step(grid):
     url = f"http://127.0.0.1:{free_port()}"
-    receipt = measure(grid, url, "--no-probe", "--model", "m", status=3).receipt
-    assert (len(receipt["batches"]), len(receipt["abandoned"])) == (0, 1) and "finished" not in receipt
+    result = grid("block-t", "--base-url", url, "--label", "A", "--no-probe", "--model", "m", status=3)
+    assert "does not answer" in result.err and not (grid.run / "t").exists()
 
 
 def test_a_subset_is_a_deviation_until_the_grid_is_whole(grid):
@@ -227,7 +227,7 @@ def test_the_key_reaches_the_server_and_nothing_else(grid, from_file):
         result = measure(grid, server.url, *one_group(4)[:-1], status=1, env=given).result
     assert {call.headers["Authorization"] for call in server.calls} == {"Bearer plum-4417"}
     written = [path.read_text() for path in grid.folder.rglob("*") if path.is_file() and path != key_file]
-    assert "plum-4417" not in result.out + result.err + "".join(written) and "bad Bearer" in result.err
+    assert "plum-4417" not in result.out + result.err + "".join(written) and "bad Bearer <secret>" in "".join(written)
 
 
 @pytest.mark.parametrize(("prefix", "ending"), [("", "/"), ("", "/v1"), ("", "/v1/"), ("/east", "/v1")])

@@ -24,6 +24,8 @@ from enginecompare.client.targets import Target
 from enginecompare.display.page import Facts, listed, sentences
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.engines.arms import able_arms, reason_not_served
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.inspection.limits import MAX_REQUESTS, require_within
 from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.index import IndexedPrompt
 from enginecompare.protocol.model import Margins, Protocol
@@ -90,6 +92,14 @@ class LongOutput(Block):
         return {
             "Long-output stages": facts + [(f"Stage {name}", _in_words(stage)) for name, stage in block.stages.items()]
         }
+
+    def require_small(self, inspection: Inspection) -> None:
+        if block := inspection.protocol.block_l:
+            prompts = inspection.most_prompts("l", block.contents) * len(block.contents)
+            replies = sum(stage.replicates * max(prompts, stage.prompts or 0) for stage in block.stages.values())
+            require_within(
+                "Block L", "planned requests", inspection.most_labels(STAGES_RECEIPT) * replies, MAX_REQUESTS
+            )
 
     def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
         summarize_stage_files(files, summary)

@@ -17,7 +17,7 @@ _REPLY_TEXTS = {
     "think-tags": (
         "had the reasoning in the content. It was split at the closing tag; give the server its reasoning parser."
     ),
-    "unchecked": "could not be judged. Provide what the analysis names, and run `ec block-l ARM --analyse`.",
+    "unchecked": "could not be judged. Provide what the analysis names, and run `ec block-l {label} --analyse`.",
     "failed": "failed, counting those that were sent again. The reasons are in the receipt.",
     "shared-nonces": "had a nonce that Block T had used, and may have met a warm cache.",
 }
@@ -40,7 +40,8 @@ def reply_findings(
     }
     for check, number in counts.items():
         if number:
-            text = f"Block L, {label}: {counted(number, 'reply', 'replies')} of {len(replies)} {_REPLY_TEXTS[check]}"
+            subject = f"Block L, {label}: {counted(number, 'reply', 'replies')} of {len(replies)}"
+            text = f"{subject} {_REPLY_TEXTS[check].format(label=label)}"
             yield Finding(f"l-{check}:{label}", "note" if check == "restated" else "caveat", text, {"count": number})
 
 

@@ -1,11 +1,12 @@
 """Block L's receipt: stages, and the record of each long request."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pydantic import Field
 from typing_extensions import Self
 
 from enginecompare.base.stored import Stored
+from enginecompare.client.origins import Origin
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.request import Request, disagreements
 from enginecompare.client.telemetry import Watch
@@ -66,6 +67,8 @@ class LongRequest(Request, _Sent):
     text_file: str = ""
     text_file_sha256: str | None = None
     launch: str | None = None
+    build: str | None = None
+    """The digest of the receipt's identity."""
     fingerprint: str = ""
     position_rates: PositionRates | None = None
     """Only in the study's receipts; ours are in the analysis."""
@@ -132,12 +135,23 @@ class StagesReceipt(Receipt):
     """Where the replies are."""
     gates_ignored: bool = False
     abandoned: list[LongRequest] = []
-    """Failed requests that were sent again."""
+    """Failed requests that were sent again, or in which the server died."""
     stages: list[StageRecord]
 
     @property
     def requests(self) -> list[LongRequest]:
         return [request for stage in self.stages for request in stage.requests]
+
+    @property
+    def origins(self) -> dict[str, list[Origin]]:
+        return {request.key: [request.origin(request.launch, request.build)] for request in self.requests}
+
+    def without(self, keys: Collection[str]) -> Self:
+        stages = [
+            stage.model_copy(update={"requests": [request for request in stage.requests if request.key not in keys]})
+            for stage in self.stages
+        ]
+        return self.model_copy(update={"stages": stages})
 
     def stage(self, name: str) -> StageRecord | None:
         return next((stage for stage in self.stages if stage.stage == name), None)

@@ -5,6 +5,7 @@ from pathlib import Path
 from enginecompare.base.console import progress, warn
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import fingerprint
+from enginecompare.base.jsonio import write_json
 from enginecompare.blocks.long_output.analysis_record import Analyses, ReplyAnalysis, analyses_beside, by_text
 from enginecompare.blocks.long_output.checkers.judge import Judge
 from enginecompare.blocks.long_output.receipt import LongRequest, StagesReceipt
@@ -63,11 +64,17 @@ def analyse_replies(run: Run, name: str | Path, text_folder: Path, *, again: boo
         judging = ReplyJudging(run)
         with progress(f"Analysing the replies of {receipt.label}", len(todo)) as advance:
             for request in todo:
-                results.append(judging.analysis(request, text_folder))
+                analysis = judging.analysis(request, text_folder)
+                if (published := analysis.check.published()) != analysis.check:
+                    write_json(
+                        inside(text_folder, request.text_file.replace(".json.gz", ".check.json")), analysis.check
+                    )
+                analysis.check = published
+                results.append(analysis)
                 advance(1)
     results.sort(key=lambda analysis: analysis.request_id)
     for reason in sorted({analysis.check.reason for analysis in results if analysis.check.is_unchecked}):
-        warn(f"Some replies are unchecked: {reason} Then run `ec block-l {receipt.label} --analyse`.")
+        warn(f"Some replies are unchecked: {reason} Then: {run.command(f'block-l {receipt.label} --analyse')}")
     run.write(
         place, Analyses(label=receipt.label, fingerprint=settings, sizes=sizes.model_dump(), results=results), inputs
     )

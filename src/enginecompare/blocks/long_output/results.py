@@ -11,6 +11,7 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.long_output.analysis_record import ANALYSES, ReplyAnalysis
 from enginecompare.blocks.long_output.findings import pairing_findings, reply_findings
+from enginecompare.blocks.long_output.plan import StagesPlan
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest, StagesReceipt
 from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
 from enginecompare.blocks.long_output.reply_judging import ReplyJudging
@@ -20,6 +21,7 @@ from enginecompare.blocks.long_output.tables import long_output_tables
 from enginecompare.blocks.receipt_results import ReceiptResults
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Headline
+from enginecompare.client.targets import Target
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table
 from enginecompare.inspection.inspection import Inspection
@@ -35,6 +37,16 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         self._analyses = {
             label: record.results for label, record in records.by_name(ANALYSES, lambda one: one.label).items()
         }
+        for label in self.planned_labels:
+            receipt = self.receipts.get(label)
+            caps = (
+                {stage.stage: stage.cap for stage in receipt.stages}
+                if receipt and receipt.provenance.deviations
+                else {}
+            )
+            tally = StagesPlan(records.run, Target(label=label), caps).tally(receipt, self._analyses.get(label, []))
+            if kept := self.hold_against_plan(tally, receipt):
+                self.receipts[label] = kept
         self.replies = {
             label: replies_of(receipt, self._analyses.get(label, [])) for label, receipt in self.receipts.items()
         }
@@ -48,12 +60,6 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
 
     def totals(self) -> Mapping[str, object]:
         return {"outcomes": self.summary.outcomes}
-
-    def gaps(self) -> Iterator[str]:
-        yield from super().gaps()
-        yield from (
-            f"the replies of {label} have not been analysed" for label in self.receipts if label not in self._analyses
-        )
 
     def findings(self) -> Findings:
         if not self.receipts:
@@ -71,7 +77,9 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             share = self.summary.runs[arm].rates[rate.metric]
             return Cell(f"{share.count} of {share.n}", {"value": share.value}) if share else NOT_AVAILABLE
 
-        return Headline({rate.column: partial(cell, rate) for rate in (LOOPED, PASSED)}, "Long output: all stages.")
+        is_partial = self.records.follows_plan and any(self.records.hindrance("l", label) for label in self.receipts)
+        note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
+        return Headline({rate.column: partial(cell, rate) for rate in (LOOPED, PASSED)}, note, "l")
 
     def tables(self) -> list[Table]:
         block = declared_stages(self.protocol)
@@ -144,9 +152,10 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
                     fresh = judging.analysis(request, folder)
                     if stored.check.is_unchecked or fresh.check.is_unchecked:
                         reason = fresh.check.reason or "the run left it unchecked"
-                        not_checked.append(f"the answer of {request.request_id}: {run.placeholders.apply(reason)}")
+                        not_checked.append(f"the answer of {request.request_id}: {run.door.apply(reason)}")
                         fresh.check = stored.check
-                    computed = run.placeholders.apply(strict(fresh))
+                    fresh.check = fresh.check.published(also=stored.check)
+                    computed = run.door.apply(strict(fresh))
                     check.fail_each(
                         name, inspection.comparer(name).differences(strict(stored), computed, request.request_id)
                     )

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from enginecompare.base.console import Advance
 from enginecompare.base.errors import InputError
@@ -42,8 +43,10 @@ def plan_stage(block: BlockL, name: str, prompts: Mapping[str, int]) -> list[Sta
 
 def run_queue(
     waiting: deque[StageSlot], prepare: Callable[[StageSlot], Exchange], workers: int, cap: int, advance: Advance
-) -> Iterator[tuple[StageSlot, Reply]]:
+) -> Iterator[tuple[StageSlot, Reply, Callable[[], bool]]]:
     """Each reply as it ends. A freed worker takes the next request; if `waiting` is cleared, those in flight finish.
+
+    With each comes a test of whether any other has brought text since, and so whether the server is alive.
 
     Progress counts a reply as `cap` steps: one for each chunk, and the rest when it ends.
     """
@@ -69,4 +72,9 @@ def run_queue(
         advance(sum(steps - shown.get(exchange, 0) for exchange, steps in now.items()))
         shown = now
         if finished:
-            yield running.pop(finished), finished.reply
+            slot = running.pop(finished)
+            yield slot, finished.reply, partial(_has_grown, {one: one.reply.chunks for one in running})
+
+
+def _has_grown(chunks: Mapping[Exchange, int]) -> bool:
+    return any(exchange.reply.chunks > before for exchange, before in chunks.items())

@@ -1,17 +1,17 @@
 """`ec block-l`: long replies in stages, each saved as it ends."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
 from enginecompare.base.gpus import read_gpus
-from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import timestamp
-from enginecompare.base.text import counted, resolve_name
+from enginecompare.base.text import resolve_name
+from enginecompare.blocks.long_output.analysis_record import Analyses, analyses_beside
+from enginecompare.blocks.long_output.plan import StagePlan, StagesPlan, nonce_of
 from enginecompare.blocks.long_output.receipt import (
     STAGES_RECEIPT,
     LogStart,
@@ -23,47 +23,32 @@ from enginecompare.blocks.long_output.receipt import (
 )
 from enginecompare.blocks.long_output.reply_judging import analyse_replies
 from enginecompare.blocks.long_output.reply_texts import ReplyText, write_reply_text
-from enginecompare.blocks.long_output.stages import declared_stages, plan_stage, run_queue, stages_of
+from enginecompare.blocks.long_output.stages import declared_stages, run_queue
 from enginecompare.blocks.long_output.stop_reasons import stop_reasons
-from enginecompare.blocks.step import Progress, Step
+from enginecompare.blocks.step import Measuring
+from enginecompare.blocks.tally import Tally
+from enginecompare.client.connection import Connection, connect
 from enginecompare.client.exchange import Exchange
-from enginecompare.client.targets import Connection, Target, connect
-from enginecompare.engines.arms import awaits_sources
+from enginecompare.client.reply import Reply
+from enginecompare.client.request import failed_requests
+from enginecompare.client.targets import Target
+from enginecompare.engines.arms import awaits_sources, require_sources
 from enginecompare.prompts.index import PROMPT_INDEX
-from enginecompare.prompts.prompt_set import BlockPrompts, Prompt, built, load_prompts, prompt_counts
-from enginecompare.protocol.stages import StopCondition
+from enginecompare.prompts.prompt_set import BlockPrompts, Prompt, load_prompts
+from enginecompare.runs.afresh import Attic
 from enginecompare.runs.artifacts import Deviation
-from enginecompare.runs.redo import Redo, refuse_stale
+from enginecompare.runs.redo import refuse_stale
 from enginecompare.runs.run import Run
 
 
-@dataclass(frozen=True)
-class StagePlan:
-    """What `--dry-run` prints of a stage."""
-
-    stage: str
-    cap: int
-    workers: int
-    gates: Sequence[StopCondition]
-    requests: list[StageSlot]
-
-
-class StagesStep(Step):
+class StagesStep(Measuring):
     def __init__(self, run: Run, target: Target, stages: Sequence[str] = (), ignore_gates: bool = False) -> None:
         self.run, self.target, self.ignore_gates = run, target.checked(run), ignore_gates
-        self.block, label = declared_stages(run.protocol), self.target.label
-        self.command = f"block-l {label}"
-        self.name = self.target.receipt_name(STAGES_RECEIPT.path(label))
-        counts = prompt_counts(run, "l", self.block.contents)
-        self.planned = {
-            name: StagePlan(
-                name, target.max_tokens or spec.cap, spec.workers, spec.gates, plan_stage(self.block, name, counts)
-            )
-            for name, spec in self.block.stages.items()
-            if name in stages_of(self.block, label)
-        }
-        names = [resolve_name("stage", name, self.planned) for name in stages]
-        self.chosen = [plan for plan in self.planned.values() if plan.stage in names or not names]
+        self.block, self.plan = declared_stages(run.protocol), StagesPlan(run, self.target)
+        self.command = self.plan.command
+        self.name = self.target.receipt_name(STAGES_RECEIPT.path(self.target.label))
+        names = [resolve_name("stage", name, self.plan.stages) for name in stages]
+        self.chosen = [plan for plan in self.plan.stages.values() if plan.stage in names or not names]
 
     @cached_property
     def text_folder(self) -> Path:
@@ -80,78 +65,82 @@ class StagesStep(Step):
             raise InputError(f"{self.name} is the receipt of {receipt.label}. Choose another file.")
         return receipt or StagesReceipt(label=self.target.label, block="L", stages=[], abandoned=[])
 
-    @cached_property
-    def _fingerprints(self) -> dict[str, str]:
-        index = built(self.run, PROMPT_INDEX, "l")
-        prompts = {(entry.content, entry.prompt_index): entry.sha256 for entry in index.prompts}
-        common = [*self.target.request_settings(self.run), self.block.extra_body, index.nonce.as_json()]
-        return {
-            slot.key: fingerprint(common, prompts[slot.content, slot.prompt_index], slot.seed, plan.cap, plan.workers)
-            for plan in self.planned.values()
-            for slot in plan.requests
-        }
+    def tallies(self) -> list[Tally]:
+        if awaits_sources(self.run, self.target.label):
+            return [self.plan.tally(None)]
+        analyses = self.run.read(analyses_beside(Path(self.name)), Analyses)
+        # While a stage runs, its replies count: they are analysed when it ends.
+        is_running = any(stage.gate == "pending" for stage in self.receipt.stages)
+        return [self.plan.tally(self.receipt, None if is_running else analyses.results if analyses else [])]
 
-    def _held(self, plan: StagePlan) -> list[LongRequest]:
-        stage = self.receipt.stage(plan.stage)
-        return stage.requests if stage else []
+    @property
+    def chosen_items(self) -> list[str]:
+        return [str(self.name), *(self.plan.fingerprints[slot.key] for plan in self.chosen for slot in plan.requests)]
 
-    def _is_stale(self, request: LongRequest) -> bool:
-        return request.fingerprint != self._fingerprints.get(request.key)
+    def discard(self, attic: Attic) -> None:
+        receipt, chosen = self.receipt, {plan.stage for plan in self.chosen}
+        if receipt.stages:
+            attic.keep_copy(self.name)
+            receipt.stages = [stage for stage in receipt.stages if stage.stage not in chosen]
+            receipt.abandoned = [request for request in receipt.abandoned if request.stage not in chosen]
+            receipt.gates_ignored &= bool(receipt.stages)
+            self._save()
+            analyse_replies(self.run, self.name, self.text_folder)
 
-    def _stale(self) -> list[str]:
-        return [request.key for plan in self.chosen for request in self._held(plan) if self._is_stale(request)]
+    def _chosen_stages(self) -> Iterator[tuple[StagePlan, StageRecord]]:
+        return ((plan, stage) for plan in self.chosen if (stage := self.receipt.stage(plan.stage)))
 
-    def _stays(self, request: LongRequest) -> bool:
-        return not (self._is_stale(request) or self.target.redo.covers(failed=request.failed))
+    def _drop_outdated(self) -> None:
+        """Take out what `--redo` asks to have measured again."""
+        receipt, redo = self.receipt, self.target.redo
+        tally = self.plan.tally(receipt)
+        outdated = tally.unusable | set(tally.surplus)
+        stale = [
+            request.key for _, stage in self._chosen_stages() for request in stage.requests if request.key in outdated
+        ]
+        refuse_stale(redo, f"Block L of {self.target.label}", [f"request {key}" for key in stale])
+        for plan, stage in self._chosen_stages():
+            # A log or a full GPU speaks against the whole stage, so only all of it can open that gate.
+            reasons_of_requests = stop_reasons(plan.gates, stage.requests, "", [])
+            is_suspect = len(stage.gate_reasons) > len(reasons_of_requests)
+            kept = [
+                request
+                for request in stage.requests
+                if request.key not in outdated and not redo.covers(failed=request.failed or is_suspect)
+            ]
+            if len(kept) < len(stage.requests):
+                staying = {request.key for request in kept}
+                receipt.abandoned += [one for one in stage.requests if one.failed and one.key not in staying]
+                stage.requests, stage.gate_reasons = kept, []
 
     def _remaining(self, plan: StagePlan) -> list[StageSlot]:
-        done = {request.key for request in self._held(plan) if self._stays(request)}
+        stage = self.receipt.stage(plan.stage)
+        done = {request.key for request in stage.requests} if stage else set()
         return [slot for slot in plan.requests if slot.key not in done]
 
     def why_stopped(self, up_to: StagePlan | None = None) -> str | None:
-        """Why the stages after a closed gate, as far as `up_to`, may not run."""
-        for plan in self.planned.values():
-            stage = self.receipt.stage(plan.stage)
-            if stage and stage.gate_reasons and not self.ignore_gates:
-                return f"the gate of stage {plan.stage} is closed: {'; '.join(stage.gate_reasons)}"
-            if plan is up_to:
-                break
-        return None
+        return None if self.ignore_gates else self.plan.closed_gate(self.receipt, up_to.stage if up_to else None)
 
-    def failed_requests(self) -> int:
-        return sum(request.failed for plan in self.chosen for request in self._held(plan))
+    def failed(self) -> list[LongRequest]:
+        return [request for _, stage in self._chosen_stages() for request in stage.requests if request.failed]
 
     def failures(self) -> list[str]:
-        failed, stopped = self.failed_requests(), self.why_stopped()
-        return [f"{self.command}: {stopped or counted(failed, 'failed request')}"] if failed or stopped else []
-
-    def progress(self) -> list[Progress]:
-        if awaits_sources(self.run, self.target.label):
-            return [Progress(self.command, "to do")]
-        total = sum(len(plan.requests) for plan in self.chosen)
-        missing = sum(len(self._remaining(plan)) for plan in self.chosen)
-        counts = Progress.counting(self.command, "replies", total=total, missing=missing, stale=len(self._stale()))
-        if missing and (reason := self.why_stopped()):
-            return [Progress(self.command, "blocked", f"{counts.detail}; {reason}")]
-        return [counts]
+        stopped = self.why_stopped()
+        return [f"{self.command}: {stopped}"] if stopped else failed_requests(self.command, self.failed())
 
     def work(self) -> Generator[str, None, None]:
+        require_sources(self.run, self.target.label)
         prompts, label, receipt = load_prompts(self.run, "l"), self.target.label, self.receipt
-        refuse_stale(self.target.redo, f"Block L of {label}", [f"request {key}" for key in self._stale()])
-        todo = [(plan, slots) for plan in self.chosen if (slots := self._remaining(plan))]
-        for plan, _ in todo:
-            if self.target.redo is not Redo.NONE and (stage := receipt.stage(plan.stage)):
-                receipt.abandoned += [
-                    request for request in stage.requests if request.failed and not self._stays(request)
-                ]
-                stage.requests, stage.gate_reasons = list(filter(self._stays, stage.requests)), []
-
+        self._drop_outdated()
+        # A stage that was killed after its last reply has yet to be held against its gates.
+        pending = {plan.stage for plan, stage in self._chosen_stages() if stage.gate == "pending"}
+        todo = [(plan, slots) for plan in self.chosen if (slots := self._remaining(plan)) or plan.stage in pending]
         with self.run.step("block-l"):
             if not todo:
                 note(f"Block L of {label}: already measured")
             elif not self.why_stopped(todo[0][0]):
                 with connect(self.run, self.target, self.block.extra_body) as connection:
-                    connection.begin(receipt, self.run, self.target.redo)
+                    connection.begin(receipt, self.block.extra_body)
                     receipt.text_dir = str(self.text_folder.absolute())
                     receipt.gates_ignored |= self.ignore_gates
                     for plan, slots in todo:
@@ -187,18 +176,27 @@ class StagesStep(Step):
 
         stops = "errors" in plan.gates and not self.ignore_gates
         waiting = deque([] if stops and any(request.failed for request in stage.requests) else slots)
+        outage = None
         with connection.telemetry.watching() as watch:
-            for request in self._send(plan, waiting, prompts, connection):
+            for request, reply, others_stream in self._send(plan, waiting, prompts, connection):
+                if request.failed and not outage and (outage := connection.outage([reply], others_stream)):
+                    waiting.clear()
+                if request.failed and outage:
+                    self.receipt.abandoned.append(request)
+                    continue
                 self.run.append(self.name, StagesReceipt, request)
                 stage.requests.append(request)
                 if stops and request.failed:
                     waiting.clear()
                 yield request.key
 
+        if outage:
+            self._save()
+            raise outage
         log = launch.server.log(launch.state.handle)[stage.log_start.characters :]
         stage.unset("log_start")
         stage.telemetry.append(watch)
-        stage.gate_reasons = stop_reasons(plan.gates, stage.requests, log, watch.samples)
+        stage.gate_reasons = stop_reasons(plan.gates, stage.requests, log, watch.samples, self.run.set_aside)
         stage.finished, stage.gate = timestamp(), "closed" if stage.gate_reasons else "open"
         stage.gates_checked = [
             name
@@ -209,12 +207,12 @@ class StagesStep(Step):
 
     def _send(
         self, plan: StagePlan, waiting: deque[StageSlot], prompts: BlockPrompts, connection: Connection
-    ) -> Iterator[LongRequest]:
+    ) -> Iterator[tuple[LongRequest, Reply, Callable[[], bool]]]:
         label, conversation = self.target.label, connection.conversation
         attempts: dict[str, int] = {}
 
         def nonce(slot: StageSlot) -> str:
-            return prompts.nonces.nonce(f"{self.receipt.nonce_salt}:{plan.stage}:{attempts[slot.key]}", slot.seed)
+            return nonce_of(prompts.nonces, self.receipt, slot, attempts[slot.key])
 
         def prompt(slot: StageSlot) -> Prompt:
             return prompts.of(slot.content)[slot.prompt_index]
@@ -224,10 +222,10 @@ class StagesStep(Step):
             return conversation.exchange(prompts.nonces.prepend(nonce(slot), prompt(slot).message), plan.cap, slot.seed)
 
         with progress(f"Block L, {label}, {plan.stage}", len(waiting) * plan.cap) as advance:
-            for slot, reply in run_queue(waiting, prepare, plan.workers, plan.cap, advance):
+            for slot, reply, others_stream in run_queue(waiting, prepare, plan.workers, plan.cap, advance):
                 request_id, attempt = f"{label}-{slot.key}", attempts[slot.key]
                 file = f"{request_id}-a{attempt}.json.gz"
-                yield conversation.record(
+                request = connection.record(
                     LongRequest,
                     reply,
                     prompt(slot),
@@ -239,16 +237,18 @@ class StagesStep(Step):
                     text_file=file,
                     text_file_sha256=write_reply_text(self.text_folder / file, request_id, ReplyText.of(reply)),
                     launch=connection.launch.state.record,
-                    fingerprint=self._fingerprints[slot.key],
+                    build=self.receipt.build,
+                    fingerprint=self.plan.fingerprints[slot.key],
                 )
+                yield request, reply, others_stream
 
     def _save(self, coming_from: str | None = None) -> None:
         """`coming_from` is the launch of the requests that are about to be appended."""
         receipt, deviations, index = self.receipt, self.target.deviations(self.run), PROMPT_INDEX.path("l")
-        receipt.stages = list(filter(None, map(receipt.stage, self.planned)))
+        receipt.stages = list(filter(None, map(receipt.stage, self.plan.stages)))
         for stage in receipt.stages:
             sent, reason = {request.key for request in stage.requests}, "; ".join(stage.gate_reasons) or "not reached"
-            slots = self.planned[stage.stage].requests
+            slots = self.plan.stages[stage.stage].requests
             stage.not_started = [NotStarted(**dict(slot), reason=reason) for slot in slots if slot.key not in sent]
             stage.errors = stage.count_errors()
             if stage.cap != (frozen := self.block.stages[stage.stage].cap):
@@ -256,8 +256,10 @@ class StagesStep(Step):
         if receipt.gates_ignored:
             deviations.append(Deviation(key="block_l.stages.gates", frozen="enforced", used="ignored"))
         whole = {stage.stage for stage in receipt.stages if not stage.not_started}
-        if all(plan.stage in whole for plan in self.chosen):
+        if whole == self.plan.stages.keys():
             receipt.finish()
+        else:
+            receipt.unset("finished", "gpu_after")
         launches = {coming_from, *(request.launch for request in receipt.requests)}
         inputs = self.run.inputs(index, *sorted(filter(None, launches)))
         receipt.index_sha256 = inputs[index]

@@ -1,9 +1,8 @@
 """The check between two stages: request errors, the engine's log and GPU memory."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from enginecompare.base.secrets import mask
 from enginecompare.base.text import counted, strip_colours
 from enginecompare.client.request import Request
 from enginecompare.client.telemetry import Sample
@@ -21,9 +20,16 @@ _FULL_GPU_SHARE = 0.995
 
 
 def stop_reasons(
-    conditions: Collection[StopCondition], requests: Sequence[Request], log: str, samples: Sequence[Sample]
+    conditions: Collection[StopCondition],
+    requests: Sequence[Request],
+    log: str,
+    samples: Sequence[Sample],
+    set_aside: Callable[[str], object] = lambda lines: "its log",
 ) -> list[str]:
-    """Why later stages should not run, from what was logged and sampled since the stage began."""
+    """Why later stages should not run, from what was logged and sampled since the stage began.
+
+    A line of a log may quote a prompt, so `set_aside` keeps the lines and says where.
+    """
     reasons = []
     if "errors" in conditions and (errors := [request.failure for request in requests if request.failed]):
         reasons.append(f"{counted(len(errors), 'request')} failed, the first with {errors[0]}")
@@ -32,9 +38,8 @@ def stop_reasons(
     other = [line for line in lines if _ERROR.search(line) and line not in memory] if "log" in conditions else []
     for what, logged in (("out-of-memory line", memory), ("error line", other)):
         if logged:
-            reasons.append(
-                f"the engine logged {counted(len(logged), what)}, the first: {mask(logged[0]).strip()[:300]}"
-            )
+            place = set_aside("".join(f"{line}\n" for line in logged))
+            reasons.append(f"the engine logged {counted(len(logged), what)}, in {place}")
     full = {
         gpu.index
         for sample in samples

@@ -105,9 +105,12 @@ class Precision(Block):
             captures.append({"panel": name, "arm": arm, "passes": len(panels[name].labels(arm)), "cannot": reason})
         return Outline([*commands, "score"] if commands else [], {"captures": captures})
 
+    def files(self, run: Run) -> list[str]:
+        return [path.relative_to(run.folder).as_posix() for path in (run.folder / "q").rglob("*") if path.is_file()]
+
     def prepare(self, run: Run, options: RunOptions) -> None:
         states = panel_states(run)
-        if options.earlier:
+        if options.earlier and options.redo is not Redo.ALL:
             with run.step("capture"):
                 for state in states:
                     reuse(state, options.earlier, only_teacher=options.only_teacher)

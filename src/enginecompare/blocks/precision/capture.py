@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 from enginecompare.base.console import progress
 from enginecompare.base.errors import EcError, InputError, MachineError
@@ -11,6 +12,7 @@ from enginecompare.base.jsonio import write_json
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.capture_plan import Labels, Pass
 from enginecompare.blocks.precision.panel_state import PanelState
+from enginecompare.blocks.precision.plan import capture_tally
 from enginecompare.blocks.precision.records import (
     CAPTURE,
     CapturedWindow,
@@ -23,43 +25,54 @@ from enginecompare.blocks.precision.reuse import take_teacher_from_other_panels
 from enginecompare.blocks.precision.row_writer import write_reference_rows, write_rows
 from enginecompare.blocks.precision.score import score_and_discard
 from enginecompare.blocks.precision.top_files import write_top_rows
-from enginecompare.blocks.step import Progress, RunOptions, Step
+from enginecompare.blocks.step import Measuring, RunOptions
+from enginecompare.blocks.tally import Tally
+from enginecompare.client.server_fields import cause_of
 from enginecompare.engines.adapter import CaptureJob, Endpoint, Engine, Scorer
-from enginecompare.engines.arms import arm_engine, awaits_sources
-from enginecompare.engines.launches import serving
+from enginecompare.engines.arms import arm_engine, awaits_sources, require_sources
+from enginecompare.engines.external import ExternalServer
+from enginecompare.engines.http import Refused
+from enginecompare.engines.identity import Identity
+from enginecompare.engines.launches import Launch, meet, running_at, serving
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.runs.afresh import AnotherEngine, Attic
+from enginecompare.runs.door import short_hash
 from enginecompare.runs.redo import Redo
 from enginecompare.sources.fetching import locate
 from enginecompare.study.reference_files import write_reference_manifest
 from enginecompare.study.row_sources import RowFile
 from enginecompare.study.teacher_files import describe_captured_teacher
 
-_BUILD_KEYS = ("version", "build")
 
-
-class CaptureStep(Step):
+class CaptureStep(Measuring):
     """Passes of one arm, which is loaded or launched once, and only if a window needs it."""
 
     def __init__(self, passes: Labels, options: RunOptions, endpoint: Endpoint | None = None) -> None:
         """`endpoint` is a server to use in place of launching one."""
         self._passes, self._options, self._endpoint = passes, options, endpoint
         state, label = passes[0]
-        self._run, self._arm = state.run, state.arm_of[label]
+        self.run, self._arm = state.run, state.arm_of[label]
         self.command = f"capture {self._arm}"
 
-    def progress(self) -> list[Progress]:
-        lines, waits = [], awaits_sources(self._run, self._arm)
+    def tallies(self) -> list[Tally]:
+        tallies = [capture_tally(state, label) for state, label in self._passes]
+        if awaits_sources(self.run, self._arm):
+            return [replace(tally, missing=list(tally.planned), stale=[]) for tally in tallies]
+        return tallies
+
+    @property
+    def chosen_items(self) -> list[str]:
+        return [state.fingerprint(label, one) for state, label in self._passes for one in state.window_ids(label)]
+
+    def discard(self, attic: Attic) -> None:
+        attic.take(filter(self.run.has, (CAPTURE.path(state.name, label) for state, label in self._passes)))
         for state, label in self._passes:
-            command, total = f"{self.command} --panel {state.name}", len(state.window_ids(label))
-            if len(labels := state.spec.labels(self._arm)) > 1:
-                command += f" --pass {1 if label == TEACHER else labels.index(label) + 1}"
-            missing, stale = (total, 0) if waits else (len(state.missing(label)), len(state.stale(label)))
-            lines.append(Progress.counting(command, "windows", total=total, missing=missing, stale=stale))
-        return lines
+            state.forget(label)
 
     def work(self) -> Generator[str, None, None]:
-        engine, redo = arm_engine(self._run, self._arm), self._options.redo
-        with self._run.step("capture"), ExitStack() as stack:
+        require_sources(self.run, self._arm)
+        engine, redo = arm_engine(self.run, self._arm, starts=True), self._options.redo
+        with self.run.step("capture"), ExitStack() as stack:
             opened = None
             for state, label in self._passes:
                 windows = state.load_windows()
@@ -71,35 +84,60 @@ class CaptureStep(Step):
                 self._finish(state, label, windows)
 
     @contextmanager
-    def _open_scorer(self, engine: Engine) -> Iterator[tuple[Scorer, str | None]]:
-        """A scorer, and the record of the launch behind it."""
-        if self._endpoint and not engine.captures_through_server:
-            raise InputError(f"Arm {self._arm} is captured in this process, so --base-url does not apply.")
+    def _open_scorer(self, engine: Engine) -> Iterator[tuple[Scorer, Launch | None]]:
         if not engine.captures_through_server:
+            if self._endpoint:
+                raise InputError(f"Arm {self._arm} is captured in this process, so --base-url does not apply.")
             for key in engine.setup.arm.sources:
-                locate(self._run, key)
-        if self._endpoint or not engine.captures_through_server:
-            with engine.scorer(self._endpoint) as scorer:
+                locate(self.run, key)
+            with engine.scorer(None) as scorer:
                 yield scorer, None
             return
-        with serving(self._run, self._arm, capture=True) as launch, engine.scorer(launch.server.endpoint) as scorer:
+        with self._reach() as launch, engine.scorer(self._endpoint or launch.server.endpoint) as scorer:
             try:
-                yield scorer, launch.state.record
+                yield scorer, launch
             except MachineError as error:
                 raise launch.failure() or error from error
 
-    def _capture(
-        self, planned: Pass, windows: list[Window], engine: Engine, scorer: Scorer, launch: str | None
-    ) -> Iterator[str]:
-        state, label, run = planned.state, planned.label, self._run
-        record, facts = state.record(label), run.placeholders.apply(scorer.facts())
-        begun_with, some_stay = record.engine or {}, len(planned.window_ids) < len(state.window_ids(label))
-        if some_stay and any(begun_with.get(key) != facts.get(key) for key in _BUILD_KEYS):
-            raise InputError(
-                f"Panel {state.name}, {label} was begun with {begun_with.get('version')}, and this is another build "
-                f"({facts.get('version')}). Two builds cannot share a pass: go back to the first, or pass --redo all."
+    def _reach(self) -> AbstractContextManager[Launch]:
+        if self._endpoint is None:
+            return serving(self.run, self._arm, capture=True)
+        ours = running_at(self.run, self._endpoint.url, self._arm)
+        return nullcontext(ours or meet(self.run, self._arm, ExternalServer(self._endpoint)))
+
+    def _take_up(self, planned: Pass, scorer: Scorer, launch: Launch | None) -> Identity:
+        """Enter the engine in the pass's record, unless windows of another would stay there."""
+        state, label, facts = planned.state, planned.label, self.run.door.apply(scorer.facts())
+        record, stated = state.record(label), Identity.stated_in(facts)
+        identity = launch.identity(self.run) if launch else stated.adding(settings=short_hash(facts.get("settings")))
+        identity = identity.adding(model=facts.get("model") if launch else None)
+        changes = state.engine(label).identity.changes(identity) or Identity.stated_in(record.engine or {}).changes(
+            stated
+        )
+        some_stay = len(planned.window_ids) < len(state.window_ids(label))
+        if changes and some_stay:
+            raise AnotherEngine(
+                f"Panel {state.name}, {label} was begun on another build: {'; '.join(changes)}.\nTwo builds cannot"
+                " share a pass. Go back to the first, or measure it all again with --redo all."
             )
-        record.engine, due = facts, set(planned.window_ids)
+        first = state.first_pass(label)
+        if first and (unlike := state.engine(first).identity.other_build(identity)):
+            raise AnotherEngine(
+                f"Panel {state.name}, {label} would repeat {first} on another build: {'; '.join(unlike)}.\nGo back to"
+                f" the first, or: {self.run.command(f'capture {first} --panel {state.name} --redo all')}"
+            )
+        if changes:
+            record.windows = {}
+        identity = record.identity if record.windows and record.identity else identity
+        state.set_engine(label, facts, identity)
+        return identity
+
+    def _capture(
+        self, planned: Pass, windows: list[Window], engine: Engine, scorer: Scorer, launch: Launch | None
+    ) -> Iterator[str]:
+        state, label, run, due = planned.state, planned.label, self.run, set(planned.window_ids)
+        record, earlier = state.record(label), {one: state.rows_sha256(label, one) for one in due}
+        identity = self._take_up(planned, scorer, launch)
         job = CaptureJob(
             panel=state.name,
             kind=state.spec.kind,
@@ -115,7 +153,9 @@ class CaptureStep(Step):
         with progress(f"Capturing {state.name}, {label}", sum(len(window.tokens) for window in job.windows)) as advance:
             scorer.begin(job)
             for window in job.windows:
-                record.windows[window.id] = rows = self._capture_window(state, label, window, scorer, launch)
+                rows = self._capture_window(state, label, window, scorer, earlier[window.id])
+                rows.launch, rows.build = launch.state.record if launch else None, identity.digest
+                record.windows[window.id] = rows
                 if window is job.windows[0]:
                     state.save_record(label)
                 else:
@@ -128,31 +168,35 @@ class CaptureStep(Step):
                 yield f"{state.name}/{label}/{window.id}"
 
     def _capture_window(
-        self, state: PanelState, label: str, window: Window, scorer: Scorer, launch: str | None
+        self, state: PanelState, label: str, window: Window, scorer: Scorer, earlier_sha256: str | None
     ) -> CapturedWindow:
         started = time.monotonic()
         try:
             written = _write_window(state, label, window, scorer)
+        except Refused as error:
+            cause = f" ({found})" if (found := cause_of(error.text)) else ""
+            words = f"{error.status}{cause}. Its own words are in {self.run.set_aside(error.text)}."
+            raise MachineError(f"Arm {self._arm}, panel {state.name}: {words}") from None
         except EcError as error:
             raise MachineError(f"Arm {self._arm}, panel {state.name}: {error}") from error
-        if state.rows_sha256(label, window.id) not in (None, written.sha256) and self._options.redo is Redo.NONE:
+        if earlier_sha256 not in (None, written.sha256) and self._options.redo is Redo.NONE:
             state.rows_path(label, window.id).unlink()
             raise InputError(
                 f"The rows of {label} for window {window.id} were deleted, are needed again, and now come out "
                 "differently. Pass --redo stale to replace the earlier capture and its scores."
             )
         if (records := scorer.own_records(window)) is not None:
-            write_json(engine_scores_file(self._run, state.name, label, window.id), records)
+            write_json(engine_scores_file(self.run, state.name, label, window.id), records)
         origin = {
             "fingerprint": state.fingerprint(label, window.id),
             "seconds": time.monotonic() - started,
-            "launch": launch,
+            "launch": None,
         }
         return CapturedWindow.model_validate({**dict(written), **origin, **scorer.window_facts(window)})
 
     def _finish(self, state: PanelState, label: str, windows: list[Window]) -> None:
         state.save_record(label)
-        folder = rows_folder(self._run, state.name, label)
+        folder = rows_folder(self.run, state.name, label)
         if label == TEACHER and state.spec.kind == "reference":
             write_reference_manifest(folder, windows, state.record(label).windows, state.plan.vocab, self._arm)
         elif label == TEACHER:

@@ -27,11 +27,12 @@ class Pass:
     window_ids: list[str]
 
     @classmethod
-    def of(cls, state: PanelState, label: str, redo: Redo) -> "Pass":
+    def of(cls, state: PanelState, label: str, redo: Redo, *, afresh: bool = False) -> "Pass":
+        """`afresh` is for the size of a `--redo all` that has not yet set the earlier windows aside."""
         refuse_stale(redo, f"Panel {state.name}, {label}", [f"window {window_id}" for window_id in state.stale(label)])
 
         def is_due(window_id: str) -> bool:
-            if redo is Redo.ALL or not state.rows_sha256(label, window_id):
+            if afresh or not state.rows_sha256(label, window_id):
                 return True
             return not state.rows_path(label, window_id).is_file() and state.rows_are_needed(label, window_id)
 

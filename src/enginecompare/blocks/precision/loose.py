@@ -1,16 +1,16 @@
 """Block Q's results outside a run: score files that give only each window's means, and per-position files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.jsonio import expecting_layout
+from enginecompare.base.jsonio import Json, expecting_layout, read_object
 from enginecompare.base.text import read_bytes
 from enginecompare.blocks.loose import FileSummary, LooseFiles
 from enginecompare.blocks.precision.differences import panel_difference
-from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.records import SCORES_INDEX, WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
 from enginecompare.protocol.model import Comparison, Margins, with_default_pairs
@@ -34,7 +34,7 @@ def summarize_score_files(files: LooseFiles, summary: FileSummary) -> None:
     if not scores:
         return
     with expecting_layout("One of the files", "a file of scores"):
-        panels = read_window_means(list(scores.values()))
+        panels = read_window_means([*scores.values(), *_indexes_beside(scores)])
         if not any(len(means.arms) > 1 for means in panels.values()):
             raise InputError("An audit of score files needs the per-window results of two arms of one panel.")
         audit = _audit(panels)
@@ -51,6 +51,23 @@ def _tails_of(path: Path) -> Tails:
         return compute_tails(panel_name_of(cells), path.name, data, cells, {})
 
 
+def _repeats(means: WindowMeans) -> dict[str, list[str]]:
+    """Without an index, only a label such as the study's `V1r` is taken for a repeat: `larger` may be an arm."""
+    guessed = {arm: [pass_label(arm, 2)] for arm in means.arms if not arm[-1].islower()}
+    known = guessed if means.repeats is None else means.repeats
+    return {arm: later for arm in means.arms if (later := [one for one in known.get(arm, []) if one in means.arms])}
+
+
+def _indexes_beside(scores: Mapping[Path, Json]) -> list[Json]:
+    """Those that were written with the files, and not named."""
+    names = {
+        path.with_name(Path(SCORES_INDEX.path(one.get("panel"))).name)
+        for path, one in scores.items()
+        if "provenance" in one
+    }
+    return [read_object(path) for path in sorted(names - scores.keys()) if path.is_file()]
+
+
 def _as_panel(name: str, means: WindowMeans) -> ScoredPanel:
     """Every row takes its window's mean, which leaves each figure by window or document as it was."""
     sizes, *others = ([(id_, int(entry["rows"])) for id_, entry in arm.items()] for arm in means.arms.values())
@@ -62,8 +79,7 @@ def _as_panel(name: str, means: WindowMeans) -> ScoredPanel:
         for id_, one in facts.items()
     ]
     kind: PanelKind = "reference" if "plus-tail" in means.kl_kind else "teacher"
-    repeats = {arm: [pass_label(arm, 2)] for arm in means.arms if pass_label(arm, 2) in means.arms}
-    panel = ScoredPanel(name, kind, None, default_bootstrap(kind), windows, ReferenceFacts(), [], repeats)
+    panel = ScoredPanel(name, kind, None, default_bootstrap(kind), windows, ReferenceFacts(), [], _repeats(means))
     where = {
         "window": np.repeat(np.arange(len(rows)), rows),
         "row": np.repeat([one.score_from for one in facts.values()], rows),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.hashing import fingerprint
-from enginecompare.base.jsonio import read_json, write_json
+from enginecompare.base.jsonio import Json, read_json, write_json
 from enginecompare.base.text import resolve_name
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.columns import WindowScores, columns_bytes, read_columns
@@ -18,12 +19,15 @@ from enginecompare.blocks.precision.records import (
     CAPTURE,
     PANEL_PLAN,
     SCORES_INDEX,
+    CapturedWindow,
     CaptureRecord,
     WindowRecord,
     rows_file,
 )
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
+from enginecompare.client.origins import Origin, Origins
 from enginecompare.engines.arms import able_arms, arm_fingerprint, arm_inputs
+from enginecompare.engines.identity import Identity
 from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
 from enginecompare.protocol.panels import TEACHER
@@ -46,18 +50,16 @@ class PanelState:
         self.arm_of |= {label: arm for arm in self.arms for label in self.spec.labels(arm)}
         self._records: dict[str, CaptureRecord] = {}
         self._arm_fingerprints: dict[str, str] = {}
+        self._engines: dict[str, Origins] = {}
 
     def load_windows(self) -> list[Window]:
         return load_windows(self.run, self.plan)
 
     def window_ids(self, label: str) -> list[str]:
         """The windows that a label covers: a later pass of a pair panel may cover fewer."""
-        chosen = self.spec.repeat_documents if label not in (TEACHER, *self.arms) else ()
-        prefixes = tuple(f"{name}-" for name in chosen)
+        is_first = label in (TEACHER, *self.arms)
         return [
-            window.window_id
-            for window in self.plan.windows
-            if not chosen or window.doc_id in chosen or window.doc_id.startswith(prefixes)
+            window.window_id for window in self.plan.windows if is_first or self.spec.repeats_document(window.doc_id)
         ]
 
     def record(self, label: str) -> CaptureRecord:
@@ -66,6 +68,35 @@ class PanelState:
             new = CaptureRecord(panel=self.name, label=label, arm=self.arm_of[label], engine=None, windows={})
             self._records[label] = self.run.find(CAPTURE, self.name, label) or new
         return self._records[label]
+
+    def forget(self, label: str) -> None:
+        """After its record was taken out of the run."""
+        self._records.pop(label, None)
+        self._engines.pop(label, None)
+
+    def engine(self, label: str) -> Origins:
+        if label not in self._engines:
+            record = self.record(label)
+            self._engines[label] = Origins(self.run, record.identity, chain.from_iterable(record.origins.values()))
+        return self._engines[label]
+
+    def set_engine(self, label: str, facts: Json | None, identity: Identity | None) -> None:
+        record = self.record(label)
+        record.engine = facts
+        if identity:
+            record.identity = identity
+        else:
+            record.unset("identity")
+        self._engines.pop(label, None)
+
+    def first_pass(self, label: str) -> str | None:
+        """The label that this one repeats, and is averaged with."""
+        return next((arm for arm, later in self.repeats.items() if label in later), None)
+
+    def _is_of_its_engine(self, label: str, rows: CapturedWindow) -> bool:
+        engine, first = self.engine(label), self.first_pass(label)
+        is_unlike_first = first and self.engine(first).identity.other_build(engine.identity)
+        return not (is_unlike_first or engine.objections(Origin(rows.launch, rows.build)))
 
     def save_record(self, label: str) -> None:
         run, record, planned = self.run, self.record(label), self.window_ids(label)
@@ -94,7 +125,10 @@ class PanelState:
         if label not in self.arm_of:
             return self.plan.published[window_id].sha256
         rows = self.record(label).windows.get(window_id)
-        return rows.sha256 if rows and rows.fingerprint == self.fingerprint(label, window_id) else None
+        is_fresh = (
+            rows and rows.fingerprint == self.fingerprint(label, window_id) and self._is_of_its_engine(label, rows)
+        )
+        return rows.sha256 if rows and is_fresh else None
 
     def missing(self, label: str) -> list[str]:
         return [window_id for window_id in self.window_ids(label) if not self.rows_sha256(label, window_id)]

@@ -10,6 +10,8 @@ from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Number, Stored
 from enginecompare.base.windows import Window
+from enginecompare.client.origins import Origin
+from enginecompare.engines.identity import Identity
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import BootstrapSettings, PanelKind
 from enginecompare.runs import layout
@@ -54,10 +56,16 @@ class WindowRecord(Stored):
     n_rows: int = 0
     shared_rows: int = 0
     """Scored rows whose text another window scores too."""
+    same_opening: int = 0
+    """How often it opens with one token, if more than once. Without a BOS, those rows are truly equal."""
 
     @classmethod
     def of(cls, window: Window) -> "WindowRecord":
         return cls.model_validate(window.describe())
+
+    def noting_opening(self, window: Window) -> "WindowRecord":
+        same = int((window.tokens == window.tokens[0]).cumprod().sum())
+        return self.model_copy(update={"same_opening": same}) if same > 1 else self
 
     @property
     def identity(self) -> list[object]:
@@ -99,6 +107,8 @@ class CapturedWindow(RowFile, _Fingerprinted):
 
     seconds: float
     launch: str | None
+    build: str | None = None
+    """The digest of the capture's identity."""
     own_logprobs: list[tuple[int, Number]] = []
     """For some rows, the log-prob of the next token as the server itself replied."""
     reused_from: str | None = None
@@ -128,11 +138,17 @@ class CaptureRecord(Growing):
     top_k: int | None = None
     engine: Json | None
     """What the adapter says of its version, build and settings."""
+    identity: Identity | None = None
+    """The engine with which it was begun. Every window in it must come from the same."""
     complete: bool = False
     windows: dict[str, CapturedWindow]
 
     def take_in(self, items: Sequence[CaptureItem]) -> None:
         self.windows |= {item.window_id: item.rows for item in items}
+
+    @property
+    def origins(self) -> dict[str, list[Origin]]:
+        return {window_id: [Origin(rows.launch, rows.build)] for window_id, rows in self.windows.items()}
 
 
 class ScoresIndex(Artifact):

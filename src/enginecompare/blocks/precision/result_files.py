@@ -17,7 +17,7 @@ from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import SCORES_INDEX, TAILS, VALIDATION, positions_file
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
 from enginecompare.runs.artifacts import Artifact, Inputs
-from enginecompare.runs.private import Placeholders
+from enginecompare.runs.door import Door
 from enginecompare.study.fidelity_records import Validation
 from enginecompare.study.tails import Tails
 
@@ -38,7 +38,7 @@ class Destination(typing.Protocol):
     folder: Path
 
     @property
-    def placeholders(self) -> Placeholders: ...
+    def door(self) -> Door: ...
 
     def write(self, name: str, record: Artifact, inputs: Inputs) -> None: ...
 
@@ -69,7 +69,7 @@ def write_panel(
     """`place` gives the name in the destination for a path in a run."""
     for sources in panel.sources.values():
         for source in sources.values():
-            source.path = to.placeholders.apply(source.path)
+            source.path = to.door.apply(source.path)
     derived = PanelFigures(panel)
     documents = result_files(derived) | {VALIDATION.path(panel.name, one.arm): one for one in validations}
     tables = {place(panel.rows_file(series)): columns_bytes(table) for series, table in panel.tables.items()}

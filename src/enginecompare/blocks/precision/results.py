@@ -16,6 +16,8 @@ from enginecompare.blocks.precision.clusters import is_broken
 from enginecompare.blocks.precision.deep_check import Rescoring
 from enginecompare.blocks.precision.differences import PanelSide
 from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.panel_state import panel_states
+from enginecompare.blocks.precision.plan import capture_tally, score_tallies
 from enginecompare.blocks.precision.records import CAPTURE, SCORES_INDEX, CaptureRecord
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
 from enginecompare.blocks.precision.tables import describe_kl, panel_tables
@@ -23,6 +25,7 @@ from enginecompare.blocks.precision.verifying import check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Divergences, Headline, Results
+from enginecompare.blocks.tally import Tally
 from enginecompare.display.page import Page, Plot, Section
 from enginecompare.display.table import Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
@@ -61,10 +64,13 @@ class PrecisionResults(Results):
         spec, scored = self.protocol.panels[name], self.panels[name].arms if name in self.panels else []
         return {label: arm for arm in spec.arms for label in spec.labels(arm) if label not in scored}
 
-    def gaps(self) -> Iterator[str]:
-        for name in self.parts:
-            if labels := [label for label, arm in self._unscored(name).items() if arm in self.records.able_arms(name)]:
-                yield f"panel {name} has no scores of {', '.join(labels)}"
+    def tallies(self) -> Iterator[Tally]:
+        for state in panel_states(self.records.run):
+            captures = [capture_tally(state, label) for label in state.arm_of]
+            yield from captures
+            # What has not been captured is not scored either, and once is enough to say so.
+            lacking = {tally.arm for tally in captures if tally.missing}
+            yield from (tally for tally in score_tallies(state) if tally.arm not in lacking or tally.faults)
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         if other.results is self:
@@ -123,7 +129,7 @@ class PrecisionResults(Results):
             return Cell(f"{shown.text} BROKEN", shown.figures) if metric == "kl" and is_broken(side.table) else shown
 
         columns = {"KL, nats": partial(cell, "kl", figures.nats), "Top-1": partial(cell, "top1", figures.percent)}
-        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(panel)}.")
+        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(panel)}.", panel.name)
 
     def divergences(self) -> Divergences | None:
         if (panel := self._primary_panel) is None:

@@ -19,10 +19,12 @@ def _take_over(state: PanelState, label: str, run: Run, record: CaptureRecord, *
         theirs, path = record.windows.get(window_id), rows_file(run, record.panel, label, window_id)
         if theirs is None or theirs.fingerprint != state.fingerprint(label, window_id) or window_id in ours.windows:
             continue
-        if ours.engine in (None, record.engine) and (path.is_file() or not needs_rows):
+        is_same_engine = not ours.windows or (ours.engine, ours.identity) == (record.engine, record.identity)
+        if is_same_engine and (path.is_file() or not needs_rows):
             if path.is_file():
                 link_or_copy(path, state.rows_path(label, window_id))
-            ours.windows[window_id], ours.engine = theirs, record.engine
+            ours.windows[window_id] = theirs
+            state.set_engine(label, record.engine, record.identity)
             taken.append(window_id)
     return taken
 

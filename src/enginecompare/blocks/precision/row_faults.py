@@ -53,7 +53,7 @@ class Faults:
                 self.errors.append(f"{who}: the rows look shifted (mean NLL at offsets -1, 0, +1: {spelt}).")
             if rows := _rows_where(table, table[f"{prefix}constant"], span):
                 self.errors.append(f"{who}: constant values in row {rows}.")
-            elif rows := _rows_where(table, doubled, span):
+            elif rows := _rows_where(table, doubled & (table["row"] >= window.same_opening), span):
                 self.errors.append(f"{who}: the values of the row before are there again in row {rows}.")
         if dropped := max(source.dropped_columns for source in panel.sources[label].values()):
             self.notes.append(f"{label}: {counted(dropped, 'column')} of padding dropped from each row.")

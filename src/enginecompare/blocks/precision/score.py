@@ -8,11 +8,12 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.fidelity import validations_in
 from enginecompare.blocks.precision.panel_state import PanelState, keep_scores, kept_scores
+from enginecompare.blocks.precision.plan import score_tallies
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX
 from enginecompare.blocks.precision.result_files import Scored, write_panel
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.tables import arms_table
-from enginecompare.blocks.step import Progress, State, Step
+from enginecompare.blocks.step import Progress, Step
 from enginecompare.display.table import Table
 from enginecompare.engines.arms import awaits_sources
 from enginecompare.protocol.panels import TEACHER
@@ -30,22 +31,13 @@ class ScoreStep(Step):
         """What was written, if there was anything."""
 
     def progress(self) -> list[Progress]:
-        return [Progress(self.command, self._how_far())]
-
-    def _how_far(self) -> State:
-        """Done when the published scores are those of every planned capture."""
         state = self._state
-        if any(awaits_sources(state.run, arm) for arm in state.arm_of.values()):
-            return "to do"
-        if (index := state.run.find(SCORES_INDEX, state.name)) is None:
-            return "to do" if state.series else "done"
-        if (index.series, index.pairs) != (state.series, state.pairs):
-            return "stale"
-        for label in {label for series in state.series for label in series}:
-            scored = {window_id: source.sha256 for window_id, source in index.sources[label].items()}
-            if scored != {window_id: state.rows_sha256(label, window_id) for window_id in state.window_ids(label)}:
-                return "stale"
-        return "done"
+        if not state.series:
+            return [Progress(self.command, "done")]
+        waits = any(awaits_sources(state.run, arm) for arm in state.arm_of.values())
+        if waits or not state.run.has(SCORES_INDEX.path(state.name)):
+            return [Progress(self.command, "to do")]
+        return [Progress(self.command, "done" if all(tally.is_whole for tally in score_tallies(state)) else "stale")]
 
     def work(self) -> Generator[str, None, None]:
         state = self._state
@@ -88,7 +80,7 @@ def _score_window(state: PanelState, window: Window) -> str:
         for label, source in zip(series, scores.sources, strict=True):
             if source.sha256 != state.rows_sha256(label, window.id):
                 raise InputError(
-                    f"{files[label]} has changed since it was recorded. Delete it, and run `ec run` again."
+                    f"{files[label]} has changed since it was recorded. Delete it. Next: {state.run.command('run')}"
                 )
         path = state.scores_path(series, window.id)
         assert path
@@ -134,8 +126,9 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
         }
     reference = plan.reference.model_copy(update={"teacher": spec.teacher, "source": spec.source, "vocab": plan.vocab})
     bootstrap = spec.bootstrap or default_bootstrap(spec.kind)
+    records = [record.noting_opening(window) for record, window in zip(plan.windows, windows, strict=True)]
     panel = ScoredPanel(
-        state.name, spec.kind, spec.engine_top_k, bootstrap, plan.windows, reference, pairs, repeats, plan.errors
+        state.name, spec.kind, spec.engine_top_k, bootstrap, records, reference, pairs, repeats, plan.errors
     )
 
     def place(label: str, window: Window) -> str:

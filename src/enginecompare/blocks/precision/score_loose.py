@@ -22,7 +22,7 @@ from enginecompare.protocol.model import with_default_pairs
 from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Inputs, Provenance
-from enginecompare.runs.private import Placeholders
+from enginecompare.runs.door import Door
 from enginecompare.study.fidelity_records import read_cli_score
 from enginecompare.study.plans import read_plan
 from enginecompare.study.positions_csv import PANEL_NAMES
@@ -50,11 +50,11 @@ class LooseRows:
 @dataclass
 class _Folder:
     folder: Path
-    placeholders: Placeholders
+    door: Door
 
     def write(self, name: str, record: Artifact, inputs: Inputs) -> None:
         record.provenance = Provenance.of(None, inputs)
-        write_json(self.folder / name, self.placeholders.apply(record.as_json()))
+        write_json(self.folder / name, self.door.apply(record.as_json()))
 
 
 def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
@@ -94,7 +94,8 @@ def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
             advance(1)
     head = PANEL_NAMES[loose.kind], loose.kind, top_k, default_bootstrap(loose.kind)
     source.facts.vocab = vocab
-    panel = ScoredPanel(*head, list(map(WindowRecord.of, windows)), source.facts, pairs, repeats, source.errors)
+    records = [WindowRecord.of(window).noting_opening(window) for window in windows]
+    panel = ScoredPanel(*head, records, source.facts, pairs, repeats, source.errors)
     roots = folders | {TEACHER: loose.source}
     for one in series:
         scored = [(window, scores[one]) for window, scores in zip(windows, results, strict=True) if one in scores]
@@ -102,7 +103,7 @@ def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
             one, scored, lambda label, w: f"<rows:{label}>/{files[label][w.id].relative_to(roots[label]).as_posix()}"
         )
     validations = [validate_arm(panel, arm, score, same_dump=loose.same_dump) for arm, score in cli_scores.items()]
-    written = write_panel(panel, _Folder(out, Placeholders({})), lambda path: PurePosixPath(path).name, {}, validations)
+    written = write_panel(panel, _Folder(out, Door({})), lambda path: PurePosixPath(path).name, {}, validations)
     if earlier := sorted({path.name for path in out.glob(f"{panel.name}-*")} - set(written.files)):
         warn(f"{out} still holds files of an earlier scoring, which are no part of this one: {listing(earlier)}.")
     return written

@@ -77,7 +77,7 @@ def check_panel(
 
 def _broken_links(panel: ScoredPanel, plan: PanelPlan, captures: Mapping[str, CaptureRecord]) -> Iterator[str]:
     """Rows are not in the run, but what was scored must be what was captured or fetched."""
-    if plan.windows != panel.windows:
+    if plan.windows != [window.model_copy(update={"same_opening": 0}) for window in panel.windows]:
         yield f"its windows are not those of {PANEL_PLAN.path(panel.name)}"
     for label, sources in panel.sources.items():
         recorded = captures[label].windows if label in captures else plan.published

@@ -33,7 +33,7 @@ def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[tupl
         for document, offset in list(offsets.items()):
             opening = _opening(panel, document)
             length = panel.lengths[taken % len(panel.lengths)] - len(opening)
-            tokens = document.encoding.ids[offset : offset + length]
+            tokens = document.opening(offset + length).ids[offset:]
             if len(tokens) == length or (offset == 0 and len(tokens) >= MIN_WINDOW_TOKENS):
                 offsets[document] += length
                 taken += 1
@@ -71,16 +71,20 @@ def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[
 def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[tuple[Window, bytes]]:
     """The windows of a pair panel, each length from the start of each document, with the study's file for each."""
     longest = max(panel.lengths)
-    long_enough = (document for document in documents if len(document.encoding.ids) >= longest)
+    long_enough = (document for document in documents if len(document.opening(longest).ids) == longest)
     chosen = list(islice(long_enough, panel.windows))
     if len(chosen) < (1 if panel.windows else len(documents)):
-        short = [f"{document.id} ({len(document.encoding.ids):,})" for document in documents if document not in chosen]
+        short = [
+            f"{document.id} ({len(document.opening(longest).ids):,})"
+            for document in documents
+            if document not in chosen
+        ]
         raise InputError(f"Panel {name} needs documents of {longest:,} tokens. Too short: {listing(short)}.")
     windows = []
     for document in chosen:
         opening = _opening(panel, document)
         for length in sorted(panel.lengths):
-            tokens = np.concatenate([opening, document.encoding.ids])[:length]
+            tokens = np.concatenate([opening, document.opening(length).ids])[:length]
             rows = last_rows(length, panel.scored_rows)
             window_id = prefix_window_id(document.kind, document.id, length)
             content = window_file(window_id, document, opening, tokens, rows)

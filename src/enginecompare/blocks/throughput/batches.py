@@ -4,20 +4,23 @@ from itertools import chain
 
 from enginecompare.blocks.throughput.batch_summary import BatchSummary
 from enginecompare.blocks.throughput.grid import PlannedBatch, PlannedRequest
+from enginecompare.blocks.throughput.plan import nonce_of
 from enginecompare.blocks.throughput.receipt import Batch, GridRequest
+from enginecompare.client.connection import Connection
 from enginecompare.client.exchange import send_together
-from enginecompare.client.targets import Connection
+from enginecompare.client.reply import Reply
 from enginecompare.prompts.prompt_set import BlockPrompts
 
 
 def send_batch(
     planned: PlannedBatch, connection: Connection, prompts: BlockPrompts, max_tokens: int, salt: str
-) -> Batch:
+) -> tuple[Batch, list[Reply]]:
+    """The batch, and the replies in it that failed."""
     slot, conversation = planned.slot, connection.conversation
     cell_prompts = prompts.of(slot.content, slot.length)
     nonces, exchanges = {}, {}
     for request in chain.from_iterable(planned.groups):
-        nonces[request] = prompts.nonces.nonce(salt, "cached-cell" if slot.kind == "cached" else request.seed)
+        nonces[request] = nonce_of(prompts.nonces, salt, slot.kind, request.seed)
         message = prompts.nonces.prepend(nonces[request], cell_prompts[request.prompt_index].message)
         exchanges[request] = conversation.exchange(message, max_tokens, request.seed)
 
@@ -26,7 +29,7 @@ def send_batch(
 
     def record(request: PlannedRequest) -> GridRequest:
         reply, prompt = exchanges[request].reply, cell_prompts[request.prompt_index]
-        return conversation.record(
+        return connection.record(
             GridRequest, reply, prompt, seed=request.seed, nonce=nonces[request], stream=request.stream
         )
 
@@ -37,4 +40,4 @@ def send_batch(
     )
     if primer:
         batch.primer = primer
-    return batch
+    return batch, [one.reply for one in exchanges.values() if one.reply.error or not one.reply.pieces]

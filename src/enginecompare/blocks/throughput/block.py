@@ -13,6 +13,7 @@ from enginecompare.blocks.throughput.grid import declared_grid, grid_cells
 from enginecompare.blocks.throughput.grid_step import GridStep
 from enginecompare.blocks.throughput.loose import lay_speeds_beside, summarize_grid_files
 from enginecompare.blocks.throughput.measures import throughput_measures
+from enginecompare.blocks.throughput.plan import turns
 from enginecompare.blocks.throughput.probe_step import CacheProbeStep
 from enginecompare.blocks.throughput.prompts import build_grid_prompts
 from enginecompare.blocks.throughput.receipt import CACHE_PROBE, DRIFT_RECEIPT, GRID_RECEIPT
@@ -22,8 +23,10 @@ from enginecompare.client.targets import Target
 from enginecompare.display.page import Facts, listed, listed_settings
 from enginecompare.engines.adapter import Engine
 from enginecompare.engines.arms import able_arms, reason_not_served
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.inspection.limits import MAX_REQUESTS, require_within
 from enginecompare.prompts.building import PromptBuild
-from enginecompare.protocol.grid import BlockT, Cells
+from enginecompare.protocol.grid import Cells
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs.run import Run
 from enginecompare.stats.measure import Measure
@@ -51,14 +54,14 @@ class Throughput(Block):
     def outline(self, run: Run, unable: Unable) -> Outline:
         commands = []
         if block := run.protocol.block_t:
-            grids, repeats, probes = _turns(block, [arm for arm in block.arms if arm not in unable["t"]])
+            grids, repeats, probes = turns(block, [arm for arm in block.arms if arm not in unable["t"]])
             commands += [f"block-t {arm}" for arm in grids]
             commands += [f"block-t {arm} --drift" for arm in repeats]
             commands += [f"block-t {arm} --cache-probe" for arm in probes]
         return Outline(commands, {"serving": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
-        grids, repeats, probes = _turns(declared_grid(run.protocol), able_arms(run, "t"))
+        grids, repeats, probes = turns(declared_grid(run.protocol), able_arms(run, "t"))
         return [
             *(GridStep(run, Target(label=arm, redo=options.redo)) for arm in grids),
             *(GridStep(run, Target(label=arm, redo=options.redo), drift=True) for arm in repeats),
@@ -83,17 +86,18 @@ class Throughput(Block):
         ]
         return {"Throughput grid": facts}
 
+    def require_small(self, inspection: Inspection) -> None:
+        if block := inspection.protocol.block_t:
+            prompts = inspection.most_prompts("t", block.contents)
+            streams = sum(max(cell.level, prompts) for cell in grid_cells(block))
+            requests = inspection.most_labels(GRID_RECEIPT) * block.replicates * streams
+            require_within("Block T", "planned requests", requests, MAX_REQUESTS)
+
     def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
         summarize_grid_files(files, summary)
 
     def lay_beside(self, run: Path, earlier: Path, beside: Beside) -> None:
         lay_speeds_beside(run, earlier, beside)
-
-
-def _turns(block: BlockT, arms: list[str]) -> tuple[list[str], list[str], list[str]]:
-    """The arms that measure the grid, then those that repeat the drift cells, then those that are probed."""
-    repeats = [arm for arm in arms if block.drift and arm in (block.drift.arms or arms)]
-    return arms, repeats, [arm for arm in arms if block.cache_probe and arm in block.cache_probe.arms]
 
 
 def _in_words(cells: Cells) -> str:

@@ -2,9 +2,9 @@
 
 from enginecompare.base.errors import InputError
 from enginecompare.blocks.throughput.receipt import ProbedLength, ProbeSend
-from enginecompare.client.conversation import Conversation
+from enginecompare.client.connection import Connection
 from enginecompare.client.exchange import Exchange
-from enginecompare.client.telemetry import Telemetry, rise
+from enginecompare.client.telemetry import rise
 from enginecompare.engines.http import send
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.grid import CacheProbe
@@ -12,10 +12,9 @@ from enginecompare.protocol.grid import CacheProbe
 _ROUTE = "/v1/completions"
 
 
-def probe_length(
-    conversation: Conversation, spec: CacheProbe, text: str, length: int, telemetry: Telemetry
-) -> ProbedLength:
+def probe_length(connection: Connection, spec: CacheProbe, text: str, length: int) -> ProbedLength:
     """`text` opens with a nonce of its own, so that no other length can have warmed the cache for it."""
+    conversation, telemetry = connection.conversation, connection.telemetry
     ids, as_text = _first_tokens(conversation.tokenizer, text, length)
     body = {"model": conversation.model, "max_tokens": spec.max_tokens, "temperature": 0}
     # Ids leave no doubt about the length, but not every server takes them.
@@ -29,7 +28,10 @@ def probe_length(
         exchange = Exchange(
             conversation.endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s
         )
-        request = exchange.send().record(ProbeSend)
+        request = exchange.send().record(ProbeSend, connection.run)
+        if outage := connection.outage([exchange.reply] if request.failed else []):
+            raise outage
+        connection.hear(request)
         request.derive()
         request.counters = {
             name: value for name, value in rise(before, telemetry.counters()).items() if "cache" in name

@@ -7,7 +7,7 @@ from itertools import product
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.throughput.receipt import BatchSlot, GridCell
-from enginecompare.protocol.grid import BlockT, Cells, Drift
+from enginecompare.protocol.grid import MAX_REPLICATES, BlockT, Cells, Drift
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.tasks import MAX_STREAMS
 from enginecompare.runs.artifacts import Deviation
@@ -84,6 +84,8 @@ class Subset:
             resolve_name("length", str(length), map(str, block.lengths))
         if not all(1 <= level <= MAX_STREAMS for level in self.levels):
             raise InputError(f"A level lies between 1 and {MAX_STREAMS}.")
+        if (self.replicates or 0) > MAX_REPLICATES:
+            raise InputError(f"There may be at most {MAX_REPLICATES} replicates, as in a protocol.")
         levels = tuple(dict.fromkeys((*block.levels, *self.levels)))
         if len(levels) > 10:
             raise InputError("With those of the protocol there may be at most 10 levels, or seeds would collide.")

@@ -85,7 +85,7 @@ def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Findings:
     if unrepeated:
         text = (
             f"There is no drift repeat of {' or '.join(unrepeated)}, so a change in the machine could pass for a "
-            f"difference in {b} against {a}. Measure one with `ec block-t ARM --drift`."
+            f"difference in {b} against {a}. Measure one, as `block_t.drift` declares it."
         )
         yield Finding(f"t-no-drift:{a}-vs-{b}", "caveat", text, {"arms": len(unrepeated)})
 

@@ -4,72 +4,76 @@ from collections.abc import Generator
 
 from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError
-from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import timestamp
-from enginecompare.base.text import counted
-from enginecompare.blocks.step import Progress, State, Step
+from enginecompare.blocks.step import Measuring
+from enginecompare.blocks.tally import Tally
 from enginecompare.blocks.throughput.cache_probe import probe_length
+from enginecompare.blocks.throughput.plan import ProbePlan
 from enginecompare.blocks.throughput.prompts import CACHE_PROBE_TEXT
 from enginecompare.blocks.throughput.receipt import CACHE_PROBE, CacheProbeRecord
-from enginecompare.client.targets import Target, connect
-from enginecompare.engines.arms import awaits_sources
-from enginecompare.prompts.index import PROMPT_INDEX, PROMPTS_MANIFEST
+from enginecompare.client.connection import connect
+from enginecompare.client.request import failed_requests
+from enginecompare.client.targets import Target
+from enginecompare.engines.arms import awaits_sources, require_sources
+from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import built, checked_file
+from enginecompare.runs.afresh import Attic
 from enginecompare.runs.redo import refuse_stale
 from enginecompare.runs.run import Run
 
 
-class CacheProbeStep(Step):
+class CacheProbeStep(Measuring):
     def __init__(self, run: Run, target: Target) -> None:
         if not (run.protocol.block_t and run.protocol.block_t.cache_probe):
             raise InputError("This protocol declares no cache probe: add [block_t.cache_probe].")
-        self.run, self.target, self.spec = run, target.checked(run), run.protocol.block_t.cache_probe
-        self.command = f"block-t {self.target.label} --cache-probe"
+        self.run, self.target = run, target.checked(run)
+        self.plan = ProbePlan(run, self.target)
+        self.command, self.spec = self.plan.command, self.plan.spec
         self.name = self.target.receipt_name(CACHE_PROBE.path(self.target.label))
-
-    def _text_sha256(self) -> str:
-        return built(self.run, PROMPTS_MANIFEST).files[CACHE_PROBE_TEXT]
-
-    def _fingerprint(self) -> str:
-        return fingerprint(
-            self.target.fingerprint(self.run), self.spec.declared("lengths", "sends", "max_tokens"), self._text_sha256()
-        )
 
     def record(self) -> CacheProbeRecord | None:
         return self.run.read(self.name, CacheProbeRecord)
 
-    def _state(self) -> State:
-        earlier = self.record()
-        if earlier is None:
-            return "to do"
-        return "done" if earlier.fingerprint == self._fingerprint() else "stale"
+    def tallies(self) -> list[Tally]:
+        return [self.plan.tally(None if awaits_sources(self.run, self.target.label) else self.record())]
 
-    def progress(self) -> list[Progress]:
-        return [Progress(self.command, "to do" if awaits_sources(self.run, self.target.label) else self._state())]
+    @property
+    def chosen_items(self) -> list[str]:
+        return [str(self.name), self.plan.fingerprint]
+
+    def discard(self, attic: Attic) -> None:
+        if self.record():
+            attic.keep_copy(self.name)
+            (self.run.folder / self.name).unlink()
 
     def work(self) -> Generator[str, None, None]:
-        run, target, state = self.run, self.target, self._state()
-        refuse_stale(target.redo, f"The cache probe of {target.label}", ["it"] if state == "stale" else [])
-        if state == "done" and not target.redo.covers(failed=bool(self.failures())):
+        run, target = self.run, self.target
+        require_sources(run, target.label)
+        tally = self.plan.tally(self.record())
+        refuse_stale(target.redo, f"The cache probe of {target.label}", ["it"] if tally.unusable else [])
+        if tally.is_whole and not target.redo.covers(failed=tally.failed > 0):
             return
-        text = checked_file(run, CACHE_PROBE_TEXT, self._text_sha256()).read_text(encoding="utf-8")
+        text = checked_file(run, CACHE_PROBE_TEXT, self.plan.text_sha256).read_text(encoding="utf-8")
         nonces = built(run, PROMPT_INDEX, "t").nonce.nonces
         with run.step("block-t"), connect(run, target, {}) as connection:
             salt, lengths = f"{run.uid}:T:cache-probe:{connection.attempts.next('T/cache-probe')}", []
+            identity, launch = connection.identity, connection.launch.state.record
             with progress(f"Cache probe, {target.label}", sum(self.spec.lengths)) as advance:
                 for length in self.spec.lengths:
                     prompt = nonces.prepend(nonces.nonce(salt, length), text)
-                    lengths.append(
-                        probe_length(connection.conversation, self.spec, prompt, length, connection.telemetry)
-                    )
+                    lengths.append(probe_length(connection, self.spec, prompt, length))
                     advance(length)
             record = CacheProbeRecord(
-                label=target.label, fingerprint=self._fingerprint(), finished=timestamp(), lengths=lengths
+                label=target.label,
+                fingerprint=self.plan.fingerprint,
+                finished=timestamp(),
+                launch=launch,
+                identity=identity,
+                lengths=lengths,
             )
-            run.write(self.name, record, run.inputs(*filter(None, [connection.launch.state.record])))
+            run.write(self.name, record, run.inputs(*filter(None, [launch])))
         yield "the probe"
 
     def failures(self) -> list[str]:
         record = self.record()
-        failed = sum(request.failed for request in record.requests) if record else 0
-        return [f"{self.command}: {counted(failed, 'failed request')}"] if failed else []
+        return failed_requests(self.command, [send for send in record.requests if send.failed] if record else [])

@@ -37,7 +37,7 @@ def build_grid_prompts(build: PromptBuild, block: BlockT) -> None:
 
     if probe := block.cache_probe:
         text = build.library.joined(probe.document).text
-        build.files[CACHE_PROBE_TEXT] = text[: _PROBE_CHARACTERS_PER_TOKEN * max(probe.lengths)].encode()
+        build.files[CACHE_PROBE_TEXT] = text.head(_PROBE_CHARACTERS_PER_TOKEN * max(probe.lengths)).encode()
 
 
 def _fill(chat: ChatPrompts, entry: IndexedPrompt, task: Task, context: Document, length: int) -> str:

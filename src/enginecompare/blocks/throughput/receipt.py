@@ -1,7 +1,7 @@
 """Block T's records: the receipt of a grid with its batches, and the cache probe."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
@@ -10,9 +10,11 @@ from typing_extensions import Self
 from enginecompare.base.stored import Number, Stored
 from enginecompare.blocks.throughput.batch_summary import BatchSummary
 from enginecompare.client.exchange import ClientLoad
+from enginecompare.client.origins import Origin
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.request import Request, disagreements
 from enginecompare.client.telemetry import Watch
+from enginecompare.engines.identity import Identity
 from enginecompare.runs.artifacts import Artifact, Place
 
 
@@ -67,6 +69,8 @@ class Batch(BatchSlot):
     """How often its server had been sent this batch."""
     retried: bool = False
     launch: str | None = None
+    build: str | None = None
+    """The digest of the receipt's identity."""
     fingerprint: str = ""
     settings_fingerprint: str = ""
     """Of what all batches of a receipt must share."""
@@ -77,7 +81,7 @@ class Batch(BatchSlot):
 
     @property
     def failed(self) -> bool:
-        return any(request.failed for request in self.requests)
+        return any(request.failed for request in self.primer + self.requests)
 
     def recompute(self, *, is_ours: bool) -> list[str]:
         problems = [
@@ -121,6 +125,23 @@ class GridReceipt(Receipt):
     @property
     def requests(self) -> list[GridRequest]:
         return [request for batch in self.batches for request in batch.requests]
+
+    @property
+    def failures(self) -> list[GridRequest]:
+        """Also in the warm-up, and of the request that primes the cache."""
+        return [request for batch in self.batches for request in batch.primer + batch.requests if request.failed]
+
+    @property
+    def origins(self) -> dict[str, list[Origin]]:
+        return {
+            batch.key: list(
+                dict.fromkeys(one.origin(batch.launch, batch.build) for one in batch.primer + batch.requests)
+            )
+            for batch in self.batches
+        }
+
+    def without(self, keys: Collection[str]) -> Self:
+        return self.model_copy(update={"batches": [batch for batch in self.batches if batch.key not in keys]})
 
     def of_kind(self, kind: str) -> list[Batch]:
         return [batch for batch in self.batches if batch.kind == kind]
@@ -188,6 +209,8 @@ class CacheProbeRecord(Artifact):
     label: str
     fingerprint: str
     finished: str
+    launch: str | None = None
+    identity: Identity | None = None
     lengths: list[ProbedLength]
 
     @property

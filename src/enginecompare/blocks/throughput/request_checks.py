@@ -42,13 +42,14 @@ def request_findings(label: str, receipt: GridReceipt, run: GridSummary) -> Find
 
 
 def failure_findings(label: str, receipt: GridReceipt) -> Findings:
+    command = f"{receipt.label} --drift" if receipt.phase == "drift" else receipt.label
     batches = receipt.measured + receipt.of_kind("cached")
     requests = [request for batch in batches for request in batch.requests]
     if reasons := Counter(request.failure for request in requests if request.failure):
         text = (
             f"{reasons.total():,} of {len(requests):,} requests to {label} failed, most often with "
             f"{reasons.most_common(1)[0][0][:120]!r}. The figures leave them out, which can flatter the arm. "
-            "`ec block-t --redo failed` sends them again."
+            f"`ec block-t {command} --redo failed` sends them again."
         )
         yield Finding(f"t-failures:{label}", "caveat", text, {"failed": reasons.total(), "requests": len(requests)})
     retried, abandoned = sum(batch.retried for batch in batches), receipt.abandoned
@@ -200,7 +201,7 @@ def _cached_cell(label: str, receipt: GridReceipt) -> Findings:
     elif not any(_hit_cache(receipt, request) for request in repeats):
         text = (
             f"{label} had no cache hit in {counted(len(repeats), 'repeat')} of one prompt, so its cached cell is a "
-            "cold one. `ec block-t --cache-probe` finds the length from which its cache works."
+            "cold one. A cache probe (`block_t.cache_probe`) finds the length from which its cache works."
         )
         yield Finding(f"t-cached-cell:{label}", "caveat", text, {"requests": len(repeats)})
 

@@ -1,14 +1,16 @@
 """Block T's results in a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
+from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.receipt_results import ReceiptResults
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import DecodeRates, Headline
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells, skip_reason
 from enginecompare.blocks.throughput.pair_checks import throughput_findings
+from enginecompare.blocks.throughput.plan import GridPlan, ProbePlan, turns
 from enginecompare.blocks.throughput.receipt import (
     CACHE_PROBE,
     DRIFT_RECEIPT,
@@ -20,11 +22,13 @@ from enginecompare.blocks.throughput.receipt import (
 from enginecompare.blocks.throughput.speeds import DECODE, FIRST_TOKEN, Speed
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY, CellSummary, ThroughputSummary
 from enginecompare.blocks.throughput.tables import cache_probe_table, throughput_tables
+from enginecompare.client.request import Request
+from enginecompare.client.targets import Target
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.finding import Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun
 
 
 class ThroughputResults(ReceiptResults[GridReceipt]):
@@ -32,6 +36,31 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         super().__init__(block, records, GRID_RECEIPT)
         self.repeats = self.read_receipts(DRIFT_RECEIPT)
         self.cache_probes = records.by_name(CACHE_PROBE, lambda probe: probe.label)
+        if labels := self.planned_labels:
+            _, repeated, probed = turns(declared_grid(self.protocol), records.able_arms("t"))
+            for label in labels:
+                self._hold(label, is_repeated=label in repeated, is_probed=label in probed)
+
+    def _hold(self, label: str, *, is_repeated: bool, is_probed: bool) -> None:
+        run, block = self.records.run, declared_grid(self.protocol)
+        first, repeat = self.receipts.get(label), self.repeats.get(label)
+
+        def target(receipt: GridReceipt | None) -> Target:
+            return Target(
+                label=label, max_tokens=receipt.max_tokens if receipt and receipt.provenance.deviations else None
+            )
+
+        if kept := self.hold_against_plan(GridPlan(run, target(first)).tally(first), first):
+            self.receipts[label] = kept
+        if block.drift and (is_repeated or repeat):
+            tally = GridPlan(run, target(repeat), drift=True).tally(repeat, first)
+            tally.deviates |= bool(first and first.deviates)
+            if kept := self.hold_against_plan(tally, repeat):
+                self.repeats[label] = kept
+            if tally.stale and self.records.follows_plan:  # its ratios would set two engines or settings side by side
+                del self.repeats[label]
+        if block.cache_probe and (is_probed or label in self.cache_probes):
+            self.hold_against_plan(ProbePlan(run, Target(label=label)).tally(self.cache_probes.get(label)), None)
 
     @cached_property
     def summary(self) -> ThroughputSummary:
@@ -47,6 +76,24 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if not self.receipts:
             yield NotRun("throughput", "Block T has not been measured")
         yield from throughput_findings(self.receipts, self.repeats, self.summary)
+        if self.records.follows_plan:
+            yield from self._failures_beside_the_grid()
+
+    def _failures_beside_the_grid(self) -> Findings:
+        for label in self.records.labels:
+            batches = self.receipts[label].batches if label in self.receipts else []
+            sent: dict[str, Sequence[Request]] = {
+                "the warm-up": [one for batch in batches if batch.kind == "warmup" for one in batch.requests],
+                "the priming of the cached cell": [one for batch in batches for one in batch.primer],
+                "the cache probe": self.cache_probes[label].requests if label in self.cache_probes else [],
+            }
+            failed = {where: sum(request.failed for request in requests) for where, requests in sent.items()}
+            if total := sum(failed.values()):
+                places = " and ".join(where for where, number in failed.items() if number)
+                text = (
+                    f"{counted(total, 'request')} to {label} failed in {places}. `ec run --redo failed` repeats that."
+                )
+                yield Finding(f"t-other-failures:{label}", "caveat", text, {"failed": total})
 
     @cached_property
     def _primary_cell(self) -> GridCell | None:
@@ -76,7 +123,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             return Cell(f"{shown.text}, {failed} failed", shown.figures) if failed and speed is DECODE else shown
 
         columns = {"Decode, tok/s": partial(cell, DECODE), "First token, s": partial(cell, FIRST_TOKEN)}
-        return Headline(columns, f"Speed: {scope}." if scope else "")
+        return Headline(columns, f"Speed: {scope}." if scope else "", "t")
 
     def decode_rates(self) -> DecodeRates | None:
         summaries, scope = self._in_primary_cell()

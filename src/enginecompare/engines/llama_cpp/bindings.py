@@ -63,7 +63,7 @@ class LlamaCppPythonEngine(Engine):
         }
 
     def host_needs(self) -> list[HostNeed]:
-        return [extra_need("llama_cpp", "gguf")]
+        return [extra_need("llama_cpp")]
 
     def server(self, capture: bool) -> Server:
         parameters = self._parameters(capture=False)

@@ -6,6 +6,7 @@ from enginecompare.engines.http import call
 from enginecompare.engines.llama_cpp.bindings import LLAMA_CPP_DIALECT
 from enginecompare.engines.options import as_flags, usable_cores
 from enginecompare.engines.processes import ProcessServer, program_need
+from enginecompare.runs.door import as_name
 
 _PROGRAM = ("llama-server",)
 _ADVICE = "conda-forge has it in the package llama.cpp."
@@ -42,4 +43,5 @@ def _describe(endpoint: Endpoint) -> Json:
         "parallel": properties.get("total_slots"),
         "n_ctx": properties.get("default_generation_settings", {}).get("n_ctx"),
     }
-    return {"version": f"llama-server {properties.get('build_info')}", "settings": settings}
+    settings = {name: value if isinstance(value, int) else None for name, value in settings.items()}
+    return {"version": f"llama-server {as_name(properties.get('build_info'))}", "settings": settings}

@@ -89,9 +89,9 @@ class VllmEngine(VllmCapturingEngine):
         return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
 
     def _describe(self, with_plugin: bool, endpoint: Endpoint) -> Json:
-        model = call(endpoint, "/v1/models")["data"][0]
+        context = call(endpoint, "/v1/models")["data"][0].get("max_model_len")
         facts = {
             "version": f"vLLM {server_version(endpoint)}",
-            "settings": {"max-model-len": model.get("max_model_len")},
+            "settings": {"max-model-len": context if isinstance(context, int) else None},
         }
         return facts | ({"capture_hooks": self.folders.hook_facts()} if with_plugin else {})

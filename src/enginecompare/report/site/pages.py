@@ -3,6 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from enginecompare.base.text import printable
 from enginecompare.display.markdown import CODE_SPAN
 from enginecompare.report.summary import EXPLORATORY, Summary
 from enginecompare.runs import layout
@@ -32,5 +33,5 @@ def site_files(summary: Summary, run_record: RunRecord) -> dict[str, bytes]:
     files = {plot.path: plot.svg for page in pages for plot in page.plots}
     for page in pages:
         text = templates.get_template(f"{page.template}.html.jinja").render(shared, page=page)
-        files[f"{page.name}.html"] = text.encode(errors="replace")
+        files[f"{page.name}.html"] = printable(text).encode()
     return files

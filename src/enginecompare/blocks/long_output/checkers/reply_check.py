@@ -1,9 +1,13 @@
-"""What a checker says of a reply. It is published, so it holds no path, no timing and little of the reply."""
+"""What a checker says of a reply. It is published, so it holds no path, no timing and no word of the reply."""
 
+import re
 from collections.abc import Mapping
 
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import printable
+
+_QUOTING = ("extracted", "reasoning_boxed", "gold", "first_error", "first_exception", "ignored")
+_NUMBER = re.compile(r"-?[\d.,/]{1,12}")
 
 Details = Mapping[str, object]
 """`status`, and whatever else one kind of checker tells."""
@@ -27,6 +31,17 @@ class ReplyCheck(Stored):
     @property
     def is_unchecked(self) -> bool:
         return self.status == "unchecked"
+
+    def published(self, also: "ReplyCheck | None" = None) -> "ReplyCheck":
+        """Without what quotes the reply or the task's answer, unless that is a number or `also` has it."""
+        kept = also.model_fields_set if also else set()
+        return ReplyCheck.model_validate(
+            {
+                name: value
+                for name, value in self.as_json().items()
+                if name not in _QUOTING or name in kept or not value or _NUMBER.fullmatch(str(value))
+            }
+        )
 
 
 def excerpt(text: str, most: int = 100) -> str:

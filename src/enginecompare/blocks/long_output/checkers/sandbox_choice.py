@@ -10,7 +10,7 @@ from enginecompare.blocks.long_output.checkers.sandbox import DEFAULT_LIMITS, Sa
 
 _HINT = (
     "Install bubblewrap (`sudo apt-get install bubblewrap`) and allow it user namespaces, or give Docker the "
-    "protocol's sandbox image. Then run `ec block-l --analyse`."
+    "protocol's sandbox image."
 )
 
 

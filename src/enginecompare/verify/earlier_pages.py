@@ -1,4 +1,4 @@
-"""SUMMARY.md, the tables' CSV files and the site, held against tables.json and findings.json."""
+"""Pages that cannot be rendered again, such as another release's, held against tables.json and findings.json."""
 
 import math
 import re
@@ -12,7 +12,6 @@ from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.outcome import Check
 from enginecompare.protocol.model import Protocol
-from enginecompare.report.exports import table_csv
 from enginecompare.report.summary import FINDINGS, TABLE_FIGURES
 from enginecompare.runs import layout
 from enginecompare.stats.finding import Audit
@@ -41,7 +40,7 @@ def _cell(stored: StoredCell) -> Cell:
     )
 
 
-def _stored_tables(inspection: Inspection) -> list[Table]:
+def stored_tables(inspection: Inspection) -> list[Table]:
     return [
         Table(one.id, one.title, one.columns, one.note, rows=[list(map(_cell, row)) for row in one.rows])
         for one in inspection.record(TABLE_FIGURES).tables
@@ -86,20 +85,11 @@ def _markdown_differences(text: str, tables: list[Table], audit: Audit, protocol
     )
 
 
-def check_exports(check: Check, inspection: Inspection, protocol: Protocol) -> None:
-    folder, tables = inspection.folder, _stored_tables(inspection)
+def check_markdown(check: Check, inspection: Inspection) -> None:
     with check.on(layout.SUMMARY):
-        text = folder.text(layout.SUMMARY)
-        check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, inspection.record(FINDINGS), protocol))
-    files = {layout.table_csv(table.id): table for table in tables}
-    for name, table in files.items():
-        with check.on(name):
-            check.fail_each(
-                name, inspection.comparer(layout.TABLE_FIGURES).of_csv(folder.bytes(name), table_csv(table))
-            )
-    for name in sorted({*folder.below(f"{layout.TABLES}/")} - {*files, layout.TABLE_FIGURES}):
-        check.fail(f"{name}: not one of the tables in {layout.TABLE_FIGURES}")
-    check.detail = f"{layout.SUMMARY} and {counted(len(files), 'CSV file')}"
+        text, tables = inspection.folder.text(layout.SUMMARY), stored_tables(inspection)
+        audit = inspection.record(FINDINGS)
+        check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, audit, inspection.protocol))
 
 
 def _broken_links(name: str, pages: Mapping[str, ParsedPage], folder: Folder) -> Iterator[str]:
@@ -128,7 +118,7 @@ def check_site(check: Check, inspection: Inspection) -> None:
     for name in names:
         check.fail_each(name, forbidden_in(folder.text(name)))
     pages = {name: ParsedPage.parse(folder.text(name)) for name in names if name.endswith(".html")}
-    tables = {table.id: table for table in _stored_tables(inspection)}
+    tables = {table.id: table for table in stored_tables(inspection)}
     sentences = _sentences(inspection.record(FINDINGS))
     captions = [_plain(text) for table in tables.values() for text in (table.title, table.note)]
     cells = {_plain(cell.text) for table in tables.values() for row in table.rows for cell in row}
@@ -150,20 +140,3 @@ def check_site(check: Check, inspection: Inspection) -> None:
         text = _plain("".join(pages[_FINDINGS_PAGE].texts))
         check.fail_each(_FINDINGS_PAGE, (f"lacks {sentence!r}" for sentence in sentences if sentence not in text))
     check.detail = f"{counted(len(pages), 'page')}, {counted(sum(len(page.links) for page in pages.values()), 'link')}"
-
-
-def check_fresh_site(check: Check, folder: Folder, fresh: Mapping[str, bytes]) -> list[str]:
-    """Holds the numbers in every text of pages and plots against a fresh build. Returns the files that differ from it.
-
-    Bytes need not be equal: another matplotlib draws otherwise, and another ec words otherwise.
-    """
-    names = folder.below(f"{layout.SITE}/")
-    built = {name: fresh.get(name.removeprefix(f"{layout.SITE}/"), b"") for name in names}
-    differing = [name for name in names if folder.bytes(name) != built[name]]
-    for name in differing:
-        old, new = (ParsedPage.parse(text).texts for text in (folder.text(name), built[name].decode()))
-        if list(map(wording, old)) == list(map(wording, new)):
-            changed = ((one, other) for one, other in zip(old, new, strict=True) if one != other)
-            check.fail_each(name, (f"{one[:300]!r} follows as {other[:300]!r}" for one, other in changed))
-    check.detail = f"{len(names) - len(differing)} of {counted(len(names), 'file')} have the same bytes"
-    return differing

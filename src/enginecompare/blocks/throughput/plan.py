@@ -1,0 +1,154 @@
+"""What Block T's records should hold, and what they do."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from enginecompare.base.hashing import fingerprint
+from enginecompare.blocks.tally import Tally
+from enginecompare.blocks.throughput.grid import PlannedBatch, Subset, declared_grid
+from enginecompare.blocks.throughput.prompts import CACHE_PROBE_TEXT
+from enginecompare.blocks.throughput.receipt import Batch, CacheProbeRecord, GridReceipt
+from enginecompare.client.origins import Origins
+from enginecompare.client.targets import Target
+from enginecompare.engines.arms import is_sized_otherwise
+from enginecompare.prompts.index import PROMPT_INDEX, PROMPTS_MANIFEST, PromptIndex
+from enginecompare.prompts.nonces import Nonces
+from enginecompare.prompts.prompt_set import built, prompt_counts
+from enginecompare.protocol.grid import BlockT
+from enginecompare.runs.run import Run
+
+
+def turns(block: BlockT, arms: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """The arms that measure the grid, then those that repeat the drift cells, then those that are probed."""
+    repeats = [arm for arm in arms if block.drift and arm in (block.drift.arms or arms)]
+    return arms, repeats, [arm for arm in arms if block.cache_probe and arm in block.cache_probe.arms]
+
+
+def nonce_of(nonces: Nonces, salt: str, kind: str, seed: int) -> str:
+    return nonces.nonce(salt, "cached-cell" if kind == "cached" else seed)
+
+
+class GridPlan:
+    """One label's grid, or its repeat of the drift cells."""
+
+    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, drift: bool = False) -> None:
+        self.run, self.target, self.block = run, target, declared_grid(run.protocol)
+        self.phase = "drift" if drift else "main"
+        self.command = f"block-t {target.label} --drift" if drift else f"block-t {target.label}"
+        self.max_tokens = target.max_tokens or self.block.max_tokens
+        counts, repeated = prompt_counts(run, "t", self.block.contents), self.block.drift if drift else None
+        self.frozen = Subset().plan(self.block, target.label, counts, repeated)
+        self.chosen = subset.plan(self.block, target.label, counts, repeated) if subset else self.frozen
+
+    @cached_property
+    def _index(self) -> PromptIndex:
+        return built(self.run, PROMPT_INDEX, "t")
+
+    @cached_property
+    def settings_fingerprint(self) -> str:
+        settings = self.target.request_settings(self.run)
+        return fingerprint(*settings, self.block.extra_body, self.max_tokens, self._index.nonce.as_json())
+
+    @cached_property
+    def _prompts(self) -> dict[tuple[str, int | None], list[str]]:
+        """The hash of each prompt, by content and length."""
+        prompts: dict[tuple[str, int | None], list[str]] = {}
+        for entry in self._index.cells:
+            prompts.setdefault((entry.content, entry.input_length), []).append(entry.sha256)
+        return prompts
+
+    def fingerprint(self, batch: PlannedBatch) -> str:
+        return fingerprint(self.settings_fingerprint, self._prompts[batch.slot.content, batch.slot.length], batch.seeds)
+
+    def tally(self, receipt: GridReceipt | None, first: GridReceipt | None = None) -> Tally:
+        """A drift repeat must come from the engine that made the `first` measurement."""
+        label, planned = self.target.label, {batch.slot.key: batch for batch in (*self.frozen, *self.chosen)}
+        tally = Tally(
+            part="t",
+            arm=label,
+            subject=f"the drift repeat of {label}" if self.phase == "drift" else f"Block T of {label}",
+            command=self.command,
+            items="batches",
+            planned=[batch.slot.key for batch in self.chosen if batch.slot.kind != "warmup"],
+        )
+        if receipt is None or not receipt.batches:
+            tally.missing = list(tally.planned)
+            return tally
+        engine = receipt.engine(self.run)
+        is_current = not is_sized_otherwise(self.run.protocol, label, engine.identity)
+        is_current &= not (first and first.engine(self.run).identity.changes(engine.identity))
+        is_fresh = {}
+        for batch in receipt.batches:
+            # Also beyond the plan: the batches of one receipt must be of one kind.
+            if not is_current or batch.settings_fingerprint != self.settings_fingerprint:
+                is_fresh[batch.key] = False
+            elif plan := planned.get(batch.key):
+                is_fresh[batch.key] = batch.fingerprint == self.fingerprint(plan)
+                if is_fresh[batch.key] and (fault := next(self._faults(batch, plan), None)):
+                    tally.faults[batch.key] = fault
+        tally.count([batch.key for batch in receipt.batches], is_fresh)
+        tally.missing += [
+            one.slot.key for one in self.chosen if one.slot.kind == "warmup" and not receipt.of_kind("warmup")
+        ]
+        tally.hold_to_one_engine(engine, receipt.origins)
+        tally.failed, tally.deviates = len(receipt.failures), receipt.deviates
+        return tally
+
+    def _faults(self, batch: Batch, plan: PlannedBatch) -> Iterator[str]:
+        groups = [batch.primer, *batch.groups] if batch.kind == "cached" or batch.primer else batch.groups
+        sent = [[(one.prompt_index, one.stream, one.seed) for one in group] for group in groups]
+        if sent != [[(one.prompt_index, one.stream, one.seed) for one in group] for group in plan.groups]:
+            yield f"holds {sum(map(len, sent))} requests, which are not the {len(plan.seeds)} that are planned"
+        if f":{self.phase}:{batch.kind}:" not in batch.nonce_salt:
+            yield "was sent in another phase"
+        prompts, nonces = self._prompts[batch.content, batch.length], self._index.nonce.nonces
+        for request in (request for group in groups for request in group):
+            nonce = nonce_of(nonces, batch.nonce_salt, batch.kind, request.seed)
+            if (request.prompt_sha256, request.nonce) != (prompts[request.prompt_index], nonce):
+                yield f"holds a request (seed {request.seed}) whose prompt or nonce is that of another"
+
+
+class ProbePlan:
+    """One label's cache probe."""
+
+    def __init__(self, run: Run, target: Target) -> None:
+        spec = declared_grid(run.protocol).cache_probe
+        assert spec
+        self.run, self.target, self.spec = run, target, spec
+        self.command = f"block-t {target.label} --cache-probe"
+
+    @property
+    def text_sha256(self) -> str:
+        return built(self.run, PROMPTS_MANIFEST).files[CACHE_PROBE_TEXT]
+
+    @property
+    def fingerprint(self) -> str:
+        settings = self.spec.declared("lengths", "sends", "max_tokens")
+        return fingerprint(self.target.fingerprint(self.run), settings, self.text_sha256)
+
+    def tally(self, record: CacheProbeRecord | None) -> Tally:
+        label, planned = self.target.label, [f"length {length}" for length in dict.fromkeys(self.spec.lengths)]
+        tally = Tally(
+            part="t",
+            arm=label,
+            subject=f"the cache probe of {label}",
+            command=self.command,
+            items="lengths",
+            planned=planned,
+            missing=planned,
+            bears_on_measures=False,
+        )
+        if record is None:
+            return tally
+        origins = list(dict.fromkeys(send.origin(record.launch, None) for send in record.requests))
+        engine = Origins(self.run, record.identity, origins)
+        is_fresh = record.fingerprint == self.fingerprint
+        is_fresh &= not is_sized_otherwise(self.run.protocol, label, engine.identity)
+        held = list(dict.fromkeys(f"length {probed.length}" for probed in record.lengths))
+        tally.count(held, dict.fromkeys(planned if is_fresh else held, is_fresh))
+        sends = [(probed.length, len(probed.sends)) for probed in record.lengths]
+        if is_fresh and not tally.missing and sends != [(length, self.spec.sends) for length in self.spec.lengths]:
+            tally.faults[held[0]] = "holds other sends than are planned"
+        tally.hold_to_one_engine(engine, dict.fromkeys(held, origins))
+        tally.failed = sum(send.failed for send in record.requests)
+        return tally

@@ -1,0 +1,177 @@
+"""A step's connection to its server: who that is, whether it stays the same, and whether it is still there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from enginecompare.base.console import note, warn
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.jsonio import Json
+from enginecompare.base.urls import shown_url
+from enginecompare.client.attempts import Attempts
+from enginecompare.client.conversation import Conversation
+from enginecompare.client.probe import ProbeRecord, probe_server, short_reply
+from enginecompare.client.receipt import Receipt
+from enginecompare.client.reply import CONTENT, REASONING, Reply, RequestT
+from enginecompare.client.request import Counted, Request
+from enginecompare.client.targets import Target
+from enginecompare.client.telemetry import Telemetry
+from enginecompare.engines.adapter import Endpoint
+from enginecompare.engines.arms import arm_engine
+from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.external import ExternalServer
+from enginecompare.engines.http import served_model
+from enginecompare.engines.identity import Identity
+from enginecompare.engines.launch_recording import address_of, numeric_url
+from enginecompare.engines.launches import Launch, meet, running_at, serving
+from enginecompare.prompts.prompt_set import Prompt, load_tokenizer
+from enginecompare.protocol.secrets import with_secrets
+from enginecompare.runs.afresh import AnotherEngine
+from enginecompare.runs.run import Run, data_folder
+
+_REDO_ALL = "measure it all again with --redo all"
+
+
+@dataclass
+class Connection:
+    run: Run
+    target: Target
+    launch: Launch
+    identity: Identity
+    """It gains what the replies say of themselves."""
+    conversation: Conversation
+    probe: ProbeRecord | None
+    telemetry: Telemetry
+    attempts: Attempts
+    has_worked: bool = False
+
+    def require_same(self, earlier: Identity, what: str, remedy: str = _REDO_ALL) -> None:
+        """Hold the server against the one that made earlier observations, now and in every reply."""
+        if changes := earlier.changes(self.identity):
+            raise AnotherEngine(
+                f"{what} was begun on another server: {'; '.join(changes)}.\nTwo servers cannot share a figure. Go back"
+                f" to the first, or {remedy}."
+            )
+        self.identity = self.identity.adding(
+            answers_as=earlier.answers_as, system_fingerprint=earlier.system_fingerprint
+        )
+
+    def begin(self, receipt: Receipt, extra_body: Json) -> None:
+        """Enter in a receipt, new or resumed, whom its requests go to and how."""
+        conversation, door, now = self.conversation, self.run.door, self.identity
+        if receipt.origins:
+            self.require_same(self._begun_with(receipt), f"Block {receipt.block} of {receipt.label}")
+        if not (receipt.origins and receipt.identity):
+            receipt.identity = now
+        receipt.base_url = door.foreign(shown_url(conversation.endpoint.url))
+        receipt.model, receipt.probe = now.model, self.probe
+        receipt.temperature, receipt.top_p = conversation.sampling.temperature, conversation.sampling.top_p
+        receipt.extra_body = extra_body
+        receipt.nonce_salt = f"{self.run.uid}:{receipt.block}"
+        receipt.nonce_rule = (
+            "A request's first line is a nonce from its seed and a salt of run, block, phase and attempt."
+        )
+        receipt.api_key = "given" if conversation.endpoint.key else "none"
+        receipt.begin()
+
+    def _begun_with(self, receipt: Receipt) -> Identity:
+        identity, door = receipt.engine(self.run).identity, self.run.door
+        if receipt.identity or self.launch.server.launches or "<" in f"{receipt.base_url}{receipt.model}":
+            return identity
+        # Of a server that was given by URL, release 1.0.0 recorded only these.
+        return identity.adding(model=door.name(receipt.model), address=address_of(receipt.base_url, door))
+
+    def hear(self, request: Request) -> None:
+        """Refuse a reply that names another model or build than those before it."""
+        origin, self.has_worked = request.origin(None, None), self.has_worked or not request.failed
+        said = Identity(answers_as=origin.served_model, system_fingerprint=origin.system_fingerprint)
+        if changes := self.identity.changes(said):
+            raise AnotherEngine(
+                f"The server of {self.target.label} has changed: {'; '.join(changes)}.\nTwo servers cannot share a"
+                f" figure. Bring the first one back, or {_REDO_ALL}."
+            )
+        self.identity = self.identity.adding(answers_as=said.answers_as, system_fingerprint=said.system_fingerprint)
+
+    def record(self, kind: type[RequestT], reply: Reply, prompt: Prompt, **place: object) -> RequestT:
+        """`place` holds the seed, the nonce, and the fields that `kind` adds to any request."""
+        entry, tokenizer = prompt.entry, self.conversation.tokenizer
+        request = reply.record(
+            kind,
+            self.run,
+            prompt_id=entry.id,
+            prompt_sha256=entry.sha256,
+            prompt_index=entry.prompt_index,
+            thinking=self.conversation.sampling.thinking,
+            expected_prompt_tokens=entry.prompt_tokens,
+            **place,
+        )
+        if request.reported("completion_tokens") is None and tokenizer.name and reply.pieces:
+            completion = sum(tokenizer.counts([reply.text(REASONING), reply.text(CONTENT)]))
+            request.counted = Counted(
+                tokenizer=tokenizer.name, prompt_tokens=entry.prompt_tokens, completion_tokens=completion
+            )
+        request.derive()
+        self.hear(request)
+        return request
+
+    def _looks_down(self, reply: Reply) -> bool:
+        """A server that has sent errors from the start is a result, which the block counts."""
+        return reply.is_unanswered or (reply.is_server_error and self.has_worked)
+
+    def outage(self, failed: list[Reply], is_busy: Callable[[], bool] = lambda: False) -> MachineError | None:
+        """After some failures: the error with which to stop, if they came from the server being dead or hung.
+
+        A server that `is_busy` with other replies may keep a new request waiting, and be sound.
+        """
+        launch = self.launch
+        reason = launch.server.failure(launch.state.handle) if failed and launch.server.launches else None
+        if reason is None and any(map(self._looks_down, failed)):
+            trial = short_reply(self.conversation)
+            if self._looks_down(trial) and not trial.chunks and not (trial.timed_out and is_busy()):
+                reason = f"even a short request now ends in {trial.error}"
+        if reason is None:
+            return None
+        stopping = self.run.command(f"serve {launch.arm} --stop")
+        advice = f" Stop it with: {stopping}\n" if launch.server.launches and launch.state.kept else " "
+        return MachineError(
+            f"{launch.is_down(reason)}{advice}What was finished is saved, and the same command goes on with the"
+            " requests that were lost."
+        )
+
+
+@contextmanager
+def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
+    dialect = arm_engine(run, target.label).dialect if target.label in run.protocol.arms else Dialect()
+    body = with_secrets(extra_body, lambda name: run.settings.secret(name, target.label))
+    with _reach(run, target) as launch:
+        endpoint = replace(launch.server.endpoint, model=target.model or launch.server.endpoint.model)
+        model = served_model(endpoint)
+        conversation = Conversation(endpoint, model, dialect, target.sampling(run), body, load_tokenizer(run))
+        conversation, probe = probe_server(conversation) if target.probe else (conversation, None)
+        if probe:
+            for lack in probe.lacks:
+                note(f"  {target.label} lacks {lack}")
+            if probe.error:
+                warn(f"The probe of {target.label} failed: {probe.error}")
+        # Copies of a run share the count, since they would send the same nonces.
+        audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
+        attempts = Attempts(data_folder(run.settings, run.uid), audience)
+        identity = launch.identity(run).adding(model=run.door.name(model))
+        telemetry = Telemetry(endpoint, launch.state.pid)
+        yield Connection(
+            run, target, launch, identity, conversation, probe, telemetry, attempts, bool(probe and not probe.error)
+        )
+
+
+@contextmanager
+def _reach(run: Run, target: Target) -> Iterator[Launch]:
+    if target.base_url is None:
+        with serving(run, target.label) as launch:
+            yield launch
+    elif ours := running_at(run, target.base_url, target.label):
+        if ours.state.capture:
+            raise InputError(f"{target.base_url} is arm {ours.arm} in capture mode, whose timings would be wrong.")
+        yield ours
+    else:
+        endpoint = Endpoint(url=target.base_url, key=run.settings.api_key(target.label), model=target.model)
+        yield meet(run, target.label, ExternalServer(endpoint))

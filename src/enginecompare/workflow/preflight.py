@@ -1,0 +1,110 @@
+"""What would spoil a run at its end, found before anything is downloaded or measured."""
+
+import re
+from collections.abc import Iterator
+
+from enginecompare.base.console import warn
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.blocks.block import Unable
+from enginecompare.blocks.registry import blocks_of, records_of
+from enginecompare.engines.adapter import HostNeed
+from enginecompare.engines.arms import arm_engine
+from enginecompare.engines.processes import extra_need
+from enginecompare.inspection.folder import Folder
+from enginecompare.inspection.outcome import Check
+from enginecompare.protocol.freeze import FREEZE_FILE
+from enginecompare.protocol.sources import GgufSource
+from enginecompare.report.exports import page_files
+from enginecompare.report.summary import Summary
+from enginecompare.runs import layout
+from enginecompare.runs.private import denied_words
+from enginecompare.runs.redo import Redo
+from enginecompare.runs.run import Run
+from enginecompare.sources.places import model_path
+from enginecompare.verify.scan import check_content, private_in
+
+
+def unpublishable(run: Run) -> list[str]:
+    """What the scan of `ec verify` would find in the run's copy of its protocol."""
+    files, freeze = dict(run.bundle.files), run.bundle.folder / FREEZE_FILE
+    files |= (
+        {FREEZE_FILE: freeze.read_bytes()}
+        if freeze.is_file()
+        else {"the folder's name": run.bundle.folder.name.encode()}
+    )
+    return [f"{name}: {hit}" for name, data in files.items() for hit in private_in(name, data, run.settings.deny)]
+
+
+def _refusal(problems: list[str], advice: str) -> InputError:
+    head = "A run is made to be published, and this one would fail the scan of `ec verify`:"
+    return InputError("\n  ".join([head, *problems[:20]]) + f"\n{advice}")
+
+
+_PROTOCOL_ADVICE = "Reword it. Paths and URLs of this machine belong in ec.toml, under [paths] and [urls]."
+
+
+def require_publishable_protocol(run: Run) -> None:
+    if problems := unpublishable(run):
+        raise _refusal(problems, _PROTOCOL_ADVICE)
+
+
+def warn_of_unpublishable_protocol(run: Run) -> None:
+    """A single step goes on: its user may never want to publish."""
+    if problems := unpublishable(run):
+        warn(str(_refusal(problems, _PROTOCOL_ADVICE)))
+
+
+def require_publishable_run(run: Run) -> None:
+    """Scan what the run holds so far, and the words with which ec itself will fill it."""
+    check, folder = Check("content"), Folder.survey(run.folder)
+    blocks = blocks_of(run.protocol)
+    binaries = {name for name in folder.sizes if any(block.is_binary(name) for block in blocks)}
+    check_content(check, folder, run.settings.deny, binaries)
+    if check.failures:
+        raise _refusal(check.failures, "Remove or rename it, or start another run with --run.")
+    if denied := denied_words(run.settings.deny):
+        formats = (place.kind.model_json_schema() for block in blocks for place in (*block.records, *block.derived))
+        fields = [
+            " ".join(part.get("properties", ())) for one in formats for part in (one, *one.get("$defs", {}).values())
+        ]
+        pages = [data.decode() for data in page_files(Summary.of(records_of(run))).values()]
+        if found := re.search(rf"\w*(?:{denied.pattern})\w*", " ".join([*fields, *pages]), re.IGNORECASE):
+            raise _refusal([f"ec itself writes {found[0]!r}, which holds a word of `deny`"], "Make that word longer.")
+
+
+def require_something_to_measure(run: Run, unable: Unable) -> None:
+    if len(empty := list(empty_parts(run, unable))) == len(run.protocol.parts):
+        raise InputError("\n  ".join(["This protocol has nothing that can be measured.", *empty]))
+
+
+def empty_parts(run: Run, unable: Unable) -> Iterator[str]:
+    """Each panel or block that is left with nothing to measure, in words."""
+    for name, part in run.protocol.parts.items():
+        if unable.get(name) and not part.can_do_with([arm for arm in part.arms if arm not in unable[name]]):
+            reasons = "; ".join(f"{arm}: {reason}" for arm, reason in unable[name].items())
+            yield f"{part.title(name)} is left with nothing to measure ({reasons})"
+
+
+def require_engines(run: Run, redo: Redo, unable: Unable) -> None:
+    """The packages, programs and secrets of the arms that have work left."""
+    protocol = run.protocol
+    arms = {arm for name, part in protocol.parts.items() for arm in part.measured_arms if arm not in unable[name]}
+    if run.has(layout.RUN) and redo is not Redo.ALL:
+        tallies = records_of(run).tallies
+        arms &= {one.arm for one in tallies if not one.is_whole or redo.covers(failed=one.failed > 0)}
+    needs: list[tuple[str, HostNeed]] = []
+    for arm in (arm for arm in protocol.used_arms if arm in arms):
+        needs += [(f"Arm {arm}", need) for need in arm_engine(run, arm, starts=True).host_needs()]
+    needs += conversion_needs(run)
+    if lacking := [
+        f"{who} needs {need.what}. {need.remedy}" for who, need in needs if need.is_certain and not need.met
+    ]:
+        raise MachineError("\n".join(dict.fromkeys(lacking)))
+
+
+def conversion_needs(run: Run) -> Iterator[tuple[str, HostNeed]]:
+    for key in run.protocol.used_sources:
+        source = run.protocol.sources[key]
+        if isinstance(source, GgufSource) and not model_path(run, key).is_file():
+            is_quantised = source.quantisation not in ("F32", "F16")
+            yield f"The source {key}", extra_need("gguf", "llama_cpp") if is_quantised else extra_need("gguf")
