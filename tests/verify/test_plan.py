@@ -88,6 +88,7 @@ def test_a_missing_batch_shows_in_the_status_the_summary_and_the_gate(whole, run
     whole("verify", run, "--strict", status=4)
 
 
+@pytest.mark.slow
 def test_a_stage_that_never_ran_leaves_the_block_unfinished(ec):
     prepared(ec, TOY_BLOCK_L, "[margins]\nerrors = 0.99\nloops = 0.99\n")
     for arm in ("fine", "rough"):
@@ -98,6 +99,7 @@ def test_a_stage_that_never_ran_leaves_the_block_unfinished(ec):
     assert "2 of 4 replies" in ec("status").out and "Block L of rough lacks 2" in ec("verify").out.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_batches_of_another_build_are_left_out_of_the_figures(ec):
     prepared(ec, TOY_BLOCK_T)
     ec("block-t", "fine")
@@ -174,7 +176,7 @@ def tamper(run, generator):
     return f"{action} in {path.relative_to(run)}, {place}"
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(60)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 1)) for seed in range(60)])
 def test_no_item_can_be_removed_duplicated_or_relabelled_for_a_plain_ok(whole, run, seed):
     done = tamper(run, random.Random(seed))
     assert not closing_line(whole, run).startswith("OK, digest"), done

@@ -99,6 +99,7 @@ def test_runs_on_other_tokens_are_not_compared(base):
     assert "has other tokens or rows" in base("gate", *where, "--against", "run", status=4).out
 
 
+@pytest.mark.slow
 def test_the_ci_example_works(base):
     lines = (ROOT / "docs/examples/gate.yml").read_text().splitlines()
     commands = [line.partition("- run: ")[2] for line in lines if "- run: ec " in line]
@@ -122,4 +123,4 @@ def test_two_urls_need_no_weights_and_a_server_30_percent_slower_fails_on_speed(
     assert statuses(ec("gate", "--json", status=1))["t.decode"] == "regression"
     reverse = ec("gate", "--baseline", "slow", "--candidate", "quick", "--measures", "decode,errors", "--json")
     assert statuses(reverse) == {"t.decode": "pass", "t.errors": "pass"}
-    assert not (ec.folder / "cache").exists()
+    assert [path.name for path in (ec.folder / "cache").iterdir()] == ["origins"]

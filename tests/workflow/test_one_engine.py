@@ -139,6 +139,7 @@ def test_two_runs_on_the_default_port_each_measure_their_own_server(tmp_path):
     assert quick > 100 and slow == pytest.approx(10, rel=0.3)
 
 
+@pytest.mark.slow
 def test_a_stranger_that_takes_the_port_while_the_engine_loads_is_not_measured(ec):
     prepared(ec, launched(str(STANDINS / "scripted_server.py"), "--loading_s", "30"), ONE_ARM_GRID)
     with ec.start("block-t", "own") as process:
@@ -148,6 +149,7 @@ def test_a_stranger_that_takes_the_port_while_the_engine_loads_is_not_measured(e
     assert process.returncode == 3 and f"answered by process {os.getpid()}" in said and not stranger.calls
 
 
+@pytest.mark.slow
 def test_a_program_that_was_replaced_does_not_finish_the_receipt_of_another(ec):
     program = shutil.copy(STANDINS / "scripted_server.py", ec.folder / "engine.py")
     (ec.folder / "ec.toml").write_text('paths.engine = "engine.py"')
@@ -203,6 +205,7 @@ def test_another_url_or_self_description_is_refused_on_resuming(ec):
         assert f"the address was {first.url} and is {second.url}" in ec("block-t", "own", status=2).err
 
 
+@pytest.mark.slow
 def test_blocks_of_one_arm_from_two_builds_are_no_success(ec):
     prepared(ec, TOY_BLOCK_T, TOY_BLOCK_L)
     ec("block-t", "fine")
@@ -221,6 +224,7 @@ server.serve_forever()
 """
 
 
+@pytest.mark.slow
 def test_an_amendment_that_changes_how_a_server_is_launched_makes_its_other_blocks_stale(ec):
     (program := ec.folder / "llama-server").write_text(FAKE_LLAMA_SERVER)
     program.chmod(0o755)
@@ -239,6 +243,7 @@ def test_an_amendment_that_changes_how_a_server_is_launched_makes_its_other_bloc
 
 @pytest.mark.parametrize("fault", ["dies", "hangs", "loses its engine"])
 @pytest.mark.parametrize(("block", "part"), [("t", ONE_ARM_GRID), ("l", ONE_ARM_QUEUE)], ids="tl")
+@pytest.mark.slow
 def test_a_dead_server_does_not_use_up_the_queue(ec, block, part, fault):
     mended = threading.Event()
 

@@ -108,6 +108,7 @@ leaky_server(port=int(sys.argv[1])).serve_forever()
 """
 
 
+@pytest.mark.slow
 def test_a_named_secret_reaches_the_launched_server_and_nothing_else(ec):
     (ec.folder / "engine.py").write_text(LEAKY_PROGRAM)
     (ec.folder / "ec.toml").write_text('paths.engine = "engine.py"')
@@ -163,6 +164,7 @@ def test_a_key_that_only_fills_a_field_changes_no_record(ec, key):
     assert "<secret>" not in published(ec)
 
 
+@pytest.mark.slow
 def test_harmless_names_do_no_harm(ec):
     protocol = toy_study(ec, TOY_PANEL, TOY_BLOCK_T)
     text = protocol.read_text().replace("arms.fine", 'arms."fine"').replace("arms.rough", 'arms."rough"')

@@ -159,6 +159,7 @@ def test_a_full_disk_is_named_and_damages_nothing(ec, finished):
     assert read(ec.run / "q/pa/pa-fine.json")["overall"] == read(finished.run / "q/pa/pa-fine.json")["overall"]
 
 
+@pytest.mark.slow
 def test_an_amendment_makes_stale_only_what_reads_it(ec):
     protocol = toy_study(ec, TOY_PANEL, TOY_BLOCK_T)
     ec("run", "--protocol", protocol)

@@ -45,6 +45,7 @@ def test_a_reply_without_text_has_failed_wherever_failures_count(ec):
 
 
 @pytest.mark.parametrize(("failing", "where"), [("prompt", "the cache probe"), (738_000_000, "the priming")])
+@pytest.mark.slow
 def test_a_failure_beside_the_grid_fails_the_run(ec, failing, where):
     def script(call):
         call.answer(500, "no") if failing in call.body or call.body.get("seed") == failing else steady()(call)
@@ -57,6 +58,7 @@ def test_a_failure_beside_the_grid_fails_the_run(ec, failing, where):
 
 
 @pytest.mark.parametrize("line", ["ERROR the sampler stumbled", "CUDA out of memory"])
+@pytest.mark.slow
 def test_redo_failed_opens_a_gate_that_the_log_has_closed(ec, line):
     prepared(ec, TOY_BLOCK_L.replace('"fine", "rough"', '"rough"').replace("cap = 16", "cap = 400"))
     ec("serve", "rough")
@@ -198,6 +200,7 @@ def test_repeat_documents_names_whole_names(ec):
     assert [one["windows"] for one in ec("capture", "fine", "--dry-run", "--json").json["passes"]] == [3, 2]
 
 
+@pytest.mark.slow
 def test_two_runs_can_fetch_one_url_at_once(tmp_path):
     def slowly():
         time.sleep(1)

@@ -23,13 +23,14 @@ class Origins:
     """The engine of one record, against which each of its observations is held."""
 
     def __init__(self, run: Run, declared: Identity | None, observed: Iterable[Origin]) -> None:
-        self._run, self._declared = run, declared
+        self._run, self._digest = run, declared.digest if declared else None
         self._launches: dict[str | None, LaunchRecord | None] = {None: None}
         self._objections: dict[Origin, list[str]] = {}
         origins = list(observed)
         # Release 1.0.0 declared none, so its latest launch has to stand for the record.
         self.identity = declared or (self._identity_of(origins[-1]) if origins else Identity())
-        for origin in dict.fromkeys(reversed(origins)):  # what the first replies said counts
+        own = [origin for origin in dict.fromkeys(origins) if origin.build in (None, self._digest)]
+        for origin in reversed(own):  # what the first replies said counts
             self.identity = self.identity.adding(
                 answers_as=origin.served_model, system_fingerprint=origin.system_fingerprint
             )
@@ -49,7 +50,7 @@ class Origins:
     def objections(self, origin: Origin) -> list[str]:
         """How the engine of an observation differs from the record's."""
         if origin not in self._objections:
-            digest = self._declared.digest if self._declared else None
+            digest = self._digest
             other_build = (
                 [f"the build was {digest} and is {origin.build}"] if origin.build not in (None, digest) else []
             )

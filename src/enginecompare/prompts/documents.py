@@ -4,13 +4,14 @@ import random
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.text import MAX_COUNT, decode_text, read_bytes
+from enginecompare.base.text import decode_text, read_bytes
 from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, holds_records, read_records
 from enginecompare.prompts.texts import Text, text_file
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
@@ -23,7 +24,7 @@ from enginecompare.sources.patterns import matching
 _POOL_SLACK_TOKENS = 512
 _HEADER_LINES = 5
 _CHARACTERS_AT_ONCE = 2**16
-_MOST_COUNTED_CHARACTERS = 2**25
+_MOST_COUNTED_CHARACTERS = 2**23
 _FRONT_MATTER_REACH = 2**24
 Origin = Mapping[str, object]
 
@@ -54,10 +55,11 @@ class Document:
             self._settled = int((shorter[:both] == self._encoding.ids[:both]).cumprod().sum()) - 1
         return Encoding(self._encoding.ids[:tokens], self._encoding.ends[:tokens])
 
-    @property
+    @cached_property
     def tokens(self) -> int | None:
         """How many it has, unless it is too long to count them."""
-        return len(self.opening(MAX_COUNT).ids) if self.text.length <= _MOST_COUNTED_CHARACTERS else None
+        length = self.text.length
+        return self.tokenizer.count(self.text.head(length)) if length <= _MOST_COUNTED_CHARACTERS else None
 
 
 def matching_names(source: Fetched, patterns: tuple[str, ...]) -> list[str]:

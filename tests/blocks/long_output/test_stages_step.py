@@ -116,7 +116,8 @@ def test_only_what_the_engine_logs_during_a_stage_closes_its_gate(ec):
             wait_for(lambda: len(read(ec.run / "l/fine-block-l.json")["stages"]) == 2)
             print("\x1b[31mCUDA out of memory\x1b[0m", file=log)
             _, err = process.communicate()
-    assert process.returncode == 1 and "1 out-of-memory line, the first: CUDA out of memory" in err
+    assert process.returncode == 1 and "1 out-of-memory line, in " in err
+    assert [path.read_text() for path in (ec.data / "errors").iterdir()] == ["CUDA out of memory\n"]
     assert [stage["gate"] for stage in read(ec.run / "l/fine-block-l.json")["stages"]] == ["open", "closed"]
     ec("block-l", "fine", "--ignore-gates")
     assert read(ec.run / "RUN.json")["kind"] == "exploratory"

@@ -17,6 +17,7 @@ toy_engine.toy_rows = rows
 
 
 @pytest.mark.parametrize(("opening", "status"), [("**", 0), ("*#", 1)])
+@pytest.mark.slow
 def test_the_second_row_may_equal_the_first_only_after_the_same_token(ec, opening, status):
     protocol = toy_study(ec, TOY_PANEL, documents=1)
     text = protocol.parent / "texts/doc0.txt"

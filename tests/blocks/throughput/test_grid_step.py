@@ -185,7 +185,8 @@ def test_failed_batches_are_sent_again_only_when_asked_and_are_not_forgotten(gri
         for _ in range(2):
             assert measure(grid, server.url, *one_group(4), status=1).receipt["errors_total"] == 1
         measured = measure(grid, server.url, *one_group(4), "--redo", "failed")
-    assert len(server.calls) == 8 and measured.findings["t-retries:A"]["figures"]["failed"] == 1
+    # One more asked whether the server was still there.
+    assert len(server.calls) == 8 + 1 and measured.findings["t-retries:A"]["figures"]["failed"] == 1
 
 
 def test_a_server_that_is_gone_ends_the_step(grid):

@@ -154,7 +154,10 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
                         reason = fresh.check.reason or "the run left it unchecked"
                         not_checked.append(f"the answer of {request.request_id}: {run.door.apply(reason)}")
                         fresh.check = stored.check
-                    fresh.check = fresh.check.published(also=stored.check)
+                    if (
+                        run.door.apply(fresh.check.as_json()) != stored.check.as_json()
+                    ):  # release 1.0.0 published its quotes
+                        fresh.check = fresh.check.published()
                     computed = run.door.apply(strict(fresh))
                     check.fail_each(
                         name, inspection.comparer(name).differences(strict(stored), computed, request.request_id)

@@ -42,10 +42,10 @@ class PanelFigures:
 
     @cached_property
     def positions(self) -> tuple[bytes, Tails | None]:
-        """The per-position CSV, and the tails of its seven-digit values unless it has only context rows."""
+        """The per-position CSV, and the tails of its seven-digit values unless it has only context rows or noise floors."""
         panel, cells = self.panel, _csv_columns(self.panel)
         data = csv_bytes(cells)
-        if not primary_rows(panel.fullest_table).any():
+        if not primary_rows(panel.fullest_table).any() or (panel.kind == "pair" and not panel.pairs):
             return data, None
         tables = {} if panel.kind == "pair" else {arm: panel.table(arm) for arm in panel.arms}
         means = {arm: float(np.mean(table["kl"][primary_rows(table)])) for arm, table in tables.items()}

@@ -146,7 +146,15 @@ class ScoredPanel:
                 path = inside(run_folder, panel.rows_file(series))
                 panel.tables[series] = read_columns(path)
                 panel._check_rows(series, path)
+            if not panel.tables or not panel._series_needed() <= panel.tables.keys():
+                raise ValueError("it names a pair or a repeat whose series it lacks")
         return panel
+
+    def _series_needed(self) -> set[Series]:
+        if self.kind == "pair":
+            return set(starmap(Series, self.pairs))
+        paired = [label for pair in self.pairs for side in pair for label in side.split(MEAN_OF)]
+        return {Series(TEACHER, label) for label in (*paired, *self.repeat_labels)}
 
     def _check_rows(self, series: Series, path: Path) -> None:
         table = self.tables[series]

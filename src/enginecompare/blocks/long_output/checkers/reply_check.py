@@ -1,12 +1,13 @@
 """What a checker says of a reply. It is published, so it holds no path, no timing and no word of the reply."""
 
+import builtins
 import re
 from collections.abc import Mapping
 
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import printable
 
-_QUOTING = ("extracted", "reasoning_boxed", "gold", "first_error", "first_exception", "ignored")
+_QUOTING = ("extracted", "reasoning_boxed", "gold", "first_error", "first_exception", "path")
 _NUMBER = re.compile(r"-?[\d.,/]{1,12}")
 
 Details = Mapping[str, object]
@@ -32,16 +33,21 @@ class ReplyCheck(Stored):
     def is_unchecked(self) -> bool:
         return self.status == "unchecked"
 
-    def published(self, also: "ReplyCheck | None" = None) -> "ReplyCheck":
-        """Without what quotes the reply or the task's answer, unless that is a number or `also` has it."""
-        kept = also.model_fields_set if also else set()
-        return ReplyCheck.model_validate(
-            {
-                name: value
-                for name, value in self.as_json().items()
-                if name not in _QUOTING or name in kept or not value or _NUMBER.fullmatch(str(value))
-            }
+    def published(self) -> "ReplyCheck":
+        """With `<text>` for whatever quotes the reply or the task's answer."""
+        return ReplyCheck.model_validate(_without_quotes(self.as_json()))
+
+
+def _without_quotes(details: Details) -> Details:
+    def shown(name: str, value: object) -> object:
+        if isinstance(value, list):
+            return list(map(_without_quotes, value))
+        is_harmless = (
+            not value or _NUMBER.fullmatch(str(value)) or (name == "first_exception" and value in dir(builtins))
         )
+        return value if is_harmless or name not in _QUOTING else "<text>"
+
+    return {name: shown(name, value) for name, value in details.items()}
 
 
 def excerpt(text: str, most: int = 100) -> str:
