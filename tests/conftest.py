@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+from docker_support import running_daemon
 from gpu_study_support import World
 from hypothesis import settings
 from serving_support import with_grid
@@ -33,10 +34,17 @@ def grid(ec):
 
 
 @pytest.fixture(scope="session")
+def daemon(tmp_path_factory):
+    """The real Docker daemon. A test that takes it must be marked `needs_docker`."""
+    with running_daemon(tmp_path_factory.mktemp("registry")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def world(tmp_path_factory):
     return World(tmp_path_factory.mktemp("world"))
 
 
 @pytest.fixture(scope="session")
 def toy_k325(world):
-    return world.toy_protocol("glm53-k325")
+    return world.toy_protocol("glm53-k325-r2")

@@ -2,28 +2,24 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
-import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from docker_host import DockerHost
 from fake_vllm import fake_logits
+from faults import fault_file
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from precision_support import Study, save, sha256
 from support import STANDINS, Ec, toy_text, write_toy_tokenizer
 
 from enginecompare.protocol.bundle import builtin_root, load_bundle
 
-FORK_IMAGE = f"registry.invalid/fork@sha256:{'a' * 64}"
-OTHER_FORK_IMAGE = f"registry.invalid/fork@sha256:{'b' * 64}"
-CUTEAFD_IMAGE = f"registry.invalid/cuteafd-coordinator:v3.0.1@sha256:{'c' * 64}"
-VLLM_IMAGE = f"registry.invalid/vllm@sha256:{'d' * 64}"
-PROGRAMS = {
-    FORK_IMAGE: STANDINS / "fake_fork.py",
-    OTHER_FORK_IMAGE: STANDINS / "fake_fork.py",
-    CUTEAFD_IMAGE: STANDINS / "fake_cuteafd.py",
-    VLLM_IMAGE: STANDINS / "fake_fork.py",
+ABSENT_IMAGES = {
+    "vllm-image": f"registry.invalid/fork@sha256:{'a' * 64}",
+    "cuteafd-image": f"registry.invalid/cuteafd-coordinator:v3.0.1@sha256:{'c' * 64}",
 }
 NOISE = {"k325-core-fp8": 0.05, "k325-v1": 0.6, "k4": 0.2, "dflash2": 0}
 """Of each checkpoint's logits. That of k325-v1 is enough to fail the fidelity tool's quality gate."""
@@ -32,6 +28,7 @@ REFERENCE_WINDOWS = ("legacy", "a00", "a01", "b00", "c00")
 
 _GIT_HOST = "https://git.invalid/"
 _STUDY = load_bundle(builtin_root() / "protocol" / "glm53-k4").protocol
+VLLM_PACKAGE = _STUDY.sources["vllm-source"].path
 _REVISIONS = {
     key: getattr(source, "revision", None)
     for protocol in (_STUDY, load_bundle(builtin_root() / "protocol" / "glm53-k325").protocol)
@@ -58,7 +55,6 @@ skips = [{ lengths = ["3k"], levels = [2], reason = "cost" }]
 warmup = { length = "2k", level = 2 }
 cached.length = "3k"
 drift = { lengths = ["2k"], levels = [1], replicates = 2 }
-cache_probe.lengths = [64, 128]
 
 [block_l.stages]
 L1.cap = 8
@@ -78,8 +74,25 @@ def _json_lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
+def as_the_hub_stores_it(path):
+    """Turns a file into a link to its repository's blob, which huggingface_hub then moves to the shared blobs."""
+    repository, digest, size = path.parents[2], sha256(path), path.stat().st_size
+    (repository / "blobs").mkdir(exist_ok=True)
+    blob = path.rename(repository / "blobs" / digest)
+    path.symlink_to(f"../../blobs/{digest}")
+    assert publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash=digest, cache_dir=repository.parent, expected_size=size
+    )
+
+
 class World:
-    def __init__(self, folder):
+    def __init__(self, folder, images=ABSENT_IMAGES, daemon=None):
+        self.images, self.daemon = images, daemon
+        # The study's own names could be those of somebody's containers.
+        self.containers = {
+            name: f"{name}-{daemon.token if daemon else 'toy'}"
+            for name in ("glm53-flash-exl3-b12x-vllm", "cuteafd-coordinator")
+        }
         self.folder, self.hub, self.sources = folder, folder / "hf" / "hub", {}
         write_toy_tokenizer(folder / "tokenizer")
         self.vocab = len(json.loads((folder / "tokenizer" / "tokenizer.json").read_text())["model"]["vocab"])
@@ -103,6 +116,8 @@ class World:
         for key, noise in NOISE.items():
             shutil.copytree(self.folder / "tokenizer", self.snapshot(key), dirs_exist_ok=True)
             (self.snapshot(key) / "config.json").write_text(json.dumps({"vocab_size": self.vocab, "noise": noise}))
+            for path in self.snapshot(key).iterdir():
+                as_the_hub_stores_it(path)
             self._pin(key, "model")
         self.sources["tokenizer"] = self.sources["k325-v1"]
 
@@ -154,22 +169,27 @@ class World:
         self.reference.reference().rename(self.snapshot("cuteafd-fidelity", "dataset") / _STUDY.panels["pb"].folder)
         self._pin("cuteafd-fidelity")
 
-    def _repository(self, name, tag):
-        folder = shutil.copytree(STANDINS / "launchers" / name, self.folder / name)
+    def repository(self, name, tag):
+        """A launcher, without its requests for GPUs."""
+        folder = shutil.copytree(STANDINS / "launchers" / name, self.folder / f"{name}-{tag}")
+        for script in folder.rglob("*.sh"):
+            text = script.read_text()
+            for old, new in {"--gpus all ": "", "--device=nvidia.com/gpu=all ": "", **self.containers}.items():
+                text = text.replace(old, new)
+            script.write_text(text)
         git = ["git", "-C", folder, "-c", "user.name=toy", "-c", "user.email=toy@example.invalid"]
         for command in (["init", "-q"], ["add", "."], ["commit", "-qm", tag], ["tag", tag], ["rev-parse", "HEAD"]):
             done = subprocess.run(
                 [*git, *command], check=True, capture_output=True, text=True, env={"PATH": os.environ["PATH"]}
             )
-        return {"url": f"{_GIT_HOST}{name}", "commit": done.stdout[:8]}
+        return {"url": f"{_GIT_HOST}{folder.name}", "commit": done.stdout[:8]}
 
     def _write_engines(self):
-        self.sources["cuteafd"] = self._repository("cuteafd", "v3.0.1")
-        self.sources["vllm-launcher"] = self._repository("vllm-fork", "v0.9.0")
-        self.sources["vllm-launcher"]["sha256"] = {"start.sh": sha256(self.folder / "vllm-fork" / "start.sh")}
-        self.sources |= {"cuteafd-image": {"reference": CUTEAFD_IMAGE}, "vllm-image": {"reference": FORK_IMAGE}}
+        self.sources["cuteafd"] = self.repository("cuteafd", "v3.0.1")
+        self.sources["vllm-launcher"] = self.repository("vllm-fork", "v0.9.0")
+        self.sources["vllm-launcher"]["sha256"] = {"start.sh": sha256(self.folder / "vllm-fork-v0.9.0/start.sh")}
+        self.sources |= {key: {"reference": self.images[key]} for key in ABSENT_IMAGES}
         programs = {
-            "docker": f"{sys.executable} -IS {STANDINS / 'docker_cli.py'}",
             "nvidia-smi": "true",
             "curl": "false",
         }
@@ -190,35 +210,48 @@ class World:
     def toy_protocol(self, extends):
         """The built-in protocol with only its model, sources and sizes swapped."""
         original = load_bundle(builtin_root() / "protocol" / extends).protocol
-        served = {"--served-model-name": "toy/k325-v1"}
+        containers = dict(zip(("vllm-fork", "cuteafd"), self.containers.values(), strict=True))
+        arms = {name: {"container": containers[arm.engine]} for name, arm in original.arms.items()}
+        arms.get("V1", {})["expect"] = {"--served-model-name": "toy/k325-v1"}
         folder = self.protocol(
             f"toy-{extends}",
             extends,
             _PUBLISHED_HASHES,
             vocab=self.vocab,
             sources={key: source for key, source in self.sources.items() if key in original.sources},
-            arms={"V1": {"expect": served}} if "V1" in original.arms else {},
+            arms=arms,
             documents={f"pg{book}": {"skip_chars": 100} for book in BOOKS}
             | {f"c{number}": {"tokens": "3k"} for number in range(5)},
             tasks={name: {"expect": []} for name in original.tasks},
         )
         with (folder / "protocol.toml").open("a") as file:
-            file.write(_SIZES)
+            probe = "cache_probe.lengths = [64, 128]\n" if original.block_t.cache_probe else ""
+            file.write(_SIZES.replace("[block_l.stages]", f"{probe}[block_l.stages]"))
         return folder
 
-    def docker(self, **options):
-        header = "# SPDX-License-Identifier: Apache-2.0\n"
-        package = _STUDY.sources["vllm-source"].path
-        files = {f"{package}/core/m{n}.py": f"{header}# {toy_text(n, 700)}\n".encode() for n in range(40)}
-        files[f"{package}/core/kernel.so"] = b"\x7fELF"
-        return DockerHost(PROGRAMS, {"STANDIN_HUB": str(self.hub)}, image_files=files, **options)
+    def follow_up(self, name, toy):
+        """A built-in protocol's own text, on top of a toy one."""
+        text = (builtin_root() / "protocol" / name / "protocol.toml").read_text()
+        (folder := self.folder / f"toy-{name}").mkdir()
+        (folder / "protocol.toml").write_text(re.sub(r'extends = ".*"', f'extends = "../{toy.name}"', text))
+        return folder
 
-    def ec(self, folder, docker):
-        runner = Ec(folder)
-        runner.env = {name: value for name, value in runner.env.items() if not name.startswith(("HF_", "DOCKER_"))} | {
+    @contextmanager
+    def fault(self, name):
+        files = [fault_file(repository) for repository in self.hub.glob("*--toy--*")]
+        for file in files:
+            file.write_text(name)
+        try:
+            yield
+        finally:
+            for file in files:
+                file.unlink()
+
+    def ec(self, folder):
+        runner = self.daemon.admit(Ec(folder)) if self.daemon else Ec(folder)
+        runner.env = {name: value for name, value in runner.env.items() if not name.startswith("HF_")} | {
             "HF_HOME": str(self.hub.parent),
             "HF_HUB_OFFLINE": "1",
-            "DOCKER_HOST": docker.host,
             # A protocol that holds a local path does not verify, so git is told where the repositories are.
             "GIT_CONFIG_COUNT": "1",
             "GIT_CONFIG_KEY_0": f"url.{self.folder.as_uri()}/.insteadOf",

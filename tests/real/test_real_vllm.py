@@ -7,13 +7,16 @@ import json
 import os
 import shutil
 import subprocess
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import platformdirs
 import pytest
+from docker_support import needs_docker
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 from support import Ec, needs, read
@@ -51,6 +54,14 @@ GLOO_SOCKET_IFNAME = "lo"
 VLLM_CPU_KVCACHE_SPACE = "1"
 VLLM_CPU_OMP_THREADS_BIND = "nobind"
 """
+SYSTEM_FOLDERS = (
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/usr/bin",
+    "/usr/lib64",
+    f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}",
+)
 HOOKS = {"v1": "GPUModelRunner._get_prompt_logprobs_dict", "v2": "PromptLogprobsWorker.compute_prompt_logprobs"}
 # The V2 runner is written in Triton. Where Triton has no CPU backend, its interpreter can run those kernels, once vLLM
 # has been told that there is one.
@@ -135,13 +146,18 @@ def log_probs(ec, panel, label, window):
     return log_softmax(logits.astype(np.float64), axis=1)
 
 
-def test_full_rows_match_transformers(captured):
+def divergences_of(ec, title):
     divergences = []
-    for window in record(captured, "pa")["windows"]:
-        teacher, ours = (log_probs(captured, "pa", label, window) for label in ("teacher", "V"))
+    for window in record(ec, "pa")["windows"]:
+        teacher, ours = (log_probs(ec, "pa", label, window) for label in ("teacher", "V"))
         divergences += list((np.exp(teacher) * (teacher - ours)).sum(axis=1))
-    print(f"{captured.runner}: KL mean {np.mean(divergences):.2g}, max {max(divergences):.2g}")
-    assert len(divergences) == 4 * 255 and max(divergences) < 1e-8
+    print(f"{title}: KL mean {np.mean(divergences):.2g}, max {max(divergences):.2g}")
+    assert len(divergences) == 4 * 255
+    return divergences
+
+
+def test_full_rows_match_transformers(captured):
+    assert max(divergences_of(captured, captured.runner)) < 1e-8
 
 
 def test_prefill_was_chunked_and_shared_its_batches(captured):
@@ -168,3 +184,26 @@ def test_top_rows_match_transformers(captured):
         assert np.abs(np.sort(teacher)[:, :-21:-1] - top["top_logprobs"]).max() < 1e-3
     print(f"{captured.runner}: top-20 log-probs differ by at most {max(differences):.2g}")
     assert max(differences) < 1e-3
+
+
+@needs_docker
+def test_the_plugin_gives_the_same_rows_inside_a_container(daemon, tmp_path):
+    """The image holds the interpreter, the system's libraries and the whole of vLLM's environment."""
+    environment = Path(PYTHON).parents[1]
+    asked = subprocess.run([PYTHON, "-c", "import sys; print(sys.base_prefix)"], capture_output=True, text=True)
+    folders = [str(environment), asked.stdout.strip(), *filter(os.path.exists, SYSTEM_FOLDERS)]
+    with subprocess.Popen(["tar", "-cP", *folders], stdout=subprocess.PIPE) as archive:
+        image = daemon.image_of(archive.stdout, "ENV PATH=/usr/bin USER=root HOME=/tmp", "WORKDIR /tmp")
+    protocol = PROTOCOL.replace("PYTHON", json.dumps(PYTHON)).replace(
+        "[arms.V]", '[arms.V]\nimage = "cpu"\ngpus = "none"'
+    )
+    (tmp_path / "protocol.toml").write_text(
+        f'sources.cpu = {{ kind = "image", reference = "{image}" }}{protocol}VLLM_USE_V2_MODEL_RUNNER = "0"\n'
+    )
+    ec = daemon.admit(Ec(tmp_path, cache=platformdirs.user_cache_path("enginecompare")))
+    ec("fetch", "--protocol", tmp_path)
+    ec("build-prompts")
+    for arm in ("V", "HF-F32"):
+        ec("capture", arm, "--panel", "pa")
+    assert max(divergences_of(ec, "v1, in a container")) < 1e-8
+    assert daemon.present == []

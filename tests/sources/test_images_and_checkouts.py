@@ -1,20 +1,14 @@
 """`ec fetch` of the kinds of source that only the two-GPU study has."""
 
 import pytest
-from gpu_study_support import FORK_IMAGE
+from docker_api import FakeDocker
 from precision_support import sha256
 from support import read
 
 
 @pytest.fixture
-def docker(world):
-    with world.docker(pulled=False) as host:
-        yield host
-
-
-@pytest.fixture
-def ec(world, docker, tmp_path):
-    return world.ec(tmp_path, docker)
+def ec(world, tmp_path):
+    return world.ec(tmp_path)
 
 
 def test_the_teacher_is_laid_out_for_scoring(ec, toy_k325, world):
@@ -31,10 +25,14 @@ def test_the_teacher_is_laid_out_for_scoring(ec, toy_k325, world):
     assert (manifest.parent / "calibration/panel-v1/arrays/causal-mask-2048.npy").is_file()
 
 
-def test_an_image_is_pulled_by_digest_and_never_started(ec, toy_k325, docker):
-    ec("fetch", "--protocol", toy_k325, "--only", "vllm-source")
-    assert docker.images == {FORK_IMAGE} and len(docker.containers) == 1
-    assert docker.started == [] and docker.present == []
+def test_a_pull_that_fails_half_way_gives_the_daemons_reason(ec, toy_k325):
+    routes = {
+        "GET /images/.+/json": (404, {"message": "No such image"}),
+        "POST /images/create": (200, {"errorDetail": {"message": "no space left on device"}}),
+    }
+    with FakeDocker(routes) as docker:
+        result = ec("fetch", "--protocol", toy_k325, "--only", "vllm-image", env={"DOCKER_HOST": docker.host}, status=3)
+    assert "Cannot pull" in result.err and "no space left on device" in result.err
 
 
 @pytest.mark.parametrize(
@@ -42,9 +40,8 @@ def test_an_image_is_pulled_by_digest_and_never_started(ec, toy_k325, docker):
     [
         ("cuteafd", {"commit": "00000000"}, 2, "the protocol pins v3.0.1 (00000000)"),
         ("vllm-launcher", {"sha256": {"start.sh": "0" * 64}}, 2, "does not have the pinned sha256"),
-        ("vllm-image", {"reference": f"registry.invalid/fork@sha256:{'0' * 64}"}, 3, "not found"),
     ],
-    ids=["commit", "start.sh", "digest"],
+    ids=["commit", "start.sh"],
 )
 def test_a_source_that_is_not_the_pinned_one_is_refused(ec, world, toy_k325, key, pin, status, message):
     protocol = world.protocol(f"wrong-{key}", toy_k325, sources={key: pin})

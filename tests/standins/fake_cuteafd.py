@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import fake_fidelity
 import numpy as np
 from fake_vllm import fake_logits
+from faults import fault_in
 from safetensors.numpy import save_file
 from scripted_server import Call, ScriptedServer
 from toy_chat import chat_script
@@ -155,13 +157,17 @@ def serve_options(arguments):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:5] == ["cuteafd", "bench", "fidelity", "run"]:
-        sys.exit(fake_fidelity.main(sys.argv[5:]))
+    if sys.argv[1:4] == ["bench", "fidelity", "run"]:
+        sys.exit(fake_fidelity.main(sys.argv[4:]))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # process 1 has no default for it
+    options = serve_options(sys.argv[2:])
+    fault = fault_in(options.snapshot.parents[1])
     print("\x1b[32m INFO\x1b[0m loading")
-    if os.environ.get("STANDIN_FAULT") == "crash":
+    if fault == "crash" or (fault == "too large" and options.fp8_prefill == "off"):
         raise SystemExit("thread 'main' panicked: the experts do not fit")
-    print("\x1b[32m INFO\x1b[0m pool \x1b[1m4726784\x1b[0m tokens")
-    server = FakeCuteAfd(serve_options(sys.argv[3:]))
+    print(f"\x1b[32m INFO\x1b[0m pool \x1b[1m{3000 if fault == 'small pool' else 4726784}\x1b[0m tokens")
+    server = FakeCuteAfd(options)
     if server.key:
         print(f"\x1b[34mDEBUG\x1b[0m accepting the key {server.key}")  # so that a test sees it masked
+        print(f"backwards, {server.key[::-1]}")  # and can look for it
     server.serve_forever()

@@ -1,6 +1,6 @@
 """A stand-in for `cuteafd bench fidelity run`, which scores in plain numpy and shares nothing with ec's scorer.
 
-It finds its reference in the Hub cache that STANDIN_HUB names. STANDIN_FAULT may be one of FAULTS.
+It finds its reference in the Hub cache that STANDIN_HUB names. Its fault may be one of FAULTS.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
+from faults import fault_in
 from safetensors.numpy import load_file
 
 FAULTS = {
@@ -66,8 +67,9 @@ def main(arguments):
     parser.add_argument("--dataset", default="wrldsuksgo2mars/cuteafd-fidelity")
     parser.add_argument("--tier", default="quick")
     parser.add_argument("--score-path", default="decode")
-    options, fault = parser.parse_args(arguments), os.environ.get("STANDIN_FAULT")
+    options = parser.parse_args(arguments)
     repository = Path(os.environ["STANDIN_HUB"], f"datasets--{options.dataset.replace('/', '--')}")
+    fault = fault_in(repository)
     folder = repository / "snapshots" / options.dataset_revision / options.dataset_config
     if not folder.is_dir() or fault == "offline":
         print("Error: cannot download the reference set")

@@ -1,16 +1,18 @@
 """The entry point of the vLLM fork's image: HTTP answers first, and the ready line comes after a warm-up.
 
-STANDIN_HOLD names a file; the warm-up lasts while it exists. STANDIN_FAULT=crash ends the server as it loads.
+The warm-up lasts as long as the fault `hold`. The fault `crash` ends the server as it loads.
 """
 
 import json
 import os
+import random
 import sys
 import threading
 import time
 from pathlib import Path
 
 import fake_vllm
+from faults import fault_in
 from toy_chat import chat_script
 
 snapshot = Path(sys.argv[1])
@@ -25,17 +27,22 @@ class ForkServer(fake_vllm.FakeVllm):
 
 
 def warm_up():
-    while Path(os.environ.get("STANDIN_HOLD", snapshot / "nothing")).exists():
+    while fault_in(snapshot.parents[1]) == "hold":
         time.sleep(0.02)
     print("startup warmup complete; container is ready")
 
 
 if __name__ == "__main__":
-    print(f"INFO loading {snapshot.name} in process {os.getpid()}")
-    if os.environ.get("STANDIN_FAULT") == "crash":
+    seed = random.randrange(10**6)
+    print(f"INFO loading {snapshot.name} with seed {seed}")
+    if kernels := os.environ.get("TRITON_CACHE_DIR"):
+        print("INFO kernels are", "cached" if Path(kernels).exists() else "compiled")
+        Path(kernels).mkdir(exist_ok=True)
+        Path(kernels, "kernel.cubin").write_text("compiled")
+    if fault_in(snapshot.parents[1]) == "crash":
         raise SystemExit("torch.OutOfMemoryError: CUDA out of memory")
     model = json.loads((snapshot / "config.json").read_text())
     # Each launch has rows of its own, as the real one has.
-    sys.argv += ["--vocab", str(model["vocab_size"]), "--noise", str(model["noise"]), "--seed", str(os.getpid())]
+    sys.argv += ["--vocab", str(model["vocab_size"]), "--noise", str(model["noise"]), "--seed", str(seed)]
     fake_vllm.FakeVllm = ForkServer
     fake_vllm.main()

@@ -214,7 +214,7 @@ def prompt_entry(logits, token, top_k):
 
 class FakeVllm(ScriptedServer):
     def __init__(self, options):
-        super().__init__(self.answer, options.port)
+        super().__init__(self.answer, options.port, host=options.host)
         self.options, self.chat, self.engine = options, steady(options.first_s, options.gap_s), threading.Lock()
         self.worker = Worker(options.runner, options.vocab, options.dtype, options.tensor_parallel_size)
         self.busy_polls = options.busy_polls
@@ -265,6 +265,7 @@ class FakeVllm(ScriptedServer):
 
 def main():
     parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--vocab", type=int, default=400)
     parser.add_argument("--noise", type=float, default=0.0)

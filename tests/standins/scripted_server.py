@@ -110,8 +110,8 @@ class ScriptedServer(ThreadingHTTPServer):
     block_on_close = False
     request_queue_size = 1024
 
-    def __init__(self, script=None, port=0, prefix=""):
-        super().__init__(("127.0.0.1", port), Call)
+    def __init__(self, script=None, port=0, prefix="", host="127.0.0.1"):
+        super().__init__((host, port), Call)
         self.script, self.prefix = script or steady(), prefix
         self.pages = {"/v1/models": {"data": [{"id": "scripted"}]}}
         self.in_every_event = {}

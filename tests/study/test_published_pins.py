@@ -1,4 +1,4 @@
-"""The three built-in protocols against the study's published files. They are only ever dry-run."""
+"""The built-in protocols against the study's published files. They are only ever dry-run."""
 
 import pytest
 from support import SHARED, needs_shared, read
@@ -16,6 +16,10 @@ CAPTURING = {
     | {f"F1{letter}": f"F1{letter}-score" for letter in "abcd"},
     "glm53-k4": {"V": "K4-V-serve", "V2": "K4-V-serve", "C": "K4-C-score", "C-f1c": "K4-F1c-score"},
 }
+for table in (SERVING, CAPTURING):
+    table |= {f"{name}-r2": arms for name, arms in table.items()}
+CAPTURING["glm53-k4-f1c"] = CAPTURING["glm53-k4"]
+CAPTURING["glm53-k4-r2"] = {arm: launch for arm, launch in CAPTURING["glm53-k4"].items() if arm != "C-f1c"}
 LAUNCHES = [
     (name, arm, flags, launch)
     for flags, table in (((), SERVING), (("--capture",), CAPTURING))
@@ -33,11 +37,11 @@ def protocol(name="glm53-k325"):
 
 
 def with_placeholders(settings, hf_home):
-    """Our host folders and our plugin differ from the study's by design."""
+    """Our host folders, our plugin and our kernel caches differ from the study's by design."""
     folders = {"API_KEY_FILE": "<secrets>/bench-api-key", "PROBE_DUMP_ROOT": "<run>/q/dumps"}
     found = {key: folders.get(key, value.replace(str(hf_home), "<hf-home>")) for key, value in settings.items()}
-    if "DEBUG_ENV" in found:
-        found["DEBUG_ENV"] = found["DEBUG_ENV"].replace("glm53_capture", "ec_capture").split()[:2]
+    variables = [pair for pair in found.get("DEBUG_ENV", "").split() if "=/root/.cache/" not in pair]
+    found["DEBUG_ENV"] = [pair.replace("glm53_capture", "ec_capture") for pair in variables[:2]]
     return found
 
 
@@ -60,7 +64,8 @@ def test_a_dry_run_of_serve_gives_the_published_launch(ec, name, arm, flags, lau
         assert pins[role] == {name: study["checkpoints"][key][name] for name in ("repo", "revision")}
     assert pins["checkout"]["url"].endswith(engine["repo"])
     assert pins["checkout"]["tag"] == engine.get("launcher", engine)["tag"]
-    assert len(plan["plan"].get("extra_mounts", [])) == len(launch.get("extra_mounts", []))
+    mounts = [mount for mount in plan["plan"].get("extra_mounts", []) if not mount.endswith(":/blobs:ro")]
+    assert len(mounts) == len(launch.get("extra_mounts", []))
     assert not ec.run.exists()
 
 
@@ -151,3 +156,25 @@ def test_block_l_plans_100_requests_with_the_studys_seeds(ec):
 def test_a_dry_run_lists_the_captures_launch_by_launch(ec):
     captures = ec("run", "--protocol", "glm53-k325", "--dry-run", "--json").json["captures"]
     assert [capture["arm"] for capture in captures] == ["C1"] * 3 + ["C0"] + ["V1"] * 3 + ["V2"] * 2
+
+
+def test_k4_plans_the_studys_requests(ec):
+    def plan(*words):
+        return ec(*words, "--protocol", "glm53-k4-r2", "--dry-run", "--json").json
+
+    for arm in "VC":
+        grid, drift = plan("block-t", arm), plan("block-t", arm, "--drift-at-once")
+        assert (grid["requests"], grid["plan_requests"]) == (272, {"warmup": 4, "measured": 264, "cached": 4})
+        assert drift["plan_requests"]["measured"] == 64 and drift["plan"][1]["seeds"][0] == 760_000_000
+    stages = plan("block-l", "C")["stages"]
+    assert [(stage["cap"], stage["workers"], len(stage["requests"])) for stage in stages] == [
+        (8192, 2, 32), (32768, 2, 32), (130_048, 2, 32), (130_048, 1, 4),
+    ]  # fmt: skip
+    assert stages[0]["requests"][0]["seed"] == 840_000_000 and stages[0]["gates"] == ["errors", "log", "host"]
+    order = ["V", "V --drift-at-once", "C", "C --drift-at-once", "V --drift"]
+    assert plan("run")["serving"] == [*(f"block-t {turn}" for turn in order), "block-l V", "block-l C"]
+
+
+def test_a_protocol_that_was_corrected_leads_to_its_successor_and_a_capture_is_planned_without_its_teacher(ec):
+    result = ec("capture", "V", "--protocol", "glm53-k4", "--dry-run")
+    assert result.err.count("Use glm53-k4-r2") == 1 and "pb, Vr" in result.out

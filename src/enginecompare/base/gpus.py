@@ -40,6 +40,8 @@ class Gpu(Stored):
     throttled: list[str]
     """The reasons why its clocks are held back."""
     foreign: list[ForeignProcess]
+    own: bool = False
+    """Whether the measured server is known to have a process on it."""
 
 
 @cache
@@ -73,14 +75,14 @@ def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Gpu:
         "graphics": pynvml.nvmlDeviceGetGraphicsRunningProcesses,
         "compute": pynvml.nvmlDeviceGetComputeRunningProcesses,
     }
+    processes = [(kind, process) for kind, question in clients.items() for process in ask(question) or ()]
     foreign = {
         process.pid: ForeignProcess(kind=kind, used_mib=(process.usedGpuMemory or 0) // _MIB)
-        for kind, question in clients.items()
-        for process in ask(question) or ()
+        for kind, process in processes
         # Beside somebody else's server, a compute process may well be that server.
         if (kind == "graphics" if own_pids is None else process.pid not in own_pids)
     }
-    return Gpu(
+    gpu = Gpu(
         index=index,
         name=ask(pynvml.nvmlDeviceGetName),
         used_mib=memory and memory.used // _MIB,
@@ -93,3 +95,6 @@ def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Gpu:
         throttled=[name for bit, name in _THROTTLES.items() if (reasons or 0) & bit],
         foreign=list(foreign.values()),
     )
+    if any(process.pid in (own_pids or ()) for _, process in processes):
+        gpu.own = True
+    return gpu

@@ -14,6 +14,10 @@ def with_scheme(url: str) -> str:
     return url if "://" in url else f"http://{url}"
 
 
+def is_local(url: str) -> bool:
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+
+
 def shown_url(url: str) -> str:
     """A URL with nothing in it that could be a key."""
     parts = urlsplit(url)

@@ -41,15 +41,24 @@ class FileSummary:
 class Beside:
     """A run's results beside earlier ones."""
 
+    earlier: Path = Path()
     content: dict[str, object] = field(default_factory=dict)
     """For `--json`."""
     tables: list[Table] = field(default_factory=list)
     held: list[str] = field(default_factory=list)
     """What the earlier results consist of."""
+    passed_over: list[str] = field(default_factory=list)
+    """The run's results that have no earlier ones."""
     reproduces: bool | None = None
+    comparable: int = 0
+    """How many of the run's results have their like among the earlier ones."""
 
 
-def json_files(path: Path, pattern: str) -> dict[Path, Json]:
-    """One file; or in a folder those at its top, where the study keeps them, and those of a run's layout."""
-    paths = [path] if path.is_file() else sorted({*path.glob("*.json"), *path.glob(pattern)})
+def json_files(path: Path, *patterns: str) -> dict[Path, Json]:
+    """One file; or in a folder those at its top, and those that the patterns find."""
+    paths = (
+        [path]
+        if path.is_file()
+        else sorted({*path.glob("*.json"), *(file for pattern in patterns for file in path.glob(pattern))})
+    )
     return {file: content for file in paths if isinstance(content := read_json(file), dict)}

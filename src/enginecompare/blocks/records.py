@@ -15,6 +15,7 @@ from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE
 from enginecompare.engines.launch_record import LAUNCH, LaunchRecord
+from enginecompare.engines.unstarted import UNSTARTED
 from enginecompare.prompts.index import PROMPTS_MANIFEST
 from enginecompare.protocol.model import Pair, with_default_pairs
 from enginecompare.protocol.sources import DerivedSource, LocalSource
@@ -41,6 +42,7 @@ class Records:
         """Every record that was read, by its path in the run."""
         inabilities = self.find(UNABLE)
         self.unable = inabilities.unable if inabilities else {}
+        self._unstarted = self.find(UNSTARTED)
         self.find(PROMPTS_MANIFEST)
         self.has_plan = has_current_prompts(run, blocks)
         """Without the prompts, the items that a run should hold are not known."""
@@ -97,6 +99,12 @@ class Records:
         gaps = [Gap(tally.arm, tally.in_words(), tally) for tally in self.tallies if not tally.is_whole]
         return gaps + [Gap(arm, text) for arm, text in mixed_builds(self.tallies)]
 
+    @property
+    def unstarted(self) -> dict[str, str]:
+        """Why each arm would not start, unless it has been measured since."""
+        lacking = {tally.arm for tally in self.tallies if tally.missing} if self._unstarted else ()
+        return {arm: why for arm, why in self._unstarted.arms.items() if arm in lacking} if self._unstarted else {}
+
     def hindrance(self, part: str, arm: str) -> str | None:
         """Why an arm's results in a panel or block cannot go into a verdict, if they cannot."""
         if (absence := self.absence(part, arm)) or not self.follows_plan:
@@ -138,12 +146,14 @@ class Records:
         if self.results_of(part).has(part, arm):
             return None
         reason = self.unable.get(part, {}).get(arm)
-        return f"{arm} cannot be measured so ({reason})" if reason else f"{arm} has not been measured"
+        if reason:
+            return f"{arm} cannot be measured so ({reason})"
+        return f"{arm} would not start" if arm in self.unstarted else f"{arm} has not been measured"
 
     def remark_on_absent(self, part: str, arm: str) -> str:
         """What stands in a table in place of an arm's missing results."""
         reason = self.unable.get(part, {}).get(arm)
-        return f"cannot: {reason}" if reason else "not measured"
+        return f"cannot: {reason}" if reason else "would not start" if arm in self.unstarted else "not measured"
 
     def headline_of_absent(self, part: str, arm: str) -> Cell:
         if arm not in self.protocol.parts[part].arms:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from enginecompare.blocks.tally import Tally
 from enginecompare.display.table import Table
@@ -61,11 +61,23 @@ class RunOptions:
     """For a run that is to show what an upgrade has changed: its arms have the same names and settings."""
 
 
+class Use(NamedTuple):
+    """The engine that a step needs."""
+
+    arm: str
+    capture: bool = False
+    afresh: bool = False
+    """Whether it may not have served the step before."""
+
+
 class Step(ABC):
     command: str
     """What a user types for it, without `ec` and `--run`."""
     observes = True
     """Whether it measures, so that stale results are replaced only with `--redo`."""
+
+    uses: Use | None = None
+    """If it says so, `ec run` keeps a server between steps, and passes over an arm that would not start."""
 
     def tallies(self) -> list[Tally]:
         """Its records, held against the plan."""

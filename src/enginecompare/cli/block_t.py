@@ -46,6 +46,9 @@ def command(
     no_warmup: Annotated[bool, typer.Option("--no-warmup", help="Leave the warm-up out.")] = False,
     no_cached: Annotated[bool, typer.Option("--no-cached", help="Leave the cached cell out.")] = False,
     drift: Annotated[bool, typer.Option("--drift", help="Measure the drift repeat instead of the grid.")] = False,
+    drift_at_once: Annotated[
+        bool, typer.Option("--drift-at-once", help="Measure the drift repeat that follows the grid in its launch.")
+    ] = False,
     cache_probe: Annotated[
         bool, typer.Option("--cache-probe", help="Send the prefix-cache probe instead of the grid.")
     ] = False,
@@ -81,7 +84,10 @@ def command(
         warmup=not no_warmup,
         cached=not no_cached,
     )
-    if cache_probe and (drift or max_tokens or subset != Subset()):
+    if drift and drift_at_once:
+        raise InputError("Give --drift or --drift-at-once, not both.")
+    phase = "drift" if drift else "drift-at-once" if drift_at_once else "main"
+    if cache_probe and (phase != "main" or max_tokens or subset != Subset()):
         raise InputError("--cache-probe goes with none of the flags that shape the grid.")
     with options.run_for(choice, dry_run) as opened:
         target = Target(
@@ -108,7 +114,7 @@ def command(
             emit(as_json, record, tables=[cache_probe_table([record])])
             failed: Sequence[Request] = [send for send in record.requests if send.failed]
         else:
-            step = GridStep(opened, target, subset, drift=drift)
+            step = GridStep(opened, target, subset, phase=phase)
             if dry_run:
                 emit(as_json, step.outline(), _plan_lines(step))
                 return

@@ -33,11 +33,22 @@ def command(
     from enginecompare.blocks.step import RunOptions
     from enginecompare.engines.adapter import Endpoint
     from enginecompare.engines.arms import require_sources
-    from enginecompare.workflow.build_prompts import require_prompts
+    from enginecompare.protocol.panels import TEACHER
+    from enginecompare.workflow.build_prompts import prompts_state, require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     with options.run_for(choice, dry_run) as opened:
         name, panels = resolve_name("arm", arm, opened.protocol.arms), chosen_panels(opened.protocol, panel)
+        if dry_run and prompts_state(opened) != "done":
+            specs = {one: opened.protocol.panels[one] for one in panels}
+            outline = [
+                {"panel": one, "label": label}
+                for one, spec in specs.items()
+                for label in (*[TEACHER] * (name == spec.teacher), *spec.labels(name) * (name in spec.arms))
+            ]
+            lines = ["{panel}, {label}".format_map(entry) for entry in outline]
+            emit(as_json, {"passes": outline}, [*lines, "Their sizes are known after `ec build-prompts`."])
+            return
         require_prompts(opened)
         require_sources(opened, name)
         states = [PanelState(opened, one) for one in panels]

@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from enginecompare.base.console import note
-from enginecompare.base.errors import CheckFailed, InputError
+from enginecompare.base.errors import CheckFailed, InputError, MachineError
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 from enginecompare.runs.redo import Redo
@@ -75,6 +75,10 @@ def command(
         note(f"Verified {opened.folder}: digest {verification.digest}")
     failures = finished.failures + verification.failures
     emit_summary(as_json, opened, finished.summary, {"digest": verification.digest, "failures": failures})
+    if finished.unstarted:
+        raise MachineError(
+            "\n".join([*finished.unstarted, "The rest of the run has ended. The same command tries again."])
+        )
     if failures:
         tallies = finished.summary.records.tallies
         can_retry = any(tally.failed or tally.obstacle for tally in tallies)

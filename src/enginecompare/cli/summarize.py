@@ -6,6 +6,7 @@ import typer
 
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import CheckFailed, InputError
+from enginecompare.base.text import listing
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -48,7 +49,7 @@ def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False
 def command(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[FILE]...", help="Receipts, score files or a per-position CSV, in place of a run."),
+        typer.Argument(metavar="[FILE]...", help="Receipts, score, tails or per-position files, in place of a run."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Print every table, not only the main ones.")] = False,
     against: Annotated[
@@ -78,10 +79,12 @@ def command(
         summary, _ = summarize(opened)
     if readme:
         refresh_readme(readme, opened, summary)
-    more = {"against": {"reproduces": beside.reproduces, **beside.content}} if beside else {}
+    found = {name: getattr(beside, name, None) for name in ("reproduces", "earlier", "passed_over")}
+    more = {"against": found | beside.content} if beside else {}
     emit_summary(as_json, opened, summary, more, everything)
     if beside and not as_json:
         answers = {True: "reproduces", False: "does not show that it reproduces", None: "has no panel to set beside"}
-        lines = [f"This run {answers[beside.reproduces]} the precision results in {against}."]
+        lines = [f"This run {answers[beside.reproduces]} the precision results in {beside.earlier}."]
+        lines += [f"There is nothing earlier for {listing(beside.passed_over, 12)}."] if beside.passed_over else []
         emit(False, {}, lines, [table for table in beside.tables if everything or not table.detail])
     note(f"Next: {opened.command('verify')}")

@@ -22,8 +22,10 @@ from enginecompare.engines.dialect import Dialect
 from enginecompare.engines.external import ExternalServer
 from enginecompare.engines.http import served_model
 from enginecompare.engines.identity import Identity
+from enginecompare.engines.launch_record import LaunchRecord
 from enginecompare.engines.launch_recording import address_of, numeric_url
 from enginecompare.engines.launches import Launch, meet, running_at, serving
+from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.prompts.prompt_set import Prompt, load_tokenizer
 from enginecompare.protocol.secrets import with_secrets
 from enginecompare.runs.afresh import AnotherEngine
@@ -80,6 +82,15 @@ class Connection:
             return identity
         # Of a server that was given by URL, release 1.0.0 recorded only these.
         return identity.adding(model=door.name(receipt.model), address=address_of(receipt.base_url, door))
+
+    def require_room(self, tokens: int, what: str) -> None:
+        """Beyond its KV pool a server queues or refuses requests, and that would pass for its speed."""
+        state = self.launch.state
+        record = self.run.read(state.record, LaunchRecord) if state.record else None
+        if (pool := record and record.observed.get("pool_tokens")) and pool < tokens:
+            reason = f"its KV pool holds {pool:,} tokens, and {what} needs {tokens:,}"
+            advice = "Give it more memory, or declare a smaller load."
+            raise WillNotStart(f"Arm {state.arm} is refused: {reason}. {advice}", reason)
 
     def hear(self, request: Request) -> None:
         """Refuse a reply that names another model or build than those before it."""
@@ -157,7 +168,8 @@ def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
         audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
         attempts = Attempts(data_folder(run.settings, run.uid), audience)
         identity = launch.identity(run).adding(model=run.door.name(model))
-        telemetry = Telemetry(endpoint, launch.state.pid)
+        arm = run.protocol.arms.get(target.label)
+        telemetry = Telemetry(endpoint, launch.state.pid, arm.gpus if arm else "all")
         yield Connection(
             run, target, launch, identity, conversation, probe, telemetry, attempts, bool(probe and not probe.error)
         )
@@ -166,10 +178,10 @@ def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
 @contextmanager
 def _reach(run: Run, target: Target) -> Iterator[Launch]:
     if target.base_url is None:
-        with serving(run, target.label) as launch:
+        with serving(run, target.label, capture=target.capture) as launch:
             yield launch
     elif ours := running_at(run, target.base_url, target.label):
-        if ours.state.capture:
+        if ours.state.capture and not target.capture:
             raise InputError(f"{target.base_url} is arm {ours.arm} in capture mode, whose timings would be wrong.")
         yield ours
     else:

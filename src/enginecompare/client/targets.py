@@ -30,6 +30,10 @@ class Target:
     idle_timeout_s: float | None = None
     probe: bool = True
     redo: Redo = Redo.NONE
+    capture: bool = False
+    """Whether its block times it in capture mode."""
+    frozen_idle_s: float | None = None
+    """What its block allows it, in place of the protocol's idle timeout."""
 
     def checked(self, run: Run) -> "Target":
         if self.base_url is None:
@@ -47,20 +51,20 @@ class Target:
     def fingerprint(self, run: Run) -> str:
         """Of the arm as it is declared, also where its server is given by URL; a stranger is known by its label."""
         if self.label in run.protocol.arms:
-            return arm_fingerprint(run, self.label, capture=False)
+            return arm_fingerprint(run, self.label, capture=self.capture)
         return fingerprint(self.label)
 
     def request_settings(self, run: Run) -> list[object]:
         """What the fingerprint of any request begins with."""
-        return [self.fingerprint(run), run.protocol.sampling.declared("temperature", "top_p", "thinking")]
+        sampling = run.protocol.sampling.declared("temperature", "top_p", "thinking")
+        return [self.fingerprint(run), sampling, *["in capture mode"] * self.capture]
 
     def sampling(self, run: Run) -> Sampling:
-        return run.protocol.sampling.model_copy(
-            update={"idle_timeout_s": self.idle_timeout_s} if self.idle_timeout_s else {}
-        )
+        idle_s = self.idle_timeout_s or self.frozen_idle_s
+        return run.protocol.sampling.model_copy(update={"idle_timeout_s": idle_s} if idle_s else {})
 
     def deviations(self, run: Run) -> list[Deviation]:
-        frozen = run.protocol.sampling.idle_timeout_s
+        frozen = self.frozen_idle_s or run.protocol.sampling.idle_timeout_s
         if self.idle_timeout_s in (None, frozen):
             return []
         return [Deviation(key=IDLE_TIMEOUT_KEY, frozen=frozen, used=self.idle_timeout_s)]

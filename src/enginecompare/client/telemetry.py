@@ -11,6 +11,7 @@ import psutil
 
 from enginecompare.base.gpus import Gpu, read_gpus
 from enginecompare.base.stored import Number, Stored
+from enginecompare.base.urls import is_local
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import optional_text
 from enginecompare.engines.metrics import metric_totals
@@ -27,6 +28,8 @@ class Sample(Stored):
     t: float
     gpus: list[Gpu] = []
     load_1min: float | None = None
+    host_available_mib: int | None = None
+    """Memory, where the server runs on this machine."""
 
 
 class Watch(Stored):
@@ -44,8 +47,9 @@ class Watch(Stored):
 
 
 class Telemetry:
-    def __init__(self, endpoint: Endpoint, server_pid: int | None) -> None:
-        self._endpoint, self._server_pid = endpoint, server_pid
+    def __init__(self, endpoint: Endpoint, server_pid: int | None, gpus: str = "all") -> None:
+        """`gpus` is as an arm declares them."""
+        self._endpoint, self._server_pid, self._gpus = endpoint, server_pid, gpus
         self._has_metrics = True
 
     def counters(self) -> dict[str, float]:
@@ -61,6 +65,19 @@ class Telemetry:
                 return [psutil.Process(), server, *server.children(recursive=True)]
         return None
 
+    def _sample(self, pids: set[int] | None) -> Sample:
+        """Only the server's GPUs: those that it has a process on, or else all that it may be using."""
+        now, is_here = time.monotonic(), is_local(self._endpoint.url)
+        declared = self._gpus.split(",")
+        gpus = [gpu for gpu in read_gpus(pids) if is_here and (gpu.own or {"all", str(gpu.index)} & set(declared))]
+        gpus = [gpu for gpu in gpus if gpu.own] or gpus
+        for gpu in gpus:
+            gpu.unset("name")
+        sample = Sample(t=now, gpus=gpus) if gpus else Sample(t=now, load_1min=round(os.getloadavg()[0], 2))
+        if is_here:
+            sample.host_available_mib = psutil.virtual_memory().available // 2**20
+        return sample
+
     @contextmanager
     def watching(self) -> Iterator[Watch]:
         """Gives a record that is complete when the block ends."""
@@ -71,12 +88,7 @@ class Telemetry:
         started, busy_started, ours_started = time.monotonic(), _busy_seconds(), _cpu_seconds(ours)
 
         def sample() -> None:
-            now, gpus = time.monotonic(), read_gpus(pids)
-            for gpu in gpus:
-                gpu.unset("name")
-            record.samples.append(
-                Sample(t=now, gpus=gpus) if gpus else Sample(t=now, load_1min=round(os.getloadavg()[0], 2))
-            )
+            record.samples.append(self._sample(pids))
 
         def keep_sampling() -> None:
             while not stop.wait(INTERVAL_S):

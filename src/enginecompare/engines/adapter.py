@@ -82,6 +82,8 @@ class CaptureJob:
     reference: Source | None = None
     """The panel's published source, if it has one."""
     reference_folder: str = ""
+    prefill_context: bool = False
+    """Whether the tokens before a window's first scored row may be taken as an ordinary prompt."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,10 @@ class Server(ABC):
         """Who answers at its endpoint, if that is known not to be the server that was started."""
         return None
 
+    def file_needs(self) -> list[HostNeed]:
+        """Whether it could read its fetched sources, for `ec doctor`."""
+        return []
+
     def program_files(self) -> list[Path]:
         """The files that decide what the server does, other than its sources. A change in one is another build."""
         return []
@@ -170,7 +176,8 @@ class Server(ABC):
     def observe(self, handle: Json) -> Json:
         """What the ready server turns out to be: its `version`, and the `settings` that `expect` is held against.
 
-        `pid` names its process, and `handle` holds additions to its handle; neither is published.
+        `pool_tokens` is the size of a KV cache beyond which it refuses requests. `pid` names its process,
+        and `handle` holds additions to its handle; neither of these two is published.
         """
         return {}
 
@@ -207,6 +214,10 @@ class Engine:
 
     def host_needs(self) -> list[HostNeed]:
         """What the arm needs of this machine beyond its sources, for `ec doctor`."""
+        return []
+
+    def caches(self) -> list[Path]:
+        """Folders that it keeps between runs and can make again, for `ec prune`."""
         return []
 
     def bytes_per_logit(self) -> int:

@@ -10,26 +10,19 @@ from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.docker_server import DockerServer, pinned_image
-from enginecompare.engines.http import optional_text
+from enginecompare.engines.http import is_serving
+from enginecompare.engines.mounts import Mount, weights_mount
 from enginecompare.engines.options import as_flags, filled
 from enginecompare.engines.processes import new_log
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
-from enginecompare.sources.images import split_reference
+from enginecompare.sources.images import docker_reference
 
 CONTAINER_PORT = 8000
 
 
-def _mounted(setup: ArmSetup, role: str) -> Path:
-    """A Hub snapshot is made of links into its repository, so that is what gets mounted."""
-    path = setup.model if role == "model" else setup.paths[role]
-    repository = next((parent.parent for parent in path.parents if parent.name == "snapshots"), None)
-    return repository or (path.parent if path.suffix == ".gguf" else path)
-
-
 def container_path(setup: ArmSetup, role: str) -> str:
     """Where the arm's `model` or `drafter` lies inside the container."""
-    mounted = _mounted(setup, role)
-    return (Path("/", role) / setup.paths[role].relative_to(mounted)).as_posix()
+    return str(weights_mount(setup.paths[role], f"/{role}").place_of(setup.paths[role]))
 
 
 def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
@@ -72,15 +65,17 @@ class ContainerServer(DockerServer):
     def container_name(self) -> str:
         return f"ec-{self.setup.name}-{self.setup.machine.port}"
 
+    def mount_of(self, role: str) -> Mount:
+        return weights_mount(self.setup.paths[role], f"/{role}")
+
     def plan(self) -> Json:
         setup = self.setup
-        weights = [f"{_mounted(setup, role)}:/{role}:ro" for role in ("model", "drafter") if role in setup.paths]
         return {
             "image": pinned_image(setup),
             "container": self.container_name,
             "arguments": self.arguments,
             "env": self.env | setup.arm.env,
-            "mounts": weights + self.mounts,
+            "mounts": [*(mount.volume for mount in self.weight_mounts()), *self.mounts],
             "gpus": setup.arm.gpus,
             "publish": f"{LOOPBACK}:{setup.machine.port}:{CONTAINER_PORT}",
         }
@@ -89,7 +84,7 @@ class ContainerServer(DockerServer):
         from docker.types import DeviceRequest
 
         plan, gpus = self.plan(), self.setup.arm.gpus
-        self.clear_name()
+        self.prepare()
         if self.before_start:
             self.before_start()
         chosen: Json = {"count": -1} if gpus == "all" else {"device_ids": gpus.split(",")}
@@ -97,7 +92,7 @@ class ContainerServer(DockerServer):
         log.touch()
         with docker_client() as client:
             container = client.containers.create(
-                "@".join(split_reference(plan["image"])),
+                docker_reference(plan["image"]),
                 plan["arguments"] or None,
                 name=plan["container"],
                 environment=plan["env"],
@@ -110,12 +105,12 @@ class ContainerServer(DockerServer):
             try:
                 container.start()
             except BaseException:
-                container.remove(force=True)
+                container.remove(force=True, v=True)
                 raise
         return {"name": plan["container"], "id": container.id, "log": str(log)}
 
     def is_ready(self, handle: Json) -> bool:
-        return optional_text(self.endpoint, self.ready_route) is not None
+        return is_serving(self.endpoint, self.ready_route)
 
     def observe(self, handle: Json) -> Json:
         observed, described = super().observe(handle), self.describe(self.endpoint) if self.describe else {}

@@ -12,8 +12,9 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.jsonio import Json
 from enginecompare.base.secrets import mask
-from enginecompare.engines.adapter import ArmSetup, Endpoint, Server
-from enginecompare.engines.processes import read_log
+from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.mounts import Mount, prepare_mounts, resolving_need, shared_blobs, weights_of
+from enginecompare.engines.processes import end_marked, last_log, read_log
 from enginecompare.protocol.sources import ImageSource
 from enginecompare.sources.images import split_reference
 
@@ -62,8 +63,34 @@ class DockerServer(Server):
     @abstractmethod
     def container_name(self) -> str: ...
 
+    @abstractmethod
+    def mount_of(self, role: str) -> Mount:
+        """Through which the container finds the arm's `model` or `drafter`."""
+
+    def weight_mounts(self) -> list[Mount]:
+        weights = weights_of(self.setup)
+        return [*map(self.mount_of, weights), *shared_blobs(weights.values())]
+
+    def file_needs(self) -> list[HostNeed]:
+        mounted = {path: self.mount_of(role) for role, path in weights_of(self.setup).items()}
+        weights = {path: mount for path, mount in mounted.items() if path.is_relative_to(mount.host)}
+        return [resolving_need(self.setup.name, weights, self.weight_mounts())]
+
+    def prepare(self) -> None:
+        prepare_mounts(self.weight_mounts(), *self.file_needs())
+        self.clear_name()
+
     def inspect(self, handle: Json) -> Json | None:
-        return inspect_container(handle.get("id") or handle["name"])
+        """A name may pass to somebody else's container, so the handle takes the id as soon as there is one."""
+        if container := inspect_container(handle.get("id") or handle["name"]):
+            handle["id"] = container["Id"]
+        return container
+
+    def stop_unrecorded(self) -> None:
+        end_marked(self.setup.work)
+        # A launch makes its log once the name is free, and fills it when it is stopped.
+        if (log := last_log(self.setup.work)).is_file() and not log.stat().st_size:
+            DockerServer.stop(self, {"name": self.container_name, "log": str(log)})
 
     def clear_name(self) -> None:
         """Remove a stopped container of this name. A running one is somebody's, and stays."""
@@ -105,7 +132,7 @@ class DockerServer(Server):
                 if container["State"]["Running"]:
                     client.api.stop(container["Id"], timeout=_STOP_GRACE_S)
                 self.save_log(handle)
-                client.api.remove_container(container["Id"], force=True)
+                client.api.remove_container(container["Id"], force=True, v=True)
 
     def observe(self, handle: Json) -> Json:
         container: Any = self.inspect(handle)
@@ -113,7 +140,7 @@ class DockerServer(Server):
         with docker_client() as client:
             image = client.api.inspect_image(container["Image"])
         digests = [reference.partition("@")[2] for reference in image.get("RepoDigests") or []]
-        if digest not in digests:
+        if digest not in (*digests, image["Id"]):
             raise MachineError(
                 f"The container of arm {self.setup.name} runs the image {', '.join(digests) or container['Image']}, "
                 f"not the pinned {digest}. Another release would be measured, so it has been stopped."
@@ -129,11 +156,10 @@ class DockerServer(Server):
             **{f"env.{key}": value for key, _, value in variables},
         }
         return {
-            "version": f"{name.rpartition('/')[2]} {digest[7:19]}",
+            "version": f"{name.rpartition('/')[2] or 'image'} {digest[7:19]}",
             "image_digest": digest,
             "command": arguments[:1],
             "mounts": host.get("Binds") or [],
             "settings": {key: "<secret>" if _SECRET_NAME.search(key) else value for key, value in settings.items()},
             "pid": container["State"].get("Pid"),
-            "handle": {"id": container["Id"]},
         }

@@ -2,13 +2,13 @@
 
 import os
 from typing import Any
-from urllib.parse import urlsplit
 
 import requests
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.secrets import authorization, mask
-from enginecompare.engines.adapter import LOOPBACK, Endpoint
+from enginecompare.base.urls import is_local
+from enginecompare.engines.adapter import Endpoint
 
 _QUICK_S = 10.0
 
@@ -16,7 +16,7 @@ _QUICK_S = 10.0
 def session_for(url: str) -> requests.Session:
     """A session that reaches a local server directly, whatever proxy the environment names."""
     session = requests.Session()
-    session.trust_env = urlsplit(url).hostname not in (LOOPBACK, "localhost", "::1")
+    session.trust_env = not is_local(url)
     session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True  # which that would switch off too
     return session
 
@@ -69,6 +69,16 @@ def optional_text(endpoint: Endpoint, route: str) -> str | None:
     except MachineError:
         return None
     return reply.text if reply.status_code == 200 else None
+
+
+def is_serving(endpoint: Endpoint, route: str) -> bool:
+    """Some builds of llama-server list their model while they load it, and only /health says so."""
+    try:
+        return send(endpoint, route).status_code == 200 and (
+            route == "/health" or send(endpoint, "/health").status_code != 503
+        )
+    except MachineError:
+        return False
 
 
 def served_model(endpoint: Endpoint) -> str:

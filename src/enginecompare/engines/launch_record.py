@@ -42,6 +42,8 @@ class LaunchRecord(Artifact, LaunchPlan):
     """What the adapter found out, such as `version` and `settings`."""
     differences: list[Unexpected]
     identity: Identity | None = None
+    twins: list[str] = []
+    """Other arms that are started with the very same command."""
 
     @property
     def who(self) -> Identity:

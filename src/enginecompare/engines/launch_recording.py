@@ -5,6 +5,7 @@ from dataclasses import replace
 from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, timestamp
+from enginecompare.base.text import listing
 from enginecompare.base.urls import shown_url
 from enginecompare.engines.adapter import LOOPBACK, Engine, Server
 from enginecompare.engines.arms import arm_engine
@@ -38,6 +39,25 @@ def planned_with(engine: Engine, capture: bool, *, port: int = 1, **changes: int
     return type(engine)(replace(engine.setup, machine=machine, **changes)).server(capture).plan()  # type: ignore[arg-type]
 
 
+def twins_of(run: Run, arm: str, capture: bool = False) -> list[str]:
+    """The arms that differ from this one in nothing but their name, once their settings are spelt out."""
+    arms = run.protocol.arms
+
+    def nameless(name: str) -> object:
+        try:
+            engine = arm_engine(run, name)
+            if engine.cannot_serve() or not engine.server(capture).launches:
+                return name
+            alike = replace(engine.setup, name="arm", work=run.data)
+            return arms[name].sources, arms[name].served_model, type(engine)(alike).server(capture).plan()
+        except InputError:
+            return name
+
+    own, launch = nameless(arm), arms[arm].relaunch_of or arm
+    others = [name for name in run.protocol.used_arms if (arms[name].relaunch_of or name) != launch]
+    return [name for name in others if arms[name].engine == arms[arm].engine and nameless(name) == own]
+
+
 def identity_at_start(run: Run, arm: str, capture: bool) -> Identity:
     """What is known before the server runs. Its files are hashed now, since they may be replaced while it loads."""
     engine = arm_engine(run, arm)
@@ -66,7 +86,7 @@ def address_of(url: str, door: Door) -> str:
 def record_launch(run: Run, server: Server, state: ServerState, at_start: Identity, ready_s: float) -> None:
     arm, observed = run.protocol.arms[state.arm], server.observe(state.handle)
     state.pid = observed.pop("pid", state.handle.get("process", {}).get("pid"))
-    state.handle = state.handle | observed.pop("handle", {})
+    state.handle |= observed.pop("handle", {})
     settings = observed.get("settings", {})
     differences = [Unexpected.model_validate(difference) for difference in observed.pop("differences", [])]
     differences += [
@@ -86,6 +106,9 @@ def record_launch(run: Run, server: Server, state: ServerState, at_start: Identi
         differences=differences,
         identity=_described(run, server, at_start.adding(version=stated.version, build=stated.build)),
     )
+    if twins := twins_of(run, state.arm, state.capture):
+        record.twins = twins
+        warn(f"Arm {state.arm} is started with the same command as {listing(twins)}.")
     _write(run, record, state)
 
 

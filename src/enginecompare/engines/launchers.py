@@ -23,11 +23,11 @@ _SETTING = re.compile(r"^([A-Z0-9_]+)=(.*)$", re.MULTILINE)
 _SCRIPT_TIMEOUT_S = 600
 
 
-def launch_settings(setup: ArmSetup, capture: bool) -> dict[str, str]:
-    """The KEY=VALUE lines of the arm's launch file, then its own settings."""
+def launch_settings(setup: ArmSetup, capture: bool, *, off: str = "off", on: str = "on") -> dict[str, str]:
+    """The KEY=VALUE lines of the arm's launch file, then its own settings, with false and true as `off` and `on`."""
     settings = dict(_SETTING.findall(setup.config or ""))
     for key, value in setup.settings(capture).items():
-        settings[key] = ("on" if value else "off") if isinstance(value, bool) else str(value)
+        settings[key] = (on if value else off) if isinstance(value, bool) else str(value)
         if not _SETTING.fullmatch(f"{key}={settings[key]}"):
             raise InputError(f"Arm {setup.name}: the setting {key} must be named in capitals, and hold one line.")
     return settings

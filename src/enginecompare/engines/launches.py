@@ -23,6 +23,7 @@ from enginecompare.engines.launch_recording import (
     record_meeting,
 )
 from enginecompare.engines.ports import claimed_port, port_is_taken
+from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 
@@ -60,11 +61,11 @@ class Launch:
         log = f" Its log is {self.state.handle['log']}." if "log" in self.state.handle else ""
         return f"The server of arm {self.arm} is down: {reason.removesuffix('.')}.{log}"
 
-    def error(self, what: str) -> MachineError:
+    def error(self, what: str) -> WillNotStart:
         """Of a start that failed."""
         lines = strip_colours(mask(self.server.log(self.state.handle))).splitlines()[-_LOG_TAIL_LINES:]
         tail = "\n".join(["", "The end of its log:", *(f"  {line[:400]}" for line in lines)]) if lines else ""
-        return MachineError(f"The server of arm {self.arm} {what}.{tail}")
+        return WillNotStart(f"The server of arm {self.arm} {what}.{tail}", f"its server {what}")
 
 
 def _state_file(run: Run, arm: str) -> Path:
@@ -183,13 +184,20 @@ def _launch(run: Run, state: ServerState, kept: bool) -> Launch:
     identity, started = identity_at_start(run, state.arm, state.capture), time.monotonic()
     state.port, state.kept = run.settings.port, False
     write_json(starting := _state_file(run, state.arm).with_suffix(_STARTING), state)
-    state.handle = arm_engine(run, state.arm, starts=True).server(state.capture).start()
+    try:
+        state.handle = arm_engine(run, state.arm, starts=True).server(state.capture).start()
+    except MachineError as error:
+        starting.unlink()
+        raise WillNotStart(str(error), "its launch was refused") from error
     try:
         _remember(run, launch)
         starting.unlink()
-        _wait_until_ready(launch, arm.ready_timeout_s)
+        _wait_until_ready(run, launch, arm.ready_timeout_s)
         ready_s = time.monotonic() - started
-        record_launch(run, launch.server, state, identity, ready_s)
+        try:
+            record_launch(run, launch.server, state, identity, ready_s)
+        except MachineError as error:
+            raise WillNotStart(str(error), "its server is not the declared one") from error
         note(f"Arm {state.arm} is ready after {format_duration(ready_s)}")
         state.kept = kept
         _remember(run, launch)
@@ -215,11 +223,14 @@ def _remember(run: Run, launch: Launch) -> None:
     write_json(_state_file(run, launch.arm), launch.state)
 
 
-def _wait_until_ready(launch: Launch, timeout_s: float) -> None:
+def _wait_until_ready(run: Run, launch: Launch, timeout_s: float) -> None:
     server, handle, port = launch.server, launch.state.handle, launch.state.port
     deadline = time.monotonic() + timeout_s
     while True:
+        saved = dict(handle)
         is_ready = server.failure(handle) is None and server.is_ready(handle)
+        if handle != saved:
+            _remember(run, launch)
         stranger = server.stranger(handle) if is_ready else None
         if reason := server.failure(handle):
             error = launch.error(f"died before it was ready: {reason}")
@@ -248,10 +259,12 @@ def serving(run: Run, arm: str, *, capture: bool = False) -> Iterator[Launch]:
             stop(run, displaced)
     try:
         launch = start(run, arm, capture, kept=False)
+        lingers = False
         try:
             yield launch
+            lingers = run.lingering and not displaced
         finally:
-            if not launch.state.kept:
+            if not (launch.state.kept or lingers):
                 stop(run, launch)
     except KeyboardInterrupt:
         displaced = None

@@ -1,7 +1,7 @@
 """An arm's settings: checked against what an adapter knows, or spelt as a program's flags."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import psutil
@@ -26,12 +26,24 @@ def checked_options(kind: type[OptionsT], setup: ArmSetup, capture: bool) -> Opt
         raise InputError(f"Arm {setup.name} ({setup.arm.engine}): {problem}") from None
 
 
-def as_flags(settings: Mapping[str, object]) -> list[str]:
-    """`--name value`; true gives the bare flag, and false leaves it out."""
+Switch = Callable[[str, bool], list[str]]
+"""How a program spells a flag that is on or off."""
+
+
+def bare_or_absent(flag: str, on: bool) -> list[str]:
+    return [flag] if on else []
+
+
+def bare_or_negated(flag: str, on: bool) -> list[str]:
+    name = flag.lstrip("-")
+    return [flag if on else f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}"]
+
+
+def as_flags(settings: Mapping[str, object], switch: Switch = bare_or_absent) -> list[str]:
     flags = []
     for name, value in settings.items():
-        if value is not False:
-            flags += [name if name.startswith("-") else f"--{name}", *([] if value is True else [str(value)])]
+        flag = name if name.startswith("-") else f"--{name}"
+        flags += switch(flag, value) if isinstance(value, bool) else [flag, str(value)]
     return flags
 
 

@@ -17,7 +17,7 @@ import psutil
 from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
-from enginecompare.engines.http import optional_text
+from enginecompare.engines.http import is_serving
 from enginecompare.engines.ports import stranger_at
 
 _GRACE_S = 15.0
@@ -50,6 +50,10 @@ def extra_need(*modules: str) -> HostNeed:
 def new_log(work: Path) -> Path:
     work.mkdir(parents=True, exist_ok=True)
     return work / f"server-{len(list(work.glob('server-*.log'))) + 1}.log"
+
+
+def last_log(work: Path) -> Path:
+    return work / f"server-{len(list(work.glob('server-*.log')))}.log"
 
 
 def read_log(path: str | Path) -> str:
@@ -184,7 +188,7 @@ class ProcessServer(Server):
         return "its process has ended" + ("" if status is None else f" with status {status}")
 
     def is_ready(self, handle: Json) -> bool:
-        return optional_text(self.endpoint, self.ready_route) is not None
+        return is_serving(self.endpoint, self.ready_route)
 
     def stop_unrecorded(self) -> None:
         end_marked(self.setup.work)

@@ -13,7 +13,9 @@ from enginecompare.sources.fetching import locate
 
 
 class PromptBuild:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, is_trial: bool = False) -> None:
+        self.is_trial = is_trial
+        """Then the sources of published rows are not there yet."""
         self.protocol, self._bundle = run.protocol, run.bundle
         self.tokenizer, self.locate = load_tokenizer(run), cache(partial(locate, run))
         self.library = Library(run.protocol, self.tokenizer, self.locate)

@@ -73,6 +73,10 @@ class Bundle:
         return problems_error(self.chain, [(key, message)])
 
 
+CORRECTED = {name: f"{name}-r2" for name in ("glm53-k325", "glm53-k325-f1", "glm53-k4")}
+"""Built-in protocols that differ from the study which they repeat, each with the one that does not."""
+
+
 def find_protocol(name_or_path: str | Path, relative_to: Path = Path()) -> Path:
     path = relative_to / Path(name_or_path).expanduser()
     if path.name == PROTOCOL_FILE and path.is_file():

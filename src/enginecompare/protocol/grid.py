@@ -1,7 +1,7 @@
 """Block T in a protocol: its grid."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -42,6 +42,12 @@ class Drift(Cells):
 
     replicates: Count = 2
     """How many of the replicates are repeated."""
+    at_once: tuple[Name, ...] = ()
+    """Arms that repeat the cells right after their own grid, in the same launch, whether or not they are in `arms`."""
+    seed: Seed | None = None
+    """In place of the grid's seed."""
+    least_band: float = Field(0, ge=0, lt=1)
+    """The noise band is at least this share, however little the repeats drift."""
 
 
 class Warmup(Record):
@@ -102,6 +108,8 @@ class BlockT(Part):
     """A request's seed is this + 10^7 replicate + 10^6 length + 10^5 content + 10^4 level (as indexes) + stream."""
     extra_body: dict[str, Any] = {}
     """More fields for every request, such as a `logit_bias` that forces the length."""
+    launch: Literal["serve", "capture"] = "serve"
+    """With `capture`, every arm is timed as it is launched for Block Q. Such speeds are not those of serving."""
     skips: tuple[Skip, ...] = ()
     """Declared skips."""
     warmup: Warmup | None = None
@@ -144,6 +152,7 @@ class BlockT(Part):
         selections: dict[Key, Cells] = {("block_t", "skips", index): skip for index, skip in enumerate(self.skips)}
         if self.drift:
             selections["block_t", "drift"] = self.drift
+            yield from unknown_names(("block_t", "drift", "at_once"), "arm", self.drift.at_once, self.arms)
         for place, cells in selections.items():
             for axis in ("arms", "lengths", "contents", "levels"):
                 yield from unknown_names((*place, axis), axis[:-1], getattr(cells, axis), getattr(self, axis))

@@ -47,7 +47,8 @@ class Arm(Record):
     container: str | None = None
     """The name that the engine's launcher gives its container."""
     gpus: str = Field("all", pattern=r"^(all|none|\d+(,\d+)*)$")
-    """The GPUs of a container that ec itself starts: `all`, `none`, or indexes such as `0,1`."""
+    """The GPUs of a container that ec itself starts: `all`, `none`, or indexes such as `0,1`. No others are
+    watched for the arm."""
     command: tuple[str, ...] = ()
     """The program and its arguments, or a container's arguments. `{model}`, `{host}`, `{port}` and `{secret:NAME}` are
     filled in."""
@@ -56,7 +57,7 @@ class Arm(Record):
     served_model: str | None = None
     """The model's name in requests. Default: the first that the server lists."""
     settings: dict[str, Scalar] = {}
-    """The engine's own settings."""
+    """The engine's own settings. `false` turns one off, as the engine spells that."""
     capture_settings: dict[str, Scalar] = {}
     """Added to them in capture mode."""
     env: dict[str, str] = {}
@@ -81,8 +82,8 @@ class Comparison(Record):
     candidate: Name
     """Differences are candidate minus baseline, and ratios candidate over baseline."""
     measures: tuple[str, ...] = Field(min_length=1)
-    """`<panel>.kl`, `.top1`, `.nll`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`; `l.passed`, `.loops`,
-    `.errors`."""
+    """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`;
+    `l.passed`, `.loops`, `.errors`."""
     unit: Literal["document", "window"] = "document"
     """What a precision interval treats as independent."""
 

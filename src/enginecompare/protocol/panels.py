@@ -100,6 +100,12 @@ class Panel(Part):
     """Entries in each row of a reference made here."""
     engine_top_k: Count | None = None
     """Capture only this many log-probs a row, and score a coarser KL: for engines that give no more."""
+    prefill_context: bool = False
+    """Let CuteAFD take the tokens before the first scored row as an ordinary prompt, which is far quicker."""
+    mean_of: Literal["passes", "launches"] = "passes"
+    """An arm's rows in a verdict: the mean of all its passes, or of each launch's first, with the rest as a floor."""
+    buckets: tuple[Literal["0-2K", "2-8K", "8-16K", "16K+"], ...] = ()
+    """In a reference panel, lengths of context that get a measure of their own, such as `pb.kl-in-8-16K`."""
     repeat_documents: tuple[Name, ...] = ()
     """In a pair panel, later passes cover only these documents."""
     text_origin: Literal["human", "sampled", "greedy", "unknown"] = "human"
@@ -121,6 +127,8 @@ class Panel(Part):
             raise ValueError("give documents, and lengths of 2 tokens or more")
         if self.repeat_documents and self.kind != "pair":
             raise ValueError("repeat_documents is for pair panels")
+        if self.buckets and self.kind != "reference":
+            raise ValueError("buckets is for reference panels")
         return self
 
     def labels(self, arm: str) -> list[str]:

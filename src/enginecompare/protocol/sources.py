@@ -71,8 +71,8 @@ class ImageSource(_Source):
     """A container image."""
 
     kind: Literal["image"]
-    reference: str = Field(pattern=r"^[^@\s]+@sha256:[0-9a-f]{64}$")
-    """`name[:tag]@sha256:digest`."""
+    reference: str = Field(pattern=r"^(?:[^@\s]+@)?sha256:[0-9a-f]{64}$")
+    """`name[:tag]@sha256:digest`; or `sha256:id`, for an image that was built on this machine."""
 
 
 class ImageFilesSource(_Source):

@@ -1,7 +1,7 @@
 """Block L in a protocol: its stages."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -10,7 +10,7 @@ from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
 from enginecompare.protocol.tasks import MAX_STREAMS, PROMPT_ROOM_TOKENS, Content, content_problems, tasks_of
 from enginecompare.protocol.toml_file import Problem
 
-StopCondition = Literal["errors", "log", "memory"]
+StopCondition = Literal["errors", "log", "memory", "host"]
 
 
 class Stage(Record):
@@ -29,7 +29,8 @@ class Stage(Record):
     arms: tuple[Name, ...] = ()
     """Only these arms run the stage. Default: all."""
     gates: tuple[StopCondition, ...] = ("errors", "log", "memory")
-    """What stops later stages: a failed request, an error in the engine's log, GPU memory that ran out."""
+    """What stops later stages: a failed request, an error in the engine's log, GPU memory that ran out; and with
+    `host`, less host memory than `min_host_memory_gib`, which also stops the stage itself."""
 
 
 class AnalysisSizes(Record):
@@ -56,6 +57,10 @@ class BlockL(Part):
     """A request's seed is this + 10^6 stage + 10^5 content (as indexes) + 1,000 prompt + replicate."""
     extra_body: dict[str, Any] = {}
     """More fields for every request."""
+    min_host_memory_gib: float = Field(10, gt=0)
+    """For the gate `host`: the memory that must stay available."""
+    idle_timeout_s: dict[Name, Annotated[float, Field(gt=0)]] = {}
+    """By arm, in place of the one in `[sampling]`."""
     analysis: AnalysisSizes = AnalysisSizes()
     """Window sizes."""
     sandbox_image: Name | None = None
@@ -71,6 +76,7 @@ class BlockL(Part):
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         yield from unknown_names(("block_l", "arms"), "arm", self.arms, names.arms)
+        yield from unknown_names(("block_l", "idle_timeout_s"), "arm", self.idle_timeout_s, self.arms)
         yield from content_problems("block_l", self.contents, names)
         yield from unknown_names(("block_l", "sandbox_image"), "image", [self.sandbox_image], names.images)
         for key, stage in self.stages.items():

@@ -18,6 +18,7 @@ def audit_run(records: Records) -> Audit:
     findings = [
         *_deviations(records),
         *_gaps(records),
+        *_launches(records),
         *(finding for results in records.results for finding in results.findings()),
         *multiplicity(records),
         *_several_factors(records),
@@ -41,6 +42,15 @@ def _gaps(records: Records) -> Findings:
         yield Finding(
             "left-out", "caveat", f"Not every arm is measured: {'; '.join(left_out)}.", {"arms": len(left_out)}
         )
+
+
+def _launches(records: Records) -> Findings:
+    for arm, reason in records.unstarted.items():
+        yield Finding(f"not-started:{arm}", "caveat", f"Arm {arm} would not start: {reason}.")
+    launches = (launch for arm in records.protocol.arms for launch in records.launches_of(arm).values())
+    for a, b in sorted({tuple(sorted((launch.arm, twin))) for launch in launches for twin in launch.twins}):
+        text = f"{a} and {b} were started with the same command, so a gap between them is noise."
+        yield Finding(f"same-command:{a}-vs-{b}", "caveat", text)
 
 
 def _deviations(records: Records) -> Findings:

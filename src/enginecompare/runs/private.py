@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+Patterns = dict[str, tuple[tuple[str, ...], re.Pattern[str]]]
+
 _OCTET = r"\d{1,3}"
 # As in `trt-10.3.0.26`.
 _NOT_A_VERSION = r"(?<![A-Za-z][-_])(?<![vV])"
@@ -10,7 +12,7 @@ _NOT_A_VERSION = r"(?<![A-Za-z][-_])(?<![vV])"
 _NOT_WORDS = r"(?![a-z]{1,11}(?:[-_](?:[a-z]{1,11}|\d{1,4}))+(?![A-Za-z0-9_-]))"
 
 # Each class with the substrings one of which a match must hold: looking for those first is far quicker.
-PRIVATE_PATTERNS: dict[str, tuple[tuple[str, ...], re.Pattern[str]]] = {
+PRIVATE_PATTERNS: Patterns = {
     "local path": (("/data/", "/home/", "/tmp/"), re.compile(r"(?<![A-Za-z0-9])/(?:data|home|tmp)/[^\s\"'<>]*")),
     "private address": (
         ("192.168.", "172.", "10."),
@@ -38,6 +40,13 @@ PRIVATE_PATTERNS: dict[str, tuple[tuple[str, ...], re.Pattern[str]]] = {
         re.compile(r"GPU-[0-9a-fA-F]{8}-[0-9a-fA-F]{4}[0-9a-fA-F-]*|(?i:\bserial(?: number)?)\W{1,4}\d{8,}"),
     ),
 }
+
+
+STUDY_PATTERNS: Patterns = {
+    name: (hints, re.compile(pattern.pattern.replace(_NOT_A_VERSION, "").replace(_NOT_WORDS, "")))
+    for name, (hints, pattern) in PRIVATE_PATTERNS.items()
+}
+"""The study's own check makes no exception for versions or words."""
 
 
 def denied_words(words: Sequence[str]) -> re.Pattern[str] | None:

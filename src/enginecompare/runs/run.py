@@ -56,6 +56,8 @@ class Run:
     record: RunRecord
     flags: Mapping[str, object] = field(default_factory=dict)
     """The settings that were given on the command line, which advice has to repeat."""
+    lingering: bool = False
+    """Whether a step leaves its server running, for the next step."""
     _journalled: dict[str | Path, type[Artifact]] = field(default_factory=dict)
     _doors: dict[Path, Door] = field(default_factory=dict)
 

@@ -4,17 +4,20 @@ import math
 import re
 from collections.abc import Mapping
 from itertools import pairwise
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from enginecompare.base import figures
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
+from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Number
 from enginecompare.base.windows import Array
 from enginecompare.display.table import Table, count, figure
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.stats.bootstrap import quantile
+from enginecompare.study.labels import own_label
 from enginecompare.study.positions_csv import CsvColumns
 
 _KL_COLUMN = re.compile(r"(kl(?:pb)?\d*n?)_(.+)")
@@ -194,6 +197,22 @@ def _add_pairs(tails: Tails, positions: _Positions) -> None:
     tails.nll_mean = nll(positions.chosen)
     tails.between_engines, tails.within_engine = of_pairs(between, positions.chosen), of_pairs(within, positions.chosen)
     tails.by_position = [{**band, "nll_mean": nll(rows), **of_pairs(between, rows)} for band, rows in positions.bands()]
+
+
+def is_tails_file(content: Json) -> bool:
+    return {"input_sha256", "quantiles"} <= content.keys()
+
+
+def stated_tails(content: Json, path: Path) -> Tails:
+    """A tails file, ours or the study's, whose `panel` and `metric` are descriptions and whose labels are its own."""
+    tails = Tails.parse(content, path, needs_schema=False)
+    if "provenance" not in content:
+        tails.panel = PurePosixPath(tails.input).name.removesuffix("-rows.csv")
+        tails.metric = "KL"
+        for part in ("arms", "between_engines", "within_engine"):
+            if series := getattr(tails, part):
+                setattr(tails, part, {own_label(name): tail for name, tail in series.items()})
+    return tails
 
 
 def tails_table(tails: Tails) -> Table:

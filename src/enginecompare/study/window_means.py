@@ -1,11 +1,33 @@
 """Score files that give only each window's means, as the study published them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
+import numpy as np
+
+from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.study.labels import arm_in_path, own_label
+from enginecompare.study.window_names import labels_in_id
+
+ALL_WINDOWS = "all"
+"""In place of a window, where a file gives only the mean over all."""
+_PANEL_OF = {
+    **dict.fromkeys(("pa-score/1", "pa-paired/1", "k4.pa20/1"), "pa"),
+    **dict.fromkeys(("pb-score/1", "pb-paired/1", "k4.pb20/1"), "pb"),
+    **dict.fromkeys(("q2-score/1", "k4.q2-top20/1"), "q2"),
+}
+# For the files that do not state theirs.
+_KL_KINDS = {
+    "q2-score/1": "full-vocabulary-between-arms",
+    "k4.pa20/1": "engine-top20-plus-rest",
+    "k4.pb20/1": "engine-top20-of-qualified-top1024-plus-tail",
+    "k4.q2-top20/1": "shared-top20-plus-rest-between-arms",
+}
 
 
 @dataclass
@@ -24,7 +46,10 @@ class WindowFacts:
 
 @dataclass
 class WindowMeans:
-    """One panel's results by arm and window: `rows` and the mean of each metric, over the primary rows."""
+    """One panel's results by arm and window: `rows` and the mean of each metric, over the primary rows.
+
+    The arms of a pair panel have only `nll`. K4's file of that panel gives no `rows`: its windows are of one size.
+    """
 
     kl_kind: str
     arms: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
@@ -32,6 +57,18 @@ class WindowMeans:
     pairs: list[tuple[str, str]] = field(default_factory=list)
     repeats: dict[str, list[str]] | None = None
     """Of each arm, where an index of scores says which labels they are."""
+    between: dict[tuple[str, str], float] = field(default_factory=dict)
+    """In a pair panel, the mean KL of one arm from another."""
+
+    @property
+    def is_of_pairs(self) -> bool:
+        return self.kl_kind.endswith("between-arms")
+
+    def overall(self, arm: str) -> dict[str, float]:
+        entries = list(self.arms[arm].values())
+        sizes = [entry.get("rows", 1) for entry in entries]
+        metrics = (metric for metric in entries[0] if metric != "rows")
+        return {metric: float(np.average([entry[metric] for entry in entries], weights=sizes)) for metric in metrics}
 
     def note(self, window_id: str, stated: Json) -> None:
         known = {name: stated[name] for name in vars(WindowFacts()) if name in stated}
@@ -42,8 +79,12 @@ def _format_of(content: Json) -> str:
     return str(content.get("schema")).removeprefix("engine-compare.")
 
 
+def _has_arms(content: Json) -> bool:
+    return bool({"arm", "arms", "per_window"} & content.keys())
+
+
 def is_score_file(content: Json) -> bool:
-    formats = "pa-score/1", "pb-score/1", "pa-paired/1", "pb-paired/1", "panel-scores/1"
+    formats = *_PANEL_OF, "panel-scores/1"
     return _format_of(content) in formats or "window_ids" in content or {"dataset", "windows"} <= content.keys()
 
 
@@ -54,9 +95,13 @@ def read_window_means(contents: Sequence[Json]) -> dict[str, WindowMeans]:
     def panel_of(content: Json, name: str) -> WindowMeans:
         """`name` is for the study's own files, whose `panel` is a description."""
         name = content["panel"] if "provenance" in content or "window_ids" in content else name
-        return panels.setdefault(name, WindowMeans(content.get("kl_kind", "full-vocabulary")))
+        kind = content.get("kl_kind") or _KL_KINDS.get(_format_of(content), "full-vocabulary")
+        kind = kind.partition(" (")[0]  # the study adds a remark
+        if (panel := panels.setdefault(name, WindowMeans(kind))).kl_kind != kind and _has_arms(content):
+            raise InputError(f"Panel {name} is there with two kinds of KL, {panel.kl_kind} and {kind}.")
+        return panel
 
-    for content in sorted(contents, key=lambda content: not {"arm", "arms"} & content.keys()):
+    for content in sorted(contents, key=lambda content: not _has_arms(content)):
         schema = _format_of(content)
         if "window_ids" in content:
             _add_excerpt(panel_of(content, "pa"), content)
@@ -68,7 +113,13 @@ def read_window_means(contents: Sequence[Json]) -> dict[str, WindowMeans]:
                 nll = means.get("teacher_nll", means.get("ref_nll"))
                 panel.note(id_, {} if nll is None else {"teacher_nll": float(nll)})
         elif schema in ("pa-paired/1", "pb-paired/1"):
-            panel_of(content, schema[:2]).pairs.append((content["A"], content["B"]))
+            panel_of(content, schema[:2]).pairs.append((arm_in_path(content["A"]), arm_in_path(content["B"])))
+        elif schema == "q2-score/1":
+            _add_pair(panel_of(content, "q2"), content)
+        elif schema == "k4.q2-top20/1":
+            _add_k4_pairs(panel_of(content, "q2"), content)
+        elif schema in ("k4.pa20/1", "k4.pb20/1"):
+            _add_k4_means(panel_of(content, _PANEL_OF[schema]), content)
         elif schema == "panel-scores/1" and content["panel"] in panels:
             panels[content["panel"]].repeats = content["repeats"]
             teacher = content["sources"].get(TEACHER, {})
@@ -102,3 +153,33 @@ def _add_excerpt(panel: WindowMeans, content: Json) -> None:
         for id_, value in zip(ids, content.get("labels", {}).get(name, []), strict=False):
             panel.note(id_, {name: value})
     panel.pairs += [(pair["A"], pair["B"]) for pair in content.get("pairs", [])]
+
+
+def _add_pair(panel: WindowMeans, content: Json) -> None:
+    windows = content["per_window"]
+    for side in "AB":
+        means = {id_: {"rows": int(one["rows"]), "nll": float(one[f"nll_{side}"])} for id_, one in windows.items()}
+        panel.arms[content[side]] = means
+    kl = [next(value for name, value in one.items() if re.fullmatch(r"kl\d*_ab", name)) for one in windows.values()]
+    panel.between[content["A"], content["B"]] = float(np.average(kl, weights=[one["rows"] for one in windows.values()]))
+    for id_, one in windows.items():
+        panel.note(id_, {"doc_id": one["doc_id"]})
+
+
+def _add_k4_pairs(panel: WindowMeans, content: Json) -> None:
+    for arm, results in content["per_arm"].items():
+        if "nll_per_window" in results:
+            panel.arms[own_label(arm)] = {id_: {"nll": float(nll)} for id_, nll in results["nll_per_window"].items()}
+    for pair, results in content["pairs"].items():
+        first, second = own_label(pair).split("|")
+        panel.between[first, second] = fmean(one["kl20_xy"] for one in results["per_window"].values())
+    for id_ in content["windows"]:
+        panel.note(id_, labels_in_id(id_))
+
+
+def _add_k4_means(panel: WindowMeans, content: Json) -> None:
+    for arm, results in content["per_arm"].items():
+        group = results.get("gen", results)
+        stats = {name: stat["value"] for name, stat in group.items() if isinstance(stat, dict) and "value" in stat}
+        kl = stats["kl_pb20"] if "gen" in results else stats["kl_e20"]
+        panel.arms[own_label(arm)] = {ALL_WINDOWS: _means({"kl": kl, "rows": group["rows"], **stats})}

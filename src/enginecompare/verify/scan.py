@@ -7,7 +7,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, decode_text
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
-from enginecompare.runs.private import PRIVATE_PATTERNS, denied_words, hide_private
+from enginecompare.runs.private import PRIVATE_PATTERNS, Patterns, denied_words, hide_private
 
 _SHOWN_CHARACTERS = 160
 _DENIED = "denied word"
@@ -37,10 +37,10 @@ def _lines_holding(text: str, hint: str) -> Iterator[tuple[int, int]]:
         yield text.rfind("\n", 0, at) + 1, end
 
 
-def _matches(text: str, denied: re.Pattern[str] | None) -> list[tuple[int, str]]:
+def _matches(text: str, denied: re.Pattern[str] | None, patterns: Patterns = PRIVATE_PATTERNS) -> list[tuple[int, str]]:
     """The start of each line that has a match, with the match's class."""
     hits = set()
-    for name, (hints, pattern) in PRIVATE_PATTERNS.items():
+    for name, (hints, pattern) in patterns.items():
         lines = {line for hint in hints for line in _lines_holding(text, hint)}
         hits |= {(start, name) for start, end in lines if pattern.search(text, start, end)}
     position = 0
@@ -58,16 +58,16 @@ def _self_test() -> Iterator[str]:
     yield from (f"a pattern matches the harmless {sample}" for sample in _MUST_PASS if _matches(sample, None))
 
 
-def _hits(text: str, denied: re.Pattern[str] | None) -> Iterator[str]:
+def _hits(text: str, denied: re.Pattern[str] | None, patterns: Patterns) -> Iterator[str]:
     number, counted_to = 1, 0
-    for start, name in _matches(text, denied):
+    for start, name in _matches(text, denied, patterns):
         number, counted_to = number + text.count("\n", counted_to, start), start
         end = text.find("\n", start)
         masked = hide_private(text[start : end if end >= 0 else None], denied)
         yield f"line {number}: {name}: {masked.strip()[:_SHOWN_CHARACTERS]}"
 
 
-def private_in(name: str, data: bytes, deny: Sequence[str]) -> Iterator[str]:
+def private_in(name: str, data: bytes, deny: Sequence[str], patterns: Patterns = PRIVATE_PATTERNS) -> Iterator[str]:
     """What may not be published in one file."""
     denied = denied_words(deny)
     yield from (f"its name holds a {kind}" for _, kind in _matches(name, denied))
@@ -76,12 +76,18 @@ def private_in(name: str, data: bytes, deny: Sequence[str]) -> Iterator[str]:
     except InputError:
         yield "not UTF-8 text, and such a file is never published"
     else:
-        yield from _hits(text, denied)
+        yield from _hits(text, denied, patterns)
 
 
-def check_content(check: Check, folder: Folder, deny: Sequence[str], binaries: Collection[str] = ()) -> None:
+def check_content(
+    check: Check,
+    folder: Folder,
+    deny: Sequence[str],
+    binaries: Collection[str] = (),
+    patterns: Patterns = PRIVATE_PATTERNS,
+) -> None:
     check.fail_each("The scan's self-test", _self_test())
     for name in folder.sizes:
         with check.on(name):
-            check.fail_each(name, private_in(name, b"" if name in binaries else folder.bytes(name), deny))
+            check.fail_each(name, private_in(name, b"" if name in binaries else folder.bytes(name), deny, patterns))
     check.detail = f"{counted(len(folder.sizes) - len(binaries), 'file')}, {counted(len(deny), 'denied word')}"

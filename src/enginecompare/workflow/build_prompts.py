@@ -55,6 +55,18 @@ def build_prompts(run: Run) -> PromptsManifest:
     return manifest
 
 
+def try_prompts(run: Run) -> None:
+    """Build all that needs no published rows, and keep nothing."""
+    note("Trying the prompts before the large downloads")
+    _built(PromptBuild(run, is_trial=True))
+
+
+def _built(build: PromptBuild) -> PromptBuild:
+    for block in declared_blocks(build.protocol):
+        block.build_prompts(build)
+    return build
+
+
 def _is_intact(run: Run) -> bool:
     if prompts_state(run) != "done":
         return False
@@ -65,9 +77,7 @@ def _is_intact(run: Run) -> bool:
 
 
 def _build(run: Run) -> None:
-    build = PromptBuild(run)
-    for block in declared_blocks(run.protocol):
-        block.build_prompts(build)
+    build = _built(PromptBuild(run))
     for name, data in build.files.items():
         write_atomic(prompts_folder(run) / name, data)
     for name, record in build.records.items():

@@ -55,6 +55,7 @@ def _servers(run: Run, engines: list[Engine]) -> Iterator[HostNeed]:
             continue
         server, port = engine.server(capture=False), run.settings.port
         if server.launches:
+            yield from server.file_needs()
             ours = any(launch.state.port == port for launch in launches(run))
             can_move = "port" not in run.settings.model_fields_set
             yield HostNeed(
@@ -83,3 +84,6 @@ def _downloads(run: Run) -> Iterator[HostNeed]:
                 needed < free,
                 f"{format_bytes(free)} is free. {remedy}",
             )
+    if unknown := [key for key in plan.unknown_sizes if key in missing]:
+        remedy = "No size is stated, so none was checked. `ec fetch` asks the Hub for its sizes before it downloads."
+        yield HostNeed(f"disk for {listing(unknown, 20)}", False, remedy)

@@ -85,15 +85,24 @@ def _plan_source(run: Run, key: str, ask_hub: bool) -> PlannedSource:
 
 
 def fetch(run: Run, only: Sequence[str] = ()) -> list[SourceRecord]:
-    plan, records = FetchPlan.of(run, only, ask_hub=True), []
+    plan = FetchPlan.of(run, only, ask_hub=True)
+    require_disk(run, plan)
+    return fetch_each(run, [source.key for source in plan.sources])
+
+
+def require_disk(run: Run, plan: FetchPlan) -> None:
     if plan.sources:
         note(f"Sources: {plan.in_words()}")
     for folder, needed, remedy in plan.space_needed(run):
         require_space(folder, needed, remedy)
+
+
+def fetch_each(run: Run, keys: Iterable[str]) -> list[SourceRecord]:
+    records = []
     with run.step("fetch"):
-        for source in plan.sources:
-            records.append(record := fetch_source(run, source.key))
-            facts = [f"  {source.key}: checked"]
+        for key in keys:
+            records.append(record := fetch_source(run, key))
+            facts = [f"  {key}: checked"]
             if record.size_bytes:
                 facts.append(format_bytes(record.size_bytes))
             if bits := record.facts.bits_per_weight:

@@ -4,11 +4,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from enginecompare.base.console import note
+from enginecompare.base.console import note, warn
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import remove_partial_files, write_atomic
 from enginecompare.base.hashing import sha256_file
@@ -17,7 +18,7 @@ from enginecompare.base.secrets import hide, holds_secret, never_mask
 from enginecompare.base.stored import Format
 from enginecompare.base.text import listing
 from enginecompare.blocks.registry import blocks_of, load_protocol
-from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, PROTOCOL_FILE, Bundle, find_protocol
+from enginecompare.protocol.bundle import CORRECTED, DEFAULT_PROTOCOL, PROTOCOL_FILE, Bundle, find_protocol
 from enginecompare.protocol.freeze import FREEZE_FILE, Freeze
 from enginecompare.protocol.secrets import literal_secrets, named_secrets
 from enginecompare.protocol.toml_file import problems_error
@@ -99,6 +100,11 @@ def require_no_secret(run: Run) -> Run:
     return run
 
 
+@cache  # a command plans its run several times
+def _advise_correction(name: str) -> None:
+    warn(f"{name} departs from the published study, and is kept for the runs that use it. Use {CORRECTED[name]}.")
+
+
 def planned_run(choice: RunChoice) -> Run:
     """The run that a step would work in, new or not. Nothing is written."""
     folder = choice.locate()
@@ -106,6 +112,8 @@ def planned_run(choice: RunChoice) -> Run:
         if folder.exists() and (not folder.is_dir() or any(path.name[0] != "." for path in folder.iterdir())):
             raise InputError(f"{folder} is neither a run nor an empty folder. Choose another with --run.")
         bundle = _frozen_or_new(find_protocol(choice.protocol or DEFAULT_PROTOCOL))
+        if bundle.is_builtin and bundle.folder.name in CORRECTED:
+            _advise_correction(bundle.folder.name)
         return require_no_secret(_placed(choice, bundle, RunRecord.new(folder.resolve().name), bundle.folder))
 
     record = read_record(folder)

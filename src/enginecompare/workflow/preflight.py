@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.text import listing
 from enginecompare.blocks.block import Unable
 from enginecompare.blocks.registry import blocks_of, records_of
 from enginecompare.engines.adapter import HostNeed
 from enginecompare.engines.arms import arm_engine
+from enginecompare.engines.launch_recording import twins_of
 from enginecompare.engines.processes import extra_need
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
@@ -70,6 +72,18 @@ def require_publishable_run(run: Run) -> None:
         pages = [data.decode() for data in page_files(Summary.of(records_of(run))).values()]
         if found := re.search(rf"\w*(?:{denied.pattern})\w*", " ".join([*fields, *pages]), re.IGNORECASE):
             raise _refusal([f"ec itself writes {found[0]!r}, which holds a word of `deny`"], "Make that word longer.")
+
+
+def warn_of_idle_settings(run: Run) -> None:
+    """Of settings that change nothing, so that an arm would be compared with itself."""
+    arms = run.protocol.used_arms
+    for place, arm in enumerate(arms):
+        if twins := [twin for twin in twins_of(run, arm) if twin in arms[:place]]:
+            warn(f"Arms {twins[0]} and {arm} are served by the same command. `ec serve {arm} --dry-run` shows it.")
+        declared = run.protocol.arms[arm]
+        off = [name for name, value in declared.settings.items() if value is False]
+        if off and declared.engine in ("command", "container"):
+            warn(f"Arm {arm}: {listing(off)} = false only leaves the flag out. Give the program's own flag for off.")
 
 
 def require_something_to_measure(run: Run, unable: Unable) -> None:

@@ -1,7 +1,7 @@
 """`ec prune`: deleting a run's bulk data, after saying what that costs."""
 
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,12 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import folder_bytes
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.registry import blocks_of
+from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.launches import launches
+from enginecompare.protocol.sources import ImageSource
 from enginecompare.runs.bulk_data import other_owner
 from enginecompare.runs.run import Run
+from enginecompare.sources.images import remove_folder
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
     known["errors"] = "errors", "what the servers said of failed requests cannot be read"
     known["replaced"] = "replaced", "the measurements that --redo all has replaced"
     known["prompts"] = "prompts", "nothing: `ec build-prompts` makes them again"
+    known["kernels"] = "", "nothing, but the engine compiles them again at its next start, in any run"
     chosen = [resolve_name("kind of data", kind, known) for kind in kinds] or list(known)
     if original := other_owner(run):
         raise InputError(
@@ -39,11 +43,20 @@ def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
         raise InputError(
             f"The server of arm {running[0].arm} has not been stopped. Next: {run.command('serve --stop')}"
         )
-    entries = []
+    entries, sources = [], run.protocol.sources.values()
+    images = [source.reference for source in sources if isinstance(source, ImageSource)]
     for kind in chosen:
         name, loss = known[kind]
-        if (folder := run.data / name).is_dir():
+        for folder in filter(Path.is_dir, [run.data / name] if name else _engine_caches(run)):
             entries.append(BulkData(kind, folder, folder_bytes(folder), loss))
             if delete:
-                shutil.rmtree(folder)
+                remove_folder(folder, images)
     return entries
+
+
+def _engine_caches(run: Run) -> list[Path]:
+    folders = []
+    for arm in run.protocol.used_arms:
+        with suppress(InputError):  # the machine that tidies up may lack an engine
+            folders += arm_engine(run, arm).caches()
+    return list(dict.fromkeys(folders))

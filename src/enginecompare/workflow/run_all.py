@@ -16,15 +16,18 @@ from enginecompare.runs import layout
 from enginecompare.runs.afresh import Attic, afresh, end_redo
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
-from enginecompare.workflow.build_prompts import build_prompts
-from enginecompare.workflow.fetch import FetchPlan, fetch
+from enginecompare.sources.fetching import is_fetched
+from enginecompare.workflow.build_prompts import build_prompts, try_prompts
+from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
 from enginecompare.workflow.preflight import (
     empty_parts,
     require_engines,
     require_publishable_protocol,
     require_publishable_run,
     require_something_to_measure,
+    warn_of_idle_settings,
 )
+from enginecompare.workflow.succession import Succession
 from enginecompare.workflow.summarize import summarize
 
 
@@ -52,6 +55,8 @@ class Finished:
     pages: dict[str, bytes]
     failures: list[str]
     """What went wrong, or was not measured, without stopping the run."""
+    unstarted: list[str]
+    """The errors of the arms that would not start."""
 
 
 def check_before_running(run: Run, redo: Redo) -> None:
@@ -60,6 +65,7 @@ def check_before_running(run: Run, redo: Redo) -> None:
     require_publishable_protocol(run)
     require_something_to_measure(run, unable)
     require_engines(run, redo, unable)
+    warn_of_idle_settings(run)
 
 
 def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) -> Finished:
@@ -72,15 +78,17 @@ def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) 
     for part, arms in unable.items():
         for arm, reason in arms.items():
             warn(f"Arm {arm} is left out of {run.protocol.parts[part].title(part)}: {reason}.")
-    work = partial(_measure, run, options, heading, show)
+    succession = Succession(run)
+    work = partial(_measure, succession, options, heading, show)
     try:
         failures = afresh(run, "run", "all", partial(_discard, run), work) if options.redo is Redo.ALL else work()
     finally:
-        stop_leftovers(run)
+        succession.end()
     heading("Summary")
     summary, pages = summarize(run)
     end_redo(run)
-    return Finished(summary, pages, [*failures, *empty_parts(run, unable), *_shortfalls(summary.records)])
+    failures += [*empty_parts(run, unable), *_shortfalls(summary.records)]
+    return Finished(summary, pages, failures, list(map(str, succession.unstarted.values())))
 
 
 def _discard(run: Run) -> None:
@@ -91,12 +99,11 @@ def _discard(run: Run) -> None:
 
 
 def _measure(
-    run: Run, options: RunOptions, heading: Callable[[str], None], show: Callable[[list[Table]], None]
+    succession: Succession, options: RunOptions, heading: Callable[[str], None], show: Callable[[list[Table]], None]
 ) -> list[str]:
-    failures, has_shown = [], False
+    run, failures, has_shown = succession.run, [], False
     heading("Sources and prompts")
-    fetch(run)
-    build_prompts(run)
+    _fetch_and_build(run)
     require_publishable_run(run)
     for block in declared_blocks(run.protocol):
         heading(f"Block {block.name.upper()}: {block.title.lower()}")
@@ -104,12 +111,26 @@ def _measure(
         steps = block.steps(run, options)
         for number, step in enumerate(steps, 1):
             note(f"-- {number} of {len(steps)}: {step.command}")
-            step.complete()
+            succession.take(step)
             failures += step.failures()
             if not has_shown and (tables := step.preview()):
                 show(tables)
                 has_shown = True
     return failures
+
+
+def _fetch_and_build(run: Run) -> None:
+    """Building the prompts is the step likeliest to fail, so it comes before the large downloads."""
+    protocol = run.protocol
+    require_disk(run, FetchPlan.of(run, ask_hub=True))
+    published = [key for part in protocol.parts.values() for key in part.needs.prompt_sources]
+    texts = [key for key in protocol.prompt_sources if key not in published]
+    fetch_each(run, first := protocol.with_origins(texts))
+    if not all(is_fetched(run, key) for key in published):
+        try_prompts(run)
+    fetch_each(run, [key for key in protocol.with_origins(published) if key not in first])
+    build_prompts(run)
+    fetch_each(run, [key for key in protocol.used_sources if key not in protocol.with_origins(protocol.prompt_sources)])
 
 
 def _shortfalls(records: Records) -> Iterator[str]:

@@ -133,7 +133,9 @@ def test_only_what_the_engine_logs_during_a_stage_closes_its_gate(ec):
     ],
 )
 def test_the_gate_reads_logs_and_gpu_memory(log, used_mib, closed):
-    samples = [Sample(t=0, gpus=[Gpu(index=1, used_mib=used_mib, total_mib=97_887, throttled=[], foreign=[])])]
+    samples = [
+        Sample(t=0, gpus=[Gpu(index=1, used_mib=used_mib, total_mib=97_887, throttled=[], foreign=[], own=True)])
+    ]
     assert bool(stop_reasons(("errors", "log", "memory"), [], log, samples)) == closed
     assert stop_reasons(("errors",), [], log, samples) == []
 

@@ -16,6 +16,7 @@ def audit(changes, repeat=None, repeated=True):
     """A with these changes, against a faultless B at half the speed."""
     receipts = {"A": made_receipt("A", **changes), "B": made_receipt("B", **both(**SLOWER))}
     repeats = receipts | {"A": made_receipt("A", **(repeat or changes))} if repeated else {}
+    repeats = {label: [receipt] for label, receipt in repeats.items()}
     entries = list(throughput_findings(receipts, repeats, ThroughputSummary.of(receipts, repeats, [("A", "B")])))
     assert len({entry.id for entry in entries}) == len(entries)
     return {entry.id: entry for entry in entries}

@@ -2,12 +2,9 @@
 
 import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from gpu_study_support import CUTEAFD_IMAGE
-from support import STANDINS, edit, free_port
+from support import STANDINS, edit
 
 from enginecompare.base.errors import MachineError
 from enginecompare.engines.cuteafd import infiniband
@@ -19,21 +16,6 @@ def script(tmp_path, monkeypatch):
     monkeypatch.setattr(infiniband, "DEVICE", tmp_path / "infiniband")
     shutil.copytree(STANDINS / "launchers" / "cuteafd", tmp_path, dirs_exist_ok=True)
     return tmp_path / "scripts/launch/run-family.sh"
-
-
-def test_without_the_guard_docker_refuses_a_host_that_lacks_the_device(script, tmp_path, world):
-    settings = {"MODEL_ID": "toy/k325-v1", "MODEL_REVISION": world.snapshot("k325-v1").name, "SPARK_COUNT": 0}
-    settings |= {"ADDR": f"127.0.0.1:{free_port()}", "COORDINATOR_DOCKER_INFERENCE": CUTEAFD_IMAGE}
-    (tmp_path / "config").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-    with world.docker() as docker:
-
-        def starts():
-            command = ["./run.sh", "--config", "config", "--restart"]
-            done = subprocess.run(command, cwd=tmp_path, env=world.ec(tmp_path, docker).env, capture_output=True)
-            return done.stdout.startswith(b"API ready at")
-
-        assert starts() == Path("/dev/infiniband").exists()
-        assert guard_infiniband(tmp_path) and starts()
 
 
 def test_one_line_changes_once(script, tmp_path):

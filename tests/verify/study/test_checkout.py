@@ -9,6 +9,9 @@ from support import SHARED, edit, needs_shared, read
 from verify_support import change_json, change_text, names, save_json, sha256
 
 from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import strict
+from enginecompare.study.positions_csv import parse_cells
+from enginecompare.study.tails import compute_tails
 from enginecompare.workflow.verify import verify_run
 
 MAIN, CHECK = "results/2026-10-26-main", "results/2026-10-26-checks"
@@ -98,6 +101,8 @@ def test_both_kinds_of_manifest_list_every_file(checkout):
         ("README.md", "<!-- results:end --><!-- results:start -->", "and after it"),
         ("README.md", f"<!-- results:start -->`{CHECK}`<!-- results:end -->", "is not a measurement"),
         ("repro/a.env", "DIR=/da" + "ta/models", "repro/a.env: line 1: local path"),
+        ("repro/a.txt", "trt-10." + "3.0.26", "private address"),
+        ("repro/a.txt", "sk" + "-learn-user-guide", "credential"),
         (f"{MAIN}/q/pa/a.rows.npz", "\0", "not UTF-8"),
     ],
     ids=lambda value: str(value)[:24],
@@ -114,6 +119,10 @@ def test_each_rule_can_fail(checkout, name, text, words):
     ("name", "old", "new", "words"),
     [
         ("docs/old.html", ";</script>", "; more();</script>", "holds a script"),
+        ("docs/old.html", "var a = 1;", "fetch(1);", "holds a script"),
+        ("docs/old.html", "var a = 1;", "var a = eval(location.hash);", "holds a script"),
+        ("docs/old.html", "var a = 1;", "var a = document.cookie;", "holds a script"),
+        ("docs/old.html", '"index.html" + a', '"//example.org/" + a', "holds a script"),
         ("docs/old.html", "</script>", "</script><script>", "holds a script"),
         ("docs/old.html", "chart.svg", "other.svg", "other.svg leads nowhere"),
         ("docs/old.html", "main/protocol", "main/plans", "plans leads nowhere"),
@@ -194,20 +203,52 @@ def test_whole_score_files_follow_from_their_windows(checkout, tmp_path, kind, p
     assert len(sealed(checkout).failures) == 1
 
 
-@needs_shared
-def test_tails_follow_from_the_per_position_file(checkout):
+@pytest.fixture
+def tails(checkout):
+    """The first rows of the study's P-A, under K4's names, with their tails and a file of means."""
     rows, tails = checkout / MAIN / "q/rows/pa-rows.csv", checkout / MAIN / "q/tails/pa-tails.json"
-    write(rows, (SHARED / "published/pa-rows.head.csv").read_text().replace("V1r", "Vr2"))
+    write(rows, (SHARED / "published/pa-rows.head.csv").read_text().replace("V1r", "Vr2").replace("V2", "V3"))
     header, *lines = (line.split(",") for line in rows.read_text().splitlines())
-    kl = [float(line[header.index("kl_Vr2")]) for line in lines]
-    arm = {"n": 20, "kl_mean": statistics.fmean(kl), "kl_p50": statistics.median(kl), "kl_max": max(kl)}
-    head = {"about": "Tails", "input": "<run>/pa-rows.csv", "input_sha256": sha256(rows), "quantiles": [0.5]}
-    save_json(tails, head | {"arms": {"V-r2": arm | {"published_kl_mean": arm["kl_mean"] + 2e-10}}})
+    kl = {name[3:]: [float(line[at]) for line in lines] for at, name in enumerate(header) if name.startswith("kl_")}
+    means = {arm: statistics.fmean(values) + 2e-10 for arm, values in kl.items()}
+    content = strict(compute_tails("P-A", "<run>/rows", rows.read_bytes(), parse_cells(rows.read_bytes(), rows), means))
+    own = {"n": 20, "kl_p50": statistics.median(kl["Vr2"]), "kl_max": max(kl["Vr2"])}
+    content["arms"]["V-r2"] = content["arms"].pop("Vr2") | own
+    save_json(tails, content)
+    per_arm = {arm: {"rows": 20, "kl_e20": {"value": mean}} for arm, mean in means.items()}
+    per_arm["V-r2"] = per_arm.pop("Vr2")
+    save_json(checkout / MAIN / "q/pa20.json", {"schema": "k4.pa20/1", "arms": {}, "per_arm": per_arm})
+    return tails
+
+
+@needs_shared
+def test_tails_follow_from_the_per_position_file(checkout, tails):
     shutil.copy(tails, tails.with_name("pb-tails.json"))
     result = sealed(checkout)
     assert result.ok and any("pb-tails.json: its per-position file" in text for text in result.not_checked)
     for place in ("kl_p50", "published_kl_mean"):
         change_json(tails, f"arms/V-r2/{place}")
-    change_text(rows, "\n")
+    change_text(checkout / MAIN / "q/rows/pa-rows.csv", "\n")
     result = sealed(checkout)
     assert all(names(result, "pa-tails.json", words) for words in ("kl_p50", "published_kl_mean", "input_sha256"))
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("forge", "words"),
+    [
+        (lambda tails: tails.unlink(), "pa-tails.json: missing"),
+        (lambda tails: change_json(tails, "arms", lambda _: {}), "arms.C1 is missing"),
+        (lambda tails: change_json(tails, "arms/C1", lambda _: {"n": 20}), "arms.C1.kl_p99 is missing"),
+        (
+            lambda tails: change_json(
+                tails.parent.with_name("pa20.json"), "per_arm/C1/kl_e20/value", lambda kl: kl * 1.01
+            ),
+            "the mean kl of C1",
+        ),
+        (lambda tails: tails.parent.with_name("pa20.json").unlink(), "no score file gives the means"),
+    ],
+)
+def test_tails_and_means_cannot_be_taken_out_or_changed(checkout, tails, forge, words):
+    forge(tails)
+    assert names(sealed(checkout), words)

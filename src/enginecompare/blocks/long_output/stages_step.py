@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
-from enginecompare.base.gpus import read_gpus
 from enginecompare.base.jsonio import timestamp
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.long_output.analysis_record import Analyses, analyses_beside
@@ -24,8 +24,8 @@ from enginecompare.blocks.long_output.receipt import (
 from enginecompare.blocks.long_output.reply_judging import analyse_replies
 from enginecompare.blocks.long_output.reply_texts import ReplyText, write_reply_text
 from enginecompare.blocks.long_output.stages import declared_stages, run_queue
-from enginecompare.blocks.long_output.stop_reasons import stop_reasons
-from enginecompare.blocks.step import Measuring
+from enginecompare.blocks.long_output.stop_reasons import host_reasons, stop_reasons
+from enginecompare.blocks.step import Measuring, Use
 from enginecompare.blocks.tally import Tally
 from enginecompare.client.connection import Connection, connect
 from enginecompare.client.exchange import Exchange
@@ -41,11 +41,18 @@ from enginecompare.runs.redo import refuse_stale
 from enginecompare.runs.run import Run
 
 
+def _tokens_at_once(plan: StagePlan, slots: list[StageSlot], prompts: BlockPrompts) -> int:
+    lengths = sorted(prompts.of(slot.content)[slot.prompt_index].entry.prompt_tokens or 0 for slot in slots)
+    return sum(length + plan.cap for length in lengths[-plan.workers :])
+
+
 class StagesStep(Measuring):
     def __init__(self, run: Run, target: Target, stages: Sequence[str] = (), ignore_gates: bool = False) -> None:
-        self.run, self.target, self.ignore_gates = run, target.checked(run), ignore_gates
-        self.block, self.plan = declared_stages(run.protocol), StagesPlan(run, self.target)
-        self.command = self.plan.command
+        self.run, self.ignore_gates, self.block = run, ignore_gates, declared_stages(run.protocol)
+        target = target.checked(run)
+        self.target = replace(target, frozen_idle_s=self.block.idle_timeout_s.get(target.label))
+        self.plan = StagesPlan(run, self.target)
+        self.command, self.uses = self.plan.command, Use(target.label)
         self.name = self.target.receipt_name(STAGES_RECEIPT.path(self.target.label))
         names = [resolve_name("stage", name, self.plan.stages) for name in stages]
         self.chosen = [plan for plan in self.plan.stages.values() if plan.stage in names or not names]
@@ -108,7 +115,7 @@ class StagesStep(Measuring):
                 for request in stage.requests
                 if request.key not in outdated and not redo.covers(failed=request.failed or is_suspect)
             ]
-            if len(kept) < len(stage.requests):
+            if len(kept) < len(stage.requests) or (not kept and redo.covers(failed=is_suspect)):
                 staying = {request.key for request in kept}
                 receipt.abandoned += [one for one in stage.requests if one.failed and one.key not in staying]
                 stage.requests, stage.gate_reasons = kept, []
@@ -140,6 +147,8 @@ class StagesStep(Measuring):
                 note(f"Block L of {label}: already measured")
             elif not self.why_stopped(todo[0][0]):
                 with connect(self.run, self.target, self.block.extra_body) as connection:
+                    for plan, slots in todo:
+                        connection.require_room(_tokens_at_once(plan, slots, prompts), f"stage {plan.stage}")
                     connection.begin(receipt, self.block.extra_body)
                     receipt.text_dir = str(self.text_folder.absolute())
                     receipt.gates_ignored |= self.ignore_gates
@@ -178,6 +187,12 @@ class StagesStep(Measuring):
         waiting = deque([] if stops and any(request.failed for request in stage.requests) else slots)
         outage = None
         with connection.telemetry.watching() as watch:
+
+            def host_is_short() -> list[str]:
+                return host_reasons(plan.gates, watch.samples, self.block.min_host_memory_gib)
+
+            if host_is_short() and not self.ignore_gates:
+                waiting.clear()
             for request, reply, others_stream in self._send(plan, waiting, prompts, connection):
                 if request.failed and not outage and (outage := connection.outage([reply], others_stream)):
                     waiting.clear()
@@ -186,7 +201,7 @@ class StagesStep(Measuring):
                     continue
                 self.run.append(self.name, StagesReceipt, request)
                 stage.requests.append(request)
-                if stops and request.failed:
+                if (stops and request.failed) or (host_is_short() and not self.ignore_gates):
                     waiting.clear()
                 yield request.key
 
@@ -197,12 +212,11 @@ class StagesStep(Measuring):
         stage.unset("log_start")
         stage.telemetry.append(watch)
         stage.gate_reasons = stop_reasons(plan.gates, stage.requests, log, watch.samples, self.run.set_aside)
+        stage.gate_reasons += host_is_short()
         stage.finished, stage.gate = timestamp(), "closed" if stage.gate_reasons else "open"
-        stage.gates_checked = [
-            name
-            for name in plan.gates
-            if name == "errors" or launch.server.launches or (name == "memory" and read_gpus())
-        ]
+        is_here = watch.samples[0].host_available_mib is not None
+        can_check = {"errors": True, "log": launch.server.launches, "memory": launch.server.launches, "host": is_here}
+        stage.gates_checked = [name for name in plan.gates if can_check[name]]
         self._save()
 
     def _send(

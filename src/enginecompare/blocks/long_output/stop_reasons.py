@@ -44,10 +44,18 @@ def stop_reasons(
         gpu.index
         for sample in samples
         for gpu in sample.gpus
-        if gpu.total_mib and (gpu.used_mib or 0) > _FULL_GPU_SHARE * gpu.total_mib
+        if gpu.own and gpu.total_mib and (gpu.used_mib or 0) > _FULL_GPU_SHARE * gpu.total_mib
     }
     if "memory" in conditions and full:
         reasons.append(
             f"the memory of GPU {', '.join(map(str, sorted(full)))} was more than {_FULL_GPU_SHARE:.1%} full"
         )
     return reasons
+
+
+def host_reasons(conditions: Collection[StopCondition], samples: Sequence[Sample], least_gib: float) -> list[str]:
+    """An engine that leaks ends by taking the host down, so this also stops the stage that is running."""
+    known = [sample.host_available_mib / 1024 for sample in samples if sample.host_available_mib is not None]
+    if "host" in conditions and known and min(known) < least_gib:
+        return [f"the host had only {min(known):.1f} GiB of memory available, under the {least_gib:g} GiB required"]
+    return []

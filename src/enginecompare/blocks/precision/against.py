@@ -1,26 +1,30 @@
 """A panel beside an earlier result of it, ours or the study's: may they be compared, and does it reproduce?"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-
-import numpy as np
+from statistics import fmean
 
 from enginecompare.base import figures
+from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import expecting_layout
 from enginecompare.base.text import listing
 from enginecompare.blocks.loose import Beside, json_files
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
-from enginecompare.display.table import NOT_AVAILABLE, Table, figure
+from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.stats.intervals import Interval, t_interval
-from enginecompare.study.window_means import WindowFacts, WindowMeans, is_score_file, read_window_means
+from enginecompare.study.tails import Tail, Tails, is_tails_file, stated_tails
+from enginecompare.study.window_means import ALL_WINDOWS, WindowFacts, WindowMeans, is_score_file, read_window_means
 
 # In the study, a second launch moved mean KL by about 1%; another build moves it by far more.
 RELATIVE_TOLERANCE = 0.05
+# A pair panel is judged by each arm's NLL. Its KL moved by 11% between two of the study's launches, and NLL by 0.003.
+NLL_TOLERANCE = 0.01
+SHOWN_MEANS = {"KL": ("kl", figures.nats), "NLL": ("nll", figures.fixed(4)), "Top-1": ("top1", figures.percent)}
 _IDENTICAL = 1e-12
 # In a window's mean NLL, a float32 teacher moves by under 1e-6 between two CPUs, and by over 5e-5 in float16.
 _SAME_TEACHER_NLL = 1e-5
@@ -46,6 +50,16 @@ class Reproduction:
     """The means over all windows."""
     kl_change: Interval | None = None
     windows: list[WindowChange] = field(default_factory=list)
+    nll_change: Interval | None = None
+    """In a pair panel, by document."""
+
+
+@dataclass(frozen=True)
+class TailChange:
+    panel: str
+    series: str
+    earlier: Tail
+    now: Tail
 
 
 def _has_other_teacher(first: WindowFacts, second: WindowFacts) -> bool:
@@ -66,9 +80,8 @@ def why_not_comparable(earlier: WindowMeans, now: WindowMeans, arms: Pair, teach
     def is_unlike(id_: str) -> bool:
         first, second = earlier.facts[id_], now.facts[id_]
         known = (first.tokens_sha256, second.tokens_sha256), (first.first_row, second.first_row)
-        return before[id_]["rows"] != after[id_]["rows"] or any(
-            None not in both and both[0] != both[1] for both in known
-        )
+        sizes = before[id_].get("rows"), after[id_].get("rows")
+        return any(None not in both and both[0] != both[1] for both in (*known, sizes))
 
     if odd := [id_ for id_ in before | after if id_ not in before or id_ not in after or is_unlike(id_)]:
         return f"window {listing(odd, 3)} has other tokens or rows, or is missing on one side"
@@ -91,90 +104,124 @@ def window_facts(panel: ScoredPanel, arm: str) -> WindowMeans:
     return means
 
 
-def _overall(windows: Mapping[str, Means]) -> Means:
-    entries = list(windows.values())
-    sizes = [entry["rows"] for entry in entries]
-    return {
-        metric: float(np.average([entry[metric] for entry in entries], weights=sizes))
-        for metric in entries[0]
-        if metric != "rows"
-    }
+def _as_one_window(means: WindowMeans, arm: str) -> WindowMeans:
+    rows = sum(entry["rows"] for entry in means.arms[arm].values())
+    return WindowMeans(means.kl_kind, {arm: {ALL_WINDOWS: {"rows": rows, **means.overall(arm)}}})
 
 
 def reproduction(name: str, earlier: WindowMeans, now: WindowMeans, arm: str) -> Reproduction:
+    has_windows = ALL_WINDOWS not in earlier.arms[arm]
+    now = now if has_windows or now.is_of_pairs else _as_one_window(now, arm)
     if reason := why_not_comparable(earlier, now, (arm, arm)):
         return Reproduction(name, arm, "not comparable", reason)
-    before, after = earlier.arms[arm], now.arms[arm]
-    means = _overall(before), _overall(after)
-    windows = [WindowChange(id_, before[id_], after[id_]) for id_ in after]
-    changes = [after[id_]["kl"] - before[id_]["kl"] for id_ in after]
-    change, tolerance = t_interval(changes), RELATIVE_TOLERANCE * means[0]["kl"]
-    if all(
-        abs(after[id_][metric] - before[id_][metric]) <= _IDENTICAL
-        for id_ in after
-        for metric in before[id_].keys() & after[id_]
-    ):
+    before, after, means = earlier.arms[arm], now.arms[arm], (earlier.overall(arm), now.overall(arm))
+    metric, tolerance = ("nll", NLL_TOLERANCE) if now.is_of_pairs else ("kl", RELATIVE_TOLERANCE * means[0]["kl"])
+    changes: dict[str | None, list[float]] = {}
+    for id_ in after:  # the windows of a pair panel are prefixes of one another
+        cluster = now.facts[id_].doc_id if now.is_of_pairs else id_
+        changes.setdefault(cluster, []).append(after[id_][metric] - before[id_][metric])
+    gaps = list(map(fmean, changes.values()))
+    change = t_interval(gaps) if has_windows else Interval(gaps[0], gaps[0], gaps[0])
+    shared = ((before[id_][key], after[id_][key]) for id_ in after for key in before[id_].keys() & after[id_])
+    if all(abs(second - first) <= _IDENTICAL for first, second in shared):
         result = "identical"
     elif change and max(-change.low, change.high) <= tolerance:
         result = "reproduces"
+    elif change and (change.low > tolerance or change.high < -tolerance):
+        result = "does not reproduce"
     else:
-        result = (
-            "does not reproduce" if change and (change.low > tolerance or change.high < -tolerance) else "inconclusive"
-        )
-    return Reproduction(name, arm, result, "", *means, change, windows)
+        result = "inconclusive"
+    if not has_windows:
+        return Reproduction(name, arm, result, "by the mean alone, which is all that the earlier file gives", *means)
+    windows = [WindowChange(id_, before[id_], after[id_]) for id_ in after]
+    found = Reproduction(name, arm, result, "", *means, windows=windows)
+    return replace(found, nll_change=change) if now.is_of_pairs else replace(found, kl_change=change)
+
+
+def _read(path: Path) -> tuple[dict[str, WindowMeans], dict[str, Tails]]:
+    files = json_files(path, "q/*.json", "q/*/*.json", "tails/*.json", "p[ab]*/*.json", "q2/*.json")
+    with expecting_layout(path, "a folder of results"):
+        tails = [stated_tails(content, file) for file, content in files.items() if is_tails_file(content)]
+        return read_window_means(list(filter(is_score_file, files.values()))), {one.panel: one for one in tails}
 
 
 def lay_panels_beside(run: Path, earlier: Path, beside: Beside) -> None:
-    def read(path: Path) -> dict[str, WindowMeans]:
-        with expecting_layout(path, "a folder of results"):
-            return read_window_means(list(filter(is_score_file, json_files(path, "q/*/*.json").values())))
-
-    panels, old_panels = read(run), read(earlier)
+    (panels, tails), (old_panels, old_tails) = _read(run), _read(earlier)
     by_panel = {
         name: [reproduction(name, old_panels[name], means, arm) for arm in means.arms if arm in old_panels[name].arms]
         for name, means in panels.items()
         if name in old_panels
     }
     compared = list(chain.from_iterable(by_panel.values()))
-    beside.content["precision"] = compared
+    unlike = {one.panel for one in compared if one.result == "not comparable"}
+    tail_changes = [
+        TailChange(name, series, old_tails[name].by_series[series], tail)
+        for name in tails
+        for series, tail in tails[name].by_series.items()
+        if name not in unlike and name in old_tails and series in old_tails[name].by_series
+    ]
+    beside.content |= {"precision": compared, "tails": tail_changes}
     beside.held += [f"{name}: {', '.join(means.arms)}" for name, means in old_panels.items()]
-    beside.tables += [_overall_table(name, arms) for name, arms in by_panel.items() if arms]
+    beside.tables += [_overall_table(name, arms, panels[name].is_of_pairs) for name, arms in by_panel.items() if arms]
+    beside.tables += [_tails_table(tail_changes)] if tail_changes else []
     beside.tables += [_window_table(one) for one in compared if one.windows]
+    beside.comparable += sum(one.result != "not comparable" for one in compared)
     if compared:
         beside.reproduces = all(one.result in ("identical", "reproduces") for one in compared)
+        beside.passed_over += [
+            f"{arm} in panel {name}"
+            for name, means in panels.items()
+            for arm in means.arms
+            if name not in old_panels or arm not in old_panels[name].arms
+        ]
 
 
-def _overall_table(panel: str, compared: list[Reproduction]) -> Table:
-    columns = ["Arm", "KL, earlier", "KL, now", "Change, by window", "Top-1, earlier", "Top-1, now", "Result"]
-    note = (
-        f"It reproduces when the 95% interval of the change lies within {RELATIVE_TOLERANCE:.0%} of the earlier"
-        " mean KL."
+def _side_by_side(sides: Sequence[Mapping[str, float | None]], shown: Iterable[tuple[str, Spelling]]) -> list[Cell]:
+    return [figure(side.get(name), spell) for name, spell in shown for side in sides]
+
+
+def _titles(names: Iterable[str]) -> list[str]:
+    return [f"{name}, {when}" for name in names for when in ("earlier", "now")]
+
+
+def _overall_table(panel: str, compared: list[Reproduction], is_of_pairs: bool) -> Table:
+    judged, *others = ["NLL"] if is_of_pairs else ["KL", "Top-1"]
+    cluster = "document" if is_of_pairs else "window"
+    margin = f"{NLL_TOLERANCE} nats" if is_of_pairs else f"{RELATIVE_TOLERANCE:.0%} of the earlier mean KL"
+    table = Table(
+        f"against-{panel}",
+        f"Panel {panel} against the earlier results",
+        ["Arm", *_titles([judged]), f"Change, by {cluster}", *_titles(others), "Result"],
+        f"It reproduces when the 95% interval of the change lies within {margin}.",
     )
-    table = Table(f"against-{panel}", f"Panel {panel} against the earlier results", columns, note)
     for one in compared:
-        change = (
-            figure(one.kl_change.estimate, figures.signed_nats, one.kl_change.bounds)
-            if one.kl_change
-            else NOT_AVAILABLE
+        change, sides = one.kl_change or one.nll_change, (one.earlier, one.now)
+        table.add(
+            one.arm,
+            *_side_by_side(sides, [SHOWN_MEANS[judged]]),
+            figure(change.estimate, figures.signed_nats, change.bounds) if change else NOT_AVAILABLE,
+            *_side_by_side(sides, map(SHOWN_MEANS.__getitem__, others)),
+            f"{one.result}: {one.reason}" if one.reason else one.result,
         )
-        kl, top1 = (
-            [figure(side.get(name), spell) for side in (one.earlier, one.now)]
-            for name, spell in (("kl", figures.nats), ("top1", figures.percent))
-        )
-        table.add(one.arm, *kl, change, *top1, f"{one.result}: {one.reason}" if one.reason else one.result)
+    return table
+
+
+def _tails_table(changes: list[TailChange]) -> Table:
+    shown = {"Mean": "kl_mean", "p99": "kl_p99", "p99.9": "kl_p99.9"}
+    note = "A tail rests on few rows and has no interval, so it has no part in the answer."
+    table = Table("against-tails", "Tails of KL against the earlier ones, nats", ["Panel", "Of", *_titles(shown)], note)
+    for one in changes:
+        cells = _side_by_side((one.earlier, one.now), ((name, figures.nats) for name in shown.values()))
+        table.add(one.panel, one.series, *cells)
     return table
 
 
 def _window_table(one: Reproduction) -> Table:
-    shown = {"KL": ("kl", figures.nats), "NLL": ("nll", figures.fixed(4)), "Top-1": ("top1", figures.percent)}
-    columns = ["Window", *(f"{title}, {when}" for title in shown for when in ("earlier", "now"))]
+    shown = {title: column for title, column in SHOWN_MEANS.items() if column[0] in one.now}
+    title = f"Panel {one.panel}, {one.arm}, by window"
     table = Table(
-        f"against-{one.panel}-{one.arm}",
-        f"Panel {one.panel}, {one.arm}, by window",
-        columns,
-        detail=one.result == "identical",
+        f"against-{one.panel}-{one.arm}", title, ["Window", *_titles(shown)], detail=one.result == "identical"
     )
     for window in one.windows:
-        sides = window.earlier, window.now
-        table.add(window.window, *(figure(side.get(name), spell) for name, spell in shown.values() for side in sides))
+        table.add(window.window, *_side_by_side((window.earlier, window.now), shown.values()))
     return table

@@ -69,7 +69,9 @@ class Precision(Block):
         return list(protocol.panels)
 
     def measures(self, protocol: Protocol) -> list[Measure]:
-        by_panel = (panel_measures(name, panel.kind, protocol.margins) for name, panel in protocol.panels.items())
+        by_panel = (
+            panel_measures(name, panel.kind, protocol.margins, panel.buckets) for name, panel in protocol.panels.items()
+        )
         return [measure for measures in by_panel for measure in measures.values()]
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
@@ -93,7 +95,8 @@ class Precision(Block):
 
     def build_prompts(self, build: PromptBuild) -> None:
         for name, panel in build.protocol.panels.items():
-            build_panel(build, name, panel)
+            if not (panel.source and build.is_trial):
+                build_panel(build, name, panel)
 
     def outline(self, run: Run, unable: Unable) -> Outline:
         panels, commands, captures = run.protocol.panels, [], []
@@ -171,4 +174,5 @@ def _in_words(panel: Panel) -> str:
         f"Windows of {lengths} tokens from {listed(panel.documents)}" if panel.documents else "",
         f"Only the last {panel.scored_rows} rows of a window are scored" if panel.scored_rows else "",
         f"The engine gives its top {panel.engine_top_k} log-probs" if panel.engine_top_k else "",
+        "An arm is the mean of its launches' first passes" if panel.mean_of == "launches" else "",
     )

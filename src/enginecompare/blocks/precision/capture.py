@@ -25,7 +25,7 @@ from enginecompare.blocks.precision.reuse import take_teacher_from_other_panels
 from enginecompare.blocks.precision.row_writer import write_reference_rows, write_rows
 from enginecompare.blocks.precision.score import score_and_discard
 from enginecompare.blocks.precision.top_files import write_top_rows
-from enginecompare.blocks.step import Measuring, RunOptions
+from enginecompare.blocks.step import Measuring, RunOptions, Use
 from enginecompare.blocks.tally import Tally
 from enginecompare.client.server_fields import cause_of
 from enginecompare.engines.adapter import CaptureJob, Endpoint, Engine, Scorer
@@ -34,6 +34,7 @@ from enginecompare.engines.external import ExternalServer
 from enginecompare.engines.http import Refused
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.launches import Launch, meet, running_at, serving
+from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.afresh import AnotherEngine, Attic
 from enginecompare.runs.door import short_hash
@@ -52,7 +53,7 @@ class CaptureStep(Measuring):
         self._passes, self._options, self._endpoint = passes, options, endpoint
         state, label = passes[0]
         self.run, self._arm = state.run, state.arm_of[label]
-        self.command = f"capture {self._arm}"
+        self.command, self.uses = f"capture {self._arm}", Use(self._arm, capture=True)
 
     def tallies(self) -> list[Tally]:
         tallies = [capture_tally(state, label) for state, label in self._passes]
@@ -90,7 +91,11 @@ class CaptureStep(Measuring):
                 raise InputError(f"Arm {self._arm} is captured in this process, so --base-url does not apply.")
             for key in engine.setup.arm.sources:
                 locate(self.run, key)
-            with engine.scorer(None) as scorer:
+            with ExitStack() as stack:
+                try:
+                    scorer = stack.enter_context(engine.scorer(None))
+                except MachineError as error:
+                    raise WillNotStart(str(error), "its model could not be loaded") from error
                 yield scorer, None
             return
         with self._reach() as launch, engine.scorer(self._endpoint or launch.server.endpoint) as scorer:
@@ -148,6 +153,7 @@ class CaptureStep(Measuring):
             panel_window_ids=[window.id for window in windows],
             reference=run.protocol.sources[state.spec.source] if state.spec.source else None,
             reference_folder=state.spec.folder,
+            prefill_context=state.spec.prefill_context,
         )
         require_space(run.data, engine.scratch_bytes(job), f"The engine of arm {self._arm} needs it for its own dump.")
         with progress(f"Capturing {state.name}, {label}", sum(len(window.tokens) for window in job.windows)) as advance:

@@ -56,6 +56,12 @@ def reason_not_captured(run: Run, panel: str, engine: Engine) -> str | None:
     return engine.cannot_capture(spec.engine_top_k) if arm in spec.arms else None
 
 
+def _is_later_pass(one: tuple[PanelState, str]) -> bool:
+    """An engine takes every panel once before it takes any again."""
+    state, label = one
+    return label not in (TEACHER, *state.arms)
+
+
 def passes_of(states: Sequence[PanelState], arm: str, number: int | None) -> Labels:
     """The passes that `ec capture ARM` means."""
     passes = [
@@ -66,7 +72,7 @@ def passes_of(states: Sequence[PanelState], arm: str, number: int | None) -> Lab
         and (number is None or label == pass_label(arm, number) or (label, number) == (TEACHER, 1))
     ]
     if passes:
-        return passes
+        return sorted(passes, key=_is_later_pass)
     for state in states:
         if reason := reason_not_captured(state.run, state.name, arm_engine(state.run, arm)):
             raise InputError(f"Arm {arm} cannot be captured for panel {state.name}: {reason}.")
@@ -104,7 +110,7 @@ def capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
         state, label = one
         return turn_of(state.name, state.arm_of[label], label == TEACHER)
 
-    return [list(group) for _, group in groupby(sorted(passes, key=turn), key=turn)]
+    return [sorted(group, key=_is_later_pass) for _, group in groupby(sorted(passes, key=turn), key=turn)]
 
 
 @dataclass(frozen=True)

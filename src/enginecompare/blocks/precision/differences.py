@@ -19,16 +19,23 @@ MIN_CLUSTERS = 4
 
 @dataclass(frozen=True)
 class PanelSide:
-    """An arm in a panel, with all its passes and launches. No labels stand for the teacher."""
+    """An arm in a panel: the mean of some passes and launches. No labels stand for the teacher."""
 
     panel: ScoredPanel
     labels: Sequence[str]
+    floors: Sequence[str] = ()
+    """Repeats that only show its noise."""
 
     @classmethod
     def of(cls, panel: ScoredPanel, arm: str) -> "PanelSide | None":
         if arm in panel.arms:
-            return cls(panel, [arm, *panel.repeats.get(arm, [])])
+            labels = panel.in_mean_of(arm)
+            return cls(panel, labels, [label for label in panel.repeats.get(arm, []) if label not in labels])
         return cls(panel, []) if arm == panel.reference.teacher else None
+
+    @property
+    def passes(self) -> list[str]:
+        return [*self.labels, *self.floors]
 
     @property
     def table(self) -> Columns:
@@ -44,9 +51,9 @@ class PanelSide:
             else np.full(len(table["row"]), float(metric == "top1"))
         )
 
-    def floor(self, metric: str) -> float | None:
-        tables = [self.panel.table(label) for label in self.labels]
-        means = [float(table[metric][primary_rows(table)].mean()) for table in tables]
+    def floor(self, metric: str, rows: Array | None = None) -> float | None:
+        rows = primary_rows(self.table) if rows is None else rows
+        means = [float(self.panel.table(label)[metric][rows].mean()) for label in self.passes if rows.any()]
         return max(means) - min(means) if len(means) > 1 else None
 
     def mean(self, metric: str) -> float | None:
@@ -80,16 +87,20 @@ def row_difference(
 
 
 def panel_difference(
-    baseline: PanelSide, candidate: PanelSide, metric: str, unit: str, level: float = LEVEL
+    baseline: PanelSide, candidate: PanelSide, metric: str, unit: str, level: float = LEVEL, bucket: str | None = None
 ) -> Difference | None:
     table, gaps = candidate.table, minus(candidate.values(metric), baseline.values(metric))
     rows = primary_rows(table)
+    if bucket:
+        rows = rows & (candidate.panel.label_of_rows(table, "bucket") == bucket)
     difference = row_difference(candidate.panel, table, gaps, unit, rows, level)
     if difference and difference.declared and metric == "top1" and not gaps[rows].any():
         # Seeing no disagreement in n rows rules out a rate of 3 / n, and no smaller one.
         bound = Interval(0.0, -3 / rows.sum(), 3 / rows.sum())
         difference = replace(difference, declared=bound, second_opinion=None)
-    return difference and replace(difference, floor=largest([baseline.floor(metric), candidate.floor(metric)]))
+    return difference and replace(
+        difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)])
+    )
 
 
 def pair_difference(panel: ScoredPanel, baseline: str, candidate: str, level: float = LEVEL) -> Difference | None:
@@ -98,11 +109,15 @@ def pair_difference(panel: ScoredPanel, baseline: str, candidate: str, level: fl
     def gaps(series: Series) -> Array:
         return minus(panel.tables[series]["b_nll"], panel.tables[series]["a_nll"])
 
+    def shift(arm: str) -> Array | float:
+        """From an arm's first pass to the mean of its launches."""
+        later = panel.in_mean_of(arm)[1:]
+        return sum(gaps(Series(arm, label)) for label in later) / (len(later) + 1)
+
     series = Series(baseline, candidate)
     if series not in panel.tables:
         return None
-    difference = row_difference(
-        panel, panel.tables[series], gaps(series), "document", primary_rows(panel.tables[series]), level
-    )
+    table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
+    difference = row_difference(panel, table, of_means, "document", primary_rows(table), level)
     floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
     return difference and replace(difference, floor=largest(floors))

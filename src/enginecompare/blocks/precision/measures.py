@@ -1,5 +1,6 @@
 """Block Q's measures: each is a column of per-row results, in each panel."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ _COLUMNS = {
 }
 
 
-def panel_measures(panel: str, kind: PanelKind, margins: Margins) -> dict[str, Measure]:
+def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Sequence[str] = ()) -> dict[str, Measure]:
     """By metric. With no teacher, only NLL says which arm is better, and too little to gate by."""
     measures = {
         metric: Measure(
@@ -36,14 +37,30 @@ def panel_measures(panel: str, kind: PanelKind, margins: Margins) -> dict[str, M
         )
         for metric, (title, scale, higher_is_better, is_default) in _COLUMNS.items()
     }
+    for bucket in buckets:
+        metric = f"kl-in-{bucket}"
+        measures[metric] = replace(
+            measures["kl"],
+            metric=metric,
+            title=f"mean KL on panel {panel} at {bucket} of context",
+            compare=partial(_compare, panel, "kl", bucket=bucket),
+            gating="on request",
+        )
     return {"nll": replace(measures["nll"], gating="never")} if kind == "pair" else measures
 
 
 def _compare(
-    name: str, metric: str, baseline: Side["PrecisionResults"], candidate: Side["PrecisionResults"], question: Question
+    name: str,
+    metric: str,
+    baseline: Side["PrecisionResults"],
+    candidate: Side["PrecisionResults"],
+    question: Question,
+    bucket: str | None = None,
 ) -> Difference | None:
     panel = candidate.results.panels[name]
     if panel.kind == "pair":
         return pair_difference(panel, baseline.arm, candidate.arm, question.level)
     first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
-    return panel_difference(first, second, metric, question.cluster, question.level) if first and second else None
+    return (
+        panel_difference(first, second, metric, question.cluster, question.level, bucket) if first and second else None
+    )

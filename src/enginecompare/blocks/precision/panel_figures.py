@@ -42,7 +42,7 @@ class PanelFigures:
 
     @cached_property
     def positions(self) -> tuple[bytes, Tails | None]:
-        """The per-position CSV, and the tails of its seven-digit values unless it has only context rows or noise floors."""
+        """The per-position CSV, and the tails of its seven-digit values unless it has only context rows or floors."""
         panel, cells = self.panel, _csv_columns(self.panel)
         data = csv_bytes(cells)
         if not primary_rows(panel.fullest_table).any() or (panel.kind == "pair" and not panel.pairs):

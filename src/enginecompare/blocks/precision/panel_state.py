@@ -117,7 +117,7 @@ class PanelState:
         arm = self.arm_of[label]
         if arm not in self._arm_fingerprints:
             self._arm_fingerprints[arm] = arm_fingerprint(self.run, arm, capture=True)
-        window = [*self.windows[window_id].identity, self.plan.vocab]
+        window = [*self.windows[window_id].identity, self.plan.vocab, *self.spec.declared("prefill_context")]
         return fingerprint(self._arm_fingerprints[arm], label, self.stored_form(label), window)
 
     def rows_sha256(self, label: str, window_id: str) -> str | None:
@@ -147,12 +147,20 @@ class PanelState:
         return {arm: kept for arm, labels in later.items() if (kept := [one for one in labels if one in self.arm_of])}
 
     @cached_property
+    def averaged(self) -> dict[str, list[str]] | None:
+        """As `ScoredPanel` has it."""
+        if self.spec.mean_of == "passes":
+            return None
+        return {arm: [label for label in later if label in self.arms] for arm, later in self.repeats.items()}
+
+    @cached_property
     def pairs(self) -> list[Pair]:
         protocol = self.run.protocol
         first_launches = [arm for arm in self.arms if protocol.arms[arm].relaunch_of not in self.arms]
         pairs = with_default_pairs(first_launches, protocol.declared_pairs(self.name, self.arms))
         if self.spec.kind != "pair":
-            mean_of = {arm: MEAN_OF.join([arm, *self.repeats.get(arm, [])]) for arm in self.arms}
+            later = self.repeats if self.averaged is None else self.averaged
+            mean_of = {arm: MEAN_OF.join([arm, *later.get(arm, [])]) for arm in self.arms}
             pairs += [(mean_of[first], mean_of[second]) for first, second in pairs]
             pairs += [(arm, label) for arm, labels in self.repeats.items() for label in labels]
         return list(dict.fromkeys(pairs))

@@ -166,6 +166,8 @@ class ScoresIndex(Artifact):
     pairs: list[Pair]
     repeats: dict[str, list[str]]
     """For an arm: the labels of its later passes and launches."""
+    averaged: dict[str, list[str]] | None = None
+    """For an arm: the repeats that enter its mean, where the panel's `mean_of` chooses them."""
     errors: list[str]
     windows: list[WindowRecord]
     sources: dict[str, dict[str, RowSource]]

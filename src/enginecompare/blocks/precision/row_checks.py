@@ -76,7 +76,7 @@ def determinism(panel: ScoredPanel) -> Findings:
 
 def repeat_noise(contrast: Contrast) -> Findings:
     """Passes can agree in the mean and still differ row by row nearly as much as the arms do."""
-    sides = [side for side in (contrast.baseline, contrast.candidate) if len(side.labels) > 1]
+    sides = [side for side in (contrast.baseline, contrast.candidate) if len(side.passes) > 1]
     if not sides:
         text = (
             f"{contrast.subject}: neither was captured twice, so the noise floor is unknown. Add `passes` to the panel."
@@ -90,7 +90,7 @@ def repeat_noise(contrast: Contrast) -> Findings:
         (
             (float(np.abs(minus(panel.table(label)["nll"], panel.table(side.labels[0])["nll"]))[rows].mean()), side)
             for side in sides
-            for label in side.labels[1:]
+            for label in side.passes[1:]
         ),
         key=lambda entry: entry[0],
     )

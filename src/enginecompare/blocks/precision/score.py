@@ -130,6 +130,7 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
     panel = ScoredPanel(
         state.name, spec.kind, spec.engine_top_k, bootstrap, records, reference, pairs, repeats, plan.errors
     )
+    panel.averaged = state.averaged
 
     def place(label: str, window: Window) -> str:
         if label == TEACHER and spec.source:

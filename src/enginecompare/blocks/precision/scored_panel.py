@@ -57,6 +57,8 @@ class ScoredPanel:
     """With the columns `window` (an index into `windows`) and `row`."""
     sources: dict[str, dict[str, RowSource]] = field(default_factory=dict)
     """By label and window: the file that was read."""
+    averaged: dict[str, list[str]] | None = None
+    """For an arm: the repeats that enter its mean, unless those are all of them, or in a pair panel none."""
 
     def add(
         self, series: Series, scored: Sequence[tuple[Window, WindowScores]], paths: Callable[[str, Window], str]
@@ -104,6 +106,11 @@ class ScoredPanel:
     def rows_file(self, series: Series) -> str:
         return scores_file(self.name, series.name)
 
+    def in_mean_of(self, arm: str) -> list[str]:
+        """The labels whose per-row mean stands for an arm."""
+        chosen = self.averaged if self.averaged is not None else {} if self.kind == "pair" else self.repeats
+        return [arm, *(label for label in self.repeats.get(arm, []) if label in chosen.get(arm, []))]
+
     @property
     def repeat_labels(self) -> set[str]:
         return {label for labels in self.repeats.values() for label in labels}
@@ -123,7 +130,7 @@ class ScoredPanel:
             yield self.windows[index], slice(start, stop)
 
     def index(self) -> ScoresIndex:
-        return ScoresIndex(
+        index = ScoresIndex(
             panel=self.name,
             kind=self.kind,
             engine_top_k=self.top_k,
@@ -136,11 +143,12 @@ class ScoredPanel:
             windows=self.windows,
             sources=self.sources,
         )
+        return index if self.averaged is None else index.model_copy(update={"averaged": self.averaged})
 
     @classmethod
     def from_index(cls, index: ScoresIndex, run_folder: Path) -> "ScoredPanel":
         head = index.panel, index.kind, index.engine_top_k, index.bootstrap, index.windows, index.reference
-        panel = cls(*head, index.pairs, index.repeats, index.errors, sources=index.sources)
+        panel = cls(*head, index.pairs, index.repeats, index.errors, sources=index.sources, averaged=index.averaged)
         with expecting_layout(SCORES_INDEX.path(index.panel), "an index of scores"):
             for series in starmap(Series, index.series):
                 path = inside(run_folder, panel.rows_file(series))

@@ -52,6 +52,10 @@ def check_panel(
     panel, index = derived.panel, SCORES_INDEX.path(derived.panel.name)
     frozen = spec.bootstrap or default_bootstrap(spec.kind)
     inspection.require_frozen(index, [("the bootstrap", frozen.model_dump(), panel.bootstrap.model_dump())])
+    launches = {arm: [one for one in later if one in spec.arms] for arm, later in panel.repeats.items()}
+    by_launch = all(panel.in_mean_of(arm)[1:] == later for arm, later in launches.items())
+    used = "passes" if panel.averaged is None else "launches" if by_launch else "other passes"
+    inspection.require_frozen(index, [("mean_of", spec.mean_of, used)])
     with inspection.check("provenance") as check, check.on(index):
         check.fail_each(index, _broken_links(panel, inspection.record(PANEL_PLAN, panel.name), captures))
         check.count(sum(map(len, panel.sources.values())), "link")

@@ -37,7 +37,8 @@ class Contrast:
     @classmethod
     def all_in(cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins) -> Iterator["Contrast"]:
         for comparison in comparisons:
-            metrics = tuple(comparison.metrics_of(panel.name))
+            of_all_rows = panel_measures(panel.name, panel.kind, margins)
+            metrics = tuple(metric for metric in comparison.metrics_of(panel.name) if metric in of_all_rows)
             baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
             if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():
                 yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins)
@@ -193,7 +194,8 @@ def confounded_buckets(contrast: Contrast) -> Findings:
     blocks, buckets = (contrast.panel.label_of_rows(contrast.table, label) for label in ("block", "bucket"))
     rows = contrast.rows
     if len(np.unique(buckets[rows])) < 2:
-        yield NotRun(contrast.id("confounded-bucket"), "all windows lie in one bucket of context length")
+        reason = "all windows lie in one bucket" if buckets[0] else "the files do not give each window's bucket"
+        yield NotRun(contrast.id("confounded-bucket"), f"{reason} of context length")
         return
     for block in np.unique(blocks[rows]):
         its_rows = rows & (blocks == block)

@@ -13,10 +13,10 @@ from enginecompare.blocks.throughput.grid import declared_grid, grid_cells
 from enginecompare.blocks.throughput.grid_step import GridStep
 from enginecompare.blocks.throughput.loose import lay_speeds_beside, summarize_grid_files
 from enginecompare.blocks.throughput.measures import throughput_measures
-from enginecompare.blocks.throughput.plan import turns
+from enginecompare.blocks.throughput.plan import PROBING, Turn, turns
 from enginecompare.blocks.throughput.probe_step import CacheProbeStep
 from enginecompare.blocks.throughput.prompts import build_grid_prompts
-from enginecompare.blocks.throughput.receipt import CACHE_PROBE, DRIFT_RECEIPT, GRID_RECEIPT
+from enginecompare.blocks.throughput.receipt import CACHE_PROBE, GRID_RECEIPT, PHASES
 from enginecompare.blocks.throughput.results import ThroughputResults
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY
 from enginecompare.client.targets import Target
@@ -35,7 +35,7 @@ from enginecompare.stats.measure import Measure
 class Throughput(Block):
     name = "t"
     title = "Throughput"
-    records = (GRID_RECEIPT, DRIFT_RECEIPT, CACHE_PROBE)
+    records = (*PHASES.values(), CACHE_PROBE)
     derived = (THROUGHPUT_SUMMARY,)
     drafter = GridDrafter()
 
@@ -52,21 +52,17 @@ class Throughput(Block):
         build_grid_prompts(build, declared_grid(build.protocol))
 
     def outline(self, run: Run, unable: Unable) -> Outline:
-        commands = []
-        if block := run.protocol.block_t:
-            grids, repeats, probes = turns(block, [arm for arm in block.arms if arm not in unable["t"]])
-            commands += [f"block-t {arm}" for arm in grids]
-            commands += [f"block-t {arm} --drift" for arm in repeats]
-            commands += [f"block-t {arm} --cache-probe" for arm in probes]
+        block = run.protocol.block_t
+        order = turns(block, [arm for arm in block.arms if arm not in unable["t"]]) if block else []
+        commands = [turn.command for turn in order]
         return Outline(commands, {"serving": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
-        grids, repeats, probes = turns(declared_grid(run.protocol), able_arms(run, "t"))
-        return [
-            *(GridStep(run, Target(label=arm, redo=options.redo)) for arm in grids),
-            *(GridStep(run, Target(label=arm, redo=options.redo), drift=True) for arm in repeats),
-            *(CacheProbeStep(run, Target(label=arm, redo=options.redo)) for arm in probes),
-        ]
+        def step(turn: Turn) -> Step:
+            target = Target(label=turn.arm, redo=options.redo)
+            return CacheProbeStep(run, target) if turn.phase == PROBING else GridStep(run, target, phase=turn.phase)
+
+        return list(map(step, turns(declared_grid(run.protocol), able_arms(run, "t"))))
 
     def read(self, records: Records) -> Results:
         return ThroughputResults(self, records)
@@ -82,6 +78,8 @@ class Throughput(Block):
             ("Replies", f"Up to {counted(block.max_tokens, 'token')}"),
             ("Added to requests", listed_settings(block.extra_body)),
             ("Measured again", f"For the noise band: {_in_words(block.drift)}" if block.drift else ""),
+            ("Also at once, in the same launch", listed(block.drift.at_once) if block.drift else ""),
+            ("Launched", "In capture mode, so these are not the speeds of serving" * (block.launch == "capture")),
             *(("Skipped", f"{_in_words(skip)}. Reason: {skip.reason}") for skip in block.skips),
         ]
         return {"Throughput grid": facts}

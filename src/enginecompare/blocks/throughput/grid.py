@@ -97,6 +97,7 @@ class Subset:
         )
         changes = {
             "levels": levels,
+            "seed": drift.seed if drift and drift.seed is not None else block.seed,
             "warmup": block.warmup if self.warmup else None,
             "cached": block.cached if self.cached and not drift else None,
         }

@@ -7,12 +7,12 @@ from functools import cached_property
 
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
-from enginecompare.blocks.step import Measuring
+from enginecompare.blocks.step import Measuring, Use
 from enginecompare.blocks.tally import Tally
 from enginecompare.blocks.throughput.batches import send_batch
 from enginecompare.blocks.throughput.grid import PlannedBatch, Subset, declared_grid, grid_cells, skip_reason
 from enginecompare.blocks.throughput.plan import GridPlan
-from enginecompare.blocks.throughput.receipt import DRIFT_RECEIPT, GRID_RECEIPT, Batch, GridReceipt
+from enginecompare.blocks.throughput.receipt import GRID_RECEIPT, PHASES, Batch, GridReceipt
 from enginecompare.client.connection import Connection, connect
 from enginecompare.client.reply import Reply
 from enginecompare.client.request import failed_requests
@@ -44,14 +44,15 @@ class GridOutline:
 class GridStep(Measuring):
     """One arm's measurement of the grid, or its repeat of the drift cells."""
 
-    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, drift: bool = False) -> None:
-        self.run, self.target, self.subset = run, target.checked(run), subset or Subset()
-        self.block = declared_grid(run.protocol)
-        if drift and self.block.drift is None:
+    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, phase: str = "main") -> None:
+        self.run, self.subset, self.phase, self.block = run, subset or Subset(), phase, declared_grid(run.protocol)
+        if phase != "main" and self.block.drift is None:
             raise InputError("This protocol declares no drift repeat: add [block_t.drift].")
-        self.plan = GridPlan(run, self.target, subset, drift=drift)
-        self.command, self.phase = self.plan.command, self.plan.phase
-        self.name = self.target.receipt_name((DRIFT_RECEIPT if drift else GRID_RECEIPT).path(self.target.label))
+        self.plan = GridPlan(run, target.checked(run), subset, phase=phase)
+        self.command, self.target = self.plan.command, self.plan.target
+        # Arms are compared across launches, so the noise band has to span two as well.
+        self.uses = Use(self.target.label, self.target.capture, afresh=phase == "drift")
+        self.name = self.target.receipt_name(PHASES[phase].path(self.target.label))
 
     def outline(self) -> GridOutline:
         batches = self.plan.chosen
@@ -85,7 +86,7 @@ class GridStep(Measuring):
     @cached_property
     def _first(self) -> GridReceipt | None:
         """What a drift repeat repeats."""
-        return self.run.find(GRID_RECEIPT, self.target.label) if self.phase == "drift" and not self.target.out else None
+        return self.run.find(GRID_RECEIPT, self.target.label) if self.phase != "main" and not self.target.out else None
 
     def tallies(self) -> list[Tally]:
         return [self.plan.tally(None if awaits_sources(self.run, self.target.label) else self.receipt, self._first)]
@@ -120,7 +121,7 @@ class GridStep(Measuring):
         tally, redo = self.plan.tally(receipt, self._first), self.target.redo
         refuse_stale(redo, f"Block T of {label}", [f"batch {key}" for key in sorted(tally.unusable)])
         outdated = tally.unusable | set(() if redo is Redo.NONE or tally.deviates else tally.surplus)
-        title = f"Block T, {label}, drift repeat" if self.phase == "drift" else f"Block T, {label}"
+        title = f"Block T, {label}, drift repeat" if self.phase != "main" else f"Block T, {label}"
         with self.run.step("block-t"):
             todo = self._remaining(outdated)
             receipt.batches = receipt.without(outdated).batches
@@ -137,6 +138,8 @@ class GridStep(Measuring):
         self, todo: list[PlannedBatch], prompts: BlockPrompts, connection: Connection, title: str
     ) -> Iterator[str]:
         receipt, sent = self.receipt, list[Batch]()
+        largest = max(todo, key=self._tokens_at_once)
+        connection.require_room(self._tokens_at_once(largest), largest.slot.cell.name)
         connection.begin(receipt, self.block.extra_body)
         if self._first and self._first.batches:
             remedy = "measure the grid itself again, without --drift and with --redo all"
@@ -171,6 +174,9 @@ class GridStep(Measuring):
         batch.launch, batch.build = connection.launch.state.record, receipt.build
         batch.fingerprint, batch.settings_fingerprint = self.plan.fingerprint(planned), self.plan.settings_fingerprint
         return batch, failed
+
+    def _tokens_at_once(self, batch: PlannedBatch) -> int:
+        return batch.slot.level * (batch.slot.length + self.plan.max_tokens)
 
     def _effort(self, batch: PlannedBatch) -> float:
         """A rough cost for the progress bar: a prompt token takes about a twentieth of a generated one."""

@@ -6,26 +6,36 @@ from enginecompare.base.errors import InputError
 from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles, json_files
 from enginecompare.blocks.throughput.pair_checks import throughput_findings
 from enginecompare.blocks.throughput.ratios import compare_speeds
-from enginecompare.blocks.throughput.receipt import GRID_RECEIPT, GridReceipt
+from enginecompare.blocks.throughput.receipt import GridReceipt
 from enginecompare.blocks.throughput.speeds import SPEEDS
 from enginecompare.blocks.throughput.summary import ThroughputSummary
 from enginecompare.blocks.throughput.tables import ratio_cell, throughput_tables
 from enginecompare.display.table import Table
 from enginecompare.protocol.model import with_default_pairs
 from enginecompare.stats.finding import Finding
+from enginecompare.study.labels import drifting_arm, own_label
 
 
 def summarize_grid_files(files: LooseFiles, summary: FileSummary) -> None:
-    """A second receipt with one label is that arm's drift repeat."""
+    """A drift repeat has its arm's label, or in the study one such as `V1-drift`."""
+    receipts = sorted(summary.receipts(files, "T", GridReceipt), key=lambda receipt: receipt.phase != "main")
     main: dict[str, GridReceipt] = {}
-    repeats: dict[str, GridReceipt] = {}
-    for receipt in sorted(summary.receipts(files, "T", GridReceipt), key=lambda receipt: receipt.phase == "drift"):
-        if receipt.label in repeats:
-            raise InputError(f"Three receipts are labelled {receipt.label}; an arm has one grid and one drift repeat.")
-        (repeats if receipt.label in main else main)[receipt.label] = receipt
+    repeats: dict[str, list[GridReceipt]] = {}
+    labels = {own_label(receipt.label): receipt.label for receipt in receipts}
+    for receipt in receipts:
+        repeated = None if receipt.is_ours else drifting_arm(receipt.label)
+        if repeated in labels or receipt.label in main:
+            later = repeats.setdefault(labels.get(repeated or "", receipt.label), [])
+            if any((one.label, one.phase) == (receipt.label, receipt.phase) for one in later):
+                raise InputError(f"Three receipts are labelled {receipt.label}; an arm has one grid and its repeat.")
+            later.append(receipt)
+        else:
+            main[receipt.label] = receipt
     if not main:
         return
-    speeds = ThroughputSummary.of(main, repeats, with_default_pairs(list(main)))
+    lone = [label for label, receipt in main.items() if not receipt.is_ours and drifting_arm(label)]
+    summary.warnings += [f"{label} is a drift repeat, and the receipt that it repeats was not given." for label in lone]
+    speeds = ThroughputSummary.of(main, repeats, with_default_pairs([label for label in main if label not in lone]))
     summary.content["throughput"] = speeds
     summary.tables += throughput_tables(speeds, list(main), [], lambda label, cell: "n/a")
     findings = [entry for entry in throughput_findings(main, repeats, speeds) if isinstance(entry, Finding)]
@@ -34,9 +44,8 @@ def summarize_grid_files(files: LooseFiles, summary: FileSummary) -> None:
 
 
 def _receipts(path: Path) -> dict[str, GridReceipt]:
-    receipts = FileSummary().receipts(json_files(path, GRID_RECEIPT.path("*")), "T", GridReceipt)
-    # The study numbered the runs of an arm: V1-r1.
-    return {receipt.label.removesuffix("-r1"): receipt for receipt in receipts}
+    receipts = FileSummary().receipts(json_files(path, "t/*.json"), "T", GridReceipt)
+    return {receipt.label if receipt.is_ours else own_label(receipt.label): receipt for receipt in receipts}
 
 
 def lay_speeds_beside(run: Path, earlier: Path, beside: Beside) -> None:

@@ -19,7 +19,7 @@ _Arm = Side[ThroughputResults]
 def _speed_ratio(speed: Speed, baseline: _Arm, candidate: _Arm, question: Question) -> Difference | None:
     first, second = (side.results.receipts[side.arm] for side in (baseline, candidate))
     drifts = filter(None, (side.results.summary.drift.get(side.arm) for side in (baseline, candidate)))
-    band = noise_band(drifts, speed)
+    band = noise_band(drifts, speed, candidate.results.least_band)
     return Difference.of_gaps(
         replicate_log_ratios(first, second, speed), _REPLICATE, question.level, band and math.log(band)
     )

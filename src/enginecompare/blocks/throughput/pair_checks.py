@@ -21,15 +21,16 @@ _DRAFT_SHARE_GAP = 0.05
 
 
 def throughput_findings(
-    receipts: Mapping[str, GridReceipt], repeats: Mapping[str, GridReceipt], summary: ThroughputSummary
+    receipts: Mapping[str, GridReceipt], repeats: Mapping[str, Sequence[GridReceipt]], summary: ThroughputSummary
 ) -> Findings:
     """At most one entry for each check and arm (`t-cache:A`, `t-cache:A-drift`) or pair (`t-pairing:A-vs-B`)."""
     for label, receipt in receipts.items():
         yield from request_findings(label, receipt, summary.runs[label])
         yield from condition_findings(label, receipt)
-        if label in repeats:  # a faulty repeat makes a faulty noise band
-            yield from failure_findings(f"{label}-drift", repeats[label])
-            yield from cache_findings(f"{label}-drift", repeats[label])
+        for number, repeat in enumerate(repeats.get(label, []), 1):  # a faulty repeat makes a faulty noise band
+            name = f"{label}-drift" if number == 1 else f"{label}-drift-{number}"
+            yield from failure_findings(name, repeat)
+            yield from cache_findings(name, repeat)
     for comparison in summary.comparisons:
         a, b = comparison.A, comparison.B
         pair = f"{a}-vs-{b}"

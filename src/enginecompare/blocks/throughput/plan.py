@@ -1,7 +1,9 @@
 """What Block T's records should hold, and what they do."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.tally import Tally
@@ -17,11 +19,31 @@ from enginecompare.prompts.prompt_set import built, prompt_counts
 from enginecompare.protocol.grid import BlockT
 from enginecompare.runs.run import Run
 
+PROBING = "cache-probe"
+_SUBJECTS = {"main": "Block T", "drift": "the drift repeat", "drift-at-once": "the first drift repeat"}
 
-def turns(block: BlockT, arms: list[str]) -> tuple[list[str], list[str], list[str]]:
-    """The arms that measure the grid, then those that repeat the drift cells, then those that are probed."""
-    repeats = [arm for arm in arms if block.drift and arm in (block.drift.arms or arms)]
-    return arms, repeats, [arm for arm in arms if block.cache_probe and arm in block.cache_probe.arms]
+
+class Turn(NamedTuple):
+    arm: str
+    phase: str
+    """One of `PHASES`, or `PROBING`."""
+
+    @property
+    def command(self) -> str:
+        return f"block-t {self.arm}" + ("" if self.phase == "main" else f" --{self.phase}")
+
+
+def turns(block: BlockT, arms: list[str]) -> list[Turn]:
+    """Each arm's grid, then the repeats of the drift cells that wait for all of them, then the probes."""
+    drift, probe, order = block.drift, block.cache_probe, []
+    for arm in arms:
+        order += [Turn(arm, "main"), *([Turn(arm, "drift-at-once")] if drift and arm in drift.at_once else [])]
+    order += [Turn(arm, "drift") for arm in arms if drift and arm in (drift.arms or arms)]
+    return order + [Turn(arm, PROBING) for arm in arms if probe and arm in probe.arms]
+
+
+def in_declared_mode(run: Run, target: Target) -> Target:
+    return replace(target, capture=declared_grid(run.protocol).launch == "capture")
 
 
 def nonce_of(nonces: Nonces, salt: str, kind: str, seed: int) -> str:
@@ -31,12 +53,11 @@ def nonce_of(nonces: Nonces, salt: str, kind: str, seed: int) -> str:
 class GridPlan:
     """One label's grid, or its repeat of the drift cells."""
 
-    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, drift: bool = False) -> None:
-        self.run, self.target, self.block = run, target, declared_grid(run.protocol)
-        self.phase = "drift" if drift else "main"
-        self.command = f"block-t {target.label} --drift" if drift else f"block-t {target.label}"
+    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, phase: str = "main") -> None:
+        self.run, self.target, self.block = run, in_declared_mode(run, target), declared_grid(run.protocol)
+        self.phase, self.command = phase, Turn(target.label, phase).command
         self.max_tokens = target.max_tokens or self.block.max_tokens
-        counts, repeated = prompt_counts(run, "t", self.block.contents), self.block.drift if drift else None
+        counts, repeated = prompt_counts(run, "t", self.block.contents), None if phase == "main" else self.block.drift
         self.frozen = Subset().plan(self.block, target.label, counts, repeated)
         self.chosen = subset.plan(self.block, target.label, counts, repeated) if subset else self.frozen
 
@@ -66,7 +87,7 @@ class GridPlan:
         tally = Tally(
             part="t",
             arm=label,
-            subject=f"the drift repeat of {label}" if self.phase == "drift" else f"Block T of {label}",
+            subject=f"{_SUBJECTS[self.phase]} of {label}",
             command=self.command,
             items="batches",
             planned=[batch.slot.key for batch in self.chosen if batch.slot.kind != "warmup"],
@@ -114,8 +135,8 @@ class ProbePlan:
     def __init__(self, run: Run, target: Target) -> None:
         spec = declared_grid(run.protocol).cache_probe
         assert spec
-        self.run, self.target, self.spec = run, target, spec
-        self.command = f"block-t {target.label} --cache-probe"
+        self.run, self.target, self.spec = run, in_declared_mode(run, target), spec
+        self.command = Turn(target.label, PROBING).command
 
     @property
     def text_sha256(self) -> str:

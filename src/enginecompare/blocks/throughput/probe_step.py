@@ -5,7 +5,7 @@ from collections.abc import Generator
 from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import timestamp
-from enginecompare.blocks.step import Measuring
+from enginecompare.blocks.step import Measuring, Use
 from enginecompare.blocks.tally import Tally
 from enginecompare.blocks.throughput.cache_probe import probe_length
 from enginecompare.blocks.throughput.plan import ProbePlan
@@ -26,8 +26,9 @@ class CacheProbeStep(Measuring):
     def __init__(self, run: Run, target: Target) -> None:
         if not (run.protocol.block_t and run.protocol.block_t.cache_probe):
             raise InputError("This protocol declares no cache probe: add [block_t.cache_probe].")
-        self.run, self.target = run, target.checked(run)
-        self.plan = ProbePlan(run, self.target)
+        self.run, self.plan = run, ProbePlan(run, target.checked(run))
+        self.target = self.plan.target
+        self.uses = Use(self.target.label, self.target.capture)
         self.command, self.spec = self.plan.command, self.plan.spec
         self.name = self.target.receipt_name(CACHE_PROBE.path(self.target.label))
 

@@ -96,17 +96,19 @@ def replicate_log_ratios(first: GridReceipt, second: GridReceipt, speed: Speed) 
     return [fmean(logs[rep] for logs in cells if logs.keys() == reps) for rep in reps]
 
 
-def drifts_of(main: GridReceipt, repeat: GridReceipt) -> Drifts:
+def drifts_of(main: GridReceipt, *repeats: GridReceipt) -> Drifts:
     def ratios(speed: Speed) -> Iterator[float]:
-        return (math.exp(value) for logs in _log_ratios(main, repeat, speed).values() for value in logs.values())
+        cells = (logs for repeat in repeats for logs in _log_ratios(main, repeat, speed).values())
+        return (math.exp(value) for logs in cells for value in logs.values())
 
     return {speed.metric: Spread.of(ratios(speed)) for speed in SPEEDS}
 
 
-def noise_band(drifts: Iterable[Drifts], speed: Speed) -> float | None:
-    """The largest factor by which a repeat differed from the first measurement, either way."""
+def noise_band(drifts: Iterable[Drifts], speed: Speed, least: float = 0) -> float | None:
+    """The largest factor by which a repeat differed from the first measurement, either way; or a `least` share."""
     spreads = filter(None, (drift[speed.metric] for drift in drifts))
-    return max((max(spread.max, 1 / spread.min) for spread in spreads), default=None)
+    factors = [max(spread.max, 1 / spread.min) for spread in spreads]
+    return max([*factors, 1 + least]) if factors or least else None
 
 
 def _interval(logs: Iterable[float]) -> list[float] | None:
@@ -114,7 +116,9 @@ def _interval(logs: Iterable[float]) -> list[float] | None:
     return interval.exp().bounds if interval else None
 
 
-def compare_speeds(first: GridReceipt, second: GridReceipt, drifts: Sequence[Drifts]) -> SpeedComparison:
+def compare_speeds(
+    first: GridReceipt, second: GridReceipt, drifts: Sequence[Drifts], least_band: float = 0
+) -> SpeedComparison:
     sides = batches_by_cell(first), batches_by_cell(second)
     cells = [
         CellRatios(length=length, content=content, level=level)
@@ -129,7 +133,7 @@ def compare_speeds(first: GridReceipt, second: GridReceipt, drifts: Sequence[Dri
             setattr(entry, speed.metric, ratio)
         overall[speed.metric] = None
         if means := replicate_log_ratios(first, second, speed):
-            mean, band = math.exp(fmean(means)), noise_band(drifts, speed)
+            mean, band = math.exp(fmean(means)), noise_band(drifts, speed, least_band)
             overall[speed.metric] = Ratio(ratio=mean, ci95=_interval(means), replicates=len(means), noise_band=band)
 
     pairs = first.paired_with(second)

@@ -113,7 +113,7 @@ class GridReceipt(Receipt):
 
     index_sha256: str = Field("", alias="t_index_sha256")
     phase: str = "main"
-    """`main` or `drift`."""
+    """`main`, `drift`, or `drift-at-once` for a repeat that followed the grid in its launch."""
     max_tokens: int | None = None
     cacheable_tokens: int | None = 0
     plan_requests: dict[str, int] | int | None = None
@@ -220,4 +220,7 @@ class CacheProbeRecord(Artifact):
 
 GRID_RECEIPT = Place("t/<arm>-block-t.json", GridReceipt)
 DRIFT_RECEIPT = Place("t/drift/<arm>-block-t.json", GridReceipt)
+EARLY_DRIFT_RECEIPT = Place("t/drift-at-once/<arm>-block-t.json", GridReceipt)
+PHASES = {"main": GRID_RECEIPT, "drift-at-once": EARLY_DRIFT_RECEIPT, "drift": DRIFT_RECEIPT}
+"""A repeat's name is also its flag."""
 CACHE_PROBE = Place("t/<arm>-cache-probe.json", CacheProbeRecord)

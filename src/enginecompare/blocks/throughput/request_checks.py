@@ -42,7 +42,7 @@ def request_findings(label: str, receipt: GridReceipt, run: GridSummary) -> Find
 
 
 def failure_findings(label: str, receipt: GridReceipt) -> Findings:
-    command = f"{receipt.label} --drift" if receipt.phase == "drift" else receipt.label
+    command = receipt.label if receipt.phase == "main" else f"{receipt.label} --{receipt.phase}"
     batches = receipt.measured + receipt.of_kind("cached")
     requests = [request for batch in batches for request in batch.requests]
     if reasons := Counter(request.failure for request in requests if request.failure):

@@ -1,7 +1,8 @@
 """Block T's results in a run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import chain
 
 from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
@@ -10,11 +11,11 @@ from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import DecodeRates, Headline
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells, skip_reason
 from enginecompare.blocks.throughput.pair_checks import throughput_findings
-from enginecompare.blocks.throughput.plan import GridPlan, ProbePlan, turns
+from enginecompare.blocks.throughput.plan import PROBING, GridPlan, ProbePlan, turns
 from enginecompare.blocks.throughput.receipt import (
     CACHE_PROBE,
-    DRIFT_RECEIPT,
     GRID_RECEIPT,
+    PHASES,
     CacheProbeRecord,
     GridCell,
     GridReceipt,
@@ -34,16 +35,14 @@ from enginecompare.stats.finding import Finding, Findings, NotRun
 class ThroughputResults(ReceiptResults[GridReceipt]):
     def __init__(self, block: Block, records: Records) -> None:
         super().__init__(block, records, GRID_RECEIPT)
-        self.repeats = self.read_receipts(DRIFT_RECEIPT)
+        self._repeats = {phase: self.read_receipts(place) for phase, place in PHASES.items() if phase != "main"}
         self.cache_probes = records.by_name(CACHE_PROBE, lambda probe: probe.label)
-        if labels := self.planned_labels:
-            _, repeated, probed = turns(declared_grid(self.protocol), records.able_arms("t"))
-            for label in labels:
-                self._hold(label, is_repeated=label in repeated, is_probed=label in probed)
+        for label in self.planned_labels:
+            order = turns(declared_grid(self.protocol), records.able_arms("t"))
+            self._hold(label, {turn.phase for turn in order if turn.arm == label})
 
-    def _hold(self, label: str, *, is_repeated: bool, is_probed: bool) -> None:
-        run, block = self.records.run, declared_grid(self.protocol)
-        first, repeat = self.receipts.get(label), self.repeats.get(label)
+    def _hold(self, label: str, phases: Collection[str]) -> None:
+        run, block, first = self.records.run, declared_grid(self.protocol), self.receipts.get(label)
 
         def target(receipt: GridReceipt | None) -> Target:
             return Target(
@@ -52,19 +51,34 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
         if kept := self.hold_against_plan(GridPlan(run, target(first)).tally(first), first):
             self.receipts[label] = kept
-        if block.drift and (is_repeated or repeat):
-            tally = GridPlan(run, target(repeat), drift=True).tally(repeat, first)
-            tally.deviates |= bool(first and first.deviates)
-            if kept := self.hold_against_plan(tally, repeat):
-                self.repeats[label] = kept
-            if tally.stale and self.records.follows_plan:  # its ratios would set two engines or settings side by side
-                del self.repeats[label]
-        if block.cache_probe and (is_probed or label in self.cache_probes):
+        for phase, repeats in self._repeats.items():
+            if block.drift and ((repeat := repeats.get(label)) or phase in phases):
+                tally = GridPlan(run, target(repeat), phase=phase).tally(repeat, first)
+                tally.deviates |= bool(first and first.deviates)
+                if kept := self.hold_against_plan(tally, repeat):
+                    repeats[label] = kept
+                if (
+                    tally.stale and self.records.follows_plan
+                ):  # its ratios would set two engines or settings side by side
+                    del repeats[label]
+        if block.cache_probe and (PROBING in phases or label in self.cache_probes):
             self.hold_against_plan(ProbePlan(run, Target(label=label)).tally(self.cache_probes.get(label)), None)
+
+    @property
+    def repeats(self) -> dict[str, list[GridReceipt]]:
+        repeats: dict[str, list[GridReceipt]] = {}
+        for label, receipt in chain.from_iterable(by_label.items() for by_label in self._repeats.values()):
+            repeats.setdefault(label, []).append(receipt)
+        return repeats
+
+    @property
+    def least_band(self) -> float:
+        block = self.protocol.block_t
+        return block.drift.least_band if block and block.drift else 0
 
     @cached_property
     def summary(self) -> ThroughputSummary:
-        return ThroughputSummary.of(self.receipts, self.repeats, self.pairs)
+        return ThroughputSummary.of(self.receipts, self.repeats, self.pairs, self.least_band)
 
     def documents(self) -> Mapping[str, Artifact]:
         return {THROUGHPUT_SUMMARY.path(): self.summary} if self.receipts else {}
@@ -78,6 +92,11 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         yield from throughput_findings(self.receipts, self.repeats, self.summary)
         if self.records.follows_plan:
             yield from self._failures_beside_the_grid()
+
+    def limits(self) -> Findings:
+        if self.receipts and declared_grid(self.protocol).launch == "capture":
+            text = "Every arm was timed in capture mode. Its speeds compare with each other, not with those of serving."
+            yield Finding("t-capture-mode", "caveat", text)
 
     def _failures_beside_the_grid(self) -> Findings:
         for label in self.records.labels:

@@ -111,11 +111,15 @@ class ThroughputSummary(Artifact):
 
     @classmethod
     def of(
-        cls, receipts: Mapping[str, GridReceipt], repeats: Mapping[str, GridReceipt], pairs: Iterable[Pair]
+        cls,
+        receipts: Mapping[str, GridReceipt],
+        repeats: Mapping[str, Sequence[GridReceipt]],
+        pairs: Iterable[Pair],
+        least_band: float = 0,
     ) -> "ThroughputSummary":
-        drift = {label: drifts_of(receipts[label], repeat) for label, repeat in repeats.items() if label in receipts}
+        drift = {label: drifts_of(receipts[label], *later) for label, later in repeats.items() if label in receipts}
         comparisons = [
-            compare_speeds(receipts[a], receipts[b], [drift[label] for label in (a, b) if label in drift])
+            compare_speeds(receipts[a], receipts[b], [drift[label] for label in (a, b) if label in drift], least_band)
             for a, b in pairs
         ]
         runs = {label: _grid_summary(receipt) for label, receipt in receipts.items()}

@@ -7,7 +7,7 @@ import secrets
 import shutil
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from enginecompare.base.errors import MachineError
 from enginecompare.base.files import write_atomic
@@ -22,7 +22,9 @@ from enginecompare.engines.cuteafd.probe import ProbeScorer, uses_fidelity_tool
 from enginecompare.engines.docker_server import pinned_image
 from enginecompare.engines.http import optional_text
 from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
+from enginecompare.engines.mounts import Mount
 from enginecompare.engines.processes import is_running
+from enginecompare.runs.settings import hub_cache
 
 _PLAN_KEYS = ("family", "snapshot", "rtx_gpus", "speculator", "estimated_placement")
 
@@ -70,6 +72,13 @@ class CuteAfdServer(LauncherServer):
     def environment(self) -> dict[str, str]:
         return {"HF_HOME": hf_home()}
 
+    def mount_of(self, role: str) -> Mount:
+        """Its launcher finds checkpoints in the Hub cache, and mounts all of that."""
+        return Mount(hub_cache(), PurePosixPath("/hub"))
+
+    def weight_mounts(self) -> list[Mount]:
+        return [self.mount_of("model")]
+
     def _script(self, name: str, *flags: str) -> list[str]:
         return ["bash", f"./{name}", "--config", str(self._config), *flags]
 
@@ -86,7 +95,7 @@ class CuteAfdServer(LauncherServer):
         }
 
     def start(self) -> Json:
-        self.clear_name()  # --restart would remove a running container without a word
+        self.prepare()  # --restart would remove a running container without a word
         write_atomic(self._config, "".join(f"{key}={value}\n" for key, value in self._settings().items()).encode())
         guarded = guard_infiniband(self.checkout)
         try:
@@ -162,7 +171,10 @@ class CuteAfdEngine(Engine):
     has_capture_mode = True
 
     def host_needs(self) -> list[HostNeed]:
-        return [*docker_needs(gpus=True, cdi=True), *script_needs("curl", "nvidia-smi")]
+        checkout = self.setup.paths.get("checkout")
+        scripts = [*checkout.glob("*.sh"), *checkout.glob("scripts/launch/*.sh")] if checkout else []
+        later = ["jq"] if any(re.search(rb"\bjq ", script.read_bytes()) for script in scripts) else []
+        return [*docker_needs(gpus=True, cdi=True), *script_needs("curl", "nvidia-smi", *later)]
 
     def server(self, capture: bool) -> Server:
         return CuteAfdServer(setup=self.setup, capture=capture)

@@ -81,7 +81,8 @@ class ProbeScorer(Scorer):
     def _probe(self, window: Window, **wanted: object) -> Json:
         tokens, positions = window.tokens.tolist(), (window.rows + 1).tolist()
         # Where scoring starts sets the chunks, and so the numbers. These are the study's choices.
-        score_from = positions[0] if self._job.kind == "reference" or self._shape == "decode" else 1
+        skips_context = self._job.prefill_context or self._job.kind == "reference" or self._shape == "decode"
+        score_from = positions[0] if skips_context else 1
         spec = {
             "prompt_ids": tokens,
             "cold": True,

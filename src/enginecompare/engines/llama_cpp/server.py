@@ -4,6 +4,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, Endpoint, Engine, HostNeed, Server
 from enginecompare.engines.http import call
 from enginecompare.engines.llama_cpp.bindings import LLAMA_CPP_DIALECT
+from enginecompare.engines.llama_cpp.switches import switch
 from enginecompare.engines.options import as_flags, usable_cores
 from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.runs.door import as_name
@@ -26,7 +27,7 @@ class LlamaServerEngine(Engine):
         # The context is divided among the slots.
         defaults = {"parallel": slots, "ctx-size": slots * setup.context_tokens, "threads": usable_cores()}
         fixed: Json = {"model": str(setup.model), "alias": setup.name, "host": LOOPBACK, "port": setup.machine.port}
-        flags = as_flags({**defaults, **setup.arm.settings, **fixed, "metrics": True, "no-webui": True})
+        flags = as_flags({**defaults, **setup.arm.settings, **fixed, "metrics": True, "no-webui": True}, switch)
         return ProcessServer(
             setup=setup,
             command=[*(setup.arm.command or _PROGRAM), *flags],

@@ -3,21 +3,36 @@
 import re
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import LOOPBACK, HostNeed, Server
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, HostNeed, Server
 from enginecompare.engines.containers import docker_needs
 from enginecompare.engines.docker_server import pinned_image
 from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
+from enginecompare.engines.mounts import Mount, shared_blobs, weights_mount, weights_of
 from enginecompare.engines.processes import is_running
 from enginecompare.engines.vllm.capture import CaptureFolders, VllmCapturingEngine
 
 _READY_LINE = "startup warmup complete; container is ready"
 _DOCKER_RUN = re.compile(r"^[ \t]*docker run\b", re.MULTILINE)
 # Beside start.sh, which finds its other files from its own place.
-_CAPTURE_SCRIPT = ".ec-start-capture.sh"
+_SCRIPT_COPY = ".ec-start.sh"
+_WEIGHTS = {"model": "/model-repo", "drafter": "/draft-repo"}
+# start.sh mounts CACHE_DIR at /root/.cache. The compilers keep their kernels there only if they are told to, and a
+# start then takes half as long.
+_KERNEL_CACHES = {
+    "TILELANG_CACHE_DIR": "/root/.cache/tilelang",
+    "TRITON_CACHE_DIR": "/root/.cache/triton",
+    "TORCHINDUCTOR_CACHE_DIR": "/root/.cache/torchinductor",
+    "CUDA_CACHE_PATH": "/root/.cache/cuda",
+}
+
+
+def _cache_folder(setup: ArmSetup) -> Path:
+    return setup.machine.cache_dir / "engine-caches" / "vllm-fork"
 
 
 @dataclass(kw_only=True)
@@ -31,22 +46,23 @@ class ForkServer(LauncherServer):
         return self.setup.arm.container
 
     def _settings(self) -> dict[str, str]:
-        settings = {"IMAGE": pinned_image(self.setup), **launch_settings(self.setup, self.capture)}
+        settings = {"IMAGE": pinned_image(self.setup), **launch_settings(self.setup, self.capture, off="0", on="1")}
         # A bare port would listen on every interface.
         settings |= {"PORT": f"{LOOPBACK}:{self.setup.machine.port}", "HF_HOME": hf_home()}
-        if self.capture:
-            declared = dict(pair.split("=", 1) for pair in settings.get("DEBUG_ENV", "").split() if "=" in pair)
-            variables = declared | {
-                name: value
-                for name, value in self.folders.environment(in_container=True).items()
-                if name not in declared
-            }
-            settings["DEBUG_ENV"] = " ".join(f"{name}={value}" for name, value in variables.items())
-        return settings
+        declared = dict(pair.split("=", 1) for pair in settings.get("DEBUG_ENV", "").split() if "=" in pair)
+        ours = (self.folders.environment(in_container=True) if self.capture else {}) | _KERNEL_CACHES
+        variables = declared | {name: value for name, value in ours.items() if name not in declared}
+        return settings | {"DEBUG_ENV": " ".join(f"{name}={value}" for name, value in variables.items())}
 
     def environment(self) -> dict[str, str]:
-        # Kept between launches: with its compiled kernels, a start takes half as long.
-        return self._settings() | {"CACHE_DIR": str(self.setup.machine.cache_dir / "engine-caches" / "vllm-fork")}
+        return self._settings() | {"CACHE_DIR": str(_cache_folder(self.setup))}
+
+    def mount_of(self, role: str) -> Mount:
+        return weights_mount(self.setup.paths[role], _WEIGHTS[role])
+
+    def _extra_mounts(self) -> list[str]:
+        blobs = [mount.volume for mount in shared_blobs(weights_of(self.setup).values())]
+        return blobs + (self.folders.mounts() if self.capture else [])
 
     def stop_command(self) -> list[str]:
         return ["bash", "./stop.sh"]
@@ -59,24 +75,25 @@ class ForkServer(LauncherServer):
             "container": self.container_name,
             "settings": self._settings(),
             "cache_dir": self.environment()["CACHE_DIR"],
-            "extra_mounts": self.folders.mounts() if self.capture else [],
+            "extra_mounts": self._extra_mounts(),
         }
 
     def start(self) -> Json:
-        self.clear_name()
-        return self.launch(["bash", f"./{self._capture_script()}" if self.capture else "./start.sh"])
+        self.prepare()
+        if self.capture:
+            self.folders.prepare()
+        self._copy_script()
+        return self.launch(["bash", f"./{_SCRIPT_COPY}"])
 
-    def _capture_script(self) -> str:
+    def _copy_script(self) -> None:
         """start.sh has no option for more mounts, so a copy of it gets them."""
-        self.folders.prepare()
-        volumes = "".join(f" --volume {shlex.quote(mount)}" for mount in self.folders.mounts())
+        volumes = "".join(f" --volume {shlex.quote(mount)}" for mount in self._extra_mounts())
         script, commands = _DOCKER_RUN.subn(lambda match: match[0] + volumes, (self.checkout / "start.sh").read_text())
         if commands != 1:
             raise MachineError(
-                f"{self.checkout / 'start.sh'} has {commands} `docker run` commands, so the plugin cannot be mounted."
+                f"{self.checkout / 'start.sh'} has {commands} `docker run` commands, so ec cannot add its mounts."
             )
-        write_atomic(self.checkout / _CAPTURE_SCRIPT, script.encode())
-        return _CAPTURE_SCRIPT
+        write_atomic(self.checkout / _SCRIPT_COPY, script.encode())
 
     def is_ready(self, handle: Json) -> bool:
         """HTTP answers about a minute early, while the image's own warm-up still runs."""
@@ -107,12 +124,15 @@ class ForkServer(LauncherServer):
         try:
             super().stop(handle)
         finally:
-            (self.checkout / _CAPTURE_SCRIPT).unlink(missing_ok=True)
+            (self.checkout / _SCRIPT_COPY).unlink(missing_ok=True)
 
 
 class VllmForkEngine(VllmCapturingEngine):
     def host_needs(self) -> list[HostNeed]:
         return [*docker_needs(gpus=True), *script_needs()]
+
+    def caches(self) -> list[Path]:
+        return [_cache_folder(self.setup)]
 
     def server(self, capture: bool) -> Server:
         return ForkServer(setup=self.setup, capture=capture, folders=self.folders)

@@ -8,7 +8,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.containers import CONTAINER_PORT, ContainerServer, container_path, docker_needs
 from enginecompare.engines.http import call
-from enginecompare.engines.options import as_flags, filled
+from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled
 from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.engines.prompt_logprobs import server_version
 from enginecompare.engines.vllm.capture import PLUGIN_NAME, VllmCapturingEngine
@@ -17,6 +17,20 @@ _SERVE = ("vllm", "serve")
 _DEFAULT_MAX_LOGPROBS = 20
 # Docker publishes the port on the host's loopback only, and reaches the server through the container's own address.
 _EVERY_INTERFACE = "0.0.0.0"
+
+
+# These are off unless they are given, and have no negative form.
+_PLAIN_SWITCHES = (
+    "--headless",
+    "--disable-log-stats",
+    "--disable-log-requests",
+    "--aggregate-engine-logging",
+    "--grpc",
+)
+
+
+def _switch(flag: str, on: bool) -> list[str]:
+    return bare_or_absent(flag, on) if flag.replace("_", "-") in _PLAIN_SWITCHES else bare_or_negated(flag, on)
 
 
 class VllmEngine(VllmCapturingEngine):
@@ -84,7 +98,7 @@ class VllmEngine(VllmCapturingEngine):
             start.append(folders.get("model") or str(setup.model))
         # Without the details, a reply does not say whether its prompt came from the cache.
         defaults = {"served-model-name": setup.arm.served_model or setup.name, "enable-prompt-tokens-details": True}
-        flags = as_flags({**defaults, **setup.settings(capture), "host": host, "port": port})
+        flags = as_flags({**defaults, **setup.settings(capture), "host": host, "port": port}, _switch)
         arguments = filled([*start, *flags], port=port, model=folders.get("model") or setup.model, host=host)
         return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
 

@@ -10,6 +10,7 @@ from enginecompare.inspection.outcome import Check, Verification
 from enginecompare.report.exports import SECTION_END, SECTION_START
 from enginecompare.runs import layout
 from enginecompare.runs.manifest import MANIFEST_FILE
+from enginecompare.runs.private import STUDY_PATTERNS
 from enginecompare.verify.pages import forbidden_in, has_scheme, link_target
 from enginecompare.verify.scan import check_content
 from enginecompare.verify.study.scores import check_scores
@@ -26,6 +27,8 @@ _LATE_MARK = "tools/build.py"
 _PAGE = re.compile(r"docs/[^/]+\.html")
 _OWN_FILE = re.compile(r"https://github\.com/UrbanAstroLA/cuteafd-eval/(?:blob|tree)/main/([^#?]+)", re.IGNORECASE)
 _FORWARDING_SCRIPT = re.compile(r"<script>(.*?)</script>", re.DOTALL | re.IGNORECASE)
+_TEXT = re.compile(r"\"[^\"\n]*\"|'[^'\n]*'")
+_FORWARDING_WORDS = {"var", "let", "const", "location", "window", "replace", "hash", "search", "slice", "substring"}
 _RUN_NAMED = re.compile(r"results/([^/)`\s]+)")
 
 
@@ -37,7 +40,7 @@ def verify_checkout(folder: Folder, deny: Sequence[str]) -> Verification:
     with result.check("hashes") as check:
         _check_manifests(check, folder, runs)
     with result.check("content") as check:
-        check_content(check, folder, deny)
+        check_content(check, folder, deny, patterns=STUDY_PATTERNS)
     with result.check("site") as check:
         _check_site(check, folder, late)
     with result.check("published copies") as check:
@@ -78,10 +81,24 @@ def _check_manifests(check: Check, folder: Folder, runs: Sequence[str]) -> None:
 def _without_forwarding(page: str) -> str:
     start = page.lower().find("<script")
     script = _FORWARDING_SCRIPT.match(page, start) if start >= 0 and 'http-equiv="refresh"' in page else None
-    # What ends the script must be the call: nothing but its arguments may follow the name.
-    _, call, arguments = script[1].rstrip("; \n").rpartition("location.replace(") if script else ("", "", "")
-    forwards = call and arguments.endswith(")") and ";" not in arguments
-    return page[:start] + page[script.end() :] if script and forwards else page
+    return page[:start] + page[script.end() :] if script and _only_forwards(script[1]) else page
+
+
+def _only_forwards(script: str) -> bool:
+    """Whether it does no more than look up a page of the same site, and go there."""
+    texts = [match[0][1:-1] for match in _TEXT.finditer(script)]
+    *declarations, last = _TEXT.sub("''", script).strip("; \n").split(";")
+    code = "".join([*declarations, last])
+    declared = set(re.findall(r"(?:\b(?:var|let|const)\s|,)\s*(\w+)\s*=(?!=)", code))
+    return (
+        all(re.match(r"\s*(?:var|let|const)\s", statement) for statement in declarations)
+        and re.fullmatch(r"\s*(?:window\.)?location\.replace\(.*\)", last, re.DOTALL) is not None
+        and set(re.findall(r"[^\W\d]\w*", code)) <= _FORWARDING_WORDS | declared
+        and re.fullmatch(r"[\w\s'(){}\[\].,:?|&+=!]*", code) is not None
+        and not re.search(r"[\])'}]\s*\(|[\])]\s*=(?!=)|\.\w+\s*=(?!=)", code)
+        and not any(re.search(rf"\b{name}\s*\(", code) for name in declared)
+        and all(re.fullmatch(r"(?!/)[\w#./-]*", text) for text in texts)
+    )
 
 
 def _check_site(check: Check, folder: Folder, late: bool) -> None:

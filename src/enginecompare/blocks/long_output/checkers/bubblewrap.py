@@ -2,13 +2,18 @@
 
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from enginecompare.base.errors import MachineError
 from enginecompare.blocks.long_output.checkers.sandbox import (
@@ -27,11 +32,16 @@ _SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64")
 _OWN_LIBRARIES = ("python", "z", "bz2", "lzma", "ffi", "crypto", "ssl", "sqlite3", "expat", "uuid", "mpdec", "gcc_s")
 
 
+_WATCH_S = 0.02
+
+
 @dataclass(frozen=True)
 class Bubblewrap:
     program: str
     label: str
     call_filter: bytes
+    can_size: bool
+    """Whether it can limit the size of /tmp, as it can from version 0.7."""
 
     @classmethod
     def find(cls) -> "Bubblewrap":
@@ -42,9 +52,10 @@ class Bubblewrap:
             raise MachineError(f"ec has no system call filter for {platform.machine()}")
         try:
             version = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60, check=True)
+            usage = subprocess.run([program, "--help"], capture_output=True, text=True, timeout=60).stdout
         except (OSError, subprocess.SubprocessError) as error:
             raise MachineError("bwrap does not start") from error
-        return cls(program, version.stdout.strip(), call_filter)
+        return cls(program, version.stdout.strip(), call_filter, "--size" in usage)
 
     def run(self, files: Mapping[str, bytes], arguments: list[str], limits: Limits) -> Ended:
         try:
@@ -65,25 +76,48 @@ class Bubblewrap:
             command = [
                 *(self.program, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session"),
                 *("--cap-drop", "ALL", "--uid", str(NOBODY), "--gid", str(NOBODY), "--hostname", "sandbox"),
-                *("--seccomp", str(call_filter.fileno()), "--size", str(SCRATCH_BYTES), "--tmpfs", "/tmp"),
+                *("--seccomp", str(call_filter.fileno())),
+                *(("--size", str(SCRATCH_BYTES)) if self.can_size else ()),
+                *("--tmpfs", "/tmp"),
                 *_interpreter_mounts(python),
                 *("--ro-bind", folder, WORK_FOLDER, "--remount-ro", "/", "--chdir", "/tmp"),
                 *(str(python), *PYTHON_FLAGS, *arguments),
             ]
-            try:
-                status: int | None = subprocess.run(
-                    command,
-                    env=ENVIRONMENT | {"LD_LIBRARY_PATH": str(_standard_library().parent)},
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=output,
-                    pass_fds=[call_filter.fileno()],
-                    timeout=limits.seconds,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                status = None
+            with subprocess.Popen(
+                command,
+                env=ENVIRONMENT | {"LD_LIBRARY_PATH": str(_standard_library().parent)},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[call_filter.fileno()],
+            ) as process:
+                try:
+                    assert process.stdin
+                    process.stdin.close()
+                    status = self._wait(process, limits)
+                finally:
+                    process.kill()
             output.seek(0)
             return Ended(status, output.read(limits.output_bytes))
+
+    def _wait(self, process: subprocess.Popen[bytes], limits: Limits) -> int | None:
+        deadline = time.monotonic() + limits.seconds
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(_WATCH_S)
+            if not self.can_size and _scratch_bytes(process.pid) > SCRATCH_BYTES:
+                return 128 + signal.SIGKILL  # as if its memory had run out, which is where /tmp lies
+        return None
+
+
+def _scratch_bytes(pid: int) -> int:
+    """What a sandbox holds in its /tmp."""
+    with suppress(OSError, psutil.Error):
+        for child in psutil.Process(pid).children():
+            scratch = Path(f"/proc/{child.pid}/root/tmp")
+            if not scratch.samefile("/tmp"):  # until it is set up, it sees the host's
+                return shutil.disk_usage(scratch).used
+    return 0
 
 
 def _standard_library() -> Path:

@@ -17,7 +17,7 @@ from enginecompare.blocks.long_output.checkers.sandbox import (
     Ended,
     Limits,
 )
-from enginecompare.sources.images import has_image, split_reference
+from enginecompare.sources.images import docker_reference, has_image
 
 if TYPE_CHECKING:
     from docker import DockerClient
@@ -45,7 +45,7 @@ class ContainerSandbox:
             raise MachineError("Docker does not answer") from error
         if not present:
             raise MachineError("Docker lacks the sandbox image, which `ec fetch` pulls")
-        image = "@".join(split_reference(reference))
+        image = docker_reference(reference)
         return cls(image, f"docker {version}, {image}")
 
     def run(self, files: Mapping[str, bytes], arguments: list[str], limits: Limits) -> Ended:
@@ -71,11 +71,14 @@ class ContainerSandbox:
     def _create(self, client: "DockerClient", arguments: list[str], limits: Limits) -> "Container":
         from docker.types import LogConfig, Mount
 
+        # An image's PYTHONPATH would bring in its packages, and its PYTHONOPTIMIZE take out the tests' asserts.
+        variables = (entry.partition("=")[0] for entry in client.api.inspect_image(self.image)["Config"]["Env"] or [])
+        cleared = {name: "" for name in variables if name.startswith("PYTHON") and name != "PYTHONHOME"}
         return client.containers.create(
             self.image,
             [*PYTHON_FLAGS, *arguments],
             entrypoint=["python3"],
-            environment=ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"},
+            environment=cleared | ENVIRONMENT | {"NVIDIA_VISIBLE_DEVICES": "void"},
             use_config_proxy=False,  # proxy addresses often hold passwords
             user=f"{NOBODY}:{NOBODY}",
             working_dir="/tmp",
@@ -84,7 +87,8 @@ class ContainerSandbox:
             read_only=True,
             # Files can be copied into a volume of a read-only container, and nothing of the host is mounted.
             mounts=[Mount(WORK_FOLDER, None)],
-            tmpfs={"/tmp": f"size={SCRATCH_BYTES},mode=1777"},
+            # Its owner is named, since the runtime gives it the mode of the image's own /tmp.
+            tmpfs={"/tmp": f"size={SCRATCH_BYTES},uid={NOBODY},gid={NOBODY}"},
             cap_drop=["ALL"],
             security_opt=["no-new-privileges"],
             mem_limit=limits.memory_bytes,

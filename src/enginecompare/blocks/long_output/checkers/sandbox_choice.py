@@ -9,8 +9,8 @@ from enginecompare.blocks.long_output.checkers.hidden_tests import run_suite
 from enginecompare.blocks.long_output.checkers.sandbox import DEFAULT_LIMITS, Sandbox
 
 _HINT = (
-    "Install bubblewrap (`sudo apt-get install bubblewrap`) and allow it user namespaces, or give Docker the "
-    "protocol's sandbox image."
+    "Install bubblewrap (`sudo apt-get install bubblewrap`) and allow it user namespaces: on Ubuntu 24.04, AppArmor "
+    "refuses them until bwrap has a profile. Or give Docker the protocol's sandbox image."
 )
 
 

@@ -1,0 +1,94 @@
+"""`false` turns a setting off, and arms that come out the same are pointed out."""
+
+import re
+import subprocess
+
+import pytest
+from docker_api import IMAGE_IS_THERE, FakeDocker
+from scripted_server import ScriptedServer
+from support import TOY_BLOCK_T, edit, needs_program, read, toy_study
+
+from enginecompare.engines.adapter import Endpoint
+from enginecompare.engines.http import is_serving
+from enginecompare.engines.llama_cpp.switches import switch
+
+FINE = 'engine = "toy", settings = { noise = 0.05, seed = 1 }'
+
+
+@pytest.mark.parametrize(
+    ("engine", "setting", "words"),
+    [
+        ("vllm", "enable-prefix-caching = false", "--no-enable-prefix-caching"),
+        ("vllm", "no-enable-flashinfer-autotune = false", "--enable-flashinfer-autotune"),
+        ("vllm", "disable-log-stats = false", ""),
+        ("llama-server", "flash-attn = false", "--flash-attn off"),
+        ("llama-server", "flash-attn = true", "--flash-attn on"),
+        ("llama-server", "cont-batching = false", "--no-cont-batching"),
+        ("llama-server", "mlock = false", ""),
+    ],
+)
+def test_a_switch_is_spelt_as_the_engine_spells_it(ec, engine, setting, words):
+    protocol = toy_study(ec, TOY_BLOCK_T)
+
+    def command():
+        return ec("serve", "fine", "--protocol", protocol, "--dry-run", "--json").json["plan"]["command"]
+
+    edit(protocol, FINE, f'engine = "{engine}", model = "texts", settings = {{ }}')
+    plain = command()
+    edit(protocol, "{ }", f"{{ {setting} }}")
+    assert [word for word in command() if word not in plain] == words.split()
+
+
+def test_the_fork_takes_0_and_1_and_cuteafd_off_and_on(ec, world, toy_k325):
+    switches = {"settings": {"FIRST": False, "SECOND": True}}
+    protocol = world.protocol("switches", toy_k325, arms={"V1": switches, "C1": switches})
+    for arm, spelt in (("V1", ["0", "1"]), ("C1", ["off", "on"])):
+        settings = ec("serve", arm, "--protocol", protocol, "--dry-run", "--json").json["plan"]["settings"]
+        assert [settings["FIRST"], settings["SECOND"]] == spelt
+
+
+@needs_program("llama-server", "conda-forge's llama.cpp")
+def test_the_real_llama_server_has_every_flag_that_false_becomes():
+    usage = subprocess.run(["llama-server", "--help"], capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"^(-[\w-]+(?:, +-[\w-]+)*)( \[on\|off[^ ]*)?(?:  |$)", usage, re.MULTILINE)
+    flags = {flag for names, _ in lines for flag in re.split(r", +", names)}
+    for names, choice in lines:
+        for flag in re.findall(r"(?<!\S)--[\w-]+", names):
+            spelt, negative = switch(flag, False), f"--no-{flag[2:]}"
+            if choice:
+                assert spelt == [flag, "off"]
+            elif negative in flags:
+                assert spelt == [negative]
+    assert len(flags) > 80 and switch("--mlock", False) == [] and "--no-mlock" not in flags
+
+
+def test_two_arms_with_one_command_are_pointed_out_before_and_after(ec):
+    protocol = toy_study(ec, TOY_BLOCK_T.replace('"rough"]', '"twin"]'))
+    edit(protocol, "arms.rough =", 'arms.twin = { like = "fine" }\narms.rough =')
+    assert "Arms fine and twin are served by the same command" in ec("run", "--protocol", protocol).err
+    assert "same-command:fine-vs-twin" in [one["id"] for one in read(ec.run / "findings.json")["findings"]]
+
+
+def test_a_server_that_lists_its_model_while_it_loads_is_not_ready():
+    with ScriptedServer() as server:
+        endpoint = Endpoint(url=server.url)
+        assert is_serving(endpoint, "/v1/models")
+        server.RequestHandlerClass = type("Loading", (server.RequestHandlerClass,), {"do_GET": loading})
+        assert not is_serving(endpoint, "/v1/models")
+
+
+def loading(call):
+    call.answer(503 if call.path == "/health" else 200, {"data": [{"id": "smol"}]})
+
+
+@pytest.mark.parametrize(("gpus", "request_"), [("all", {"Count": -1}), ("0,1", {"DeviceIDs": ["0", "1"]})])
+def test_a_container_asks_for_its_gpus(ec, gpus, request_):
+    protocol = toy_study(ec, TOY_BLOCK_T, f'[sources.image]\nkind = "image"\nreference = "sha256:{"0" * 64}"\n')
+    edit(protocol, FINE, f'engine = "container", image = "image", gpus = "{gpus}", env.GREETING = "hello"')
+    with FakeDocker({**IMAGE_IS_THERE, "GET /containers/.+/json": (404, {"message": "No such container"})}) as docker:
+        ec.env["DOCKER_HOST"] = docker.host
+        ec("fetch", "--protocol", protocol)
+        ec("serve", "fine", status=3)
+    created = docker.bodies["POST /containers/create"]
+    [asked] = created["HostConfig"]["DeviceRequests"]
+    assert (request_ | {"Capabilities": [["gpu"]]}).items() <= asked.items() and created["Env"] == ["GREETING=hello"]
