@@ -11,6 +11,8 @@ from support import TOY_BLOCK_T, edit, needs_program, read, toy_study
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import is_serving
 from enginecompare.engines.llama_cpp.switches import switch
+from enginecompare.engines.twins import twins_of
+from enginecompare.workflow.opening import RunChoice, planned_run
 
 FINE = 'engine = "toy", settings = { noise = 0.05, seed = 1 }'
 
@@ -67,6 +69,10 @@ def test_two_arms_with_one_command_are_pointed_out_before_and_after(ec):
     edit(protocol, "arms.rough =", 'arms.twin = { like = "fine" }\narms.rough =')
     assert "Arms fine and twin are served by the same command" in ec("run", "--protocol", protocol).err
     assert "same-command:fine-vs-twin" in [one["id"] for one in read(ec.run / "findings.json")["findings"]]
+
+
+def test_an_arm_that_is_never_served_is_no_twin(ec):
+    assert twins_of(planned_run(RunChoice(ec.run, "cpu-demo", {"data_dir": ec.folder})), "Q8_0", capture=False) == []
 
 
 def test_a_server_that_lists_its_model_while_it_loads_is_not_ready():

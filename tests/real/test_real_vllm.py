@@ -188,12 +188,14 @@ def test_top_rows_match_transformers(captured):
 
 @needs_docker
 def test_the_plugin_gives_the_same_rows_inside_a_container(daemon, tmp_path):
-    """The image holds the interpreter, the system's libraries and the whole of vLLM's environment."""
+    """The image holds the interpreter, the system's libraries and the whole of vLLM's environment, but no compiler."""
     environment = Path(PYTHON).parents[1]
     asked = subprocess.run([PYTHON, "-c", "import sys; print(sys.base_prefix)"], capture_output=True, text=True)
     folders = [str(environment), asked.stdout.strip(), *filter(os.path.exists, SYSTEM_FOLDERS)]
     with subprocess.Popen(["tar", "-cP", *folders], stdout=subprocess.PIPE) as archive:
-        image = daemon.image_of(archive.stdout, "ENV PATH=/usr/bin USER=root HOME=/tmp", "WORKDIR /tmp")
+        image = daemon.image_of(
+            archive.stdout, "ENV PATH=/usr/bin USER=root HOME=/tmp TORCHDYNAMO_DISABLE=1", "WORKDIR /tmp"
+        )
     protocol = PROTOCOL.replace("PYTHON", json.dumps(PYTHON)).replace(
         "[arms.V]", '[arms.V]\nimage = "cpu"\ngpus = "none"'
     )

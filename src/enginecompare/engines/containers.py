@@ -11,7 +11,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.docker_server import DockerServer, pinned_image
 from enginecompare.engines.http import is_serving
-from enginecompare.engines.mounts import Mount, weights_mount
+from enginecompare.engines.mounts import Mount, weights_mount, without_absent_blobs
 from enginecompare.engines.options import as_flags, filled
 from enginecompare.engines.processes import new_log
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
@@ -96,7 +96,7 @@ class ContainerServer(DockerServer):
                 plan["arguments"] or None,
                 name=plan["container"],
                 environment=plan["env"],
-                volumes=plan["mounts"],
+                volumes=without_absent_blobs(plan["mounts"]),
                 ports={f"{CONTAINER_PORT}/tcp": (LOOPBACK, self.setup.machine.port)},
                 device_requests=[] if gpus == "none" else [DeviceRequest(capabilities=[["gpu"]], **chosen)],
                 ipc_mode="host",  # tensor parallelism needs more shared memory than Docker's default

@@ -13,7 +13,7 @@ from enginecompare.base.files import write_atomic
 from enginecompare.base.jsonio import Json
 from enginecompare.base.secrets import mask
 from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
-from enginecompare.engines.mounts import Mount, prepare_mounts, resolving_need, shared_blobs, weights_of
+from enginecompare.engines.mounts import Mount, resolving_need, shared_blobs, weights_of
 from enginecompare.engines.processes import end_marked, last_log, read_log
 from enginecompare.protocol.sources import ImageSource
 from enginecompare.sources.images import split_reference
@@ -73,11 +73,13 @@ class DockerServer(Server):
 
     def file_needs(self) -> list[HostNeed]:
         mounted = {path: self.mount_of(role) for role, path in weights_of(self.setup).items()}
-        weights = {path: mount for path, mount in mounted.items() if path.is_relative_to(mount.host)}
-        return [resolving_need(self.setup.name, weights, self.weight_mounts())]
+        weights = {path: mount for path, mount in mounted.items() if path.exists() and path.is_relative_to(mount.host)}
+        return [resolving_need(self.setup.name, weights, self.weight_mounts())] if weights else []
 
     def prepare(self) -> None:
-        prepare_mounts(self.weight_mounts(), *self.file_needs())
+        for need in self.file_needs():
+            if not need.met:
+                raise MachineError(f"Not all of {need.what} can be read. {need.remedy}")
         self.clear_name()
 
     def inspect(self, handle: Json) -> Json | None:

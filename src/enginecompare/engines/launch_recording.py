@@ -12,6 +12,7 @@ from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.launch_record import LAUNCH, LaunchPlan, LaunchRecord, ServerState, Unexpected
 from enginecompare.engines.self_description import self_description
+from enginecompare.engines.twins import twins_of
 from enginecompare.runs.door import Door, short_hash
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import source_record
@@ -37,25 +38,6 @@ def planned_with(engine: Engine, capture: bool, *, port: int = 1, **changes: int
     """What the engine would start on another port, and with other sizes."""
     machine = engine.setup.machine.model_copy(update={"port": port})
     return type(engine)(replace(engine.setup, machine=machine, **changes)).server(capture).plan()  # type: ignore[arg-type]
-
-
-def twins_of(run: Run, arm: str, capture: bool = False) -> list[str]:
-    """The arms that differ from this one in nothing but their name, once their settings are spelt out."""
-    arms = run.protocol.arms
-
-    def nameless(name: str) -> object:
-        try:
-            engine = arm_engine(run, name)
-            if engine.cannot_serve() or not engine.server(capture).launches:
-                return name
-            alike = replace(engine.setup, name="arm", work=run.data)
-            return arms[name].sources, arms[name].served_model, type(engine)(alike).server(capture).plan()
-        except InputError:
-            return name
-
-    own, launch = nameless(arm), arms[arm].relaunch_of or arm
-    others = [name for name in run.protocol.used_arms if (arms[name].relaunch_of or name) != launch]
-    return [name for name in others if arms[name].engine == arms[arm].engine and nameless(name) == own]
 
 
 def identity_at_start(run: Run, arm: str, capture: bool) -> Identity:

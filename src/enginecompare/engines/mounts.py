@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from enginecompare.base.errors import MachineError
 from enginecompare.base.text import listing
 from enginecompare.engines.adapter import ArmSetup, HostNeed
 
 _MOST_LINKS = 40
+_BLOBS = PurePosixPath("/blobs")
 
 
 class Mount(NamedTuple):
@@ -38,7 +38,7 @@ def weights_mount(path: Path, inside: str) -> Mount:
 def shared_blobs(paths: Iterable[Path]) -> list[Mount]:
     """A repository's large files are links to `../../blobs`, which from a repository at the top leads to `/blobs`."""
     hubs = [repository.parent for repository in filter(None, map(_repository, paths))]
-    return [Mount(hub / "blobs", PurePosixPath("/blobs")) for hub in hubs[:1]]
+    return [Mount(hub / "blobs", _BLOBS) for hub in hubs[:1]]
 
 
 def weights_of(setup: ArmSetup) -> dict[str, Path]:
@@ -81,9 +81,7 @@ def resolving_need(arm: str, weights: Mapping[Path, Mount], mounts: Sequence[Mou
     return HostNeed(f"the files of arm {arm} inside its container", not lost, remedy if lost else "")
 
 
-def prepare_mounts(mounts: Iterable[Mount], need: HostNeed) -> None:
-    """Before a launch."""
-    if not need.met:
-        raise MachineError(f"Not all of {need.what} can be read. {need.remedy}")
-    for mount in mounts:
-        mount.host.mkdir(exist_ok=True)  # Docker would make it for root, and the Hub could then not write there
+def without_absent_blobs(volumes: Iterable[str]) -> list[str]:
+    """A plan names them whatever the cache holds. Docker would make the folder, and for root."""
+    ending = f":{_BLOBS}:ro"
+    return [one for one in volumes if not one.endswith(ending) or Path(one.removesuffix(ending)).is_dir()]

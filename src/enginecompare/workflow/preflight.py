@@ -10,8 +10,8 @@ from enginecompare.blocks.block import Unable
 from enginecompare.blocks.registry import blocks_of, records_of
 from enginecompare.engines.adapter import HostNeed
 from enginecompare.engines.arms import arm_engine
-from enginecompare.engines.launch_recording import twins_of
 from enginecompare.engines.processes import extra_need
+from enginecompare.engines.twins import twins_of
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
 from enginecompare.protocol.freeze import FREEZE_FILE
@@ -78,7 +78,7 @@ def warn_of_idle_settings(run: Run) -> None:
     """Of settings that change nothing, so that an arm would be compared with itself."""
     arms = run.protocol.used_arms
     for place, arm in enumerate(arms):
-        if twins := [twin for twin in twins_of(run, arm) if twin in arms[:place]]:
+        if twins := [twin for capture in (False, True) for twin in twins_of(run, arm, capture) if twin in arms[:place]]:
             warn(f"Arms {twins[0]} and {arm} are served by the same command. `ec serve {arm} --dry-run` shows it.")
         declared = run.protocol.arms[arm]
         off = [name for name, value in declared.settings.items() if value is False]

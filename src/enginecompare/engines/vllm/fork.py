@@ -12,7 +12,7 @@ from enginecompare.engines.adapter import LOOPBACK, ArmSetup, HostNeed, Server
 from enginecompare.engines.containers import docker_needs
 from enginecompare.engines.docker_server import pinned_image
 from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
-from enginecompare.engines.mounts import Mount, shared_blobs, weights_mount, weights_of
+from enginecompare.engines.mounts import Mount, shared_blobs, weights_mount, weights_of, without_absent_blobs
 from enginecompare.engines.processes import is_running
 from enginecompare.engines.vllm.capture import CaptureFolders, VllmCapturingEngine
 
@@ -87,7 +87,7 @@ class ForkServer(LauncherServer):
 
     def _copy_script(self) -> None:
         """start.sh has no option for more mounts, so a copy of it gets them."""
-        volumes = "".join(f" --volume {shlex.quote(mount)}" for mount in self._extra_mounts())
+        volumes = "".join(f" --volume {shlex.quote(mount)}" for mount in without_absent_blobs(self._extra_mounts()))
         script, commands = _DOCKER_RUN.subn(lambda match: match[0] + volumes, (self.checkout / "start.sh").read_text())
         if commands != 1:
             raise MachineError(
