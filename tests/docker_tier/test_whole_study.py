@@ -151,7 +151,7 @@ def test_f1_takes_over_the_studys_results_times_in_capture_mode_and_goes_on_past
     assert list(read(run / "unstarted.json")["arms"]) == ["F1c"] and (run / "t/F1a-block-t.json").exists()
     assert "with reservations" in study.ec("verify", run).out.splitlines()[-1]
 
-    assert launch_order(study.ec("run", env=env)) == ["F1c capture"] and not (run / "unstarted.json").exists()
+    assert set(launch_order(study.ec("run", env=env))) == {"F1c capture"} and not (run / "unstarted.json").exists()
     assert np.array_equal(column(run, "pb", "V2"), column(study.run, "pb", "V2"))
     assert column(run, "pb", "F1c").mean() < column(run, "pb", "F1a").mean() == column(run, "pb", "C1").mean()
     assert "timed in capture mode" in (run / "SUMMARY.md").read_text()

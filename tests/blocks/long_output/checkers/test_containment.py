@@ -12,6 +12,7 @@ from checker_support import judging
 from docker_support import needs_docker
 from support import ROOT, needs_program
 
+from enginecompare.blocks.long_output.checkers.bubblewrap import Bubblewrap
 from enginecompare.blocks.long_output.checkers.code_files import as_reply
 from enginecompare.blocks.long_output.checkers.sandbox import Limits
 from enginecompare.blocks.long_output.known_answers import builtin_material, code_task
@@ -91,7 +92,9 @@ def test_mischief_is_contained_and_reported(judge, sandbox, code, limit, excepti
 def test_the_scratch_folder_is_bounded(judge, sandbox):
     filling = "import time\nfor n in range(1500): open(f'/tmp/{n}', 'wb', 0).write(b'x' * 90_000)\ntime.sleep(5)"
     result = judge(CHECKER, reply(filling))
-    ending = ("memory", None) if sandbox == "old bubblewrap" else (None, "OSError")
+    is_watched = sandbox != "container" and not Bubblewrap.find().can_size
+    assert is_watched or sandbox != "old bubblewrap"
+    ending = ("memory", None) if is_watched else (None, "OSError")
     assert (result["status"], result["limit"], result["first_exception"]) == ("fail", *ending)
 
 
