@@ -39,6 +39,14 @@ def test_a_folder_of_runs_says_which_to_choose(run):
         verify_run(run.parent)
 
 
+def test_only_a_file_of_the_protocol_may_be_utf_16(run):
+    # Read as UTF-16, the path that was appended would be ideographs, and match nothing.
+    (run / "notes.txt").write_bytes("seen\n".encode("utf-16") + f" {PRIVATE['local path']}\n".encode())
+    (run / "protocol" / "notes.txt").write_bytes(PRIVATE["local path"].encode("utf-16"))
+    result = repaired(run)
+    assert names(result, "notes.txt: not UTF-8") and names(result, "protocol/notes.txt: line 1: local path")
+
+
 def test_every_private_match_is_listed_and_masked(run):
     (run / "notes.txt").write_text("".join(f"see {text} here\n" for text in PRIVATE.values()))
     (run / "plot.png").write_bytes(b"\x89PNG\xff")

@@ -45,7 +45,7 @@ def verify_folder(
             check.fail(f"{name}: a link or special file, which is not followed")
     with result.check("content") as check:
         binaries = {name for name in folder.sizes for block in BUILT_IN_BLOCKS if block.is_binary(name)}
-        check_content(check, folder, deny, binaries)
+        check_content(check, folder, deny, binaries, typed_folder=layout.PROTOCOL)
     if folder.litter:
         result.not_checked.append(f"{listing(folder.litter)}: left by a file manager, and no part of the run")
     if folder.irregular:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import counted, decode_text
+from enginecompare.base.text import counted, decode_text, require_no_nul
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
 from enginecompare.runs.private import PRIVATE_PATTERNS, Patterns, denied_words, hide_private
@@ -67,13 +67,16 @@ def _hits(text: str, denied: re.Pattern[str] | None, patterns: Patterns) -> Iter
         yield f"line {number}: {name}: {masked.strip()[:_SHOWN_CHARACTERS]}"
 
 
-def private_in(name: str, data: bytes, deny: Sequence[str], patterns: Patterns = PRIVATE_PATTERNS) -> Iterator[str]:
-    """What may not be published in one file."""
+def private_in(
+    name: str, data: bytes, deny: Sequence[str], patterns: Patterns = PRIVATE_PATTERNS, *, is_typed: bool
+) -> Iterator[str]:
+    """What may not be published in one file. Only a typed file may be UTF-16: a binary can pass for that."""
     denied = denied_words(deny)
     yield from (f"its name holds a {kind}" for _, kind in _matches(name, denied))
     try:
-        text = decode_text(data, name)
-    except InputError:
+        text = decode_text(data, name) if is_typed else data.decode()
+        require_no_nul(text, name)
+    except (InputError, UnicodeDecodeError):
         yield "not UTF-8 text, and such a file is never published"
     else:
         yield from _hits(text, denied, patterns)
@@ -85,9 +88,11 @@ def check_content(
     deny: Sequence[str],
     binaries: Collection[str] = (),
     patterns: Patterns = PRIVATE_PATTERNS,
+    typed_folder: str | None = None,
 ) -> None:
     check.fail_each("The scan's self-test", _self_test())
     for name in folder.sizes:
         with check.on(name):
-            check.fail_each(name, private_in(name, b"" if name in binaries else folder.bytes(name), deny, patterns))
+            data = b"" if name in binaries else folder.bytes(name)
+            check.fail_each(name, private_in(name, data, deny, patterns, is_typed=name.split("/")[0] == typed_folder))
     check.detail = f"{counted(len(folder.sizes) - len(binaries), 'file')}, {counted(len(deny), 'denied word')}"

@@ -34,7 +34,11 @@ def unpublishable(run: Run) -> list[str]:
         if freeze.is_file()
         else {"the folder's name": run.bundle.folder.name.encode()}
     )
-    return [f"{name}: {hit}" for name, data in files.items() for hit in private_in(name, data, run.settings.deny)]
+    return [
+        f"{name}: {hit}"
+        for name, data in files.items()
+        for hit in private_in(name, data, run.settings.deny, is_typed=True)
+    ]
 
 
 def _refusal(problems: list[str], advice: str) -> InputError:
@@ -61,7 +65,7 @@ def require_publishable_run(run: Run) -> None:
     check, folder = Check("content"), Folder.survey(run.folder)
     blocks = blocks_of(run.protocol)
     binaries = {name for name in folder.sizes if any(block.is_binary(name) for block in blocks)}
-    check_content(check, folder, run.settings.deny, binaries)
+    check_content(check, folder, run.settings.deny, binaries, typed_folder=layout.PROTOCOL)
     if check.failures:
         raise _refusal(check.failures, "Remove or rename it, or start another run with --run.")
     if denied := denied_words(run.settings.deny):

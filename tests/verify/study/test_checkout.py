@@ -104,6 +104,7 @@ def test_both_kinds_of_manifest_list_every_file(checkout):
         ("repro/a.txt", "trt-10." + "3.0.26", "private address"),
         ("repro/a.txt", "sk" + "-learn-user-guide", "credential"),
         (f"{MAIN}/q/pa/a.rows.npz", "\0", "not UTF-8"),
+        ("protocol/a.txt", "a\0b\0", "protocol/a.txt: not UTF-8"),
     ],
     ids=lambda value: str(value)[:24],
 )
