@@ -102,8 +102,10 @@ class Records:
     @property
     def unstarted(self) -> dict[str, str]:
         """Why each arm would not start, unless it has been measured since."""
-        lacking = {tally.arm for tally in self.tallies if tally.missing} if self._unstarted else ()
-        return {arm: why for arm, why in self._unstarted.arms.items() if arm in lacking} if self._unstarted else {}
+        if not self._unstarted:
+            return {}
+        lacking = {tally.arm for tally in self.tallies if tally.missing}
+        return {arm: why for arm, why in self._unstarted.arms.items() if arm in lacking}
 
     def hindrance(self, part: str, arm: str) -> str | None:
         """Why an arm's results in a panel or block cannot go into a verdict, if they cannot."""

@@ -79,8 +79,10 @@ def command(
         summary, _ = summarize(opened)
     if readme:
         refresh_readme(readme, opened, summary)
-    found = {name: getattr(beside, name, None) for name in ("reproduces", "earlier", "passed_over")}
-    more = {"against": found | beside.content} if beside else {}
+    more = {}
+    if beside:
+        found = {"reproduces": beside.reproduces, "earlier": beside.earlier, "passed_over": beside.passed_over}
+        more["against"] = found | beside.content
     emit_summary(as_json, opened, summary, more, everything)
     if beside and not as_json:
         answers = {True: "reproduces", False: "does not show that it reproduces", None: "has no panel to set beside"}

@@ -20,9 +20,13 @@ from enginecompare.sources.images import docker_reference
 CONTAINER_PORT = 8000
 
 
+def role_mount(setup: ArmSetup, role: str) -> Mount:
+    return weights_mount(setup.paths[role], f"/{role}")
+
+
 def container_path(setup: ArmSetup, role: str) -> str:
     """Where the arm's `model` or `drafter` lies inside the container."""
-    return str(weights_mount(setup.paths[role], f"/{role}").place_of(setup.paths[role]))
+    return str(role_mount(setup, role).place_of(setup.paths[role]))
 
 
 def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
@@ -66,7 +70,7 @@ class ContainerServer(DockerServer):
         return f"ec-{self.setup.name}-{self.setup.machine.port}"
 
     def mount_of(self, role: str) -> Mount:
-        return weights_mount(self.setup.paths[role], f"/{role}")
+        return role_mount(self.setup, role)
 
     def plan(self) -> Json:
         setup = self.setup

@@ -36,7 +36,8 @@ def bare_or_absent(flag: str, on: bool) -> list[str]:
 
 def bare_or_negated(flag: str, on: bool) -> list[str]:
     name = flag.lstrip("-")
-    return [flag if on else f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}"]
+    negated = f"--{name.removeprefix('no-')}" if name.startswith("no-") else f"--no-{name}"
+    return [flag if on else negated]
 
 
 def as_flags(settings: Mapping[str, object], switch: Switch = bare_or_absent) -> list[str]:

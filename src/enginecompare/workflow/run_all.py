@@ -130,7 +130,8 @@ def _fetch_and_build(run: Run) -> None:
         try_prompts(run)
     fetch_each(run, [key for key in protocol.with_origins(published) if key not in first])
     build_prompts(run)
-    fetch_each(run, [key for key in protocol.used_sources if key not in protocol.with_origins(protocol.prompt_sources)])
+    fetched = protocol.with_origins(protocol.prompt_sources)
+    fetch_each(run, [key for key in protocol.used_sources if key not in fetched])
 
 
 def _shortfalls(records: Records) -> Iterator[str]:

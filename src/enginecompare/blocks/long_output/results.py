@@ -154,9 +154,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
                         reason = fresh.check.reason or "the run left it unchecked"
                         not_checked.append(f"the answer of {request.request_id}: {run.door.apply(reason)}")
                         fresh.check = stored.check
-                    if (
-                        run.door.apply(fresh.check.as_json()) != stored.check.as_json()
-                    ):  # release 1.0.0 published its quotes
+                    # Release 1.0.0 published its quotes.
+                    if run.door.apply(fresh.check.as_json()) != stored.check.as_json():
                         fresh.check = fresh.check.published()
                     computed = run.door.apply(strict(fresh))
                     check.fail_each(

@@ -55,7 +55,9 @@ def stop_reasons(
 
 def host_reasons(conditions: Collection[StopCondition], samples: Sequence[Sample], least_gib: float) -> list[str]:
     """An engine that leaks ends by taking the host down, so this also stops the stage that is running."""
+    if "host" not in conditions:
+        return []
     known = [sample.host_available_mib / 1024 for sample in samples if sample.host_available_mib is not None]
-    if "host" in conditions and known and min(known) < least_gib:
+    if known and min(known) < least_gib:
         return [f"the host had only {min(known):.1f} GiB of memory available, under the {least_gib:g} GiB required"]
     return []

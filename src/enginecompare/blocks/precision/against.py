@@ -22,7 +22,8 @@ from enginecompare.study.window_means import ALL_WINDOWS, WindowFacts, WindowMea
 
 # In the study, a second launch moved mean KL by about 1%; another build moves it by far more.
 RELATIVE_TOLERANCE = 0.05
-# A pair panel is judged by each arm's NLL. Its KL moved by 11% between two of the study's launches, and NLL by 0.003.
+# A pair panel is judged by each arm's NLL. Between two of the study's launches its KL moved by 11%, while the
+# change in NLL stayed within about 0.003.
 NLL_TOLERANCE = 0.01
 SHOWN_MEANS = {"KL": ("kl", figures.nats), "NLL": ("nll", figures.fixed(4)), "Top-1": ("top1", figures.percent)}
 _IDENTICAL = 1e-12

@@ -36,8 +36,8 @@ class Contrast:
 
     @classmethod
     def all_in(cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins) -> Iterator["Contrast"]:
+        of_all_rows = panel_measures(panel.name, panel.kind, margins)
         for comparison in comparisons:
-            of_all_rows = panel_measures(panel.name, panel.kind, margins)
             metrics = tuple(metric for metric in comparison.metrics_of(panel.name) if metric in of_all_rows)
             baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
             if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():

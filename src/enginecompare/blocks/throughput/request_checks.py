@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from enginecompare.base.figures import percent
 from enginecompare.base.text import counted, listing
+from enginecompare.blocks.throughput.plan import Turn
 from enginecompare.blocks.throughput.receipt import GridCell, GridReceipt, GridRequest
 from enginecompare.blocks.throughput.summary import CellSummary, GridSummary
 from enginecompare.stats.finding import Finding, Findings, NotRun
@@ -42,14 +43,14 @@ def request_findings(label: str, receipt: GridReceipt, run: GridSummary) -> Find
 
 
 def failure_findings(label: str, receipt: GridReceipt) -> Findings:
-    command = receipt.label if receipt.phase == "main" else f"{receipt.label} --{receipt.phase}"
+    command = Turn(receipt.label, receipt.phase).command
     batches = receipt.measured + receipt.of_kind("cached")
     requests = [request for batch in batches for request in batch.requests]
     if reasons := Counter(request.failure for request in requests if request.failure):
         text = (
             f"{reasons.total():,} of {len(requests):,} requests to {label} failed, most often with "
             f"{reasons.most_common(1)[0][0][:120]!r}. The figures leave them out, which can flatter the arm. "
-            f"`ec block-t {command} --redo failed` sends them again."
+            f"`ec {command} --redo failed` sends them again."
         )
         yield Finding(f"t-failures:{label}", "caveat", text, {"failed": reasons.total(), "requests": len(requests)})
     retried, abandoned = sum(batch.retried for batch in batches), receipt.abandoned

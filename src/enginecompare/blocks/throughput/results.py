@@ -57,9 +57,8 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 tally.deviates |= bool(first and first.deviates)
                 if kept := self.hold_against_plan(tally, repeat):
                     repeats[label] = kept
-                if (
-                    tally.stale and self.records.follows_plan
-                ):  # its ratios would set two engines or settings side by side
+                # Its ratios would set two engines or settings side by side.
+                if tally.stale and self.records.follows_plan:
                     del repeats[label]
         if block.cache_probe and (PROBING in phases or label in self.cache_probes):
             self.hold_against_plan(ProbePlan(run, Target(label=label)).tally(self.cache_probes.get(label)), None)

@@ -80,9 +80,9 @@ def _against_score_files(folder: Folder, rows_name: str, tails: Tails) -> Iterat
     unscored = set(of_rows)
     for name in filter(names.fullmatch, folder.sizes):
         content = read_json(folder.path(name))
-        for panel in (
-            read_window_means([content]).values() if isinstance(content, dict) and is_score_file(content) else ()
-        ):
+        if not (isinstance(content, dict) and is_score_file(content)):
+            continue
+        for panel in read_window_means([content]).values():
             unscored -= panel.arms.keys()
             means = [
                 (f"{metric} of {arm}", of_rows[arm].get(metric), value)
