@@ -82,6 +82,11 @@ class Records:
         """Whether figures and verdicts heed the plan. Those of analysis 1 took whatever was there."""
         return self.analysis >= 2
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether intervals allow for skew and shared prompts, and no figure is shown that its count cannot carry."""
+        return self.analysis >= 3
+
     @cached_property
     def tallies(self) -> list[Tally]:
         if self.has_plan:
@@ -172,7 +177,7 @@ class Records:
 
     def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
         absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in pair)))
-        return judge(pair, measure, self.difference(measure, pair, question), absence)
+        return judge(pair, measure, self.difference(measure, pair, question), absence, is_strict=self.is_strict)
 
     @cached_property
     def verdicts(self) -> list[Verdict]:

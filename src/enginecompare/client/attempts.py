@@ -12,6 +12,7 @@ from enginecompare.base.text import read_text
 class Attempts:
     def __init__(self, data: Path, audience: str) -> None:
         """`audience` names whoever may still have earlier prompts in a cache."""
+        self.audience = audience
         totals = data / "attempts" / f"{fingerprint(audience)[:16]}.json"
         self._log = totals.with_suffix(".log")
         # Release 1.0.0 kept the totals in a file of their own.

@@ -1,6 +1,6 @@
 """A step's connection to its server: who that is, whether it stays the same, and whether it is still there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -125,6 +125,10 @@ class Connection:
         self.hear(request)
         return request
 
+    def wait_out(self, replies: Sequence[Reply]) -> float | None:
+        """If a rate limit refused any of these, wait until they can be sent again, and return the seconds waited."""
+        return None
+
     def _looks_down(self, reply: Reply) -> bool:
         """A server that has sent errors from the start is a result, which the block counts."""
         return reply.is_unanswered or (reply.is_server_error and self.has_worked)
@@ -151,22 +155,28 @@ class Connection:
 
 
 @contextmanager
-def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
+def connect(
+    run: Run, target: Target, extra_body: Json, *, beside: Collection[str] = (), earlier: Connection | None = None
+) -> Iterator[Connection]:
+    """The arms `beside` may be running too. What an `earlier` launch of the arm was probed for is not asked again."""
     dialect = arm_engine(run, target.label).dialect if target.label in run.protocol.arms else Dialect()
     body = with_secrets(extra_body, lambda name: run.settings.secret(name, target.label))
-    with _reach(run, target) as launch:
+    with _reach(run, target, beside) as launch:
         endpoint = replace(launch.server.endpoint, model=target.model or launch.server.endpoint.model)
         model = served_model(endpoint)
-        conversation = Conversation(endpoint, model, dialect, target.sampling(run), body, load_tokenizer(run))
-        conversation, probe = probe_server(conversation) if target.probe else (conversation, None)
-        if probe:
+        if earlier:
+            conversation, probe = replace(earlier.conversation, endpoint=endpoint, model=model), earlier.probe
+        else:
+            conversation = Conversation(endpoint, model, dialect, target.sampling(run), body, load_tokenizer(run))
+            conversation, probe = probe_server(conversation) if target.probe else (conversation, None)
+        if probe and not earlier:
             for lack in probe.lacks:
                 note(f"  {target.label} lacks {lack}")
             if probe.error:
                 warn(f"The probe of {target.label} failed: {probe.error}")
         # Copies of a run share the count, since they would send the same nonces.
         audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
-        attempts = Attempts(data_folder(run.settings, run.uid), audience)
+        attempts = earlier.attempts if earlier else Attempts(data_folder(run.settings, run.uid), audience)
         identity = launch.identity(run).adding(model=run.door.name(model))
         arm = run.protocol.arms.get(target.label)
         telemetry = Telemetry(endpoint, launch.state.pid, arm.gpus if arm else "all")
@@ -176,9 +186,9 @@ def connect(run: Run, target: Target, extra_body: Json) -> Iterator[Connection]:
 
 
 @contextmanager
-def _reach(run: Run, target: Target) -> Iterator[Launch]:
+def _reach(run: Run, target: Target, beside: Collection[str]) -> Iterator[Launch]:
     if target.base_url is None:
-        with serving(run, target.label, capture=target.capture) as launch:
+        with serving(run, target.label, capture=target.capture, beside=beside) as launch:
             yield launch
     elif ours := running_at(run, target.base_url, target.label):
         if ours.state.capture and not target.capture:

@@ -1,30 +1,19 @@
-"""Timed requests. All that can be done before a request is released is done before, and one thread reads a group.
+"""A timed request. All that can be done before it is released is done before."""
 
-Waking a thread for each token would cost several times as much as reading the token, and the threads would then queue
-for the interpreter while the clock runs.
-"""
-
-import gc
 import json
-import resource
 import selectors
 import ssl
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.secrets import authorization
-from enginecompare.base.stored import Stored
 from enginecompare.base.version import __version__
 from enginecompare.client.events import EventParser
 from enginecompare.client.reply import Reply
+from enginecompare.client.streams import read_to_the_end
 from enginecompare.client.wire import ResponseReader, Route
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import root_cause
-from enginecompare.stats.bootstrap import quantile
 
 CHAT_ROUTE = "/v1/chat/completions"
 _HEADERS = {
@@ -35,23 +24,7 @@ _HEADERS = {
 }
 _READ_BYTES = 65_536
 _CONNECT_TIMEOUT_S = 30.0
-_TICK_S = 0.02
-_SPARE_FILES = 256
-_MOST_CONNECTING = 64
-_ACCEPT_S = 0.0005
 _NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-
-
-class ClientLoad(Stored):
-    """How much the client itself got in the way of one group."""
-
-    release_spread_s: float
-    """From the first request's release to the last's."""
-    lag_p99_s: float
-    """How long what had arrived could wait until it was read."""
-    lag_max_s: float | None = None
-    cpu_s: float
-    wall_s: float
 
 
 class Exchange:
@@ -68,7 +41,7 @@ class Exchange:
 
     def send(self) -> Reply:
         self.connect()
-        _stream([self])
+        read_to_the_end([self])
         return self.reply
 
     def connect(self) -> None:
@@ -146,80 +119,3 @@ class Exchange:
 def _in_our_words(error: Exception) -> str:
     """The system's messages quote nothing. A parser's may."""
     return root_cause(error) if isinstance(error, OSError) else f"the reply cannot be read ({type(error).__name__})"
-
-
-def _stream(exchanges: Sequence[Exchange]) -> list[float]:
-    """Release connected requests, and read them to their ends. Returns how long each round kept the others waiting."""
-    lags, next_check = [0.0], 0.0
-    with selectors.DefaultSelector() as selector:
-
-        def attend_to(key: selectors.SelectorKey) -> None:
-            exchange: Exchange = key.data
-            if exchange.is_over:
-                exchange.reply.t_end = time.monotonic()
-                selector.unregister(exchange.socket)
-                exchange.socket.close()
-            elif exchange.awaited != key.events:
-                selector.modify(exchange.socket, exchange.awaited, exchange)
-
-        for exchange in exchanges:
-            exchange.release()
-        for exchange in exchanges:
-            if not exchange.is_over:
-                selector.register(exchange.socket, exchange.awaited, exchange)
-        while selector.get_map():
-            due = time.monotonic() + _TICK_S
-            ready = selector.select(_TICK_S)
-            now = time.monotonic()
-            for key, events in ready:
-                if events & selectors.EVENT_WRITE:
-                    key.data.write()
-                if events & selectors.EVENT_READ:
-                    key.data.read()
-                attend_to(key)
-            if now > next_check:
-                next_check = now + _TICK_S
-                for key in list(selector.get_map().values()):
-                    key.data.check_patience(now)
-                    attend_to(key)
-            lags.append(time.monotonic() - min(now, due))
-    return lags
-
-
-def allow_connections(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = count + _SPARE_FILES
-    if soft != resource.RLIM_INFINITY and soft < needed:
-        if hard != resource.RLIM_INFINITY and hard < needed:
-            raise MachineError(
-                f"{count} streams need {needed} open files, and the limit is {hard}. Raise it with `ulimit -n`."
-            )
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def send_together(exchanges: Sequence[Exchange]) -> ClientLoad:
-    """Release requests together, and wait for all."""
-    allow_connections(len(exchanges))
-    with ThreadPoolExecutor(_MOST_CONNECTING) as pool:
-        list(pool.map(Exchange.connect, exchanges))
-    # A connection is open before the server has taken it in. That work must not count towards a first token.
-    time.sleep(_ACCEPT_S * len(exchanges))
-    with _without_collection():
-        started, cpu_started = time.monotonic(), time.process_time()
-        lags = sorted(_stream(exchanges))
-        cpu_s, wall_s = time.process_time() - cpu_started, time.monotonic() - started
-    spread = exchanges[-1].reply.t_send - exchanges[0].reply.t_send
-    return ClientLoad(
-        release_spread_s=spread, lag_p99_s=quantile(lags, 0.99), lag_max_s=lags[-1], cpu_s=cpu_s, wall_s=wall_s
-    )

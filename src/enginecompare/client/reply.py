@@ -70,6 +70,10 @@ class Reply:
         return str(self.error).startswith(("failed", "timeout", "stream closed", "HTTP 502", "HTTP 504"))
 
     @property
+    def is_rate_limited(self) -> bool:
+        return self.http_status == 429
+
+    @property
     def is_server_error(self) -> bool:
         return str(self.error).startswith(("stream error", "HTTP 5"))
 

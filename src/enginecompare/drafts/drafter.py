@@ -115,5 +115,9 @@ class Drafter(ABC):
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
         """Those to declare for a pair."""
 
+    def reach(self, study: Study) -> list[str]:
+        """A sentence each on what its gates can and cannot decide at this size."""
+        return []
+
     @abstractmethod
     def cost(self, study: Study) -> Cost: ...

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from enginecompare.protocol.model import Margins
+
 # Weights a second on two CPU cores. In cpu-demo, 135M weights prefill at about 250 tokens/s and decode at about 35.
 _PREFILL_RATE = 135e6 * 250
 _DECODE_RATE = 135e6 * 35
@@ -27,6 +29,8 @@ PRESETS = {
     "large": Preset(64, 2048, 4, (1024, 8192, 32_768), (1, 4, 16), 5, 1024, (8192, 32_768), 8),
 }
 
+# The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.
+MARGINS = Margins(errors=0.15)
 
 START_S = 10
 """To start an engine."""

@@ -1,7 +1,7 @@
 """Starting an arm's server, finding it again from a later process, and stopping it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -130,14 +130,14 @@ def meet(run: Run, label: str, server: Server) -> Launch:
     return launch
 
 
-def start(run: Run, arm: str, capture: bool, *, kept: bool) -> Launch:
-    """The arm's server, ready: one that is already running as it should, or else a new one."""
+def start(run: Run, arm: str, capture: bool, *, kept: bool, beside: Collection[str] = ()) -> Launch:
+    """The arm's server, ready: one that is running as it should, or else a new one. Only the arms `beside` run on."""
     engine = arm_engine(run, arm)
     capture = capture and engine.has_capture_mode
     if not (server := engine.server(capture)).launches:
         return meet(run, arm, server)
     wanted = ServerState(arm=arm, capture=capture, fingerprint=arm_fingerprint(run, arm, capture=capture))
-    if running := _adopt_or_stop(run, wanted):
+    if running := _adopt_or_stop(run, wanted, beside):
         note(f"Using the server of arm {arm} that is running at {running.server.endpoint.url}")
         running.state.kept |= kept
         _remember(run, running)
@@ -146,7 +146,8 @@ def start(run: Run, arm: str, capture: bool, *, kept: bool) -> Launch:
     for key in engine.setup.arm.sources:
         locate(run, key)
     # A port that was asked for, or that the arm's command spells out itself, is the only one.
-    can_move = "port" not in run.settings.model_fields_set
+    is_ours = any(launch.state.port == run.settings.port for launch in launches(run))
+    can_move = is_ours or "port" not in run.settings.model_fields_set
     can_move &= planned_with(engine, capture, port=1) != planned_with(engine, capture, port=2)
     for wanted_port in (run.settings.port, *[0] * _OTHER_PORTS) if can_move else (run.settings.port,):
         try:
@@ -156,15 +157,17 @@ def start(run: Run, arm: str, capture: bool, *, kept: bool) -> Launch:
         except _PortLost:
             if not can_move or not wanted_port:
                 raise
+    if is_ours:
+        raise InputError(f"Arm {arm} can listen only on port {run.settings.port}, so no other arm can run beside it.")
     raise MachineError(
         f"Port {run.settings.port} is taken, so arm {arm} cannot listen there. "
         "End what is using it, or choose another with --port or EC_PORT."
     )
 
 
-def _adopt_or_stop(run: Run, wanted: ServerState) -> Launch | None:
+def _adopt_or_stop(run: Run, wanted: ServerState, beside: Collection[str]) -> Launch | None:
     _stop_unrecorded(run)
-    for launch in launches(run):
+    for launch in (launch for launch in launches(run) if launch.arm not in beside):
         is_ready = launch.state.record and launch.server.failure(launch.state.handle) is None
         hindrance = _hindrance(run, launch, wanted) if is_ready else None
         if is_ready and not hindrance:
@@ -248,7 +251,7 @@ def _wait_until_ready(run: Run, launch: Launch, timeout_s: float) -> None:
 
 
 @contextmanager
-def serving(run: Run, arm: str, *, capture: bool = False) -> Iterator[Launch]:
+def serving(run: Run, arm: str, *, capture: bool = False, beside: Collection[str] = ()) -> Iterator[Launch]:
     """The arm's server for the length of a step. One that `ec serve` started is left, or put back, as it was."""
     displaced = None
     if capture and arm_engine(run, arm).has_capture_mode:
@@ -258,7 +261,7 @@ def serving(run: Run, arm: str, *, capture: bool = False) -> Iterator[Launch]:
         if displaced := next(normal, None):
             stop(run, displaced)
     try:
-        launch = start(run, arm, capture, kept=False)
+        launch = start(run, arm, capture, kept=False, beside=beside)
         lingers = False
         try:
             yield launch

@@ -43,6 +43,13 @@ class Difference:
     by_document: Interval | None = None
     documents: int | None = None
     """Both are given where the unit is the window."""
+    pass_needs_floor: bool = False
+    """Whether the interval leaves out a noise that only the floor shows, so that a pass needs both in the margin."""
+    is_never_zero: bool = False
+    """As KL from the teacher is. That it differs from zero then says nothing."""
+    remarks: tuple[str, ...] = ()
+    """Clauses that go with any verdict on it, such as what it covers."""
+    remarks_on_pass: tuple[str, ...] = ()
 
     @classmethod
     def of_gaps(

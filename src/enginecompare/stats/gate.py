@@ -6,7 +6,6 @@ from typing import Literal
 
 from enginecompare.protocol.model import Pair
 from enginecompare.stats.difference import Difference
-from enginecompare.stats.intervals import observations_needed
 from enginecompare.stats.measure import Measure
 
 Status = Literal["pass", "regression", "inconclusive"]
@@ -28,33 +27,55 @@ def worst_status(statuses: list[Status]) -> Status:
     return "regression" if "regression" in statuses else "pass" if set(statuses) == {"pass"} else "inconclusive"
 
 
+def is_too_noisy(measure: Measure, difference: Difference) -> bool:
+    return difference.pass_needs_floor and (difference.floor is None or difference.floor > measure.margin)
+
+
+def status_of(measure: Measure, difference: Difference | None) -> Status:
+    """On which side of the margin a difference lies, if that is known."""
+    if difference and math.isinf(difference.estimate):
+        return "regression" if difference.estimate * measure.harm > 0 else "pass"
+    if difference is None or not difference.is_claimable:
+        return "inconclusive"
+    least, most = sorted(end * measure.harm for end in difference.widest.bounds)
+    if most <= measure.margin and not is_too_noisy(measure, difference):
+        return "pass"
+    is_beyond = least > measure.margin and abs(difference.estimate) > (difference.floor or 0)
+    return "regression" if is_beyond else "inconclusive"
+
+
+def why_undecided(measure: Measure, difference: Difference) -> str:
+    least, most = sorted(end * measure.harm for end in difference.widest.bounds)
+    if least <= measure.margin < most:
+        return "the interval spans the limit"
+    if difference.floor is None:
+        return "no repeat shows how far the machine drifts"
+    return f"repeats of one arm differ by {measure.spell_size(difference.floor)}"
+
+
+def remarks_on(difference: Difference, status: Status) -> list[str]:
+    return [*difference.remarks, *(difference.remarks_on_pass if status == "pass" else ())]
+
+
 def apply_margin(pair: Pair, measure: Measure, difference: Difference | None, absence: str) -> GateCheck:
-    margin = measure.margin
-    head, limit = (*pair, measure.name), measure.spell(measure.harm * margin)
+    margin, status = measure.margin, status_of(measure, difference)
+    head, limit = (*pair, measure.name, status), measure.spell(measure.harm * margin)
     if difference is None:
-        return GateCheck(*head, "inconclusive", "", limit, absence or "there is nothing to pair")
+        return GateCheck(*head, "", limit, absence or "there is nothing to pair")
     numbers = {"estimate": measure.shown(difference.estimate), "limit": measure.shown(measure.harm * margin)}
     if math.isinf(difference.estimate):
-        return GateCheck(
-            *head, "regression" if difference.estimate * measure.harm > 0 else "pass", "infinite", limit, "", numbers
-        )
+        return GateCheck(*head, "infinite", limit, "", numbers)
     if not difference.is_claimable:
         reason = f"too few to go by: {difference.unit.counted(difference.count)}"
-        return GateCheck(*head, "inconclusive", measure.spell(difference.estimate), limit, reason, numbers)
+        return GateCheck(*head, measure.spell(difference.estimate), limit, reason, numbers)
 
-    interval = difference.widest
-    least, most = sorted(end * measure.harm for end in interval.bounds)
+    interval, floor, reasons = difference.widest, difference.floor or 0, []
     numbers |= {"low": measure.shown(interval.low), "high": measure.shown(interval.high)}
-    shown = measure.spell_interval(interval)
-    if most <= margin:
-        floor = difference.floor or 0
-        remark = f"though repeats of one arm differ by {measure.spell_size(floor)}" if floor > margin else ""
-        return GateCheck(*head, "pass", shown, limit, remark, numbers)
-    if least > margin and abs(difference.estimate) > (difference.floor or 0):
-        return GateCheck(*head, "regression", shown, limit, "the whole interval lies beyond the limit", numbers)
-    if least > margin:
-        reason = f"repeats of one arm differ by as much, {measure.spell_size(difference.floor or 0)}"
-        return GateCheck(*head, "inconclusive", shown, limit, reason, numbers)
-    needed = observations_needed(interval, difference.count, abs(margin - difference.estimate * measure.harm))
-    remedy = f"; about {difference.unit.more(needed - difference.count)} would settle it" if needed else ""
-    return GateCheck(*head, "inconclusive", shown, limit, f"the interval spans the limit{remedy}", numbers)
+    if status == "regression":
+        reasons.append("the whole interval lies beyond the limit")
+    elif status == "inconclusive":
+        reasons.append(why_undecided(measure, difference))
+    elif floor > margin:
+        reasons.append(f"though repeats of one arm differ by {measure.spell_size(floor)}")
+    reasons += remarks_on(difference, status)
+    return GateCheck(*head, measure.spell_interval(interval), limit, "; ".join(reasons), numbers)

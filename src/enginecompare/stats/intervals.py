@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from statistics import NormalDist, fmean, stdev
 
 LEVEL = 0.95
@@ -48,7 +49,7 @@ def wilson_interval(hits: int, total: int) -> Interval:
     return Interval(hits / total, 0.0 if hits == 0 else centre - half, 1.0 if hits == total else centre + half)
 
 
-def paired_rate_interval(only_first: int, only_second: int, pairs: int, level: float = LEVEL) -> Interval:
+def paired_rate_interval(only_first: float, only_second: float, pairs: int, level: float = LEVEL) -> Interval:
     """Second rate minus first, by Bonett and Price (2012), which keeps a width when no pair disagrees."""
     first, second = (only_first + 1) / (pairs + 2), (only_second + 1) / (pairs + 2)
     half = NormalDist().inv_cdf((1 + level) / 2) * math.sqrt((first + second - (second - first) ** 2) / (pairs + 2))
@@ -57,12 +58,14 @@ def paired_rate_interval(only_first: int, only_second: int, pairs: int, level: f
     )
 
 
-def observations_needed(interval: Interval, observations: int, half_width: float) -> int | None:
-    """About how many observations would shrink a t-interval to `half_width`, if the spread stays as it is."""
-    if half_width <= 0 or observations < 2:
-        return None
-    spread = (interval.high - interval.low) / 2 * math.sqrt(observations) / t_quantile(LEVEL, observations - 1)
-    needed = max(observations + 1, math.floor((t_quantile(LEVEL, 10**6) * spread / half_width) ** 2))
-    while t_quantile(LEVEL, needed - 1) * spread / math.sqrt(needed) > half_width:
-        needed += max(1, needed // 100)
-    return needed
+def clustered_rate_interval(clusters: Sequence[Sequence[tuple[bool, bool]]], level: float = LEVEL) -> Interval:
+    """The same, where pairs are independent only between clusters: each counts once, with its mean gain and loss."""
+    only_first, only_second = (
+        sum(pairs.count(kind) / len(pairs) for pairs in clusters) for kind in ((True, False), (False, True))
+    )
+    return paired_rate_interval(only_first, only_second, len(clusters), level)
+
+
+def units_to_pass(margin: float, level: float = LEVEL) -> int:
+    """The fewest units with which a difference in rates can lie within a margin: if no pair disagrees."""
+    return next(units for units in count(1) if paired_rate_interval(0, 0, units, level).high <= margin)

@@ -67,7 +67,12 @@ class Measure:
     """The largest change for the worse that does not matter. For a ratio, a share of the baseline."""
     compare: Callable[[Side[Any], Side[Any], Question], Difference | None]
     """Candidate minus baseline, given the baseline first. It is called only if both have been measured."""
-    gating: Literal["by default", "on request", "never"] = "on request"
+    gating: Literal["by default", "on request", "by name", "never"] = "on request"
+    """One that is gated `by name` is not among those that the name of its block or panel selects."""
+    figure: Callable[[Side[Any]], str | None] | None = None
+    """An arm's own value, with its unit."""
+    belongs_to_its_run: bool = False
+    """Whether it depends on the machine and the hour, so that arms of two runs get no verdict."""
 
     @property
     def name(self) -> str:

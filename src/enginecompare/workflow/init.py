@@ -14,7 +14,7 @@ from enginecompare.drafts.arm_forms import ArmSpec, safe_name
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import Drafter, Study, Wishes
 from enginecompare.drafts.model_facts import TOKENIZER_FILES, WEIGHT_FILES, ModelFacts, examine_model
-from enginecompare.drafts.presets import PRESETS, Preset
+from enginecompare.drafts.presets import MARGINS, PRESETS, Preset
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.schema import editor_schema
 from enginecompare.runs.settings import SETTINGS_FILE
@@ -197,5 +197,4 @@ def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> N
             draft.list_entry(
                 "comparisons", baseline=baseline.name, candidate=candidate.name, measures=measures, unit=unit
             )
-    # The smallest grid has 20 requests, and no failure among so few rules out a rate of 13%, not of 10%.
-    draft.table("margins", kl=0.005, top1=0.02, speed=0.1, errors=0.15)
+    draft.table("margins", **MARGINS.model_dump(include={"kl", "top1", "speed", "errors"}))

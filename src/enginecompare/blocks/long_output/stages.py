@@ -9,8 +9,9 @@ from functools import partial
 from enginecompare.base.console import Advance
 from enginecompare.base.errors import InputError
 from enginecompare.blocks.long_output.receipt import StageSlot
-from enginecompare.client.exchange import Exchange, allow_connections
+from enginecompare.client.exchange import Exchange
 from enginecompare.client.reply import Reply
+from enginecompare.client.streams import allow_connections
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.stages import BlockL
 

@@ -176,7 +176,7 @@ def overstated_null(contrast: Contrast) -> Findings:
         for m in ("kl", "top1", "nll")
         if m in contrast.table
     }
-    results = {metric: result_of(gap, contrast.measure(metric).margin) for metric, gap in differences.items()}
+    results = {metric: result_of(contrast.measure(metric), gap, is_strict=False) for metric, gap in differences.items()}
     null = [metric for metric in contrast.metrics if results[metric] == "no difference"]
     for metric, gap in differences.items():
         if null and results[metric] == "differs" and gap and gap.declared:

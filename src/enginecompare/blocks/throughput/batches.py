@@ -7,8 +7,8 @@ from enginecompare.blocks.throughput.grid import PlannedBatch, PlannedRequest
 from enginecompare.blocks.throughput.plan import nonce_of
 from enginecompare.blocks.throughput.receipt import Batch, GridRequest
 from enginecompare.client.connection import Connection
-from enginecompare.client.exchange import send_together
 from enginecompare.client.reply import Reply
+from enginecompare.client.streams import send_together
 from enginecompare.prompts.prompt_set import BlockPrompts
 
 

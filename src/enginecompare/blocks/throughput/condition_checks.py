@@ -6,7 +6,7 @@ from enginecompare.base.figures import percent
 from enginecompare.base.text import counted, listing
 from enginecompare.blocks.throughput.receipt import Batch, GridReceipt
 from enginecompare.blocks.throughput.request_checks import named_cells
-from enginecompare.client.exchange import ClientLoad
+from enginecompare.client.streams import ClientLoad
 from enginecompare.client.telemetry import Sample, Watch
 from enginecompare.stats.finding import Finding, Findings, NotRun
 

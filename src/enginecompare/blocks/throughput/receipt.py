@@ -9,10 +9,10 @@ from typing_extensions import Self
 
 from enginecompare.base.stored import Number, Stored
 from enginecompare.blocks.throughput.batch_summary import BatchSummary
-from enginecompare.client.exchange import ClientLoad
 from enginecompare.client.origins import Origin
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.request import Request, disagreements
+from enginecompare.client.streams import ClientLoad
 from enginecompare.client.telemetry import Watch
 from enginecompare.engines.identity import Identity
 from enginecompare.runs.artifacts import Artifact, Place
