@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import printable
@@ -11,10 +12,22 @@ from enginecompare.base.text import printable
 Advance = Callable[[float], None]
 
 _LINE_INTERVAL_S = 10.0
+_is_hushed = ContextVar("is_hushed", default=False)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """For work that is repeated, and has said all that it has to say the first time."""
+    token = _is_hushed.set(True)
+    try:
+        yield
+    finally:
+        _is_hushed.reset(token)
 
 
 def note(message: str) -> None:
-    print(printable(mask(message)), file=sys.stderr, flush=True)
+    if not _is_hushed.get():
+        print(printable(mask(message)), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

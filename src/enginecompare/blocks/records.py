@@ -177,6 +177,8 @@ class Records:
 
     def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
         absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in pair)))
+        if self.is_strict:
+            absence = absence or measure.why_absent
         return judge(pair, measure, self.difference(measure, pair, question), absence, is_strict=self.is_strict)
 
     @cached_property

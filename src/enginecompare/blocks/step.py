@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from enginecompare.blocks.tally import Tally
 from enginecompare.display.table import Table
 from enginecompare.engines.launches import stop_leftovers
+from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.runs.afresh import Attic, afresh, end_redo
 from enginecompare.runs.door import short_hash
 from enginecompare.runs.redo import Redo
@@ -78,6 +79,8 @@ class Step(ABC):
 
     uses: Use | None = None
     """If it says so, `ec run` keeps a server between steps, and passes over an arm that would not start."""
+    unstarted: dict[Use, WillNotStart]
+    """For a step of several arms: those that would not start, in it or before it. `ec run` shares it among steps."""
 
     def tallies(self) -> list[Tally]:
         """Its records, held against the plan."""

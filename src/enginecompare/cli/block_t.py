@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from enginecompare.base.errors import InputError
+from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.text import counted
 from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next, require_no_failed_requests
@@ -12,6 +12,8 @@ from enginecompare.runs.redo import Redo
 if TYPE_CHECKING:
     from enginecompare.blocks.throughput.grid_step import GridStep
     from enginecompare.client.request import Request
+    from enginecompare.client.targets import Target
+    from enginecompare.runs.run import Run
 
 
 def _plan_lines(step: "GridStep") -> list[str]:
@@ -28,6 +30,27 @@ def _plan_lines(step: "GridStep") -> list[str]:
         *lines,
         f"{counted(plan.requests, 'request')} in {counted(plan.batches, 'batch', 'batches')} ({kinds}); {sizes}.",
     ]
+
+
+def _rounds(run: "Run", flags: "Target", dry_run: bool, as_json: bool) -> None:
+    from enginecompare.blocks.throughput.receipt import GRID_RECEIPT
+    from enginecompare.blocks.throughput.rounds_step import RoundsStep
+    from enginecompare.cli.summarize import emit_receipts
+    from enginecompare.workflow.build_prompts import require_prompts
+
+    if dry_run:
+        outline = RoundsStep(run, flags).outline()
+        emit(as_json, outline, outline.lines())
+        return
+    require_prompts(run)
+    step = RoundsStep(run, flags)
+    step.carry_out(flags.redo)
+    if measured := [arm for arm, receipt in step.receipts.items() if receipt.batches]:
+        emit_receipts(as_json, [run.folder / GRID_RECEIPT.path(arm) for arm in measured])
+    if step.unstarted:
+        raise MachineError("\n".join(map(str, step.unstarted.values())))
+    name_next(run)
+    require_no_failed_requests(run, step.failed_requests())
 
 
 def command(
@@ -64,7 +87,7 @@ def command(
     port: options.Port = None,
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
-    """Measure throughput and latency (Block T)."""
+    """Measure throughput and latency (Block T). In rounds, it measures all arms."""
     from enginecompare.blocks.throughput.grid import Subset, declared_grid
     from enginecompare.blocks.throughput.grid_step import GridStep
     from enginecompare.blocks.throughput.probe_step import CacheProbeStep
@@ -72,10 +95,12 @@ def command(
     from enginecompare.cli.summarize import emit_receipts
     from enginecompare.client.targets import Target
     from enginecompare.workflow.build_prompts import require_prompts
+    from enginecompare.workflow.opening import planned_run
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
-    # A plan is the same for any arm that declares no skips of its own, so a dry run needs none.
-    name = "" if dry_run and not (arm or label) else options.target_label(arm, base_url, label)
+    # Rounds are of all arms, and a plan is the same for any arm that declares no skips of its own.
+    needs_no_arm = dry_run or (not cache_probe and declared_grid(planned_run(choice).protocol).rounds)
+    name = "" if needs_no_arm and not (arm or label or base_url) else options.target_label(arm, base_url, label)
     subset = Subset(
         lengths=options.counts("--lengths", lengths),
         contents=options.names(contents),
@@ -100,6 +125,15 @@ def command(
             probe=not no_probe,
             redo=redo,
         )
+        is_alone = cache_probe or base_url or model or out or max_tokens or subset != Subset()
+        if declared_grid(opened.protocol).rounds and phase != "main":
+            emit(as_json, {}, ["Rounds need no drift repeat, so there is nothing to measure."])
+            return
+        if declared_grid(opened.protocol).rounds and not is_alone:
+            _rounds(opened, target.checked(opened) if name else target, dry_run, as_json)
+            return
+        if not (name or dry_run):
+            raise InputError("These flags measure one arm alone, outside the rounds. Name that arm.")
         if cache_probe:
             probe = CacheProbeStep(opened, target)
             if dry_run:

@@ -64,10 +64,10 @@ def ratio_scale(axes: Axes, estimates: Sequence[float], ends: Sequence[float]) -
     axes.set_xticks([base**power for power in powers], [tick_text(base**power) for power in powers])
 
 
-def measured_ticks(axes: Axes, values: Iterable[int]) -> None:
-    """A logarithmic x-axis with a tick at each length or level that was measured."""
+def measured_ticks(axes: Axes, values: Iterable[float]) -> None:
+    """A logarithmic x-axis with a tick at each length, level or rate that was measured."""
     ticks = sorted(set(values))
     room = max(ticks[-1] / ticks[0], 2) ** 0.07
     axes.set_xscale("log")
     axes.set_xlim(ticks[0] / room, ticks[-1] * room)
-    axes.set_xticks(ticks, [f"{tick // 1024}K" if tick % 1024 == 0 else f"{tick:,}" for tick in ticks])
+    axes.set_xticks(ticks, [f"{tick // 1024:.0f}K" if tick % 1024 == 0 else f"{tick:,.10g}" for tick in ticks])

@@ -28,6 +28,7 @@ from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 
 _POLL_S = 0.25
+_FIRST_POLL_S = 0.02
 _LOG_TAIL_LINES = 30
 _OTHER_PORTS = 3
 _STARTING = ".starting"
@@ -228,7 +229,7 @@ def _remember(run: Run, launch: Launch) -> None:
 
 def _wait_until_ready(run: Run, launch: Launch, timeout_s: float) -> None:
     server, handle, port = launch.server, launch.state.handle, launch.state.port
-    deadline = time.monotonic() + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, _FIRST_POLL_S
     while True:
         saved = dict(handle)
         is_ready = server.failure(handle) is None and server.is_ready(handle)
@@ -247,20 +248,41 @@ def _wait_until_ready(run: Run, launch: Launch, timeout_s: float) -> None:
             return
         if time.monotonic() > deadline:
             raise launch.error(f"was not ready after {timeout_s:g} s (ready_timeout_s), and has been stopped")
-        time.sleep(_POLL_S)
+        time.sleep(pause_s)
+        pause_s = min(_POLL_S, 1.3 * pause_s)
+
+
+@contextmanager
+def _displacing(run: Run, displaced: list[Launch]) -> Iterator[None]:
+    """Stop servers that `ec serve` started, and start them again afterwards."""
+    for launch in displaced:
+        stop(run, launch)
+    try:
+        yield
+    except KeyboardInterrupt:
+        displaced = []
+        raise
+    finally:
+        for launch in displaced:
+            note(f"Restoring the {'' if launch.state.capture else 'normal '}server of arm {launch.arm}")
+            start(run, launch.arm, launch.state.capture, kept=True)
+
+
+@contextmanager
+def without_kept_servers(run: Run) -> Iterator[None]:
+    """For a step whose launches must all be new."""
+    stop_leftovers(run)
+    with _displacing(run, launches(run)):
+        yield
 
 
 @contextmanager
 def serving(run: Run, arm: str, *, capture: bool = False, beside: Collection[str] = ()) -> Iterator[Launch]:
     """The arm's server for the length of a step. One that `ec serve` started is left, or put back, as it was."""
-    displaced = None
+    displaced = []
     if capture and arm_engine(run, arm).has_capture_mode:
-        normal = (
-            launch for launch in launches(run) if launch.arm == arm and launch.state.kept and not launch.state.capture
-        )
-        if displaced := next(normal, None):
-            stop(run, displaced)
-    try:
+        displaced = [one for one in launches(run) if one.arm == arm and one.state.kept and not one.state.capture]
+    with _displacing(run, displaced):
         launch = start(run, arm, capture, kept=False, beside=beside)
         lingers = False
         try:
@@ -269,10 +291,3 @@ def serving(run: Run, arm: str, *, capture: bool = False, beside: Collection[str
         finally:
             if not (launch.state.kept or lingers):
                 stop(run, launch)
-    except KeyboardInterrupt:
-        displaced = None
-        raise
-    finally:
-        if displaced:
-            note(f"Restoring the normal server of arm {arm}")
-            start(run, arm, False, kept=True)

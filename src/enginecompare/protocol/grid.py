@@ -1,7 +1,7 @@
 """Block T in a protocol: its grid."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -11,6 +11,7 @@ from enginecompare.protocol.tasks import MAX_STREAMS, PROMPT_ROOM_TOKENS, Conten
 from enginecompare.protocol.toml_file import Key, Problem
 
 MAX_REPLICATES = 100
+MAX_ARRIVALS = 50_000
 
 
 class Cells(Record):
@@ -91,6 +92,47 @@ class CacheProbe(Record):
     """The most tokens that a reply may have."""
 
 
+class Rounds(Record):
+    """Arms take turns in shuffled order and are launched afresh each round, until every verdict is decided."""
+
+    cap: int = Field(32, ge=4, le=MAX_REPLICATES)
+    """The most rounds. It sets the level of each look, so changing it makes the rounds that are measured stale."""
+    side_by_side: bool = False
+    """Whether all arms stay launched during a round, and take turns at each cell. Say so only if that changes nothing
+    for them: no smaller KV cache, and no idle server that spins. Arms that are all given by URL always do."""
+    most_passes: int = Field(8, ge=1, le=MAX_REPLICATES)
+    """A round repeats the grid up to this often, until measuring takes about as long as launching."""
+
+
+class SustainedLoad(Record):
+    """Requests that arrive at random times, whether or not earlier ones have been answered. It needs `rounds`."""
+
+    rates: tuple[Annotated[float, Field(ge=0.001)], ...] = Field(min_length=1, max_length=10)
+    """Mean requests a second. Each round sends each rate once."""
+    length: Count
+    """Prompt length."""
+    content: Name
+    """Content."""
+    seconds: float = Field(20, gt=0)
+    """How long requests keep arriving at each rate. A queue starts empty, so allow many times the limit."""
+    ttft_limit_s: float | None = Field(None, gt=0)
+    """A request is within the limits if its first token comes at most this long after it was due."""
+    token_limit_s: float | None = Field(None, gt=0)
+    """It must also take at most this long for each later token, on average."""
+    streams: int = Field(8, ge=1, le=MAX_STREAMS)
+    """The requests at once for which a launched server is sized. The client has no such limit."""
+    seed: Seed = 600_000_000
+    """Seeds the times. A request's seed is this + 10^6 round + 10^5 rate (as an index) + its number."""
+
+    @model_validator(mode="after")
+    def _measurable(self) -> "SustainedLoad":
+        if self.ttft_limit_s is None and self.token_limit_s is None:
+            raise ValueError("give `ttft_limit_s`, `token_limit_s` or both")
+        if max(self.rates) * self.seconds > MAX_ARRIVALS:
+            raise ValueError(f"a rate times `seconds` may be at most {MAX_ARRIVALS:,} requests")
+        return self
+
+
 class BlockT(Part):
     """Throughput."""
 
@@ -101,7 +143,11 @@ class BlockT(Part):
     levels: tuple[Count, ...] = Field(min_length=1, max_length=10)
     """Numbers of streams released together. Level 1 sends each of the content's prompts in turn."""
     replicates: int = Field(3, ge=1, le=MAX_REPLICATES)
-    """Passes over the grid."""
+    """Passes over the grid, where arms are measured one after another."""
+    rounds: Rounds | None = None
+    """Without it, arms are measured one after another, as in the published study."""
+    sustained: SustainedLoad | None = None
+    """Sustained load."""
     max_tokens: Count
     """The most tokens that a reply may have."""
     seed: Seed = 730_000_000
@@ -140,7 +186,8 @@ class BlockT(Part):
     def load(self, arm: str) -> Load:
         probed = self.cache_probe.lengths if self.cache_probe else ()
         # Without a tokenizer, a length is only an estimate.
-        return Load(max((*self.lengths, *probed)) + self.max_tokens + PROMPT_ROOM_TOKENS // 4, max(self.levels))
+        tokens = max((*self.lengths, *probed)) + self.max_tokens + PROMPT_ROOM_TOKENS // 4
+        return Load(tokens, max(*self.levels, self.sustained.streams if self.sustained else 1))
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         yield from unknown_names(("block_t", "arms"), "arm", self.arms, names.arms)
@@ -156,7 +203,16 @@ class BlockT(Part):
         for place, cells in selections.items():
             for axis in ("arms", "lengths", "contents", "levels"):
                 yield from unknown_names((*place, axis), axis[:-1], getattr(cells, axis), getattr(self, axis))
-        for key, cell in (("warmup", self.warmup), ("cached", self.cached)):
+        if self.rounds and self.drift:
+            yield ("block_t", "drift"), "Rounds need no drift repeat: leave out `drift` or `rounds`."
+        if self.rounds and "replicates" in self.model_fields_set:
+            yield ("block_t", "replicates"), "Rounds take the place of replicates: leave out `replicates` or `rounds`."
+        if sustained := self.sustained:
+            names_of_rates = [f"{rate:g}" for rate in sustained.rates]
+            yield from unknown_names(("block_t", "sustained", "rates"), "rate", names_of_rates, names_of_rates)
+            if not self.rounds:
+                yield ("block_t", "sustained"), "Sustained load is sent in rounds: add `rounds = {}`."
+        for key, cell in (("warmup", self.warmup), ("cached", self.cached), ("sustained", self.sustained)):
             if cell:
                 yield from unknown_names(("block_t", key, "content"), "content", [cell.content], self.contents)
             if cell and cell.content in self.contents:

@@ -82,7 +82,8 @@ class Comparison(Record):
     candidate: Name
     """Differences are candidate minus baseline, and ratios candidate over baseline."""
     measures: tuple[str, ...] = Field(min_length=1)
-    """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`;
+    """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`,
+    `.goodput`; a speed in one cell, as `t.decode-in-<content>-<length>x<streams>`; `t.goodput-at-<rate>`;
     `l.passed`, `.loops`, `.errors`."""
     unit: Literal["document", "window"] = "document"
     """What a precision interval treats as independent."""
@@ -106,6 +107,8 @@ class Margins(Record):
     """Share of rows."""
     speed: float = Field(0.10, gt=0, lt=1)
     """Share of the baseline's rate or time."""
+    goodput: float = Field(0.05, gt=0)
+    """Share of requests that are within the limits of sustained load."""
     errors: float = Field(0.10, gt=0)
     """Share of requests that fail."""
     loops: float = Field(0.15, gt=0)

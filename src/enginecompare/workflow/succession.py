@@ -21,6 +21,7 @@ class Succession:
         if not step.observes:  # an idle server does not disturb it
             step.complete()
             return
+        step.unstarted = self.unstarted
         launch = step.uses and self._launch_of(step.uses)
         if launch in self.unstarted:
             return

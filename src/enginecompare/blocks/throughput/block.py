@@ -8,6 +8,7 @@ from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
 from enginecompare.blocks.step import RunOptions, Step
+from enginecompare.blocks.throughput.course import ROUNDS_COMMAND
 from enginecompare.blocks.throughput.drafting import GridDrafter
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells
 from enginecompare.blocks.throughput.grid_step import GridStep
@@ -18,7 +19,9 @@ from enginecompare.blocks.throughput.probe_step import CacheProbeStep
 from enginecompare.blocks.throughput.prompts import build_grid_prompts
 from enginecompare.blocks.throughput.receipt import CACHE_PROBE, GRID_RECEIPT, PHASES
 from enginecompare.blocks.throughput.results import ThroughputResults
+from enginecompare.blocks.throughput.rounds_step import RoundsStep
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY
+from enginecompare.blocks.throughput.sustained_report import limits_in_words
 from enginecompare.client.targets import Target
 from enginecompare.display.page import Facts, listed, listed_settings
 from enginecompare.engines.adapter import Engine
@@ -40,7 +43,7 @@ class Throughput(Block):
     drafter = GridDrafter()
 
     def measures(self, protocol: Protocol) -> list[Measure]:
-        return throughput_measures(protocol.margins) if protocol.block_t else []
+        return throughput_measures(protocol) if protocol.block_t else []
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
         return reason_not_served(engine)
@@ -54,7 +57,7 @@ class Throughput(Block):
     def outline(self, run: Run, unable: Unable) -> Outline:
         block = run.protocol.block_t
         order = turns(block, [arm for arm in block.arms if arm not in unable["t"]]) if block else []
-        commands = [turn.command for turn in order]
+        commands = [*([ROUNDS_COMMAND] if block and block.rounds else []), *(turn.command for turn in order)]
         return Outline(commands, {"serving": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
@@ -62,19 +65,23 @@ class Throughput(Block):
             target = Target(label=turn.arm, redo=options.redo)
             return CacheProbeStep(run, target) if turn.phase == PROBING else GridStep(run, target, phase=turn.phase)
 
-        return list(map(step, turns(declared_grid(run.protocol), able_arms(run, "t"))))
+        block, arms = declared_grid(run.protocol), able_arms(run, "t")
+        rounds = [RoundsStep(run, Target(label="", redo=options.redo))] if block.rounds and arms else []
+        return [*rounds, *map(step, turns(block, arms))]
 
     def read(self, records: Records) -> Results:
         return ThroughputResults(self, records)
 
     def method(self, protocol: Protocol) -> dict[str, Facts]:
         block = declared_grid(protocol)
+        rounds, load = block.rounds, block.sustained
+        times = f"in up to {rounds.cap} rounds" if rounds else f"{counted(block.replicates, 'replicate')} of each"
         facts = [
-            ("Arms, in order", listed(block.arms)),
+            ("Arms, in shuffled order" if rounds else "Arms, in order", listed(block.arms)),
             ("Prompt lengths", " / ".join(f"{length:,}" for length in block.lengths) + " tokens"),
             ("Contents", listed(block.contents)),
             ("Streams", listed(block.levels)),
-            ("Size", f"{counted(len(grid_cells(block)), 'cell')}, {counted(block.replicates, 'replicate')} of each"),
+            ("Size", f"{counted(len(grid_cells(block)), 'cell')}, {times}"),
             ("Replies", f"Up to {counted(block.max_tokens, 'token')}"),
             ("Added to requests", listed_settings(block.extra_body)),
             ("Measured again", f"For the noise band: {_in_words(block.drift)}" if block.drift else ""),
@@ -82,13 +89,22 @@ class Throughput(Block):
             ("Launched", "In capture mode, so these are not the speeds of serving" * (block.launch == "capture")),
             *(("Skipped", f"{_in_words(skip)}. Reason: {skip.reason}") for skip in block.skips),
         ]
+        if load:
+            rates = f"{listed([f'{rate:g}' for rate in load.rates])} requests a second, for {load.seconds:g} s each"
+            facts.append(("Sustained load", f"{rates}. Limits: {limits_in_words(load)}"))
         return {"Throughput grid": facts}
 
     def require_small(self, inspection: Inspection) -> None:
         if block := inspection.protocol.block_t:
             prompts = inspection.most_prompts("t", block.contents)
             streams = sum(max(cell.level, prompts) for cell in grid_cells(block))
-            requests = inspection.most_labels(GRID_RECEIPT) * block.replicates * streams
+            of_an_arm = float(block.replicates * streams)
+            if rounds := block.rounds:
+                arrivals = block.sustained.seconds * sum(block.sustained.rates) if block.sustained else 0
+                of_an_arm += rounds.cap * (
+                    rounds.most_passes * sum(cell.level for cell in grid_cells(block)) + arrivals
+                )
+            requests = inspection.most_labels(GRID_RECEIPT) * round(of_an_arm)
             require_within("Block T", "planned requests", requests, MAX_REQUESTS)
 
     def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:

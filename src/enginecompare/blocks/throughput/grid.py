@@ -24,6 +24,9 @@ class PlannedRequest:
 class PlannedBatch:
     slot: BatchSlot
     groups: tuple[tuple[PlannedRequest, ...], ...]
+    due_s: tuple[float, ...] = ()
+    """Under sustained load: when each request is due, within `seconds`."""
+    seconds: float = 0
 
     @property
     def seeds(self) -> list[int]:
@@ -46,6 +49,18 @@ def grid_cells(block: BlockT) -> list[GridCell]:
     return [cell for cell in cells if cell.length in block.lengths_of(cell.content)]
 
 
+def cell_seed(block: BlockT, rep: int, cell: GridCell) -> int:
+    places = block.lengths.index(cell.length), list(block.contents).index(cell.content), block.levels.index(cell.level)
+    return block.seed + 10**7 * rep + 10**6 * places[0] + 10**5 * places[1] + 10**4 * places[2]
+
+
+def cached_batches(block: BlockT) -> list[PlannedBatch]:
+    if not (cached := block.cached):
+        return []
+    slot = BatchSlot(kind="cached", rep=0, length=cached.length, content=cached.content, level=1)
+    return [PlannedBatch(slot, tuple((PlannedRequest(0, 0, cached.seed + index),) for index in range(cached.requests)))]
+
+
 def plan_batches(
     block: BlockT, arm: str, prompts: Mapping[str, int], chosen: Cells, replicates: int
 ) -> list[PlannedBatch]:
@@ -57,15 +72,9 @@ def plan_batches(
     for rep, cell in product(range(replicates), grid_cells(block)):
         if chosen.covers(arm, *cell) and not skip_reason(block, arm, cell):
             length, content, level = cell
-            places = block.lengths.index(length), list(block.contents).index(content), block.levels.index(level)
-            seed = block.seed + 10**7 * rep + 10**6 * places[0] + 10**5 * places[1] + 10**4 * places[2]
             slot = BatchSlot(kind="measured", rep=rep, length=length, content=content, level=level)
-            batches.append(PlannedBatch(slot, _groups(level, prompts[content], seed)))
-    if cached := block.cached:
-        slot = BatchSlot(kind="cached", rep=0, length=cached.length, content=cached.content, level=1)
-        sends = tuple((PlannedRequest(0, 0, cached.seed + index),) for index in range(cached.requests))
-        batches.append(PlannedBatch(slot, sends))
-    return batches
+            batches.append(PlannedBatch(slot, _groups(level, prompts[content], cell_seed(block, rep, cell))))
+    return batches + cached_batches(block)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,16 +9,16 @@ from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
 from enginecompare.blocks.step import Measuring, Use
 from enginecompare.blocks.tally import Tally
-from enginecompare.blocks.throughput.batches import send_batch
+from enginecompare.blocks.throughput.batches import BatchSender
 from enginecompare.blocks.throughput.grid import PlannedBatch, Subset, declared_grid, grid_cells, skip_reason
 from enginecompare.blocks.throughput.plan import GridPlan
 from enginecompare.blocks.throughput.receipt import GRID_RECEIPT, PHASES, Batch, GridReceipt
+from enginecompare.blocks.throughput.saving import read_receipt, save_receipt
 from enginecompare.client.connection import Connection, connect
 from enginecompare.client.reply import Reply
 from enginecompare.client.request import failed_requests
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import awaits_sources, require_sources
-from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import BlockPrompts, load_prompts
 from enginecompare.runs.afresh import Attic
 from enginecompare.runs.artifacts import Deviation
@@ -76,12 +76,7 @@ class GridStep(Measuring):
     @cached_property
     def receipt(self) -> GridReceipt:
         """As it stands on disk; changed in place from then on."""
-        label, receipt = self.target.label, self.run.read(self.name, GridReceipt)
-        if receipt is None:
-            return GridReceipt(label=label, block="T", phase=self.phase, batches=[], abandoned=[])
-        if (receipt.label, receipt.phase) != (label, self.phase):
-            raise InputError(f"{self.name} is the receipt of {receipt.label} ({receipt.phase}). Choose another file.")
-        return receipt
+        return read_receipt(self.run, self.name, self.target.label, self.phase)
 
     @cached_property
     def _first(self) -> GridReceipt | None:
@@ -138,18 +133,19 @@ class GridStep(Measuring):
         self, todo: list[PlannedBatch], prompts: BlockPrompts, connection: Connection, title: str
     ) -> Iterator[str]:
         receipt, sent = self.receipt, list[Batch]()
-        largest = max(todo, key=self._tokens_at_once)
-        connection.require_room(self._tokens_at_once(largest), largest.slot.cell.name)
+        sender = BatchSender(self.plan, connection, prompts)
+        sender.require_room(todo)
         connection.begin(receipt, self.block.extra_body)
         if self._first and self._first.batches:
             remedy = "measure the grid itself again, without --drift and with --redo all"
             connection.require_same(self._first.engine(self.run).identity, f"Block T of {receipt.label}", remedy)
         receipt.max_tokens, receipt.cacheable_tokens = self.plan.max_tokens, prompts.cacheable_tokens
         receipt.plan_requests = self.outline().plan_requests
+        receipt.unset("round_cap")
         self._save(coming_from=connection.launch.state.record)
         with progress(title, sum(map(self._effort, todo))) as advance:
             for planned in todo:
-                batch, failed = self._measure(planned, prompts, connection)
+                batch, failed = self._measure(planned, sender)
                 # The rest of the grid is not spent on a server that is gone.
                 if outage := connection.outage(failed):
                     receipt.abandoned.append(batch)
@@ -161,22 +157,15 @@ class GridStep(Measuring):
                 yield batch.key
         receipt.take_in(sent)
 
-    def _measure(
-        self, planned: PlannedBatch, prompts: BlockPrompts, connection: Connection
-    ) -> tuple[Batch, list[Reply]]:
-        item, receipt = f"T/{self.phase}/{planned.slot.key}", self.receipt
+    def _measure(self, planned: PlannedBatch, sender: BatchSender) -> tuple[Batch, list[Reply]]:
+        item, receipt, connection = f"T/{self.phase}/{planned.slot.key}", self.receipt, sender.connection
         attempt = connection.attempts.next(item)
         # Another label's turn at the same server calls for new nonces, but is no retry.
         retried = connection.attempts.next(f"{item} as {self.target.label}") > 1
         salt = f"{receipt.nonce_salt}:{self.phase}:{planned.slot.kind}:{attempt}"
-        batch, failed = send_batch(planned, connection, prompts, self.plan.max_tokens, salt)
+        batch, failed = sender.send(planned, salt, receipt.build)
         batch.attempt, batch.retried = attempt, retried
-        batch.launch, batch.build = connection.launch.state.record, receipt.build
-        batch.fingerprint, batch.settings_fingerprint = self.plan.fingerprint(planned), self.plan.settings_fingerprint
         return batch, failed
-
-    def _tokens_at_once(self, batch: PlannedBatch) -> int:
-        return batch.slot.level * (batch.slot.length + self.plan.max_tokens)
 
     def _effort(self, batch: PlannedBatch) -> float:
         """A rough cost for the progress bar: a prompt token takes about a twentieth of a generated one."""
@@ -191,6 +180,8 @@ class GridStep(Measuring):
             deviations.append(
                 Deviation(key="block_t.max_tokens", frozen=self.block.max_tokens, used=self.plan.max_tokens)
             )
+        if self.block.rounds and self.target.label in self.block.arms:
+            deviations.append(Deviation(key="block_t.rounds", frozen="in rounds", used="one arm alone"))
         held, frozen = {batch.key for batch in self.receipt.batches}, {batch.slot.key for batch in self.plan.frozen}
         # A grid that was completed piece by piece is the frozen one.
         if held != frozen or not frozen >= {batch.slot.key for batch in self.plan.chosen}:
@@ -202,10 +193,5 @@ class GridStep(Measuring):
         return deviations
 
     def _save(self, sent: Sequence[Batch] = (), coming_from: str | None = None) -> None:
-        """`coming_from` is the launch of the batches that are about to be appended."""
-        receipt, index = self.receipt, PROMPT_INDEX.path("t")
-        receipt.take_in(sent)
-        launches = {coming_from, *(batch.launch for batch in receipt.batches)}
-        inputs = self.run.inputs(index, *sorted(filter(None, launches)))
-        receipt.index_sha256 = inputs[index]
-        self.run.write(self.name, receipt, inputs, self._deviations())
+        self.receipt.take_in(sent)
+        save_receipt(self.run, self.name, self.receipt, self._deviations(), coming_from)

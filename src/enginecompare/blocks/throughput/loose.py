@@ -54,11 +54,13 @@ def lay_speeds_beside(run: Path, earlier: Path, beside: Beside) -> None:
         "against-speed",
         "Speed, now over earlier",
         ["Arm", *(speed.column for speed in SPEEDS), "Not like for like"],
-        "Over the cells that both measured. Speed belongs to the machine too.",
+        "Over the cells that both measured. Speed belongs to the machine and the hour too, so there is no interval.",
     )
     entries = []
     for label in filter(before.__contains__, now):
         overall, reason = compare_speeds(before[label], now[label], []).overall, before[label].unlike(now[label])
+        for ratio in filter(None, overall.values()):
+            ratio.ci95 = None
         table.add(label, *map(ratio_cell, overall.values()), reason or "")
         entries.append({"arm": label, "differs": reason, **overall})
     beside.content["speed"] = entries

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from enginecompare.base import figures
-from enginecompare.base.text import listing
+from enginecompare.base.text import counted, listing
 from enginecompare.blocks.throughput.condition_checks import condition_findings
 from enginecompare.blocks.throughput.ratios import Ratio, SpeedComparison
 from enginecompare.blocks.throughput.receipt import GridReceipt
@@ -27,6 +27,7 @@ def throughput_findings(
     for label, receipt in receipts.items():
         yield from request_findings(label, receipt, summary.runs[label])
         yield from condition_findings(label, receipt)
+        yield from _waits(label, receipt)
         for number, repeat in enumerate(repeats.get(label, []), 1):  # a faulty repeat makes a faulty noise band
             name = f"{label}-drift" if number == 1 else f"{label}-drift-{number}"
             yield from failure_findings(name, repeat)
@@ -37,9 +38,19 @@ def throughput_findings(
         yield from _pairing(pair, comparison)
         yield from _settings(pair, receipts[a], receipts[b])
         yield from _prompt_tokens(pair, receipts[a], receipts[b])
-        yield from _drift(a, b, [label for label in (a, b) if not any(summary.drift.get(label, {}).values())])
-        yield from _noise(pair, comparison)
+        if not (receipts[a].round_cap and receipts[b].round_cap):
+            yield from _drift(a, b, [label for label in (a, b) if not any(summary.drift.get(label, {}).values())])
+            yield from _noise(pair, comparison)
         yield from _drafts(pair, {label: summary.runs[label].draft for label in (a, b)})
+
+
+def _waits(label: str, receipt: GridReceipt) -> Findings:
+    if waits := [batch.waited_s for batch in receipt.batches if batch.waited_s]:
+        text = (
+            f"A rate limit held up {counted(len(waits), 'batch', 'batches')} of {label}, for {sum(waits):.0f} s in"
+            " all. The waits lie between measurements and are in no figure, but they left the server idle."
+        )
+        yield Finding(f"t-rate-limit:{label}", "caveat", text, {"batches": len(waits), "waited_s": sum(waits)})
 
 
 def _pairing(pair: str, comparison: SpeedComparison) -> Findings:

@@ -1,8 +1,9 @@
 """What Block T's records should hold, and what they do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import isclose
 from typing import NamedTuple
 
 from enginecompare.base.hashing import fingerprint
@@ -34,9 +35,12 @@ class Turn(NamedTuple):
 
 
 def turns(block: BlockT, arms: list[str]) -> list[Turn]:
-    """Each arm's grid, then the repeats of the drift cells that wait for all of them, then the probes."""
+    """Each arm's grid, then the repeats of the drift cells that wait for all of them, then the probes.
+
+    Rounds are a step of all arms together, and leave only the probes.
+    """
     drift, probe, order = block.drift, block.cache_probe, []
-    for arm in arms:
+    for arm in () if block.rounds else arms:
         order += [Turn(arm, "main"), *([Turn(arm, "drift-at-once")] if drift and arm in drift.at_once else [])]
     order += [Turn(arm, "drift") for arm in arms if drift and arm in (drift.arms or arms)]
     return order + [Turn(arm, PROBING) for arm in arms if probe and arm in probe.arms]
@@ -46,20 +50,18 @@ def in_declared_mode(run: Run, target: Target) -> Target:
     return replace(target, capture=declared_grid(run.protocol).launch == "capture")
 
 
-def nonce_of(nonces: Nonces, salt: str, kind: str, seed: int) -> str:
-    return nonces.nonce(salt, "cached-cell" if kind == "cached" else seed)
+def nonce_of(nonces: Nonces, salt: str, kind: str, seed: int, renewals: int = 0) -> str:
+    return nonces.nonce(f"{salt}:{renewals}" if renewals else salt, "cached-cell" if kind == "cached" else seed)
 
 
-class GridPlan:
-    """One label's grid, or its repeat of the drift cells."""
+class BatchPlan:
+    """What one label's batches must be."""
 
-    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, phase: str = "main") -> None:
+    def __init__(self, run: Run, target: Target, *, phase: str = "main", order: Sequence[object] = ()) -> None:
+        """`order` holds the settings of its rounds, if it is measured in rounds."""
         self.run, self.target, self.block = run, in_declared_mode(run, target), declared_grid(run.protocol)
-        self.phase, self.command = phase, Turn(target.label, phase).command
+        self.phase, self.command, self._order = phase, Turn(target.label, phase).command, order
         self.max_tokens = target.max_tokens or self.block.max_tokens
-        counts, repeated = prompt_counts(run, "t", self.block.contents), None if phase == "main" else self.block.drift
-        self.frozen = Subset().plan(self.block, target.label, counts, repeated)
-        self.chosen = subset.plan(self.block, target.label, counts, repeated) if subset else self.frozen
 
     @cached_property
     def _index(self) -> PromptIndex:
@@ -67,7 +69,7 @@ class GridPlan:
 
     @cached_property
     def settings_fingerprint(self) -> str:
-        settings = self.target.request_settings(self.run)
+        settings = *self.target.request_settings(self.run), *self._order
         return fingerprint(*settings, self.block.extra_body, self.max_tokens, self._index.nonce.as_json())
 
     @cached_property
@@ -79,18 +81,25 @@ class GridPlan:
         return prompts
 
     def fingerprint(self, batch: PlannedBatch) -> str:
-        return fingerprint(self.settings_fingerprint, self._prompts[batch.slot.content, batch.slot.length], batch.seeds)
+        prompts, window = self._prompts[batch.slot.content, batch.slot.length], [batch.seconds] if batch.due_s else []
+        return fingerprint(self.settings_fingerprint, prompts, batch.seeds, *window)
 
-    def tally(self, receipt: GridReceipt | None, first: GridReceipt | None = None) -> Tally:
+    def held_against(
+        self,
+        wanted: Sequence[PlannedBatch],
+        allowed: Sequence[PlannedBatch],
+        receipt: GridReceipt | None,
+        first: GridReceipt | None = None,
+    ) -> Tally:
         """A drift repeat must come from the engine that made the `first` measurement."""
-        label, planned = self.target.label, {batch.slot.key: batch for batch in (*self.frozen, *self.chosen)}
+        label, planned = self.target.label, {batch.slot.key: batch for batch in (*allowed, *wanted)}
         tally = Tally(
             part="t",
             arm=label,
             subject=f"{_SUBJECTS[self.phase]} of {label}",
             command=self.command,
             items="batches",
-            planned=[batch.slot.key for batch in self.chosen if batch.slot.kind != "warmup"],
+            planned=[batch.slot.key for batch in wanted if batch.slot.kind != "warmup"],
         )
         if receipt is None or not receipt.batches:
             tally.missing = list(tally.planned)
@@ -108,9 +117,7 @@ class GridPlan:
                 if is_fresh[batch.key] and (fault := next(self._faults(batch, plan), None)):
                     tally.faults[batch.key] = fault
         tally.count([batch.key for batch in receipt.batches], is_fresh)
-        tally.missing += [
-            one.slot.key for one in self.chosen if one.slot.kind == "warmup" and not receipt.of_kind("warmup")
-        ]
+        tally.missing += [one.slot.key for one in wanted if one.slot.kind == "warmup" and not receipt.of_kind("warmup")]
         tally.hold_to_one_engine(engine, receipt.origins)
         tally.failed, tally.deviates = len(receipt.failures), receipt.deviates
         return tally
@@ -122,11 +129,39 @@ class GridPlan:
             yield f"holds {sum(map(len, sent))} requests, which are not the {len(plan.seeds)} that are planned"
         if f":{self.phase}:{batch.kind}:" not in batch.nonce_salt:
             yield "was sent in another phase"
+        if plan.due_s and not _came_as_planned(batch, plan):
+            yield "holds requests that were due at other times than are planned"
         prompts, nonces = self._prompts[batch.content, batch.length], self._index.nonce.nonces
         for request in (request for group in groups for request in group):
-            nonce = nonce_of(nonces, batch.nonce_salt, batch.kind, request.seed)
+            nonce = nonce_of(nonces, batch.nonce_salt, batch.kind, request.seed, request.renewals)
             if (request.prompt_sha256, request.nonce) != (prompts[request.prompt_index], nonce):
                 yield f"holds a request (seed {request.seed}) whose prompt or nonce is that of another"
+
+
+def _came_as_planned(batch: Batch, plan: PlannedBatch) -> bool:
+    arrivals = batch.arrivals
+    return (
+        arrivals is not None
+        and arrivals.seconds == plan.seconds
+        and all(
+            isclose(request.t_due or 0, arrivals.t_start + due_s, abs_tol=1e-5, rel_tol=0)
+            and (request.t_due or 0) <= request.t_send
+            for request, due_s in zip(batch.requests, plan.due_s, strict=False)
+        )
+    )
+
+
+class GridPlan(BatchPlan):
+    """One label's grid, or its repeat of the drift cells, where arms are measured one after another."""
+
+    def __init__(self, run: Run, target: Target, subset: Subset | None = None, *, phase: str = "main") -> None:
+        super().__init__(run, target, phase=phase)
+        counts, repeated = prompt_counts(run, "t", self.block.contents), None if phase == "main" else self.block.drift
+        self.frozen = Subset().plan(self.block, target.label, counts, repeated)
+        self.chosen = subset.plan(self.block, target.label, counts, repeated) if subset else self.frozen
+
+    def tally(self, receipt: GridReceipt | None, first: GridReceipt | None = None) -> Tally:
+        return self.held_against(self.chosen, self.frozen, receipt, first)
 
 
 class ProbePlan:

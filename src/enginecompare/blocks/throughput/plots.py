@@ -1,14 +1,18 @@
 """Block T's plots."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
+from enginecompare.blocks.throughput.percentiles import Percentiles
 from enginecompare.blocks.throughput.speeds import AGGREGATE, DECODE, FIRST_TOKEN, Speed
 from enginecompare.blocks.throughput.summary import CellSummary, ThroughputSummary
-from enginecompare.display.canvas import Canvas, Looks
+from enginecompare.blocks.throughput.sustained import RateSummary
+from enginecompare.blocks.throughput.sustained_report import limits_in_words
+from enginecompare.display.canvas import MUTED, Canvas, Looks
 from enginecompare.display.line_plots import draw_lines
 from enginecompare.display.page import Plot
 from enginecompare.display.scales import measured_ticks
+from enginecompare.protocol.grid import SustainedLoad
 from enginecompare.stats.spread import Spread
 
 _SUBJECTS = {AGGREGATE: "Throughput", DECODE: "Decode rate", FIRST_TOKEN: "First token"}
@@ -36,7 +40,7 @@ def throughput_plots(looks: Looks, summary: ThroughputSummary, content: str) -> 
 def _against(
     looks: Looks, cells: _Cells, variable: Literal["streams", "length"], speed: Speed, scope: str
 ) -> Iterator[Plot]:
-    lines: dict[str, dict[int, Spread]] = {}
+    lines: dict[str, dict[float, Spread]] = {}
     for arm, cell in cells:
         if spread := cell.of(speed):
             lines.setdefault(arm, {})[cell.level if variable == "streams" else cell.length] = spread
@@ -54,3 +58,37 @@ def _against(
         f"For {scope}: median and range of the replicates. {better} is better.",
         legend,
     )
+
+
+def sustained_plots(looks: Looks, summary: ThroughputSummary, load: SustainedLoad) -> Iterator[Plot]:
+    def up_to_p90(times: Percentiles | None) -> Spread | None:
+        if times is None or times.p50 is None:
+            return None
+        return Spread(min=times.p50, median=times.p50, max=times.p90 or times.p50, n=times.n)
+
+    def share(one: RateSummary) -> Spread | None:
+        return None if one.within_limits is None else Spread.of([100 * one.within_limits])
+
+    times = "The median, with a bar up to the 90th percentile where there are 100 requests or more. Lower is better."
+    subjects: list[tuple[str, str, str, Callable[[RateSummary], Spread | None], float | None, str]] = [
+        ("ttft", "First token", "s from when it was due", lambda one: up_to_p90(one.ttft_s), load.ttft_limit_s, times),
+        ("token", "Time per token", "s", lambda one: up_to_p90(one.time_per_token_s), load.token_limit_s, times),
+        ("share", "Within the limits", "% of requests", share, None, f"The limits are {limits_in_words(load)}."),
+    ]
+    for name, subject, unit, spread_of, limit, caption in subjects:
+        lines = {
+            arm: points
+            for arm, rates in summary.sustained.items()
+            if (points := {one.rate: spread for one in rates if (spread := spread_of(one))})
+        }
+        if not lines:
+            continue
+        title = f"{subject} against rate"
+        canvas = Canvas(title, "Requests a second", unit)
+        measured_ticks(canvas.axes, (rate for points in lines.values() for rate in points))
+        legend = draw_lines(canvas, looks, lines, [limit] if limit else [])
+        if limit:
+            legend["limit"] = canvas.axes.axhline(limit, color=MUTED, linewidth=1, linestyle="dashed")
+        yield canvas.finish(
+            f"t-sustained-{name}", f"{title}, with a line each for {', '.join(lines)}.", caption, legend
+        )

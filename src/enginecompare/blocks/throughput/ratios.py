@@ -1,16 +1,18 @@
 """Ratios of speeds between two receipts: of two arms, or of an arm and its drift repeat."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from enginecompare.base.stored import Stored
 from enginecompare.blocks.throughput.receipt import Batch, GridCell, GridReceipt
 from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
-from enginecompare.stats.intervals import t_interval
+from enginecompare.stats.intervals import LEVEL, t_interval
+from enginecompare.stats.looks import level_at
 from enginecompare.stats.spread import Spread, median_of
 
-Replicates = dict[int, Batch]
+Replicates = dict[tuple[int, int], Batch]
+"""By replicate or round, and by pass within it."""
 Drifts = dict[str, Spread | None]
 """By speed: the ratios of the repeated batches to their first measurement."""
 
@@ -20,6 +22,8 @@ class Ratio(Stored):
 
     ratio: float
     ci95: list[float] | None
+    of_medians: float | None = None
+    """In a cell: the ratio of its medians, which is the study's figure. The interval is not of this."""
     replicates: int | None = None
     noise_band: float | None = None
     """The largest factor by which a drift repeat differed from the first measurement."""
@@ -38,7 +42,7 @@ class InCell(Stored):
 
 
 class CellRatios(InCell):
-    """The ratios of one cell's medians."""
+    """The ratios in one cell."""
 
     decode: Ratio | None = None
     aggregate: Ratio | None = None
@@ -69,36 +73,59 @@ class SpeedComparison(Stored):
 
 def batches_by_cell(receipt: GridReceipt) -> dict[GridCell, Replicates]:
     cells: dict[GridCell, Replicates] = {}
-    for batch in sorted(receipt.measured, key=lambda batch: (batch.cell, batch.rep)):
-        cells.setdefault(batch.cell, {})[batch.rep] = batch
+    for batch in sorted(receipt.measured, key=lambda batch: (batch.cell, batch.rep, batch.repeat)):
+        cells.setdefault(batch.cell, {})[batch.rep, batch.repeat] = batch
     return cells
 
 
-def by_replicate(batches: Replicates, speed: Speed) -> dict[int, float]:
-    return {rep: value for rep, batch in batches.items() if (value := speed.of(batch.summary)) is not None}
+def by_replicate(batches: Replicates, speed: Speed) -> dict[tuple[int, int], float]:
+    return {key: value for key, batch in batches.items() if (value := speed.of(batch.summary)) is not None}
 
 
-def _log_ratios(first: GridReceipt, second: GridReceipt, speed: Speed) -> dict[GridCell, dict[int, float]]:
+def _mean_of_passes(logs: Mapping[tuple[int, int], float]) -> dict[int, float]:
+    by_rep: dict[int, list[float]] = {}
+    for (rep, _), value in logs.items():
+        by_rep.setdefault(rep, []).append(value)
+    return {rep: fmean(values) for rep, values in by_rep.items()}
+
+
+def geometric_mean(receipt: GridReceipt, speed: Speed, cells: Collection[GridCell]) -> float | None:
+    """Weighted as ratios are, so that the ratio of two arms' means is their ratio."""
+    means = []
+    for batches in (batches_by_cell(receipt).get(cell, {}) for cell in cells):
+        if logs := {key: math.log(value) for key, value in by_replicate(batches, speed).items() if value > 0}:
+            means.append(fmean(_mean_of_passes(logs).values()))
+    return math.exp(fmean(means)) if means else None
+
+
+def level_of(first: GridReceipt, second: GridReceipt, level: float = LEVEL, kind: str = "measured") -> float:
+    """The level for an interval that is to hold at `level`: in rounds, that of the look which they have come to."""
+    if not (first.round_cap and second.round_cap):
+        return level
+    return level_at(len({batch.rep for batch in first.of_kind(kind)}), first.round_cap, level)
+
+
+def log_ratios(first: GridReceipt, second: GridReceipt, speed: Speed) -> dict[GridCell, dict[int, float]]:
     """ln(second / first) for each cell and replicate that both measured."""
     first_cells, second_cells = batches_by_cell(first), batches_by_cell(second)
     ratios = {}
     for cell in sorted(first_cells.keys() & second_cells.keys()):
         a, b = by_replicate(first_cells[cell], speed), by_replicate(second_cells[cell], speed)
-        if logs := {rep: math.log(b[rep] / a[rep]) for rep in a if a[rep] > 0 and b.get(rep, 0) > 0}:
-            ratios[cell] = logs
+        if logs := {key: math.log(b[key] / a[key]) for key in a if a[key] > 0 and b.get(key, 0) > 0}:
+            ratios[cell] = _mean_of_passes(logs)
     return ratios
 
 
-def replicate_log_ratios(first: GridReceipt, second: GridReceipt, speed: Speed) -> list[float]:
+def over_cells(by_cell: Mapping[GridCell, dict[int, float]]) -> list[float]:
     """Each replicate's mean log ratio, over the cells that have all replicates: a missing cell must not shift one."""
-    cells = list(_log_ratios(first, second, speed).values())
+    cells = list(by_cell.values())
     reps = max(cells, key=len, default={}).keys()
     return [fmean(logs[rep] for logs in cells if logs.keys() == reps) for rep in reps]
 
 
 def drifts_of(main: GridReceipt, *repeats: GridReceipt) -> Drifts:
     def ratios(speed: Speed) -> Iterator[float]:
-        cells = (logs for repeat in repeats for logs in _log_ratios(main, repeat, speed).values())
+        cells = (logs for repeat in repeats for logs in log_ratios(main, repeat, speed).values())
         return (math.exp(value) for logs in cells for value in logs.values())
 
     return {speed.metric: Spread.of(ratios(speed)) for speed in SPEEDS}
@@ -111,30 +138,32 @@ def noise_band(drifts: Iterable[Drifts], speed: Speed, least: float = 0) -> floa
     return max([*factors, 1 + least]) if factors or least else None
 
 
-def _interval(logs: Iterable[float]) -> list[float] | None:
-    interval = t_interval(list(logs))
+def _interval(logs: Iterable[float], level: float) -> list[float] | None:
+    interval = t_interval(list(logs), level)
     return interval.exp().bounds if interval else None
 
 
 def compare_speeds(
-    first: GridReceipt, second: GridReceipt, drifts: Sequence[Drifts], least_band: float = 0
+    first: GridReceipt, second: GridReceipt, drifts: Sequence[Drifts], least_band: float = 0, *, is_strict: bool = True
 ) -> SpeedComparison:
-    sides = batches_by_cell(first), batches_by_cell(second)
-    cells = [
-        CellRatios(length=length, content=content, level=level)
-        for length, content, level in sorted(sides[0].keys() | sides[1].keys())
-    ]
+    sides, level = (batches_by_cell(first), batches_by_cell(second)), level_of(first, second)
+    cells = [CellRatios(**cell._asdict()) for cell in sorted(sides[0].keys() | sides[1].keys())]
     overall: dict[str, Ratio | None] = {}
     for speed in SPEEDS:
-        logs = _log_ratios(first, second, speed)
+        logs = log_ratios(first, second, speed)
         for entry in cells:
             a, b = (median_of(by_replicate(side.get(entry.cell, {}), speed).values()) for side in sides)
-            ratio = Ratio(ratio=b / a, ci95=_interval(logs.get(entry.cell, {}).values())) if a and b else None
+            own = logs.get(entry.cell, {}).values()
+            ratio = Ratio(ratio=b / a, ci95=_interval(own, level)) if a and b else None
+            if ratio and is_strict:
+                ratio = Ratio(ratio=math.exp(fmean(own)), ci95=ratio.ci95, of_medians=ratio.ratio) if own else None
             setattr(entry, speed.metric, ratio)
         overall[speed.metric] = None
-        if means := replicate_log_ratios(first, second, speed):
+        if means := over_cells(logs):
             mean, band = math.exp(fmean(means)), noise_band(drifts, speed, least_band)
-            overall[speed.metric] = Ratio(ratio=mean, ci95=_interval(means), replicates=len(means), noise_band=band)
+            overall[speed.metric] = Ratio(
+                ratio=mean, ci95=_interval(means, level), replicates=len(means), noise_band=band
+            )
 
     pairs = first.paired_with(second)
     differing = {}

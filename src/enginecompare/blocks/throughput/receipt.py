@@ -32,16 +32,22 @@ class BatchSlot(Stored):
     """A batch's place in the grid."""
 
     kind: str
-    """`warmup`, `measured` or `cached`."""
+    """`warmup`, `measured`, `cached`, or `sustained` for requests that arrive at a rate."""
     rep: int
+    """Its replicate or its round, from 0."""
     length: int
     content: str
     level: int
-    """Streams at once."""
+    """Streams at once; 0 under sustained load."""
+    repeat: int = 0
+    """Its pass over the grid within a round, from 0."""
+    rate: float | None = None
+    """Requests a second, under sustained load."""
 
     @property
     def key(self) -> str:
-        return f"{self.kind}/{self.rep}/{self.length}/{self.content}/{self.level}"
+        key = f"{self.kind}/{self.rep}/{self.length}/{self.content}/{self.level}"
+        return f"{key}/{self.rate:g}" if self.rate else f"{key}/{self.repeat}" if self.repeat else key
 
     @property
     def cell(self) -> GridCell:
@@ -52,6 +58,22 @@ class GridRequest(Request):
     """One request of a batch."""
 
     stream: int
+    t_due: float | None = None
+    """Under sustained load, when it was to be sent."""
+    renewals: int = 0
+    """How often its nonce was replaced, since a rate limit had let only a part of its group through."""
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Under sustained load, a rate limit's refusal is a result and no failure."""
+        return self.t_due is not None and self.http_status == 429
+
+
+class Arrivals(Stored):
+    """The stretch of time in which the requests of a sustained load were due."""
+
+    t_start: float
+    seconds: float
 
 
 class Batch(BatchSlot):
@@ -68,6 +90,11 @@ class Batch(BatchSlot):
     attempt: int = 1
     """How often its server had been sent this batch."""
     retried: bool = False
+    passes: int = 1
+    """How many passes over the grid its round has."""
+    arrivals: Arrivals | None = None
+    waited_s: float = 0
+    """For a rate limit, between its groups. No figure includes it."""
     launch: str | None = None
     build: str | None = None
     """The digest of the receipt's identity."""
@@ -81,7 +108,11 @@ class Batch(BatchSlot):
 
     @property
     def failed(self) -> bool:
-        return any(request.failed for request in self.primer + self.requests)
+        return bool(self.failures)
+
+    @property
+    def failures(self) -> list[GridRequest]:
+        return [request for request in self.primer + self.requests if request.failed and not request.was_turned_away]
 
     def recompute(self, *, is_ours: bool) -> list[str]:
         problems = [
@@ -114,6 +145,8 @@ class GridReceipt(Receipt):
     index_sha256: str = Field("", alias="t_index_sha256")
     phase: str = "main"
     """`main`, `drift`, or `drift-at-once` for a repeat that followed the grid in its launch."""
+    round_cap: int | None = None
+    """The most rounds, if it was measured in rounds."""
     max_tokens: int | None = None
     cacheable_tokens: int | None = 0
     plan_requests: dict[str, int] | int | None = None
@@ -129,7 +162,7 @@ class GridReceipt(Receipt):
     @property
     def failures(self) -> list[GridRequest]:
         """Also in the warm-up, and of the request that primes the cache."""
-        return [request for batch in self.batches for request in batch.primer + batch.requests if request.failed]
+        return [request for batch in self.batches for request in batch.failures]
 
     @property
     def origins(self) -> dict[str, list[Origin]]:
@@ -142,6 +175,11 @@ class GridReceipt(Receipt):
 
     def without(self, keys: Collection[str]) -> Self:
         return self.model_copy(update={"batches": [batch for batch in self.batches if batch.key not in keys]})
+
+    def in_rounds(self, numbers: Collection[int], sustained: Collection[int]) -> Self:
+        """A copy with only some rounds, and with sustained load only in those of them that are `sustained`."""
+        kept = [batch for batch in self.batches if batch.rep in numbers and (not batch.rate or batch.rep in sustained)]
+        return self.model_copy(update={"batches": kept})
 
     def of_kind(self, kind: str) -> list[Batch]:
         return [batch for batch in self.batches if batch.kind == kind]
@@ -170,11 +208,19 @@ class GridReceipt(Receipt):
         return problems
 
     def paired_with(self, other: "GridReceipt") -> list[tuple[GridCell, GridRequest, GridRequest]]:
-        ours, theirs = (
-            {(batch.cell, batch.rep, one.stream): one for batch in receipt.measured for one in batch.requests}
-            for receipt in (self, other)
-        )
-        return [(key[0], request, theirs[key]) for key, request in ours.items() if key in theirs]
+        return [(batch.cell, *pair) for batch, pairs in self.pairs_by_batch(other) for pair in pairs]
+
+    def pairs_by_batch(
+        self, other: "GridReceipt", kind: str = "measured"
+    ) -> list[tuple[Batch, list[tuple[GridRequest, GridRequest]]]]:
+        """Each of its batches that the other has too, with the requests of both."""
+        theirs = {batch.key: {one.stream: one for one in batch.requests} for batch in other.of_kind(kind)}
+        return [
+            (batch, pairs)
+            for batch in self.of_kind(kind)
+            if (streams := theirs.get(batch.key))
+            and (pairs := [(one, streams[one.stream]) for one in batch.requests if one.stream in streams])
+        ]
 
     def unlike(self, later: Self) -> str | None:
         if reason := super().unlike(later):

@@ -4,14 +4,18 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
 
+from enginecompare.base import figures
 from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.receipt_results import ReceiptResults
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import DecodeRates, Headline
+from enginecompare.blocks.throughput.course import Course
+from enginecompare.blocks.throughput.differences import Timed, Timings, least_band, share_served
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells, skip_reason
 from enginecompare.blocks.throughput.pair_checks import throughput_findings
 from enginecompare.blocks.throughput.plan import PROBING, GridPlan, ProbePlan, turns
+from enginecompare.blocks.throughput.ratios import geometric_mean
 from enginecompare.blocks.throughput.receipt import (
     CACHE_PROBE,
     GRID_RECEIPT,
@@ -22,12 +26,15 @@ from enginecompare.blocks.throughput.receipt import (
 )
 from enginecompare.blocks.throughput.speeds import DECODE, FIRST_TOKEN, Speed
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY, CellSummary, ThroughputSummary
+from enginecompare.blocks.throughput.sustained import rate_summaries
+from enginecompare.blocks.throughput.sustained_report import sustained_findings, sustained_tables
 from enginecompare.blocks.throughput.tables import cache_probe_table, throughput_tables
 from enginecompare.client.request import Request
 from enginecompare.client.targets import Target
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
+from enginecompare.protocol.grid import SustainedLoad
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.stats.finding import Finding, Findings, NotRun
 
@@ -37,11 +44,36 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         super().__init__(block, records, GRID_RECEIPT)
         self._repeats = {phase: self.read_receipts(place) for phase, place in PHASES.items() if phase != "main"}
         self.cache_probes = records.by_name(CACHE_PROBE, lambda probe: probe.label)
-        for label in self.planned_labels:
-            order = turns(declared_grid(self.protocol), records.able_arms("t"))
-            self._hold(label, {turn.phase for turn in order if turn.arm == label})
+        self._course: Course | None = None
+        if labels := self.planned_labels:
+            self._hold(labels)
 
-    def _hold(self, label: str, phases: Collection[str]) -> None:
+    def _hold(self, labels: Sequence[str]) -> None:
+        block, able = declared_grid(self.protocol), self.records.able_arms("t")
+        if in_rounds := [arm for arm in able if block.rounds and not self._was_measured_alone(arm)]:
+            self._hold_rounds(in_rounds)
+        order = turns(block, able)
+        for label in labels:
+            phases = {turn.phase for turn in order if turn.arm == label}
+            if label not in in_rounds:
+                self._hold_grid(label, phases)
+            if block.cache_probe and (PROBING in phases or label in self.cache_probes):
+                probe = ProbePlan(self.records.run, Target(label=label))
+                self.hold_against_plan(probe.tally(self.cache_probes.get(label)), None)
+
+    def _was_measured_alone(self, arm: str) -> bool:
+        receipt = self.receipts.get(arm)
+        return bool(receipt and receipt.round_cap is None and receipt.provenance.deviations)
+
+    def _hold_rounds(self, arms: list[str]) -> None:
+        course = self._course = Course(self.records.run, {arm: self.receipts.get(arm) for arm in arms})
+        for tally in course.tallies:
+            self.hold_against_plan(tally, None)
+        # Stale rounds that are all there is stay, and the caveat says what they are.
+        if course.whole:
+            self.receipts |= course.timings(course.whole).receipts
+
+    def _hold_grid(self, label: str, phases: Collection[str]) -> None:
         run, block, first = self.records.run, declared_grid(self.protocol), self.receipts.get(label)
 
         def target(receipt: GridReceipt | None) -> Target:
@@ -60,8 +92,6 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 # Its ratios would set two engines or settings side by side.
                 if tally.stale and self.records.follows_plan:
                     del repeats[label]
-        if block.cache_probe and (PROBING in phases or label in self.cache_probes):
-            self.hold_against_plan(ProbePlan(run, Target(label=label)).tally(self.cache_probes.get(label)), None)
 
     @property
     def repeats(self) -> dict[str, list[GridReceipt]]:
@@ -70,14 +100,21 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             repeats.setdefault(label, []).append(receipt)
         return repeats
 
+    @cached_property
+    def timings(self) -> Timings:
+        return Timings(self.protocol, self.receipts, self.summary.drift, self.records.is_strict)
+
     @property
-    def least_band(self) -> float:
-        block = self.protocol.block_t
-        return block.drift.least_band if block and block.drift else 0
+    def _load(self) -> SustainedLoad | None:
+        return self.protocol.block_t.sustained if self.protocol.block_t else None
 
     @cached_property
     def summary(self) -> ThroughputSummary:
-        return ThroughputSummary.of(self.receipts, self.repeats, self.pairs, self.least_band)
+        band, is_strict = least_band(self.protocol), self.records.is_strict
+        summary = ThroughputSummary.of(self.receipts, self.repeats, self.pairs, band, is_strict=is_strict)
+        if load := self._load:
+            summary.sustained = {label: rate_summaries(receipt, load) for label, receipt in self.receipts.items()}
+        return summary
 
     def documents(self) -> Mapping[str, Artifact]:
         return {THROUGHPUT_SUMMARY.path(): self.summary} if self.receipts else {}
@@ -91,6 +128,11 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         yield from throughput_findings(self.receipts, self.repeats, self.summary)
         if self.records.follows_plan:
             yield from self._failures_beside_the_grid()
+        if self._course:
+            yield from _how_rounds_ended(self._course)
+        if load := self._load:
+            for label, rates in self.summary.sustained.items():
+                yield from sustained_findings(label, self.receipts[label], rates, load)
 
     def limits(self) -> Findings:
         if self.receipts and declared_grid(self.protocol).launch == "capture":
@@ -132,16 +174,29 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     def headline(self) -> Headline:
         summaries, scope = self._in_primary_cell()
+        common = self.timings.common_cells if self.records.is_strict else []
+        if common:
+            scope = f"geometric mean over {counted(len(common), 'cell')}" if len(common) > 1 else common[0].name
+            scope += f", in {counted(self.summary.rounds, 'round')}" if self.summary.rounds else ""
 
         def cell(speed: Speed, arm: str) -> Cell:
             if arm not in summaries:
                 return self.records.headline_of_absent("t", arm)
             spread, failed = summaries[arm].of(speed), self.summary.runs[arm].errors
             shown = figure(spread.median if spread else None, speed.spell)
+            if common:  # what the verdicts are about
+                shown = figure(geometric_mean(self.receipts[arm], speed, common), speed.spell_closely)
             return Cell(f"{shown.text}, {failed} failed", shown.figures) if failed and speed is DECODE else shown
 
         columns = {"Decode, tok/s": partial(cell, DECODE), "First token, s": partial(cell, FIRST_TOKEN)}
+        if load := self._load:
+            columns["Within the limits"] = partial(self._share_within, load)
         return Headline(columns, f"Speed: {scope}." if scope else "", "t")
+
+    def _share_within(self, load: SustainedLoad, arm: str) -> Cell:
+        if arm not in self.receipts:
+            return self.records.headline_of_absent("t", arm)
+        return figure(share_served(load.rates, Timed(self.timings, arm)), figures.percent)
 
     def decode_rates(self) -> DecodeRates | None:
         summaries, scope = self._in_primary_cell()
@@ -156,22 +211,27 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             return f"skipped: {reason}" if reason else self.records.remark_on_absent("t", label)
 
         labels = list(dict.fromkeys([*block.arms, *self.receipts]))
-        tables = throughput_tables(self.summary, labels, grid_cells(block), absence)
+        tables = throughput_tables(self.summary, labels, grid_cells(block), absence, is_strict=self.records.is_strict)
+        tables += sustained_tables(self.summary.sustained, block.sustained) if block.sustained else []
         return [*tables, cache_probe_table(self.cache_probes.values())] if self.cache_probes else tables
 
     def page(self, tables: list[Table]) -> Page:
-        from enginecompare.blocks.throughput.plots import throughput_plots
+        from enginecompare.blocks.throughput.plots import sustained_plots, throughput_plots
 
         contents = [*declared_grid(self.protocol).contents, *(cell.content for _, cell in self.summary.cells())]
+        of_load = [table for table in tables if table.id.startswith("t-sustained")]
         sections = [
             Section("Declared comparisons", plots=list(self.records.difference_plots("t"))),
             *(
                 Section(f"Content: {content}", plots=list(throughput_plots(self.records.look, self.summary, content)))
                 for content in dict.fromkeys(contents)
             ),
-            Section("Every cell", tables=[table for table in tables if not table.detail]),
+            Section("Every cell", tables=[table for table in tables if not (table.detail or table in of_load)]),
             Section("In detail", tables=[table for table in tables if table.detail]),
         ]
+        if load := self._load:
+            plots = list(sustained_plots(self.records.look, self.summary, load))
+            sections.insert(1, Section("Sustained load", plots=plots, tables=of_load))
         about = (
             "How fast each arm serves, as a client sees it. Decode is the rate of one stream after its first token;"
             " throughput is the aggregate of all streams, with queueing and prefill."
@@ -188,6 +248,23 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             check.count(len(self.cache_probes), "receipt")
             for label, probe in self.cache_probes.items():
                 check.fail_each(CACHE_PROBE.path(label), _probe_disagreements(probe))
+
+
+def _how_rounds_ended(course: Course) -> Findings:
+    if course.missing:
+        return
+    cap, still_open = course.schedule.rounds.cap, len(course.open)
+    text = f"Block T stopped after {course.end} of at most {cap} rounds, since nothing was left to decide."
+    if still_open:
+        text = (
+            f"Block T reached its cap of {cap} rounds with {counted(still_open, 'verdict')} undecided. A new run with"
+            " a higher cap, longer replies or a quieter machine may decide more."
+        )
+    if 0 < course.load_end < course.end:
+        text += f" Sustained load was sent in the first {course.load_end}."
+    if later := course.beyond_the_end:
+        text += f" The receipts hold {counted(later, 'later round')} too, which no figure counts."
+    yield Finding("t-rounds", "note", text, {"rounds": course.end, "undecided": still_open})
 
 
 def _probe_disagreements(probe: CacheProbeRecord) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The speeds of a batch. Each becomes a measure, a table, and a column of every comparison."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,6 +30,10 @@ class Speed:
     @property
     def spell(self) -> Spelling:
         return figures.fixed(self.decimals)
+
+    def spell_closely(self, value: float) -> str:
+        """With three digits at least, so that a change as large as a margin shows."""
+        return figures.fixed(max(self.decimals, 2 - math.floor(math.log10(value))))(value)
 
 
 DECODE = Speed(

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from enginecompare.base.stored import Stored
 from enginecompare.blocks.throughput.batch_summary import distinct, undisturbed_decodes, whole_groups
+from enginecompare.blocks.throughput.percentiles import Percentiles
 from enginecompare.blocks.throughput.ratios import (
     Drifts,
     InCell,
@@ -17,26 +18,11 @@ from enginecompare.blocks.throughput.ratios import (
 )
 from enginecompare.blocks.throughput.receipt import Batch, GridCell, GridReceipt
 from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
+from enginecompare.blocks.throughput.sustained import RateSummary
 from enginecompare.protocol.model import Pair
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.stats.bootstrap import quantile
 from enginecompare.stats.spread import Spread, median_of
-
-
-class Percentiles(Stored):
-    """Of a time, over the requests that succeeded."""
-
-    p50: float
-    p90: float
-    p99: float
-    n: int
-
-    @classmethod
-    def of(cls, values: Iterable[float | None]) -> "Percentiles | None":
-        if not (ordered := sorted(value for value in values if value is not None)):
-            return None
-        return cls(p50=quantile(ordered, 0.5), p90=quantile(ordered, 0.9), p99=quantile(ordered, 0.99), n=len(ordered))
 
 
 class CellSummary(InCell):
@@ -108,6 +94,10 @@ class ThroughputSummary(Artifact):
     runs: dict[str, GridSummary]
     drift: dict[str, Drifts]
     comparisons: list[SpeedComparison]
+    rounds: int | None = None
+    """How many the figures rest on, if the arms were measured in rounds."""
+    sustained: dict[str, list[RateSummary]] = {}
+    """By arm: each rate of the sustained load."""
 
     @classmethod
     def of(
@@ -116,14 +106,25 @@ class ThroughputSummary(Artifact):
         repeats: Mapping[str, Sequence[GridReceipt]],
         pairs: Iterable[Pair],
         least_band: float = 0,
+        *,
+        is_strict: bool = True,
     ) -> "ThroughputSummary":
         drift = {label: drifts_of(receipts[label], *later) for label, later in repeats.items() if label in receipts}
         comparisons = [
-            compare_speeds(receipts[a], receipts[b], [drift[label] for label in (a, b) if label in drift], least_band)
+            compare_speeds(
+                receipts[a],
+                receipts[b],
+                [drift[label] for label in (a, b) if label in drift],
+                least_band,
+                is_strict=is_strict,
+            )
             for a, b in pairs
         ]
-        runs = {label: _grid_summary(receipt) for label, receipt in receipts.items()}
-        return cls(runs=runs, drift=drift, comparisons=comparisons)
+        runs = {label: _grid_summary(receipt, is_strict) for label, receipt in receipts.items()}
+        summary = cls(runs=runs, drift=drift, comparisons=comparisons)
+        if rounds := {batch.rep for receipt in receipts.values() if receipt.round_cap for batch in receipt.measured}:
+            summary.rounds = len(rounds)
+        return summary
 
     def cells(self) -> Iterator[tuple[str, CellSummary]]:
         return ((label, cell) for label, run in self.runs.items() for cell in run.cells)
@@ -137,7 +138,7 @@ def _share(flags: Iterable[object]) -> float | None:
     return fmean(listed) if listed else None
 
 
-def _cell_summary(cell: GridCell, batches: Replicates) -> CellSummary:
+def _cell_summary(cell: GridCell, batches: Replicates, is_strict: bool) -> CellSummary:
     requests = [request for batch in batches.values() for request in batch.requests]
     ok = [request for request in requests if not request.failed]
     with_count = [request for request in ok if request.completion_tokens]
@@ -152,10 +153,10 @@ def _cell_summary(cell: GridCell, batches: Replicates) -> CellSummary:
         replicates=len(batches),
         requests=len(requests),
         errors=len(requests) - len(ok),
-        ttft_s=Percentiles.of(request.ttft_s for request in ok),
-        time_to_answer_s=Percentiles.of(request.time_to_answer_s for request in ok),
-        time_per_token_s=Percentiles.of(request.time_per_token_s for request in ok),
-        latency_s=Percentiles.of(request.latency_s for request in ok),
+        ttft_s=Percentiles.of((request.ttft_s for request in ok), is_strict),
+        time_to_answer_s=Percentiles.of((request.time_to_answer_s for request in ok), is_strict),
+        time_per_token_s=Percentiles.of((request.time_per_token_s for request in ok), is_strict),
+        latency_s=Percentiles.of((request.latency_s for request in ok), is_strict),
         undisturbed_decode=median_of(rate for group in groups for rate in undisturbed_decodes(group)),
         prefill_share=median_of(one.prefill_share for one in summaries),
         streams_open_max=min(distinct(one.streams_open_max for one in summaries), default=None),
@@ -193,7 +194,7 @@ def _cached_summary(batch: Batch) -> CachedSummary:
     )
 
 
-def _grid_summary(receipt: GridReceipt) -> GridSummary:
+def _grid_summary(receipt: GridReceipt, is_strict: bool) -> GridSummary:
     batches = receipt.measured
     requests = [request for batch in batches for request in batch.requests]
     return GridSummary(
@@ -208,5 +209,5 @@ def _grid_summary(receipt: GridReceipt) -> GridSummary:
         token_sources=sorted({request.token_source or "unknown" for request in requests if not request.failed}),
         draft=_draft_acceptance(batches),
         cached_cell=next(map(_cached_summary, receipt.of_kind("cached")), None),
-        cells=[_cell_summary(cell, replicates) for cell, replicates in batches_by_cell(receipt).items()],
+        cells=[_cell_summary(cell, replicates, is_strict) for cell, replicates in batches_by_cell(receipt).items()],
     )

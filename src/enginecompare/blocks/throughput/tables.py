@@ -20,7 +20,12 @@ def _cell_labels(cell: GridCell) -> list[str]:
 
 
 def throughput_tables(
-    summary: ThroughputSummary, labels: Sequence[str], planned: Sequence[GridCell], absence: Absence
+    summary: ThroughputSummary,
+    labels: Sequence[str],
+    planned: Sequence[GridCell],
+    absence: Absence,
+    *,
+    is_strict: bool = True,
 ) -> list[Table]:
     measured = {(label, entry.cell): entry for label, entry in summary.cells()}
 
@@ -34,13 +39,13 @@ def throughput_tables(
 
     tables = []
     for speed in SPEEDS:
-        note = f"Median (min-max) over replicates.{speed.note}"
+        note = f"Median (min-max) over {'rounds' if summary.rounds else 'replicates'}.{speed.note}"
         table = Table(f"t-{speed.metric}", speed.heading, [*_CELL_COLUMNS, *labels], note, detail=not speed.is_main)
         for cell in sorted({*planned, *(cell for _, cell in measured)}):
             table.add(*_cell_labels(cell), *(shown(label, cell, speed) for label in labels))
         tables.append(table)
-    tables += map(_ratios, summary.comparisons)
-    tables += [build(summary) for build in (_latency, _behaviour, _runs, _drift, _cached)]
+    tables += [_ratios(comparison, bool(summary.rounds), is_strict) for comparison in summary.comparisons]
+    tables += [_latency(summary, is_strict), *(build(summary) for build in (_behaviour, _runs, _drift, _cached))]
     return [table for table in tables if table.rows]
 
 
@@ -48,25 +53,39 @@ def ratio_cell(ratio: Ratio | None) -> Cell:
     return figure(ratio.ratio, figures.ratio, ratio.ci95) if ratio else NOT_AVAILABLE
 
 
-def _ratios(comparison: SpeedComparison) -> Table:
-    a, b, overall = comparison.A, comparison.B, comparison.overall.values()
-    note = (
-        "A cell shows the ratio of medians, with a 95% t-interval on the replicates' log ratios; the row `all` is "
-        "their geometric mean. A ratio within the noise band, the largest drift of a repeat, cannot be told from noise."
+def _ratios_note(in_rounds: bool, is_strict: bool) -> str:
+    if in_rounds:
+        return (
+            "Geometric means of the rounds' ratios; the row `all` is over the cells too. The intervals allow for the"
+            " planned looks, and hold at 95%."
+        )
+    shown = (
+        "Geometric means of the replicates' ratios, with 95% t-intervals; the row `all` is over the cells too."
+        if is_strict
+        else "A cell shows the ratio of medians, with a 95% t-interval on the replicates' log ratios; the row `all` is "
+        "their geometric mean."
     )
+    return f"{shown} A ratio within the noise band, the largest drift of a repeat, cannot be told from noise."
+
+
+def _ratios(comparison: SpeedComparison, in_rounds: bool, is_strict: bool) -> Table:
+    a, b, overall = comparison.A, comparison.B, comparison.overall.values()
+    note = _ratios_note(in_rounds, is_strict)
     if differing := comparison.pairing.differing["prompt_tokens"]:
         note += f" The prompt lengths differ between the arms in {differing:,} paired requests."
     table = Table(f"t-ratio-{a}-vs-{b}", f"Speed ratios, {b} / {a}", _CELL_COLUMNS + _SPEED_COLUMNS, note, detail=True)
     for entry in comparison.cells:
         table.add(*_cell_labels(entry.cell), *(ratio_cell(entry.of(speed)) for speed in SPEEDS))
     table.add("all", "", "", *map(ratio_cell, overall))
+    if in_rounds:
+        return table
     bands = (ratio.noise_band if ratio else None for ratio in overall)
     cells = (Cell(f"{1 / band:.2f}-{band:.2f}", {"value": band}) if band else "unknown" for band in bands)
     table.add("noise band", "", "", *cells)
     return table
 
 
-def _latency(summary: ThroughputSummary) -> Table:
+def _latency(summary: ThroughputSummary, is_strict: bool) -> Table:
     shown = {
         "First token p50": ("ttft_s", "p50"),
         "First token p99": ("ttft_s", "p99"),
@@ -75,9 +94,16 @@ def _latency(summary: ThroughputSummary) -> Table:
         "Whole reply p90": ("latency_s", "p90"),
         "Whole reply p99": ("latency_s", "p99"),
     }
-    columns = ["Arm", *_CELL_COLUMNS, "Requests", *shown]
-    table = Table("t-latency", "Latency, s", columns, "Over the requests that succeeded.", detail=True)
-    for label, entry in summary.cells():
+    note = "Over the requests that succeeded."
+    if is_strict:
+        note += " A percentile with fewer than ten requests beyond it is left out."
+        shown = {
+            column: (time, level)
+            for column, (time, level) in shown.items()
+            if any(getattr(getattr(entry, time), level, None) for _, entry in summary.cells())
+        }
+    table = Table("t-latency", "Latency, s", ["Arm", *_CELL_COLUMNS, "Requests", *shown], note, detail=True)
+    for label, entry in summary.cells() if shown else ():
         seconds = (getattr(getattr(entry, time), level, None) for time, level in shown.values())
         cells = (figure(value, figures.fixed(2)) for value in seconds)
         table.add(label, *_cell_labels(entry.cell), count(entry.requests - entry.errors), *cells)
