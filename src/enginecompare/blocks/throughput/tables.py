@@ -53,6 +53,14 @@ def ratio_cell(ratio: Ratio | None) -> Cell:
     return figure(ratio.ratio, figures.ratio, ratio.ci95) if ratio else NOT_AVAILABLE
 
 
+def _after_the_medians(ratio: Ratio | None) -> Cell:
+    """The study gave the ratio of medians, which has no interval."""
+    mean = ratio_cell(ratio)
+    if ratio is None or ratio.of_medians is None:
+        return mean
+    return Cell(f"{figures.ratio(ratio.of_medians)} (mean {mean.text})", mean.figures)
+
+
 def _ratios_note(in_rounds: bool, is_strict: bool) -> str:
     if in_rounds:
         return (
@@ -60,7 +68,8 @@ def _ratios_note(in_rounds: bool, is_strict: bool) -> str:
             " planned looks, and hold at 95%."
         )
     shown = (
-        "Geometric means of the replicates' ratios, with 95% t-intervals; the row `all` is over the cells too."
+        "A cell shows the ratio of medians, and then the geometric mean of the replicates' ratios with its 95%"
+        " t-interval; the row `all` is that mean over the cells."
         if is_strict
         else "A cell shows the ratio of medians, with a 95% t-interval on the replicates' log ratios; the row `all` is "
         "their geometric mean."
@@ -74,8 +83,9 @@ def _ratios(comparison: SpeedComparison, in_rounds: bool, is_strict: bool) -> Ta
     if differing := comparison.pairing.differing["prompt_tokens"]:
         note += f" The prompt lengths differ between the arms in {differing:,} paired requests."
     table = Table(f"t-ratio-{a}-vs-{b}", f"Speed ratios, {b} / {a}", _CELL_COLUMNS + _SPEED_COLUMNS, note, detail=True)
+    cell_of = ratio_cell if in_rounds else _after_the_medians
     for entry in comparison.cells:
-        table.add(*_cell_labels(entry.cell), *(ratio_cell(entry.of(speed)) for speed in SPEEDS))
+        table.add(*_cell_labels(entry.cell), *(cell_of(entry.of(speed)) for speed in SPEEDS))
     table.add("all", "", "", *map(ratio_cell, overall))
     if in_rounds:
         return table
