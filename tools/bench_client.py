@@ -1,6 +1,7 @@
 """How much time and CPU the client adds: `ec block-t` beside aiperf, against a server whose timing is known.
 
-python tools/bench_client.py [--aiperf PATH --tokenizer FOLDER] [--streams 16 128]
+python tools/bench_client.py [--aiperf PATH --tokenizer FOLDER]
+    [--streams 16 128] [--schemes http https] [--repeats 3]
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import re
 import resource
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from statistics import median
 from typing import NamedTuple
 
 FIRST_S, GAP_S, TOKENS, GROUPS = 0.1, 0.01, 512, 2
+TARGET_RATIO = 1 / 3
 PROTOCOL = """
 format = 1
 title = "Client benchmark"
@@ -79,17 +82,36 @@ class Scripted(asyncio.Protocol):
             self.transport.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
 
     def write_token(self, due: float, number: int) -> None:
-        if number == TOKENS:
-            self.transport.write(TOKEN + event([], timings={"read_at": self.read_at}) + ENDING)
+        if number == TOKENS:  # ec keeps only the timings that it knows, so the moment of reading travels as one
+            self.transport.write(TOKEN + event([], timings={"prompt_ms": 1000 * self.read_at}) + ENDING)
         elif not self.transport.is_closing():
             self.transport.write(TOKEN)
             self.loop.call_at(due + GAP_S, self.write_token, due + GAP_S, number + 1)
 
 
-def serve(listener: socket.socket) -> None:
+def serve(listener: socket.socket, certificate: Path | None) -> None:
+    context = None
+    if certificate:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(loop.create_server(Scripted, sock=listener, backlog=1024))
+    loop.run_until_complete(loop.create_server(Scripted, sock=listener, backlog=1024, ssl=context))
     loop.run_forever()
+
+
+def start_server(scheme: str, folder: Path) -> str:
+    """Its URL. For https, the clients that are started from now on trust its certificate, and check it."""
+    certificate = folder / "certificate.pem" if scheme == "https" else None
+    if certificate:
+        request = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=benchmark"
+            " -addext subjectAltName=IP:127.0.0.1 -keyout - -out -"
+        )
+        certificate.write_bytes(subprocess.run(request.split(), check=True, capture_output=True).stdout)
+        os.environ.update(REQUESTS_CA_BUNDLE=str(certificate), SSL_CERT_FILE=str(certificate))
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    multiprocessing.Process(target=serve, args=(listener, certificate), daemon=True).start()
+    return f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
 
 
 class Measured(NamedTuple):
@@ -125,7 +147,7 @@ def measure_ec(url: str, streams: int, folder: Path) -> Measured:
         first_s=median(request["ttft_s"] for request in requests),
         decode=median(request["decode_tok_s"] for request in requests),
         cpu_s=cpu,
-        queue_s=median(request["server_timings"]["read_at"] - request["t_send"] for request in requests),
+        queue_s=median(request["server_timings"]["prompt_ms"] / 1000 - request["t_send"] for request in requests),
         spread_s=median(batch["client"][0]["release_spread_s"] for batch in batches),
     )
 
@@ -141,34 +163,52 @@ def measure_aiperf(program: str, tokenizer: str, url: str, streams: int, folder:
     return Measured(export["time_to_first_token"]["p50"] / 1000, 1000 / export["inter_token_latency"]["p50"], cpu)
 
 
+def compare(url: str, streams: int, options: argparse.Namespace) -> str | None:
+    """Print a line for each measurement, with the clients taking turns. Gives their ratio in words."""
+    scheme, added = url.partition(":")[0], dict[str, list[float]]()
+    for client in (["ec", "aiperf"] if options.aiperf else ["ec"]) * options.repeats:
+        load = os.getloadavg()[0]
+        with tempfile.TemporaryDirectory() as folder:
+            if client == "ec":
+                measured = measure_ec(url, streams, Path(folder))
+            else:
+                paths = str(options.aiperf.absolute()), str(options.tokenizer.absolute())
+                measured = measure_aiperf(*paths, url, streams, Path(folder))
+        added.setdefault(client, []).append(1000 * (measured.first_s - FIRST_S))
+        print(
+            f"{client:6} {scheme:>7} {streams:8} {added[client][-1]:22.1f} {1000 * measured.queue_s:15.1f}"
+            f" {1000 * measured.spread_s:12.1f} {measured.decode * GAP_S - 1:+13.2%}"
+            f" {measured.cpu_s:7.1f} {load:12.1f}",
+            flush=True,
+        )
+    if not options.aiperf:
+        return None
+    ours, theirs = median(added["ec"]), median(added["aiperf"])
+    outcome = "within" if ours <= TARGET_RATIO * theirs else "OVER"
+    return (
+        f"{scheme}, {streams} streams: ec adds {ours:.1f} ms and aiperf {theirs:.1f} ms, a ratio of"
+        f" {ours / theirs:.2f}, {outcome} the target of {TARGET_RATIO:.2f}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--aiperf", type=Path, help="The aiperf program, in an environment of its own.")
     parser.add_argument("--tokenizer", type=Path, help="A folder with any tokenizer, for aiperf's prompts.")
     parser.add_argument("--streams", type=int, nargs="+", default=[16, 128])
+    parser.add_argument("--schemes", nargs="+", choices=["http", "https"], default=["http", "https"])
+    parser.add_argument("--repeats", type=int, default=3, help="The ratio is of the medians.")
     options = parser.parse_args()
     if options.aiperf and not options.tokenizer:
         parser.error("--aiperf needs --tokenizer")
 
-    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    multiprocessing.Process(target=serve, args=(listener,), daemon=True).start()
-    print("client  streams  added first token, ms  of it in queue  release, ms  decode error  CPU, s  load before")
-    for streams in options.streams:
-        for client in ("ec", "aiperf") if options.aiperf else ("ec",):
-            load = os.getloadavg()[0]
-            with tempfile.TemporaryDirectory() as folder:
-                if client == "ec":
-                    measured = measure_ec(url, streams, Path(folder))
-                else:
-                    paths = str(options.aiperf.absolute()), str(options.tokenizer.absolute())
-                    measured = measure_aiperf(*paths, url, streams, Path(folder))
-            print(
-                f"{client:6} {streams:8} {1000 * (measured.first_s - FIRST_S):22.1f} {1000 * measured.queue_s:15.1f}"
-                f" {1000 * measured.spread_s:12.1f} {measured.decode * GAP_S - 1:+13.2%}"
-                f" {measured.cpu_s:7.1f} {load:12.1f}",
-                flush=True,
-            )
+    print(
+        "client  scheme  streams  added first token, ms  of it in queue  release, ms  decode error  CPU, s  load before"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        urls = [start_server(scheme, Path(folder)) for scheme in options.schemes]
+        ratios = [compare(url, streams, options) for url in urls for streams in options.streams]
+    print(*filter(None, ratios), sep="\n")
 
 
 if __name__ == "__main__":
