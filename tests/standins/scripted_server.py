@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import random
 import socket
@@ -56,10 +57,12 @@ class Call(BaseHTTPRequestHandler):
     def message(self):
         return self.body["messages"][0]["content"]
 
-    def answer(self, status, content):
+    def answer(self, status, content, headers=()):
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        for name, value in dict(headers).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
 
@@ -125,6 +128,24 @@ class ScriptedServer(ThreadingHTTPServer):
     def __exit__(self, *exception):
         self.shutdown()
         self.server_close()
+
+
+def rate_limited(script, requests, window_s):
+    """A script that takes so many requests in any window, and refuses the rest with 429 and Retry-After."""
+    taken, lock = [], threading.Lock()
+
+    def limited(call):
+        with lock:
+            now = time.monotonic()
+            recent = [when for when in taken if when > now - window_s]
+            if len(recent) < requests:
+                taken.append(now)
+        if len(recent) < requests:
+            script(call)
+        else:
+            call.answer(429, {"error": "slow down"}, {"Retry-After": str(math.ceil(recent[0] + window_s - now))})
+
+    return limited
 
 
 if __name__ == "__main__":

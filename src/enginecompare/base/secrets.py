@@ -54,7 +54,3 @@ def mask(text: str, shortest: int = 1) -> str:
     for spelling in known_secrets(shortest):
         text = text.replace(spelling, _stand_ins[spelling])
     return text
-
-
-def authorization(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}

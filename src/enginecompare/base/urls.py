@@ -1,13 +1,17 @@
 """Base URLs as people type them."""
 
 import re
-from urllib.parse import urlsplit
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.secrets import hide
 
 # A word or a version. Some gateways take the key as a part of the path.
 _PLAIN_SEGMENT = re.compile(r"[a-z]{0,12}|v\d[a-z\d]{0,6}")
+_VERSION = re.compile(r"/v\d")
+_SECRET_PARAMETER = re.compile(r"key|token|sig|secret|password|credential|code|auth", re.IGNORECASE)
+_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
 
 
 def with_scheme(url: str) -> str:
@@ -25,8 +29,22 @@ def shown_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
 
 
-def normalise_base_url(url: str) -> str:
-    """The URL that `/v1/...` is appended to, whether it was given with `/v1`, a whole route or neither."""
+@dataclass(frozen=True, kw_only=True)
+class ServerUrl:
+    """A server's URL, taken apart."""
+
+    root: str
+    """Without `/v1`, route, query or model."""
+    api_paths: tuple[str, ...]
+    """What may stand between the root and `/chat/completions`, the likelier first."""
+    query: str = field(repr=False)
+    model: str | None
+    text: str = field(repr=False)
+    """A short spelling that means the same."""
+
+
+def parse_server_url(url: str) -> ServerUrl:
+    """It may end in `/v1`, a whole route or neither, and then have a query and `#MODEL`."""
     url = url.strip()
     try:
         parts = urlsplit(with_scheme(url))
@@ -34,12 +52,30 @@ def normalise_base_url(url: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        start = re.sub(r"(?<=://)[^/]*@|(?<![:/])[/?].*", "", url)  # the rest may hold a key
+        start = re.sub(r"(?<=://)[^/]*@|(?<![:/])[/?#].*", "", url)  # the rest may hold a key
         raise InputError(f"{start!r} is not a server's URL, such as http://127.0.0.1:8001.")
-    if parts.username or parts.password or parts.query:
-        raise InputError("A base URL may hold neither credentials nor a query. Give the key with --api-key-file.")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-    base = f"{parts.scheme}://{parts.netloc}{path}"
-    if (shown := shown_url(base)) != base:
-        hide(base, shown)
-    return base
+    if parts.username or parts.password:
+        raise InputError("A base URL may not hold credentials. Give the key with --api-key-file.")
+    for name, _, value in (parameter.partition("=") for parameter in parts.query.split("&")):
+        if value and _SECRET_PARAMETER.search(name) and not value.startswith("{secret:"):
+            hide(value)
+            hide(unquote(value))
+    origin, typed = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
+    base = typed.removesuffix("/chat/completions")
+    path = base.removesuffix("/v1")
+    if (shown := shown_url(origin + path)) != origin + path:
+        hide(origin + path, shown)
+    deployment = _DEPLOYMENT.search(path)
+    api_paths: tuple[str, ...]
+    if path != base or not typed:
+        api_paths, typed = ("/v1",), base if path else ""
+    else:
+        api_paths = ("", "/v1") if base != typed or deployment or _VERSION.search(path) else ("/v1", "")
+    name = unquote(parts.fragment).strip()
+    return ServerUrl(
+        root=origin + path,
+        api_paths=api_paths,
+        query=parts.query,
+        model=name or (deployment[1] if deployment else None),
+        text=origin + typed + (f"?{parts.query}" if parts.query else "") + (f"#{parts.fragment}" if name else ""),
+    )

@@ -4,7 +4,6 @@ import typer
 
 from enginecompare.base.files import format_bytes
 from enginecompare.base.text import resolve_name
-from enginecompare.base.urls import normalise_base_url
 from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next
 from enginecompare.runs.redo import Redo
@@ -67,7 +66,7 @@ def command(
         endpoint = None
         if base_url:
             model = opened.protocol.arms[name].served_model
-            endpoint = Endpoint(url=normalise_base_url(base_url), key=opened.settings.api_key(name), model=model)
+            endpoint = Endpoint.at(base_url, opened.settings.api_key(name), model)
         size = announce(opened, passes, discard_rows)
         CaptureStep(labels, RunOptions(discard_rows=discard_rows, redo=redo), endpoint).carry_out(redo)
         emit(as_json, size, [] if size.passes else [f"Arm {name} is already captured."])

@@ -88,11 +88,14 @@ RedoChoice = Annotated[
 ServedArm = Annotated[
     str | None, typer.Argument(metavar="ARM", help="Its server is used if it runs, and else started and stopped.")
 ]
-BaseUrl = Annotated[str | None, typer.Option("--base-url", metavar="URL", help="A server that is already running.")]
+BaseUrl = Annotated[
+    str | None,
+    typer.Option("--base-url", metavar="URL", help="A server that is already running. URL#MODEL names its model."),
+]
 Label = Annotated[str | None, typer.Option("--label", metavar="NAME", help="With --base-url: its name in the results.")]
 Model = Annotated[
     str | None,
-    typer.Option("--model", metavar="NAME", help="The model's name in requests. Default: the server's first."),
+    typer.Option("--model", metavar="NAME", help="The model's name in requests. Default: the server's only one."),
 ]
 Out = Annotated[Path | None, path_option("--out", "FILE", "Write the receipt here instead of into the run.")]
 MaxTokens = Annotated[

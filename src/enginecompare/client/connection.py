@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.base.urls import shown_url
+from enginecompare.base.urls import parse_server_url, shown_url
 from enginecompare.client.attempts import Attempts
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.probe import ProbeRecord, probe_server, short_reply
+from enginecompare.client.rate_limits import RateLimit
 from enginecompare.client.receipt import Receipt
-from enginecompare.client.reply import CONTENT, REASONING, Reply, RequestT
+from enginecompare.client.reply import CONTENT, REASONING, TOOL_CALL, Reply, RequestT
 from enginecompare.client.request import Counted, Request
+from enginecompare.client.samplers import samplers_for
 from enginecompare.client.targets import Target
 from enginecompare.client.telemetry import Telemetry
 from enginecompare.engines.adapter import Endpoint
@@ -45,6 +47,8 @@ class Connection:
     probe: ProbeRecord | None
     telemetry: Telemetry
     attempts: Attempts
+    rate_limit: RateLimit
+    samplers_known: bool
     has_worked: bool = False
 
     def require_same(self, earlier: Identity, what: str, remedy: str = _REDO_ALL) -> None:
@@ -69,12 +73,25 @@ class Connection:
         receipt.model, receipt.probe = now.model, self.probe
         receipt.temperature, receipt.top_p = conversation.sampling.temperature, conversation.sampling.top_p
         receipt.extra_body = extra_body
+        self._settle_samplers(receipt)
         receipt.nonce_salt = f"{self.run.uid}:{receipt.block}"
         receipt.nonce_rule = (
             "A request's first line is a nonce from its seed and a salt of run, block, phase and attempt."
         )
         receipt.api_key = "given" if conversation.endpoint.key else "none"
         receipt.begin()
+
+    def _settle_samplers(self, receipt: Receipt) -> None:
+        """All requests of a receipt sample alike, also if it was begun before neutral values were sent."""
+        conversation = self.conversation
+        if receipt.origins:
+            self.conversation = replace(conversation, neutral=receipt.neutral_sampling or {})
+        elif not conversation.sampling.as_in_study:
+            refused = conversation.neutral.keys() & conversation.dialect.rejected_fields
+            receipt.neutral_sampling = {
+                name: value for name, value in conversation.neutral.items() if name not in refused
+            }
+            receipt.samplers_known = (self.samplers_known and not refused) or "top_k" in conversation.extra_body
 
     def _begun_with(self, receipt: Receipt) -> Identity:
         identity, door = receipt.engine(self.run).identity, self.run.door
@@ -117,17 +134,22 @@ class Connection:
             **place,
         )
         if request.reported("completion_tokens") is None and tokenizer.name and reply.pieces:
-            completion = sum(tokenizer.counts([reply.text(REASONING), reply.text(CONTENT)]))
+            completion = sum(tokenizer.counts([reply.text(kind) for kind in (REASONING, CONTENT, TOOL_CALL)]))
             request.counted = Counted(
                 tokenizer=tokenizer.name, prompt_tokens=entry.prompt_tokens, completion_tokens=completion
             )
+        reply.note_delivery(request, tokenizer)
+        if self.conversation.sampling.as_in_study:
+            request.by_study_formula = True
         request.derive()
         self.hear(request)
         return request
 
     def wait_out(self, replies: Sequence[Reply]) -> float | None:
         """If a rate limit refused any of these, wait until they can be sent again, and return the seconds waited."""
-        return None
+        if any(reply.is_rate_limited for reply in replies):
+            self.telemetry.stop_asking()
+        return self.rate_limit.wait_out(replies)
 
     def _looks_down(self, reply: Reply) -> bool:
         """A server that has sent errors from the start is a result, which the block counts."""
@@ -162,14 +184,21 @@ def connect(
     dialect = arm_engine(run, target.label).dialect if target.label in run.protocol.arms else Dialect()
     body = with_secrets(extra_body, lambda name: run.settings.secret(name, target.label))
     with _reach(run, target, beside) as launch:
-        endpoint = replace(launch.server.endpoint, model=target.model or launch.server.endpoint.model)
+        named = target.model or (parse_server_url(target.base_url).model if target.base_url else None)
+        endpoint = replace(launch.server.endpoint, model=named or launch.server.endpoint.model)
         model = served_model(endpoint)
+        identity, rate_limit = launch.identity(run).adding(model=run.door.name(model)), RateLimit(target.label)
+        samplers = samplers_for(dialect, identity, is_probed=target.probe)
         if earlier:
             conversation, probe = replace(earlier.conversation, endpoint=endpoint, model=model), earlier.probe
         else:
-            conversation = Conversation(endpoint, model, dialect, target.sampling(run), body, load_tokenizer(run))
-            conversation, probe = probe_server(conversation) if target.probe else (conversation, None)
+            sampling = target.sampling(run)
+            neutral = {} if sampling.as_in_study else samplers.neutral
+            conversation = Conversation(endpoint, model, dialect, sampling, body, load_tokenizer(run), neutral)
+            conversation, probe = probe_server(conversation, rate_limit) if target.probe else (conversation, None)
         if probe and not earlier:
+            if refused := probe.dialect.rejected_fields:
+                note(f"  {target.label} refuses {', '.join(refused)}; requests to it leave that out")
             for lack in probe.lacks:
                 note(f"  {target.label} lacks {lack}")
             if probe.error:
@@ -177,11 +206,20 @@ def connect(
         # Copies of a run share the count, since they would send the same nonces.
         audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
         attempts = earlier.attempts if earlier else Attempts(data_folder(run.settings, run.uid), audience)
-        identity = launch.identity(run).adding(model=run.door.name(model))
         arm = run.protocol.arms.get(target.label)
         telemetry = Telemetry(endpoint, launch.state.pid, arm.gpus if arm else "all")
         yield Connection(
-            run, target, launch, identity, conversation, probe, telemetry, attempts, bool(probe and not probe.error)
+            run,
+            target,
+            launch,
+            identity,
+            conversation,
+            probe,
+            telemetry,
+            attempts,
+            rate_limit,
+            samplers.is_known,
+            bool(probe and not probe.error),
         )
 
 
@@ -190,10 +228,11 @@ def _reach(run: Run, target: Target, beside: Collection[str]) -> Iterator[Launch
     if target.base_url is None:
         with serving(run, target.label, capture=target.capture, beside=beside) as launch:
             yield launch
-    elif ours := running_at(run, target.base_url, target.label):
+        return
+    endpoint = Endpoint.at(target.base_url, run.settings.api_key(target.label), target.model)
+    if ours := running_at(run, endpoint.url, target.label):
         if ours.state.capture and not target.capture:
-            raise InputError(f"{target.base_url} is arm {ours.arm} in capture mode, whose timings would be wrong.")
+            raise InputError(f"{endpoint.url} is arm {ours.arm} in capture mode, whose timings would be wrong.")
         yield ours
     else:
-        endpoint = Endpoint(url=target.base_url, key=run.settings.api_key(target.label), model=target.model)
         yield meet(run, target.label, ExternalServer(endpoint))

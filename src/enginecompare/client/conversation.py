@@ -1,6 +1,6 @@
 """Turning prompts into requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from enginecompare.base.jsonio import Json
 from enginecompare.client.exchange import CHAT_ROUTE, Exchange
@@ -20,6 +20,8 @@ class Conversation:
     sampling: Sampling
     extra_body: Json
     tokenizer: Tokenizer
+    neutral: Json = field(default_factory=dict)
+    """Values that turn off the server's own samplers."""
 
     def exchange(self, message: str, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
         body = {
@@ -34,5 +36,5 @@ class Conversation:
         }
         if self.sampling.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": self.sampling.thinking}
-        body = self.dialect.spell(body) | self.extra_body
+        body = self.dialect.spell(self.neutral | body) | self.extra_body
         return Exchange(self.endpoint, CHAT_ROUTE, body, self.sampling.idle_timeout_s, max_chunks)

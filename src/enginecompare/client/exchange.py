@@ -6,14 +6,13 @@ import ssl
 import time
 
 from enginecompare.base.jsonio import Json
-from enginecompare.base.secrets import authorization
 from enginecompare.base.version import __version__
 from enginecompare.client.events import EventParser
 from enginecompare.client.reply import Reply
 from enginecompare.client.streams import read_to_the_end
 from enginecompare.client.wire import ResponseReader, Route
 from enginecompare.engines.adapter import Endpoint
-from enginecompare.engines.http import root_cause
+from enginecompare.engines.http import retry_after_s, root_cause, url_of
 
 CHAT_ROUTE = "/v1/chat/completions"
 _HEADERS = {
@@ -34,8 +33,9 @@ class Exchange:
         self, endpoint: Endpoint, route: str, body: Json, idle_timeout_s: float, max_chunks: int | None = None
     ) -> None:
         self.reply, self.is_over = Reply(), False
-        self._route, self._idle_s, self._max_chunks = Route.to(endpoint.url + route), idle_timeout_s, max_chunks
-        self._unsent = memoryview(self._route.post(_HEADERS | authorization(endpoint.key), json.dumps(body).encode()))
+        self._route = Route.to(url_of(endpoint, route, with_query=True))
+        self._idle_s, self._max_chunks = idle_timeout_s, max_chunks
+        self._unsent = memoryview(self._route.post(_HEADERS | endpoint.credentials, json.dumps(body).encode()))
         self._response, self._events = ResponseReader(), EventParser()
         self._opening, self._last_event = b"", 0.0
 
@@ -98,6 +98,8 @@ class Exchange:
         reply, status, ended = self.reply, self._response.status, self._response.ended
         reply.http_status = status
         if status != 200:
+            headers = self._response.headers
+            reply.retry_after_s, reply.location = retry_after_s(headers), headers.get("location")
             self._opening += body
             if ended or len(self._opening) >= _READ_BYTES:
                 self._fail(f"HTTP {status}", self._begun)
@@ -111,8 +113,8 @@ class Exchange:
                 self.is_over = True
                 return
         self.is_over = ended
-        if ended and not (reply.finish_reason or reply.usage):
-            kind = f"stream closed: it had no finish reason, usage or [DONE], after {reply.chunks} chunks"
+        if ended and not (reply.finish_reason or reply.has_closing_usage):
+            kind = f"stream closed: it had no finish reason, closing usage or [DONE], after {reply.chunks} chunks"
             self._fail(kind, "" if reply.chunks else self._begun)
 
 

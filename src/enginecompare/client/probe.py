@@ -1,22 +1,30 @@
 """A few short requests before measuring: how the server wants to be spoken to, and what it lacks."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
+from urllib.parse import urljoin
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.reasoning import THINK_CLOSE
 from enginecompare.base.stored import Stored
+from enginecompare.base.urls import shown_url
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.exchange import CHAT_ROUTE
+from enginecompare.client.rate_limits import RateLimit
 from enginecompare.client.reply import CONTENT, REASONING, Reply
 from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.http import no_answer, url_of
 
-_TOKENS = 12
-_MAX_CHUNKS = 3 * _TOKENS
+# Some APIs refuse to give fewer.
+_TOKENS = 16
+_MORE_TOKENS = 64
 _IDLE_S = 120.0
 # At a study's own settings, a reasoning model often opens every reply with the same dozen tokens.
 _HOT = {"temperature": 2.0, "top_p": 1.0}
-_OPTIONAL_FIELDS = ("chat_template_kwargs", "stream_options", "seed")
+_OPTIONAL_FIELDS = ("chat_template_kwargs", "stream_options", "seed", "top_p", "temperature")
+_OTHER_LIMIT, _HIGHER_LIMIT = "the other name of the limit", "a higher limit"
+_LIMIT_CONCESSIONS = (_OTHER_LIMIT, _HIGHER_LIMIT, "max_tokens")
 _REFUSED = (400, 422)
 
 
@@ -29,14 +37,24 @@ class ProbeRecord(Stored):
 
 
 class _Probe:
-    def __init__(self, conversation: Conversation) -> None:
-        self.conversation = conversation
+    def __init__(self, conversation: Conversation, limit: RateLimit | None = None) -> None:
+        self.conversation, self._given, self._limit = conversation, conversation, limit
         self._message = f"{secrets.randbelow(10**12)}.\nInvent twenty odd names for a cat."
+        self._tokens = _TOKENS
+
+    @property
+    def max_chunks(self) -> int:
+        return 3 * self._tokens
 
     def ask(self, conversation: Conversation | None = None, seed: int = 1) -> Reply:
         chosen = conversation or self.conversation
         patient = chosen.sampling.model_copy(update={"idle_timeout_s": min(_IDLE_S, chosen.sampling.idle_timeout_s)})
-        return replace(chosen, sampling=patient).exchange(self._message, _TOKENS, seed, _MAX_CHUNKS).send()
+        while True:
+            reply = (
+                replace(chosen, sampling=patient).exchange(self._message, self._tokens, seed, self.max_chunks).send()
+            )
+            if not self._limit or self._limit.wait_out([reply]) is None:
+                return reply
 
     def sample(self, conversation: Conversation, seed: int) -> Reply:
         return self.ask(replace(conversation, sampling=conversation.sampling.model_copy(update=_HOT)), seed)
@@ -44,34 +62,52 @@ class _Probe:
     def speaking(self, **changes: object) -> Conversation:
         return replace(self.conversation, dialect=replace(self.conversation.dialect, **changes))  # type: ignore[arg-type]
 
+    def _concede(self, concessions: Sequence[str]) -> None:
+        """Each is a field to leave out, or a change to the output limit."""
+        given = self._given.dialect
+        left_out = [name for name in concessions if name not in (_OTHER_LIMIT, _HIGHER_LIMIT)]
+        self._tokens = _MORE_TOKENS if _HIGHER_LIMIT in concessions else _TOKENS
+        self.conversation = self.speaking(
+            limit_field="max_completion_tokens" if _OTHER_LIMIT in concessions else given.limit_field,
+            rejected_fields=(*given.rejected_fields, *left_out),
+        )
+
     def first_accepted(self) -> Reply:
-        """Leave out what the server refuses: first what its error names, then each optional field in turn."""
-        reply = original = self.ask()
-        while reply.http_status in _REFUSED:
-            dialect, reason = self.conversation.dialect, reply.error_text
-            remaining = [name for name in _OPTIONAL_FIELDS if name not in dialect.rejected_fields]
-            if "max_completion_tokens" in reason and dialect.limit_field == "max_tokens":
-                self.conversation = self.speaking(limit_field="max_completion_tokens")
-            elif remaining:
-                named = [name for name in remaining if name in reason] or remaining
-                self.conversation = self.speaking(rejected_fields=(*dialect.rejected_fields, named[0]))
-            else:
-                return original
+        """Give up what the server refuses: first what its error names, then each optional thing in turn."""
+        samplers = list(self._given.neutral)
+        possible = [*samplers, *_OPTIONAL_FIELDS, *_LIMIT_CONCESSIONS]
+        made: list[str] = []
+        reply = self.ask()
+        if reply.is_server_error and any(name in reply.error_text for name in samplers):
+            self._concede(made := list(samplers))
             reply = self.ask()
-        rejected = self.conversation.dialect.rejected_fields
-        for name in rejected if len(rejected) > 1 else ():  # some may have been left out for nothing
-            fewer = self.speaking(
-                rejected_fields=tuple(n for n in self.conversation.dialect.rejected_fields if n != name)
-            )
-            if not (trial := self.ask(fewer)).error:
-                self.conversation, reply = fewer, trial
+        while reply.http_status in _REFUSED:
+            if not (remaining := [name for name in possible if name not in made]):
+                return reply
+            names_limit = any(name in reply.error_text for name in ("max_tokens", "max_completion", "max_output"))
+            named = [
+                name for name in remaining if (names_limit if name in _LIMIT_CONCESSIONS else name in reply.error_text)
+            ]
+            made.append((named or remaining)[0])
+            self._concede(made)
+            reply = self.ask()
+        for name in made[:-1]:  # some may have been made for nothing; the last one helped
+            self._concede(fewer := [other for other in made if other != name])
+            if not (trial := self.ask()).error:
+                made, reply = fewer, trial
+        self._concede(made)
         return reply
 
+    def overran(self, reply: Reply) -> bool:
+        return max(reply.chunks, (reply.usage or {}).get("completion_tokens") or 0) > self._tokens + 1
+
     def limit_lacks(self, reply: Reply) -> list[str]:
-        if not _overran(reply):
+        if "max_tokens" in self.conversation.dialect.rejected_fields:
+            return ["output limit: the field is refused"]
+        if not self.overran(reply):
             return []
         other = self.speaking(limit_field="max_completion_tokens")
-        if not (trial := self.ask(other)).error and not _overran(trial):
+        if not (trial := self.ask(other)).error and not self.overran(trial):
             self.conversation = other
             return []
         return ["output limit: replies run past max_tokens"]
@@ -123,20 +159,22 @@ def _text(reply: Reply) -> str:
     return reply.text(REASONING) + reply.text(CONTENT)
 
 
-def _overran(reply: Reply) -> bool:
-    return max(reply.chunks, (reply.usage or {}).get("completion_tokens") or 0) > _TOKENS + 1
-
-
 def short_reply(conversation: Conversation) -> Reply:
     """It tells whether a server is alive, which its list of models does not: that may well outlive its engine."""
     return _Probe(conversation).ask()
 
 
-def probe_server(conversation: Conversation) -> tuple[Conversation, ProbeRecord]:
+def probe_server(conversation: Conversation, limit: RateLimit | None = None) -> tuple[Conversation, ProbeRecord]:
     """The conversation in the server's dialect, and a record of what was found."""
-    probe = _Probe(conversation)
+    probe = _Probe(conversation, limit or RateLimit("the server"))
     reply = probe.first_accepted()
-    url = conversation.endpoint.url + CHAT_ROUTE
+    url = url_of(conversation.endpoint, CHAT_ROUTE)
+    if reply.http_status and 300 <= reply.http_status < 400:
+        place = shown_url(urljoin(url, reply.location)) if reply.location else "a place that it does not name"
+        raise InputError(
+            f"{url} redirects to {place} (HTTP {reply.http_status}). A timed request follows no redirect, which would"
+            " count towards its first token. Give the final URL, or if that is a page to sign in on, a key."
+        )
     if reply.http_status in (401, 403):
         raise InputError(
             f"{url} answered {reply.whole_error}\nGive the server's key with --api-key-file or EC_API_KEY."
@@ -144,15 +182,17 @@ def probe_server(conversation: Conversation) -> tuple[Conversation, ProbeRecord]
     if reply.http_status in (*_REFUSED, 404, 405):
         raise InputError(f"{url} refuses even a short request: {reply.whole_error}")
     if reply.http_status is None and not reply.timed_out:
-        raise MachineError(f"{url} does not answer: {reply.error}")
+        raise MachineError(no_answer(url, str(reply.error)))
     if reply.error:  # a failing server is a result, which the block itself will count
         return conversation, ProbeRecord(dialect=conversation.dialect, lacks=[], error=reply.error)
 
     lacks = probe.limit_lacks(reply)
-    if _overran(reply) and not lacks:
+    if probe.overran(reply) and not lacks:
         reply = probe.ask()
-    if not reply.usage and reply.chunks < _MAX_CHUNKS:  # a reply that we broke off never came to its usage
+    if not reply.usage and reply.chunks < probe.max_chunks:  # a reply that we broke off never came to its usage
         counted = conversation.tokenizer.name
         lacks.append("usage: the protocol's tokenizer counts instead" if counted else "usage: token rates are unknown")
+    refused = probe.conversation.dialect.rejected_fields
+    lacks += [f"{name}: the field is refused, and left out" for name in ("temperature", "top_p") if name in refused]
     lacks += probe.sampling_lacks() + probe.thinking_lacks()
     return probe.conversation, ProbeRecord(dialect=probe.conversation.dialect, lacks=lacks, error=None)

@@ -44,6 +44,10 @@ class Receipt(Growing):
     temperature: float | None = None
     top_p: float | None = None
     extra_body: Json = {}
+    neutral_sampling: Json | None = None
+    """What was sent to turn off the server's own samplers."""
+    samplers_known: bool | None = None
+    """Whether they are known to be off, or as `extra_body` sets them."""
     nonce_salt: str = ""
     nonce_rule: str = ""
     api_key: str = ""

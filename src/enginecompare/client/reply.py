@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from enginecompare.base.jsonio import Json
 from enginecompare.base.reasoning import THINK_CLOSE, split_reasoning
 from enginecompare.base.secrets import mask
+from enginecompare.client.delivery import Chunk, delivery_of
 from enginecompare.client.request import NO_TEXT, Request
 from enginecompare.client.server_fields import (
     cause_of,
@@ -17,12 +18,14 @@ from enginecompare.client.server_fields import (
     known_timings,
     known_usage,
 )
+from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.runs.run import Run
 
-REASONING, CONTENT = "r", "c"
+REASONING, CONTENT, TOOL_CALL = "r", "c", "t"
 
 RequestT = TypeVar("RequestT", bound=Request)
 _MAX_ERROR_CHARS = 500
+_THOUGHTS = ("thinking", "reasoning")
 _FAILED_FINISHES = ("error", "abort")
 
 
@@ -39,6 +42,9 @@ class Reply:
     """In our own words, and so fit to publish."""
     error_text: str = ""
     """What the server said, which may quote the prompt."""
+    retry_after_s: float | None = None
+    location: str | None = None
+    """Where a redirect points."""
     finish_reason: str | None = None
     stop_reason: object = None
     usage: Json | None = None
@@ -48,6 +54,12 @@ class Reply:
     system_fingerprint: object = None
     done: bool = False
     chunks: int = 0
+    chunk_ends: list[int] = field(default_factory=list)
+    """How many pieces there were after each chunk."""
+    counts: list[tuple[int, int | None]] = field(default_factory=list)
+    """For each event with usage: the chunks so far, and its completion tokens."""
+    has_closing_usage: bool = False
+    """Usage that comes once, after all text, says that the reply is whole. A running count does not."""
     pieces: list[tuple[float, str, str]] = field(default_factory=list)
     """When, of which kind, and what. A chunk with both kinds makes two, reasoning first."""
 
@@ -71,7 +83,8 @@ class Reply:
 
     @property
     def is_rate_limited(self) -> bool:
-        return self.http_status == 429
+        # A gateway that has already sent status 200 can only say so in an event.
+        return self.http_status == 429 or (self.error == "stream error: rate limit" and not self.chunks)
 
     @property
     def is_server_error(self) -> bool:
@@ -86,28 +99,26 @@ class Reply:
         if error := event.get("error") or (event.get("object") == "error" and event):
             self.fail("stream error", error if isinstance(error, str) else json.dumps(error, ensure_ascii=False))
             return
-        if usage := event.get("usage"):
-            self.usage = known_usage(usage)
+        chunks_before = self.chunks
         if timings := event.get("timings"):
             self.server_timings = known_timings(timings)
         if model := event.get("model"):
             self.models[str(model)] = None
         self.system_fingerprint = event.get("system_fingerprint") or self.system_fingerprint
         for choice in event.get("choices") or ():
-            delta = choice.get("delta") or {}
-            reasoning = delta.get("reasoning_content") or delta.get("reasoning")
-            content = delta.get("content") or choice.get("text")
-            if reasoning:
-                self.pieces.append((now, REASONING, "" + reasoning))  # anything but text fails here, as an error
-            if content:
-                self.pieces.append((now, CONTENT, "" + content))
-            if reasoning or content:
-                self.chunks += 1
+            if pieces := [(now, kind, text) for kind, text in _texts(choice) if text]:
+                self.pieces += pieces
+                self.chunk_ends.append(len(self.pieces))
+                self.chunks, self.has_closing_usage = self.chunks + 1, False
             if choice.get("finish_reason"):
                 self.finish_reason = known_finish_reason(choice["finish_reason"])
                 self.stop_reason = known_stop_reason(choice.get("stop_reason"))
                 if self.finish_reason in _FAILED_FINISHES:
                     self.fail(f"stream error: the finish reason is {self.finish_reason}")
+        if usage := event.get("usage"):
+            self.usage = known_usage(usage)
+            self.has_closing_usage = not self.counts and self.chunks == chunks_before
+            self.counts.append((self.chunks, self.usage.get("completion_tokens")))
 
     def text(self, kind: str) -> str:
         return "".join(text for _, its_kind, text in self.pieces if its_kind == kind)
@@ -117,11 +128,29 @@ class Reply:
         reasoning, answer = split_reasoning(content)
         characters_before = len(content) - len(answer.lstrip()) if reasoning else 0
         for when, kind, text in self.pieces:
+            if kind == TOOL_CALL:
+                return when
             if kind == CONTENT:
                 characters_before -= len(text)
                 if characters_before < 0:
                     return when
         return None
+
+    def _chunks(self) -> list[Chunk]:
+        counts = dict(reversed(self.counts))  # a later count also holds the token that ended the reply
+        if len(counts) < 2:
+            counts = {}
+        return [
+            Chunk(self.pieces[start][0], "".join(text for _, _, text in self.pieces[start:end]), counts.get(number))
+            for number, (start, end) in enumerate(pairwise([0, *self.chunk_ends]), 1)
+        ]
+
+    def note_delivery(self, request: Request, tokenizer: Tokenizer) -> None:
+        """Add to its record what a true rate needs."""
+        if self.pieces:
+            is_the_servers = request.counted or (tokenizer.name and request.prompt_count_agrees)
+            reasoning = self.text(REASONING) + split_reasoning(self.text(CONTENT))[0]
+            request.delivery = delivery_of(self._chunks(), reasoning, tokenizer if is_the_servers else None)
 
     def record(self, kind: type[RequestT], run: Run, **more: Any) -> RequestT:
         """What was observed, without the text, and with `more` fields."""
@@ -148,6 +177,8 @@ class Reply:
             chunk_gap_max_s=max(gaps, default=None),
             **more,
         )
+        if calls := self.text(TOOL_CALL):
+            request.tool_call_chars = len(calls)
         if self.stop_reason is not None:
             request.stop_reason = self.stop_reason
         if self.server_timings:
@@ -159,3 +190,30 @@ class Reply:
         if self.system_fingerprint:
             request.system_fingerprint = run.door.name(self.system_fingerprint)
         return request
+
+
+def _texts(choice: Json) -> list[tuple[str, str]]:
+    """What a choice holds of each kind. Anything that is neither text nor parts fails here, as an error."""
+    delta = choice.get("delta") or {}
+    reasoning = _joined(delta.get("reasoning_content") or delta.get("reasoning"))
+    content = delta.get("content") or choice.get("text")
+    if isinstance(content, list):
+        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in _THOUGHTS]
+        reasoning += _joined(thoughts)
+        content = [part for part in content if part not in thoughts]
+    texts = [(REASONING, reasoning), (CONTENT, _joined(content) + _joined(delta.get("refusal")))]
+    if "tool_calls" in delta or "function_call" in delta:
+        calls = [call.get("function") for call in delta.get("tool_calls") or ()] + [delta.get("function_call")]
+        parts = (call.get(name) or "" for call in filter(None, calls) for name in ("name", "arguments"))
+        texts.append((TOOL_CALL, "".join(part if isinstance(part, str) else json.dumps(part) for part in parts)))
+    return texts
+
+
+def _joined(value: Any) -> str:
+    """The text of a part, or of a list of them. The thinking in a part may be a list again."""
+    if isinstance(value, list):
+        return "".join(map(_joined, value))
+    if isinstance(value, dict):
+        return _joined(value.get("text") or value.get("thinking") or value.get("reasoning"))
+    text: str = "" + (value or "")
+    return text

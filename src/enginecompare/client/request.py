@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import counted
+from enginecompare.client.delivery import Delivery, Pace, Stream, pace_of
 from enginecompare.client.origins import Origin
 
 NO_TEXT = "no text"
+_SAME_TOKENIZER = 0.02
 
 
 class Counted(Stored):
@@ -32,6 +34,7 @@ class Request(Stored):
     """Events that held text."""
     content_chars: int
     reasoning_chars: int
+    tool_call_chars: int = 0
     content_has_think_close: bool = False
     http_status: int | None = None
     error: str | None
@@ -64,8 +67,12 @@ class Request(Stored):
     expected_prompt_tokens: int | None = None
     """As counted when the prompt was built."""
     counted: Counted | None = None
+    delivery: Delivery | None = None
+    """Release 1.0.0 and the study did not record it, and their rates follow the study's formula."""
+    by_study_formula: bool = False
+    """Whether its rates do so all the same, because its protocol repeats the study."""
     prompt_tokens: int | None = None
-    """From here to `time_per_token_s`, each follows from the fields above. A rate that is unknown is absent."""
+    """From here to `corrected_decode_tok_s`, each follows from the fields above. A rate that is unknown is absent."""
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     token_source: str | None = None
@@ -76,6 +83,14 @@ class Request(Stored):
     prefill_tok_s: float | None = None
     decode_tok_s: float | None = None
     time_per_token_s: float | None = None
+    no_rate: str | None = None
+    """Why no true decode rate can be had: `at-once`, `bundled`, `unseen` or `summarised`."""
+    hidden_tokens: int | None = None
+    """Generated and never streamed. First-token time and prefill rate are then unknown."""
+    opens_late: bool | None = None
+    """Whether the first text waited for later tokens. The prefill rate is then unknown."""
+    corrected_decode_tok_s: float | None = None
+    """Beside the study's formula."""
 
     @property
     def failure(self) -> str | None:
@@ -101,7 +116,8 @@ class Request(Stored):
     @property
     def reached_answer(self) -> bool:
         # The study's records do not have the time.
-        return self.content_chars > 0 and (self.t_answer is not None or "t_answer" not in self.model_fields_set)
+        has_answer = self.content_chars + self.tool_call_chars > 0
+        return has_answer and (self.t_answer is not None or "t_answer" not in self.model_fields_set)
 
     @property
     def stopped_early(self) -> bool:
@@ -112,11 +128,52 @@ class Request(Stored):
         value = (self.usage or {}).get(count)
         return value if isinstance(value, int) and (value > 0 or not self.chunks) else None
 
+    @property
+    def prompt_count_agrees(self) -> bool:
+        """Whether the server counted the prompt as its builder did, and so has the same tokenizer."""
+        seen, built = self.reported("prompt_tokens"), self.expected_prompt_tokens
+        return bool(seen and built and abs(seen - built) <= _SAME_TOKENIZER * built)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """As the server counts them."""
+        usage = self.usage or {}
+        stated = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or usage.get("reasoning_tokens")
+        return int(stated or self._tokens_beside_completion)
+
+    @property
+    def _tokens_beside_completion(self) -> int:
+        """Some APIs count reasoning only in the total."""
+        prompt, completion, total = (self.reported(f"{name}_tokens") for name in ("prompt", "completion", "total"))
+        return max(0, total - prompt - completion) if prompt and completion and total else 0
+
+    @property
+    def shows_prefill(self) -> bool:
+        """Whether the first text came when the prompt had been read."""
+        return self.by_study_formula or not (self.hidden_tokens or self.opens_late)
+
+    def _pace(self, delivery: Delivery, generated: int) -> Pace:
+        timings = self.server_timings if isinstance(self.server_timings, dict) else {}
+        stream = Stream(
+            tokens=generated,
+            reasoning_tokens=self.reasoning_tokens,
+            chunks=self.chunks,
+            ends_in_stop_token=self.stopped_early and not self.counted,
+            t_send=self.t_send,
+            t_last=self.span[1],
+            t_end=self.t_end,
+            server_decode_s=(timings.get("predicted_ms") or 0) / 1000,
+        )
+        return pace_of(delivery, stream)
+
     def metrics(self) -> dict[str, float | str | None]:
         """A count that nobody observed is None, and the rates that would rest on it are absent."""
         usage, own = self.usage or {}, self.counted
         prompt = self.reported("prompt_tokens") or (own.prompt_tokens if own else None)
         completion = self.reported("completion_tokens") or (own.completion_tokens if own else None)
+        generated = completion and completion + self._tokens_beside_completion
+        if self.delivery and not self.by_study_formula:
+            completion = generated
         fallback = f"tokenizer:{own.tokenizer}" if own else None
         details = usage.get("prompt_tokens_details") or {}
         metrics = {
@@ -137,7 +194,25 @@ class Request(Stored):
             metrics["decode_tok_s"] = (completion - 1) / (last - first)
         if completion and completion > 1 and last > first:
             metrics["time_per_token_s"] = (last - first) / (completion - 1)
-        return metrics
+        if not (generated and self.delivery):
+            return metrics
+        return self._corrected(metrics, self._pace(self.delivery, generated))
+
+    def _corrected(self, by_study: dict[str, float | str | None], pace: Pace) -> dict[str, float | str | None]:
+        changes: dict[str, float | str | None] = {
+            "no_rate": pace.no_rate,
+            "hidden_tokens": pace.hidden_tokens,
+            "opens_late": pace.opens_late,
+        }
+        if self.by_study_formula:
+            changes["corrected_decode_tok_s"] = pace.tok_s
+        else:
+            changes |= {"decode_tok_s": pace.tok_s, "time_per_token_s": pace.tok_s and 1 / pace.tok_s}
+            if pace.hidden_tokens:
+                changes["ttft_s"] = None
+            if pace.hidden_tokens or pace.opens_late:
+                changes["prefill_tok_s"] = None
+        return {name: value for name, value in (by_study | changes).items() if value or name not in changes}
 
     def derive(self) -> None:
         for name, value in self.metrics().items():
@@ -165,6 +240,7 @@ def failed_requests(command: str, failed: Sequence[Request]) -> list[str]:
 _DERIVED = (
     "prompt_tokens", "completion_tokens", "cached_tokens", "token_source", "ttft_s", "latency_s",
     "time_to_answer_s", "prefill_tok_s", "decode_tok_s", "time_per_token_s",
+    "no_rate", "hidden_tokens", "opens_late", "corrected_decode_tok_s",
 )  # fmt: skip
 # The study's receipts lack the others, and its Block L ones cached_tokens and prefill_tok_s too.
 _ALWAYS_STORED = ("prompt_tokens", "completion_tokens", "ttft_s", "decode_tok_s")

@@ -22,10 +22,12 @@ _FINISH_REASONS = """
     repetition error abort
 """.split()  # noqa: SIM905
 
+NO_QUOTA = "the quota is used up"
 # Our words for what an error says.
 _CAUSES = {
     "the context is too short": r"context[ _](length|size|window)|max.model.len|prompt is too long",
     "out of memory": r"out of memory|OutOfMemory|\bOOM\b",
+    NO_QUOTA: r"insufficient[ _](quota|balance|credits)",
     "rate limit": r"rate.?limit|too many requests",
     "no such model": r"model.{0,80}(not found|does not exist)|model_not_found",
 }

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.hashing import fingerprint
+from enginecompare.base.hashing import fingerprint, sha256_bytes
 from enginecompare.base.secrets import never_mask
 from enginecompare.base.text import resolve_name
-from enginecompare.base.urls import normalise_base_url
+from enginecompare.base.urls import parse_server_url
 from enginecompare.client.receipt import IDLE_TIMEOUT_KEY
 from enginecompare.engines.arms import arm_engine, arm_fingerprint
 from enginecompare.protocol.fields import NAME
@@ -15,6 +15,9 @@ from enginecompare.protocol.tasks import Sampling
 from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
+
+# The released protocol that every repeat of the study extends. It cannot change, so it cannot say this of itself.
+_STUDY_PROTOCOL_SHA256 = "ce09fef54692559004203a01ae1f5e163afd906581e994e81698ac61ce321f37"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,7 @@ class Target:
         never_mask([self.label])
         if run.door.foreign(self.label) != self.label:
             raise InputError(f"The label {self.label!r} would be published, and looks private. Choose another.")
-        return replace(self, base_url=normalise_base_url(self.base_url))
+        return replace(self, base_url=parse_server_url(self.base_url).text)
 
     def fingerprint(self, run: Run) -> str:
         """Of the arm as it is declared, also where its server is given by URL; a stranger is known by its label."""
@@ -56,12 +59,15 @@ class Target:
 
     def request_settings(self, run: Run) -> list[object]:
         """What the fingerprint of any request begins with."""
-        sampling = run.protocol.sampling.declared("temperature", "top_p", "thinking")
+        sampling = run.protocol.sampling.declared("temperature", "top_p", "thinking", "as_in_study")
         return [self.fingerprint(run), sampling, *["in capture mode"] * self.capture]
 
     def sampling(self, run: Run) -> Sampling:
-        idle_s = self.idle_timeout_s or self.frozen_idle_s
-        return run.protocol.sampling.model_copy(update={"idle_timeout_s": idle_s} if idle_s else {})
+        sampling = run.protocol.sampling
+        idle_s = self.idle_timeout_s or self.frozen_idle_s or sampling.idle_timeout_s
+        extends_study = any(sha256_bytes(file.data) == _STUDY_PROTOCOL_SHA256 for file in run.bundle.chain)
+        as_in_study = extends_study if sampling.as_in_study is None else sampling.as_in_study
+        return sampling.model_copy(update={"idle_timeout_s": idle_s, "as_in_study": as_in_study})
 
     def deviations(self, run: Run) -> list[Deviation]:
         frozen = self.frozen_idle_s or run.protocol.sampling.idle_timeout_s

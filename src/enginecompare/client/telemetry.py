@@ -58,6 +58,10 @@ class Telemetry:
         self._has_metrics = text is not None
         return metric_totals(text or "", _COUNTERS)
 
+    def stop_asking(self) -> None:
+        """Under a rate limit, a request for counters may take the place of one that is to be measured."""
+        self._has_metrics = False
+
     def _own_processes(self) -> list[psutil.Process] | None:
         with suppress(psutil.Error):
             if self._server_pid:

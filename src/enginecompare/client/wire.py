@@ -47,7 +47,8 @@ class Route:
 
     def post(self, headers: Mapping[str, str], body: bytes) -> bytes:
         """A whole request."""
-        target, fields = self.url.path, {"Host": self.url.netloc, "Content-Length": str(len(body)), **headers}
+        target = self.url.path + (f"?{self.url.query}" if self.url.query else "")
+        fields = {"Host": self.url.netloc, "Content-Length": str(len(body)), **headers}
         if self.proxy and not self.proxy.scheme.startswith("socks") and self.url.scheme == "http":
             target, fields = self.url.geturl(), fields | self._proxy_headers()
         lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items()), "", ""]
@@ -100,7 +101,7 @@ class ResponseReader:
         self.status: int | None = None
         self.ended = False
         self._parser = httptools.HttpResponseParser(self)
-        self._headers: dict[bytes, bytes] = {}
+        self.headers: dict[str, str] = {}
         self._pieces: list[bytes] = []
         self._inflate: Callable[[bytes], bytes] | None = None
 
@@ -108,7 +109,7 @@ class ResponseReader:
         """The part of the body that these bytes hold. No bytes mean that the connection has closed."""
         if received:
             self._parser.feed_data(received)
-        elif self.status is None or self._headers.keys() & {b"content-length", b"transfer-encoding"}:
+        elif self.status is None or self.headers.keys() & {"content-length", "transfer-encoding"}:
             raise ConnectionError("the connection closed before the end of the response")
         else:
             self.ended = True
@@ -116,12 +117,12 @@ class ResponseReader:
         return self._inflate(body) if self._inflate else body
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value.lower()
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # a lower one only announces the response
             self.status = status
-        if self._headers.get(b"content-encoding") in (b"gzip", b"deflate"):  # unasked, as some proxies do
+        if self.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):  # unasked, as some proxies do
             self._inflate = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress
 
     def on_body(self, piece: bytes) -> None:

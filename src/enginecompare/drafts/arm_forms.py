@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import split_list, unknown_name
-from enginecompare.base.urls import normalise_base_url
+from enginecompare.base.urls import parse_server_url
 
 Kind = Literal["dtype", "quantisation", "gguf", "url", "image", "command"]
 
@@ -26,7 +26,10 @@ _QUANTISATIONS = """
     F32 F16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS
     Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S Q2_K
 """.split()  # noqa: SIM905
-_FORMS = "An arm is a transformers dtype, a GGUF quantisation, a .gguf file, a URL, image:REFERENCE or command:COMMAND."
+_FORMS = (
+    "An arm is a transformers dtype, a GGUF quantisation, a .gguf file, a URL or URL#MODEL, image:REFERENCE or"
+    " command:COMMAND."
+)
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,8 @@ def _unnamed(text: str) -> ArmSpec:
         if not any("{port}" in word for word in words):
             raise InputError(f"The command {rest!r} must hold {{port}}, so that ec can say where it is to listen.")
         return ArmSpec(safe_name(Path(words[0]).name), "command", words[0], words)
-    if "://" in text or re.fullmatch(r"[\w.-]+:\d+(/.*)?", text):
-        url = normalise_base_url(text)
+    if "://" in text or re.fullmatch(r"[\w.-]+:\d+([/?#].*)?", text):
+        url = parse_server_url(text).text
         # Not the host's name, which would be published with every result.
         return ArmSpec(f"server-{urlsplit(url).port or urlsplit(url).scheme}", "url", url)
     if text.lower().endswith(".gguf"):

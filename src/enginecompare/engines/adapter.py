@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
+from urllib.parse import urlsplit
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
+from enginecompare.base.urls import parse_server_url
 from enginecompare.base.windows import Array, Window
 from enginecompare.engines.dialect import Dialect
 from enginecompare.engines.top_rows import TopRows, cut_to_top
@@ -64,6 +66,27 @@ class Endpoint:
     key: str | None = field(default=None, repr=False)
     model: str | None = None
     """The model's name in requests, where the server's own list does not give it."""
+    api_paths: tuple[str, ...] = ("/v1",)
+    """What the server may have in place of `/v1`."""
+    query: str = field(default="", repr=False)
+    """Sent with every request. It may hold a key."""
+
+    @classmethod
+    def at(cls, typed: str, key: str | None, model: str | None = None) -> "Endpoint":
+        """From a URL as a user gives it."""
+        url = parse_server_url(typed)
+        if model and url.model not in (None, model) and "#" in url.text:
+            raise InputError(f"The model is named twice: {model}, and {url.model} after the URL's #. Leave one out.")
+        return cls(url=url.root, key=key, model=model or url.model, api_paths=url.api_paths, query=url.query)
+
+    @property
+    def credentials(self) -> dict[str, str]:
+        """As headers. Azure takes a key in one of its own, and only its signed tokens as a bearer's."""
+        if not self.key:
+            return {}
+        is_azure = "api-version=" in self.query or (urlsplit(self.url).hostname or "").endswith(".azure.com")
+        own = {"api-key": self.key} if is_azure and not self.key.startswith("eyJ") else {}
+        return {"Authorization": f"Bearer {self.key}", **own}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from enginecompare.base.jsonio import Json
 
+LLAMA_CPP_NEUTRAL = (("top_k", 0), ("min_p", 0.0), ("repeat_penalty", 1.0))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
@@ -23,6 +25,8 @@ class Dialect:
             for name, value in body.items()
             if name not in self.rejected_fields
         }
-        if self.needs_do_sample and body.get("temperature"):
-            spelt.setdefault("generation_config", json.dumps({"do_sample": True, "top_k": 0}))
+        if self.needs_do_sample:
+            # What is not named here comes from the checkpoint.
+            sampling = {"do_sample": True, "top_k": 0, "min_p": 0.0} if body.get("temperature") else {}
+            spelt.setdefault("generation_config", json.dumps(sampling | {"repetition_penalty": 1.0}))
         return spelt

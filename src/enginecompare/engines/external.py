@@ -5,7 +5,7 @@ from functools import partial
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.base.urls import normalise_base_url, shown_url
+from enginecompare.base.urls import shown_url
 from enginecompare.engines.adapter import Endpoint, Server
 from enginecompare.engines.http import send
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
@@ -53,4 +53,4 @@ class UrlEngine(PromptLogprobsEngine):
         if url is None:
             raise InputError(f'Say where arm {name} is served: put `{name} = "URL"` under [urls] in ec.toml.')
         url = with_secrets(url, partial(machine.secret, arm=name))
-        return ExternalServer(Endpoint(url=normalise_base_url(url), key=machine.api_key(name), model=arm.served_model))
+        return ExternalServer(Endpoint.at(url, machine.api_key(name), arm.served_model))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from enginecompare.engines.adapter import Endpoint
-from enginecompare.engines.http import optional_text
+from enginecompare.engines.http import listed_models, only_model, optional_text
 from enginecompare.runs.door import Door, short_hash
 
 _OF_A_MODEL = ("root", "max_model_len", "meta.n_params", "meta.size", "meta.n_vocab", "meta.n_ctx_train", "meta.n_embd")
@@ -25,9 +25,10 @@ def _at(document: Any, dotted: str) -> Any:
 
 
 def self_description(endpoint: Endpoint, door: Door) -> dict[str, str | int]:
-    listed = _at(_page(endpoint, "/v1/models"), "data")
-    entries = listed if isinstance(listed, list) else []
-    model = next((entry for entry in entries if endpoint.model in (None, _at(entry, "id"))), None)
+    entries = listed_models(_page(endpoint, "/v1/models"))
+    model = (
+        next((one for one in entries if one["id"] == endpoint.model), None) if endpoint.model else only_model(entries)
+    )
     properties = _page(endpoint, "/props")
     template = _at(properties, "chat_template")
     found = {

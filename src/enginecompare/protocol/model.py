@@ -55,7 +55,7 @@ class Arm(Record):
     url: str | None = None
     """A server that is already running. `[urls]` in ec.toml overrides it."""
     served_model: str | None = None
-    """The model's name in requests. Default: the first that the server lists."""
+    """The model's name in requests. Default: what follows `#` in its URL, or the only one that the server lists."""
     settings: dict[str, Scalar] = {}
     """The engine's own settings. `false` turns one off, as the engine spells that."""
     capture_settings: dict[str, Scalar] = {}

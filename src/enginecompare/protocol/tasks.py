@@ -75,6 +75,9 @@ class Sampling(Record):
     """Sent as `chat_template_kwargs.enable_thinking`, if given."""
     idle_timeout_s: float = Field(1800, gt=0)
     """A request fails after this long without an event."""
+    as_in_study: bool | None = None
+    """Keep the study's formula for decode rates, and leave a server's own samplers on. Default: only in the built-in
+    protocols that repeat the study, and those that extend them."""
 
 
 class Content(Record):

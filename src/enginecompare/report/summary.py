@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enginecompare.base import figures
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
+from enginecompare.client.receipt import Receipt
 from enginecompare.display.table import NOT_DECLARED, Cell, Table, TableFigures, figure
 from enginecompare.report.run_checks import audit_run
 from enginecompare.runs import layout
@@ -91,9 +92,24 @@ def _headline(records: Records, declared: Sequence[Results]) -> Table:
     return table
 
 
+def _served_models(records: Records, label: str) -> str:
+    """As requests named each, and as its replies did where that differs."""
+    names: dict[str, None] = {}
+    for file in records.files.values():
+        if isinstance(file, Receipt) and file.label == label and file.model:
+            answers = sorted({one.served_model or file.model for one in file.requests} - {file.model})
+            names[f"{file.model} (answers as {', '.join(answers)})" if answers else file.model] = None
+    scored = (str(facts["model"]) for facts in records.engine_facts(label) if facts.get("model"))
+    return ", ".join(names or dict.fromkeys(scored))
+
+
 def _arms(records: Records) -> Table:
     columns = ["Arm", "Description", "Engine", "Checkpoint", "Bits per weight"]
-    table = Table("arms", "What each arm is", columns, detail=True)
+    if records.is_strict:
+        columns.append("Served model")
+    # Nothing else says what a server that somebody else runs has served.
+    is_needed = records.is_strict and any(launch.engine == "url" for launch in records.launches.values())
+    table = Table("arms", "What each arm is", columns, detail=not is_needed)
     for name in records.protocol.used_arms:
         arm = records.protocol.arms[name]
         observed = [launch.observed for launch in records.launches_of(name).values()]
@@ -106,5 +122,9 @@ def _arms(records: Records) -> Table:
             str(next(versions, arm.engine)),
             arm.model or "",
             figure(bits, figures.fixed(2)) if bits else "",
+            *([_served_models(records, name)] if records.is_strict else []),
         )
+    for label in records.labels if records.is_strict else ():
+        if label not in records.protocol.used_arms and (models := _served_models(records, label)):
+            table.add(label, "", "url", "", "", models)
     return table

@@ -64,7 +64,7 @@ def _servers(run: Run, engines: list[Engine]) -> Iterator[HostNeed]:
             continue
         try:
             served_model(server.endpoint)
-            problem = ""
+            problem = server.failure({}) or ""  # a model that is named is not asked for
         except EcError as error:
             problem = str(error)
         yield HostNeed(f"the server of arm {engine.setup.name}", not problem, problem)

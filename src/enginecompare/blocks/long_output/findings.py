@@ -2,8 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+from enginecompare.base.console import format_duration
 from enginecompare.base.text import counted
+from enginecompare.blocks.long_output.receipt import StagesReceipt
 from enginecompare.blocks.long_output.replies import LongReply
+from enginecompare.client.findings import reply_server_findings
 from enginecompare.stats.finding import Finding, Findings
 
 _REPLY_TEXTS = {
@@ -43,6 +46,16 @@ def reply_findings(
             subject = f"Block L, {label}: {counted(number, 'reply', 'replies')} of {len(replies)}"
             text = f"{subject} {_REPLY_TEXTS[check].format(label=label)}"
             yield Finding(f"l-{check}:{label}", "note" if check == "restated" else "caveat", text, {"count": number})
+
+
+def server_findings(label: str, receipt: StagesReceipt) -> Findings:
+    yield from reply_server_findings(label, receipt, [request for request in receipt.requests if not request.failed])
+    if waits := [seconds for stage in receipt.stages for seconds in stage.waits_s]:
+        text = (
+            f"Block L, {label}: {counted(len(waits), 'wait')} for its rate limit took {format_duration(sum(waits))}. No"
+            " reply's time includes them, but fewer replies than declared may have run at once."
+        )
+        yield Finding(f"l-rate-limit:{label}", "note", text, {"waits": len(waits), "seconds": sum(waits)})
 
 
 def pairing_findings(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]]) -> Findings:

@@ -109,6 +109,8 @@ class StageRecord(Stored):
     """Requests that ended in an error."""
     finished: str | None = None
     gates_checked: list[str] = []
+    waits_s: list[float] = []
+    """Each wait for a rate limit. The refused request was then sent again, and is no failure."""
 
     def count_errors(self) -> int:
         return sum(bool(request.error) for request in self.requests)

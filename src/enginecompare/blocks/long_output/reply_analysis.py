@@ -7,6 +7,7 @@ from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis
 from enginecompare.blocks.long_output.loops import find_loop, pieces_encoding
 from enginecompare.blocks.long_output.receipt import PositionRate, PositionRates
 from enginecompare.blocks.long_output.reply_texts import ReplyText
+from enginecompare.client.delivery import at_once_s
 from enginecompare.client.reply import CONTENT, REASONING
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.stages import AnalysisSizes
@@ -28,7 +29,7 @@ def analyse_reply(
             loop.onset, loop.onset_in = len(thought.ids) + loop.onset, "content"
     elif loop := find_loop(reasoning, thought, sizes, cut_off=cut_off):
         loop.onset_in = "reasoning"
-    spread_evenly = None if exact else completion or 0
+    spread_evenly = None if exact else text.timed_tokens or completion or 0
     return ReplyAnalysis(
         unit=f"tokens of {tokenizer.name}" if exact else "words and marks",
         reasoning_tokens=len(thought.ids),
@@ -59,11 +60,16 @@ def _position_rates(
     reached = np.maximum.accumulate(positions) if len(positions) else np.zeros(1, np.int64)
     starts = np.arange(0, reached[-1] + 1, bucket)
     entries = np.searchsorted(reached, starts)
+    if text.timed_tokens and text.chunk_t:
+        # A bucket begins and ends where a burst of chunks does, since only then have all tokens made so far arrived.
+        burst_ends = np.flatnonzero(np.diff(text.chunk_t, append=np.inf) > at_once_s(text.chunk_t))
+        entries = burst_ends[np.searchsorted(burst_ends, entries)]
     buckets = []
     for start, first, last in zip(starts.tolist(), entries.tolist(), entries[1:].tolist(), strict=False):
         seconds = text.chunk_t[last] - text.chunk_t[first]
         # The tokens that really arrived in that time: the first chunk's own were made before the clock started.
-        rate = round(int(reached[last] - reached[first]) / seconds, 2) if seconds > 0 else None
+        is_timed = seconds > 0 and text.timed_tokens != 0
+        rate = round(int(reached[last] - reached[first]) / seconds, 2) if is_timed else None
         buckets.append(PositionRate(start=start, tok_s=rate))
     method = "retokenized" if completion is None else "by characters"
     return PositionRates(bucket_tokens=bucket, method=method, buckets=buckets)

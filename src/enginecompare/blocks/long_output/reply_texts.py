@@ -13,6 +13,7 @@ from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, parse_js
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import read_bytes
 from enginecompare.client.reply import CONTENT, REASONING, Reply
+from enginecompare.client.request import Request
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,27 @@ class ReplyText:
     """Seconds since the request was sent."""
     chunk_chars: list[int]
     chunk_kind: str
+    timed_tokens: int | None = None
+    """The tokens that were streamed, or 0 if their times give no true rate. None keeps the study's way."""
 
     @classmethod
-    def of(cls, reply: Reply) -> "ReplyText":
+    def of(cls, reply: Reply, request: Request | None = None) -> "ReplyText":
         times = [round(when - reply.t_send, 4) for when, _, _ in reply.pieces]
         sizes, kinds = [len(text) for _, _, text in reply.pieces], "".join(kind for _, kind, _ in reply.pieces)
-        return cls(mask(reply.text(CONTENT)), mask(reply.text(REASONING)), times, sizes, kinds)
+        return cls(
+            mask(reply.text(CONTENT)),
+            mask(reply.text(REASONING)),
+            times,
+            sizes,
+            kinds,
+            _timed_tokens(request),
+        )
+
+
+def _timed_tokens(request: Request | None) -> int | None:
+    if request is None or request.by_study_formula:
+        return None
+    return 0 if request.no_rate else (request.completion_tokens or 0) - (request.hidden_tokens or 0)
 
 
 def write_reply_text(path: Path, request_id: str, text: ReplyText) -> str:
@@ -48,4 +64,7 @@ def read_reply_text(path: Path, sha256: str | None) -> ReplyText:
         raise InputError(f"{path} is not a compressed reply: {error}.") from error
     with expecting_layout(path, "a saved reply"):
         saved = parse_json(text, path)
-        return ReplyText(*(saved[name] for name in ("content", "reasoning", "chunk_t", "chunk_chars", "chunk_kind")))
+        content, reasoning, times = saved["content"], saved["reasoning"], saved["chunk_t"]
+        return ReplyText(
+            content, reasoning, times, saved["chunk_chars"], saved["chunk_kind"], saved.get("timed_tokens")
+        )

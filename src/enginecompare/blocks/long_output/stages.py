@@ -69,7 +69,8 @@ def run_queue(
             finished = ended.get(timeout=_PROGRESS_INTERVAL_S)
         except queue.Empty:
             finished = None
-        now = {exchange: cap if exchange is finished else min(cap, exchange.reply.chunks) for exchange in running}
+        done = finished if finished and not finished.reply.is_rate_limited else None
+        now = {exchange: cap if exchange is done else min(cap, exchange.reply.chunks) for exchange in running}
         advance(sum(steps - shown.get(exchange, 0) for exchange, steps in now.items()))
         shown = now
         if finished:

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from enginecompare.base.console import note, progress
-from enginecompare.base.errors import InputError
+from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import timestamp
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.long_output.analysis_record import Analyses, analyses_beside
@@ -185,7 +185,7 @@ class StagesStep(Measuring):
 
         stops = "errors" in plan.gates and not self.ignore_gates
         waiting = deque([] if stops and any(request.failed for request in stage.requests) else slots)
-        outage = None
+        outage, is_halted = None, False
         with connection.telemetry.watching() as watch:
 
             def host_is_short() -> list[str]:
@@ -193,7 +193,16 @@ class StagesStep(Measuring):
 
             if host_is_short() and not self.ignore_gates:
                 waiting.clear()
-            for request, reply, others_stream in self._send(plan, waiting, prompts, connection):
+            for slot, reply, others_stream, record in self._send(plan, waiting, prompts, connection):
+                if reply.is_rate_limited:
+                    outage = outage or (None if is_halted else self._wait(stage, reply, others_stream, connection))
+                    if outage or is_halted:
+                        waiting.clear()
+                    else:
+                        waiting.appendleft(slot)
+                    continue
+                connection.wait_out([reply])  # the limit has let one through
+                request = record()
                 if request.failed and not outage and (outage := connection.outage([reply], others_stream)):
                     waiting.clear()
                 if request.failed and outage:
@@ -203,6 +212,7 @@ class StagesStep(Measuring):
                 stage.requests.append(request)
                 if (stops and request.failed) or (host_is_short() and not self.ignore_gates):
                     waiting.clear()
+                    is_halted = True
                 yield request.key
 
         if outage:
@@ -219,9 +229,23 @@ class StagesStep(Measuring):
         stage.gates_checked = [name for name in plan.gates if can_check[name]]
         self._save()
 
+    def _wait(
+        self, stage: StageRecord, reply: Reply, others_stream: Callable[[], bool], connection: Connection
+    ) -> MachineError | None:
+        """Wait out the rate limit that refused a request. Gives the error with which to stop, if that cannot help."""
+        try:
+            if seconds := connection.wait_out([reply]):
+                stage.waits_s = [*stage.waits_s, seconds]
+        except MachineError as error:
+            return error
+        if others_stream():  # a limit on requests at once has room again when one of them ends, however late
+            connection.wait_out([])
+        return None
+
     def _send(
         self, plan: StagePlan, waiting: deque[StageSlot], prompts: BlockPrompts, connection: Connection
-    ) -> Iterator[tuple[LongRequest, Reply, Callable[[], bool]]]:
+    ) -> Iterator[tuple[StageSlot, Reply, Callable[[], bool], Callable[[], LongRequest]]]:
+        """What `run_queue` gives, and the means to record the reply."""
         label, conversation = self.target.label, connection.conversation
         attempts: dict[str, int] = {}
 
@@ -232,29 +256,33 @@ class StagesStep(Measuring):
             return prompts.of(slot.content)[slot.prompt_index]
 
         def prepare(slot: StageSlot) -> Exchange:
-            attempts[slot.key] = connection.attempts.next(f"L/{slot.key}")
+            if slot.key not in attempts:  # what a rate limit refused never reached the model, and keeps its nonce
+                attempts[slot.key] = connection.attempts.next(f"L/{slot.key}")
             return conversation.exchange(prompts.nonces.prepend(nonce(slot), prompt(slot).message), plan.cap, slot.seed)
+
+        def record(slot: StageSlot, reply: Reply) -> LongRequest:
+            request_id, attempt = f"{label}-{slot.key}", attempts[slot.key]
+            request = connection.record(
+                LongRequest,
+                reply,
+                prompt(slot),
+                **slot.model_dump(exclude={"prompt_index"}),
+                request_id=request_id,
+                cap=plan.cap,
+                nonce=nonce(slot),
+                attempt=attempt,
+                text_file=f"{request_id}-a{attempt}.json.gz",
+                launch=connection.launch.state.record,
+                build=self.receipt.build,
+                fingerprint=self.plan.fingerprints[slot.key],
+            )
+            text = ReplyText.of(reply, request)
+            request.text_file_sha256 = write_reply_text(self.text_folder / request.text_file, request_id, text)
+            return request
 
         with progress(f"Block L, {label}, {plan.stage}", len(waiting) * plan.cap) as advance:
             for slot, reply, others_stream in run_queue(waiting, prepare, plan.workers, plan.cap, advance):
-                request_id, attempt = f"{label}-{slot.key}", attempts[slot.key]
-                file = f"{request_id}-a{attempt}.json.gz"
-                request = connection.record(
-                    LongRequest,
-                    reply,
-                    prompt(slot),
-                    **slot.model_dump(exclude={"prompt_index"}),
-                    request_id=request_id,
-                    cap=plan.cap,
-                    nonce=nonce(slot),
-                    attempt=attempt,
-                    text_file=file,
-                    text_file_sha256=write_reply_text(self.text_folder / file, request_id, ReplyText.of(reply)),
-                    launch=connection.launch.state.record,
-                    build=self.receipt.build,
-                    fingerprint=self.plan.fingerprints[slot.key],
-                )
-                yield request, reply, others_stream
+                yield slot, reply, others_stream, partial(record, slot, reply)
 
     def _save(self, coming_from: str | None = None) -> None:
         """`coming_from` is the launch of the requests that are about to be appended."""

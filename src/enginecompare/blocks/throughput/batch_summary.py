@@ -90,12 +90,14 @@ def _output_rate(group: _Group) -> float | None:
 
 
 def _prefill_rate(group: _Group) -> float | None:
+    if not all(request.shows_prefill for request in group):
+        return None
     return _rate([request.prompt_tokens for request in group], _seconds(group)[0])
 
 
 def _prefill_share(group: _Group) -> float | None:
     prefill, whole = _seconds(group)
-    return prefill / whole if whole > 0 else None
+    return prefill / whole if whole > 0 and all(request.shows_prefill for request in group) else None
 
 
 def undisturbed_decodes(group: _Group) -> Iterator[float]:

@@ -8,6 +8,7 @@ from enginecompare.base.text import counted, listing
 from enginecompare.blocks.throughput.plan import Turn
 from enginecompare.blocks.throughput.receipt import GridCell, GridReceipt, GridRequest
 from enginecompare.blocks.throughput.summary import CellSummary, GridSummary
+from enginecompare.client.delivery import BURST_TOK_S, BURST_TOKENS
 from enginecompare.stats.finding import Finding, Findings, NotRun
 
 _PREFILL_SHARE = 0.5
@@ -15,9 +16,6 @@ _INTERLEAVING_FACTOR = 1.1
 _EARLY_STOP_SHARE = 0.1
 # Where the template is not known, neither is the length of its prefix.
 _CACHED_SHARE_WITHOUT_TEMPLATE = 0.25
-# No model decodes one stream this fast: the reply was held back somewhere and then delivered at once.
-_BURST_TOK_S = 20_000
-_BURST_CHUNKS = 8
 
 Placed = list[tuple[GridCell, GridRequest]]
 
@@ -124,7 +122,7 @@ def _bursts(label: str, receipt: GridReceipt) -> Findings:
     def came_at_once(request: GridRequest) -> bool:
         size = max(request.chunks, request.completion_tokens or 0)
         first, last = request.span
-        return size >= _BURST_CHUNKS and last - first < size / _BURST_TOK_S
+        return size >= BURST_TOKENS and last - first < size / BURST_TOK_S
 
     if bursts := _succeeded(receipt, came_at_once):
         text = (

@@ -15,13 +15,13 @@ from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
-from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.dialect import LLAMA_CPP_NEUTRAL, Dialect
 from enginecompare.engines.forward_steps import forward_steps
 from enginecompare.engines.options import as_flags, checked_options, usable_cores
 from enginecompare.engines.processes import ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
 
-LLAMA_CPP_DIALECT = Dialect(neutral_sampling=(("top_k", 0), ("min_p", 0.0), ("repeat_penalty", 1.0)))
+LLAMA_CPP_DIALECT = Dialect(neutral_sampling=LLAMA_CPP_NEUTRAL)
 
 _GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
 
