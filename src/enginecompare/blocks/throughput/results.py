@@ -20,6 +20,7 @@ from enginecompare.blocks.throughput.receipt import (
     GridCell,
     GridReceipt,
 )
+from enginecompare.blocks.throughput.server_checks import server_findings
 from enginecompare.blocks.throughput.speeds import DECODE, FIRST_TOKEN, Speed
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY, CellSummary, ThroughputSummary
 from enginecompare.blocks.throughput.tables import cache_probe_table, throughput_tables
@@ -89,6 +90,8 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if not self.receipts:
             yield NotRun("throughput", "Block T has not been measured")
         yield from throughput_findings(self.receipts, self.repeats, self.summary)
+        for label, receipt in self.receipts.items() if self.records.is_strict else ():
+            yield from server_findings(label, receipt)
         if self.records.follows_plan:
             yield from self._failures_beside_the_grid()
 
