@@ -23,6 +23,8 @@ _AT_ONCE_SHARE = 0.2
 _TOO_SOON = 0.8
 # The tags around an empty piece of reasoning are tokens too.
 _FEW_TOKENS = 4
+# A template has tokens without text too, so a small surplus does not show hidden reasoning.
+_LEAST_SUSPECTED = 8
 # The spread of tokens' lengths, relative to their mean, and the standard error that a rate may have from it.
 _LENGTH_SPREAD = 0.5
 _MOST_ERROR = 0.03
@@ -145,9 +147,10 @@ def pace_of(delivery: Delivery, stream: Stream) -> Pace:
     shown, span = stream.tokens - withheld, stream.t_last - delivery.t_opened
     hidden = withheld if withheld > _FEW_TOKENS else 0
     surplus = _beyond(shown, max(stream.chunks, delivery.text_tokens), delivery.is_exact)
+    suspected = surplus if surplus > _LEAST_SUSPECTED else 0
     if span <= 0:
         is_held = shown >= BURST_TOKENS or shown > stream.chunks + 1
-        return Pace(None, AT_ONCE if is_held else None, hidden + (surplus if surplus > BURST_TOKENS else 0), is_held)
+        return Pace(None, AT_ONCE if is_held else None, hidden + suspected, is_held)
 
     if delivery.running_usage:
         opening, ended = delivery.running_usage
@@ -165,7 +168,7 @@ def pace_of(delivery: Delivery, stream: Stream) -> Pace:
         # Unseen tokens need time. If there was next to none outside the span, they were made within it.
         outside = stream.t_end - stream.t_send - span
         if min(surplus, outside * covered / span) > _MOST_UNSEEN * covered:
-            return Pace(None, UNSEEN, hidden + surplus)
+            return Pace(None, UNSEEN, hidden + suspected)
         if covered < 1 or error > _MOST_ERROR:
             return Pace(None, BUNDLED, hidden, opens_late=True)
     if _was_held_back(delivery, stream, opening, covered, span):
