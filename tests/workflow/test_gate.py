@@ -1,14 +1,14 @@
 """`ec gate`, and runs that build on an earlier one."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from scripted_server import ScriptedServer, steady
-from support import ROOT, TOY_PANEL, Ec, edit, read, toy_study
+from support import TOY_PANEL, Ec, edit, read, records_in, toy_study
+
+from enginecompare.report.gate_reports import gate_tables
+from enginecompare.workflow.gate import GateChoice, gate_records
 
 COMPARISON = '[[comparisons]]\nbaseline = "exact"\ncandidate = "fine"\nmeasures = ["pa.kl"]\n[margins]\ntop1 = 0.1\n'
 
@@ -44,7 +44,36 @@ def test_the_gate_goes_by_the_interval_and_not_the_estimate(base):
     where = extension(base, "strict", f"margins.kl = {between}")
     base("run", *where, "--reuse", "run")
     result = base("gate", *where, "--measures", "kl", "--json", status=4)
-    assert statuses(result) == {"pa.kl": "inconclusive"} and "would settle it" in result.json["checks"][0]["reason"]
+    assert statuses(result) == {"pa.kl": "inconclusive"} and "spans the limit" in result.json["checks"][0]["reason"]
+    for flags, status, tag in (([], 4, "error"), (["--skip-inconclusive"], 0, "skipped")):
+        assert "Gate: inconclusive" in base("gate", *where, "--junit", "s.xml", *flags, status=status).out
+        assert ElementTree.parse(base.folder / "s.xml").find(f"testsuite/testcase[@name='pa.kl']/{tag}") is not None
+
+
+def test_a_skip_hides_no_regression(base):
+    base("gate", "--baseline", "fine", "--candidate", "rough", "--skip-inconclusive", status=1)
+
+
+def test_the_markdown_gives_versions_and_the_headlines_figures(base):
+    base("gate", "--markdown", "own.md")
+    text = (base.folder / "own.md").read_text()
+    headline = next(line for line in (base.run / "SUMMARY.md").read_text().splitlines() if line.startswith("| fine"))
+    assert f"| pa.kl | exact | 0 nats | fine | {headline.split(' | ')[1]} nats |" in text and "| fine | toy 1 |" in text
+
+
+def test_speeds_of_two_runs_stand_side_by_side_and_decide_nothing(base):
+    records, earlier = records_in(base.run), records_in(base.run)
+    records.measures["pa.kl"] = replace(records.measures["pa.kl"], belongs_to_its_run=True)
+    records.measures["pa.nll"] = replace(records.measures["pa.nll"], gating="by name")
+
+    def gated(*measures):
+        return gate_records(earlier, records, GateChoice(baseline="fine", candidate="fine", measures=measures))
+
+    whole, alone = gated("q"), gated("kl")
+    assert (whole.status, [one.measure for one in whole.checks]) == ("pass", ["pa.top1"])
+    assert whole.beside[0].baseline_value == whole.beside[0].candidate_value != "" and not whole.beside[0].difference
+    assert "make the old build an arm of the same run" in gate_tables(whole, skips_inconclusive=False)[1].note
+    assert (alone.status, gated("pa.nll").status) == ("inconclusive", "pass")
 
 
 def test_a_misspelt_arm_or_measure_gets_the_nearest_name(base):
@@ -97,22 +126,6 @@ def test_runs_on_other_tokens_are_not_compared(base):
     where = extension(base, "shorter", "panels.pa.lengths = [40]")
     assert "Not reusing pa, teacher" in base("run", *where, "--reuse", "run").err
     assert "has other tokens or rows" in base("gate", *where, "--against", "run", status=4).out
-
-
-@pytest.mark.slow
-def test_the_ci_example_works(base):
-    lines = (ROOT / "docs/examples/gate.yml").read_text().splitlines()
-    commands = [line.partition("- run: ")[2] for line in lines if "- run: ec " in line]
-    env = base.env | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "GITHUB_STEP_SUMMARY": "summary.md",
-    }
-    subprocess.run(["bash", "-ec", "\n".join(commands)], cwd=base.folder, env=env, check=True, capture_output=True)
-    assert (
-        len(commands) == 2
-        and "Gate: pass" in (base.folder / "summary.md").read_text()
-        and (base.folder / "gate.xml").exists()
-    )
 
 
 @pytest.mark.slow

@@ -40,5 +40,9 @@ def fixed(decimals: int) -> Spelling:
     return lambda value: f"{value:.{decimals}f}"
 
 
+def interval_end(end: float, spell: Spelling) -> str:
+    return "open" if math.isinf(end) else spell(end)
+
+
 def with_interval(value: float, bounds: Sequence[float] | None, spell: Spelling) -> str:
-    return spell(value) + (f" [{spell(bounds[0])}, {spell(bounds[1])}]" if bounds else "")
+    return spell(value) + (f" [{interval_end(bounds[0], spell)}, {interval_end(bounds[1], spell)}]" if bounds else "")

@@ -26,28 +26,23 @@ def command(
     markdown: Annotated[
         Path | None, options.path_option("--markdown", "FILE", "Write a Markdown summary here.")
     ] = None,
+    skip_inconclusive: Annotated[
+        bool, typer.Option("--skip-inconclusive", help="Exit 0 where the result is unclear, and write it as skipped.")
+    ] = False,
     run: options.RunFolder = None,
     protocol: options.ProtocolName = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Exit 1 on a regression beyond the margins, 4 if that is unclear."""
-    from enginecompare.report.gate_reports import gate_markdown, gate_table, junit_xml
-    from enginecompare.report.summary import EXPLORATORY
-    from enginecompare.stats.gate import worst_status
+    from enginecompare.report.gate_reports import gate_markdown, gate_tables, junit_xml
     from enginecompare.workflow.gate import GateChoice, gate
 
     choice = GateChoice(baseline=baseline, candidate=candidate, against=against, measures=options.names(measures))
     gated = gate(options.choose(run, protocol), choice)
-    checks, exploratory = gated.checks, gated.exploratory
-    status = worst_status([check.status for check in checks])
-    remarks = [EXPLORATORY] if exploratory else [f"Not as planned: {'; '.join(gated.gaps)}."] if gated.gaps else []
-    table = gate_table(checks, status, " ".join(remarks))
-    for path, content in ((junit, junit_xml(checks)), (markdown, gate_markdown(table))):
-        if path:
-            write_atomic(path, content)
-    emit(
-        as_json,
-        {"status": status, "exploratory": exploratory, "checks": checks, "gaps": gated.gaps},
-        tables=[table],
-    )
-    raise typer.Exit(_EXIT_STATUS[status])
+    tables = gate_tables(gated, skips_inconclusive=skip_inconclusive)
+    if junit:
+        write_atomic(junit, junit_xml(gated, skips_inconclusive=skip_inconclusive))
+    if markdown:
+        write_atomic(markdown, gate_markdown(tables))
+    emit(as_json, {"status": gated.status, **vars(gated)}, tables=tables)
+    raise typer.Exit(0 if skip_inconclusive and gated.status == "inconclusive" else _EXIT_STATUS[gated.status])

@@ -45,13 +45,32 @@ def difference_plot(
         widest = max(map(abs, extent))
         size = smallest if len(rows) > 1 and smallest < widest else widest
         scale_from_zero(axes, "x", [math.copysign(max(abs(value), size), value) for value in extent if value])
+    has_open_end = _draw_open_ends(canvas, looks, factor, rows)
     worse = "Right" if measure.harm > 0 else "Left"
     caption = f"Paired, with 95% intervals. {worse} of the line is worse."
     if {row.figures.get("noise_floor") for row in rows} - {None} == {0}:
         caption += " Where an arm was repeated, the noise floor is zero."
+    if has_open_end:
+        caption += " An arrow marks an interval that is open at that end."
     if not declared:
         caption += " Not a declared comparison."
     yield canvas.finish(f"difference-{measure.part}-{measure.metric}", f"{title}. {'; '.join(texts)}.", caption, legend)
+
+
+def _draw_open_ends(canvas: Canvas, looks: Looks, factor: float, rows: Sequence[Verdict]) -> bool:
+    """Each such interval runs to the edge, so the axis must have its limits. Returns whether there was any."""
+    axes, is_drawn = canvas.axes, False
+    for place, verdict in enumerate(rows):
+        own = "", place, looks(verdict.candidate)["color"], 2.2
+        for prefix, height, colour, width in (own, ("by_document_", place + 0.14, MUTED, 1)):
+            low, high = (factor * verdict.figures.get(f"{prefix}{end}", 0) for end in ("low", "high"))
+            if math.isinf(low) or math.isinf(high):
+                left, right = axes.get_xlim()
+                ends, arrow = ((low, right), ">") if math.isinf(high) else ((high, left), "<")
+                axes.plot(ends, [height] * 2, scalex=False, color=colour, linewidth=width)
+                axes.plot(ends[1], height, scalex=False, color=colour, marker=arrow, clip_on=False)
+                is_drawn = True
+    return is_drawn
 
 
 def _row_text(verdict: Verdict, result: str) -> str:

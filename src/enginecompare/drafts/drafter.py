@@ -14,7 +14,7 @@ from enginecompare.prompts.documents import texts_of_file
 from enginecompare.prompts.texts import Text
 from enginecompare.sources.patterns import visible_files
 
-_DEFAULT_PROMPTS = "stage0/small/throughput.toml"
+_DEFAULT_PROMPTS = "stage0/varied/prompts.toml"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class Study:
             )
 
     def write_prompts(self, draft: Draft) -> None:
-        """The selection `prompts`. The preset's lengths are raised until the user's own prompts fit."""
+        """The selection `prompts`. The preset then counts the user's own prompts, and has lengths that they fit in."""
         wishes, preset = self.wishes, self.preset
         draft.section("The prompts of Blocks T and L.")
         if wishes.prompts is None:
@@ -78,7 +78,8 @@ class Study:
         draft.table("tasks", "prompts", source="prompts", field=wishes.text_field, take=len(texts))
         # Room for the longest prompt with its frame, at a cautious three bytes a token.
         longest = 128 * (2 + max(len(text.encode()) for text in texts) // (3 * 128))
-        self.preset = replace(preset, lengths=tuple(dict.fromkeys(max(length, longest) for length in preset.lengths)))
+        lengths = tuple(dict.fromkeys(max(length, longest) for length in preset.lengths))
+        self.preset = replace(preset, prompts=len(texts), lengths=lengths)
 
 
 def texts_in(path: Path, text_field: str | None) -> list[Text]:

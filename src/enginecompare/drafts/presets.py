@@ -15,18 +15,20 @@ class Preset:
     windows: int
     window_tokens: int
     prompts: int
+    """How many the selection `prompts` takes."""
     lengths: tuple[int, ...]
     levels: tuple[int, ...]
     replicates: int
     max_tokens: int
     caps: tuple[int, ...]
-    long_replicates: int
+    long_prompts: int
+    """How many of them Block L sends, once in each stage."""
 
 
 PRESETS = {
-    "small": Preset(8, 256, 2, (256,), (1, 2), 5, 32, (192,), 2),
-    "medium": Preset(32, 1024, 4, (1024, 4096), (1, 4), 5, 256, (2048,), 8),
-    "large": Preset(64, 2048, 4, (1024, 8192, 32_768), (1, 4, 16), 5, 1024, (8192, 32_768), 8),
+    "small": Preset(8, 256, 32, (256,), (1, 2), 5, 32, (192,), 24),
+    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 5, 256, (2048,), 32),
+    "large": Preset(64, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 5, 1024, (8192, 32_768), 64),
 }
 
 # The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.

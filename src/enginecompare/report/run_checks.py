@@ -1,5 +1,6 @@
 """The audit of a run: each block's checks, and those of the run as a whole."""
 
+from collections import Counter
 from itertools import chain
 
 from enginecompare.base.text import listing
@@ -9,6 +10,7 @@ from enginecompare.report.first_wording import in_first_wording
 from enginecompare.runs.private import hide_private
 from enginecompare.stats.finding import Audit, Finding, Findings
 from enginecompare.stats.measure import Question
+from enginecompare.stats.verdicts import result_of
 
 _LEVEL_SPENT = 0.05
 _GAPS_NAMED = 4
@@ -61,6 +63,28 @@ def _deviations(records: Records) -> Findings:
             " protocol."
         )
         yield Finding("exploratory", "caveat", text, {"files": len(records.deviations)})
+    yield from _settings_by_arm(records) if records.is_strict else _settings_by_launch(records)
+
+
+def _settings_by_arm(records: Records) -> Findings:
+    for arm in dict.fromkeys(launch.arm for launch in records.launches.values()):
+        launches = records.launches_of(arm)
+        seen: dict[tuple[str, str], list[str]] = {}
+        for name, launch in launches.items():
+            for one in launch.differences:
+                seen.setdefault((one.key, f"{one.found} for {one.declared}"), []).append(name)
+        numbers: Counter[str] = Counter()
+        for (key, values), names in seen.items():
+            numbers[key] += 1
+            where = names[0] if len(names) == 1 else f"{len(names)} of {len(launches)} launches, such as {names[0]}"
+            text = (
+                f"Arm {arm} did not start as declared ({where}): {key} = {values}. Amend the protocol or launch it"
+                " again."
+            )
+            yield Finding(f"launch-settings:{arm}:{key}:{numbers[key]}", "caveat", text, {"launches": len(names)})
+
+
+def _settings_by_launch(records: Records) -> Findings:
     for name, launch in records.launches.items():
         if launch.differences and name in records.launches_of(launch.arm):
             each = listing(f"{one.key} = {one.found} for {one.declared}" for one in launch.differences)
@@ -79,12 +103,15 @@ def multiplicity(records: Records) -> Findings:
     for verdict in (verdict for verdict in verdicts if verdict.verdict == "differs"):
         measure, pair = records.measures[verdict.measure], (verdict.baseline, verdict.candidate)
         stricter = records.difference(measure, pair, Question(clusters[pair, measure.name], level))
-        if stricter and stricter.declared and not stricter.widest.excludes_zero:
+        if stricter is None or stricter.declared is None:
+            continue
+        is_lost = stricter.is_never_zero and result_of(measure, stricter, records.is_strict) != "differs"
+        if is_lost or not stricter.widest.excludes_zero:
             weak.append(f"{pair[1]} against {pair[0]} in {measure.title}, {measure.spell_interval(stricter.widest)}")
     text = f"The protocol declares {len(verdicts)} comparisons, each judged at 95%; every other figure is descriptive. "
     text += f"At {level:.2%}, which allows for their number, "
     text += (
-        f"these no longer exclude zero: {'; '.join(weak)}. Take them as leads."
+        f"these no longer {'differ' if records.is_strict else 'exclude zero'}: {'; '.join(weak)}. Take them as leads."
         if weak
         else "every difference still stands."
     )

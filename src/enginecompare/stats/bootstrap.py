@@ -13,7 +13,7 @@ from enginecompare.stats.draws import index_rows
 
 NUMPY_BOOTSTRAP = BootstrapSettings(iters=20_000, seed=20260929, rng="numpy")
 SPLITMIX_BOOTSTRAP = BootstrapSettings(iters=5_000, seed=20260829, rng="splitmix")
-_FEWEST_BEYOND = 10
+FEWEST_BEYOND = 10
 
 
 def quantile(ordered: Sequence[float] | Array, q: float) -> float:
@@ -26,7 +26,7 @@ def quantile(ordered: Sequence[float] | Array, q: float) -> float:
 
 def supports_quantile(values: int, q: float) -> bool:
     """Whether enough values lie beyond a quantile for it to be shown."""
-    return round(values * min(q, 1 - q), 6) >= _FEWEST_BEYOND
+    return round(values * min(q, 1 - q), 6) >= FEWEST_BEYOND
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,9 @@ class GateCheck:
     limit: str
     reason: str = ""
     figures: dict[str, float] = field(default_factory=dict)
+    baseline_value: str = ""
+    candidate_value: str = ""
+    """Each arm's own figure, with its unit."""
 
 
 def worst_status(statuses: list[Status]) -> Status:
@@ -47,6 +50,13 @@ def status_of(measure: Measure, difference: Difference | None) -> Status:
 def why_undecided(measure: Measure, difference: Difference) -> str:
     least, most = sorted(end * measure.harm for end in difference.widest.bounds)
     if least <= measure.margin < most:
+        assert difference.declared
+        near, far = sorted(end * measure.harm for end in difference.declared.bounds)
+        if difference.second_opinion and not near <= measure.margin < far:
+            confirming = measure.spell_interval(difference.second_opinion)
+            return f"the t-interval that has to confirm it, {confirming}, spans the limit"
+        if math.isinf(most):
+            return f"the {difference.unit.name}s are too unequal for so few to give a bound"
         return "the interval spans the limit"
     if difference.floor is None:
         return "no repeat shows how far the machine drifts"
@@ -69,7 +79,8 @@ def apply_margin(pair: Pair, measure: Measure, difference: Difference | None, ab
         reason = f"too few to go by: {difference.unit.counted(difference.count)}"
         return GateCheck(*head, measure.spell(difference.estimate), limit, reason, numbers)
 
-    interval, floor, reasons = difference.widest, difference.floor or 0, []
+    assert difference.declared
+    interval, floor, reasons = difference.declared, difference.floor or 0, []
     numbers |= {"low": measure.shown(interval.low), "high": measure.shown(interval.high)}
     if status == "regression":
         reasons.append("the whole interval lies beyond the limit")

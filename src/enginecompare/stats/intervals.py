@@ -7,6 +7,9 @@ from itertools import count
 from statistics import NormalDist, fmean, stdev
 
 LEVEL = 0.95
+# The shape of a gamma distribution of units' rates. Its spread, 1.4 times its mean, is a little above that of a log
+# standard deviation of 1.
+_RATE_SHAPE = 0.5
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Interval:
     @property
     def bounds(self) -> list[float]:
         return [self.low, self.high]
+
+    def at_least(self, half_width: float) -> "Interval":
+        low, high = self.estimate - half_width, self.estimate + half_width
+        return Interval(self.estimate, min(self.low, low), max(self.high, high))
 
     def exp(self) -> "Interval":
         return Interval(*(math.exp(min(value, 700)) for value in (self.estimate, self.low, self.high)))
@@ -42,7 +49,32 @@ def t_interval(values: Sequence[float], level: float = LEVEL) -> Interval | None
     return Interval(mean, mean - half, mean + half)
 
 
-def wilson_interval(hits: int, total: int) -> Interval:
+def widened_for_skew(interval: Interval, sizes: Sequence[float], level: float = LEVEL) -> Interval:
+    """A t-interval of a gap between two positive quantities, whose sum in each unit is in `sizes`.
+
+    A sample that misses the large units has a low mean and a low spread together. So the end that is further from
+    zero moves out by as much as the mean size may have been underrated, and is open if that has no bound.
+    """
+    size = t_interval(sizes, level)
+    if size is None or size.estimate <= 0 or interval.low == interval.high:
+        return interval
+    stretch = size.estimate / size.low if size.low > 0 else math.inf
+    mean = interval.estimate
+    if mean < 0:
+        return Interval(mean, mean - (mean - interval.low) * stretch, interval.high)
+    return Interval(mean, interval.low, mean + (interval.high - mean) * stretch)
+
+
+def unseen_rate(sizes: Sequence[float], level: float = LEVEL) -> float:
+    """The highest rate of events that could well leave none in units of these sizes, whose own rates differ widely.
+
+    It is the negative binomial's answer, where the rule of three is Poisson's, and approaches that with many units.
+    """
+    tail = (1 - level) / 2
+    return _RATE_SHAPE * math.expm1(-math.log(tail) / (_RATE_SHAPE * len(sizes))) * fmean(1 / size for size in sizes)
+
+
+def wilson_interval(hits: float, total: int) -> Interval:
     z = NormalDist().inv_cdf((1 + LEVEL) / 2)
     centre = (hits + z * z / 2) / (total + z * z)
     half = z * math.sqrt(hits * (total - hits) / total + z * z / 4) / (total + z * z)

@@ -95,8 +95,8 @@ class Measure:
         return self.scale.spell(self.shown(value))
 
     def spell_interval(self, interval: Interval) -> str:
-        estimate, low, high = map(self.spell, (interval.estimate, interval.low, interval.high))
-        return f"{estimate}{self.scale.suffix} [{low}, {high}]"
+        low, high = (figures.interval_end(end, self.spell) for end in interval.bounds)
+        return f"{self.spell(interval.estimate)}{self.scale.suffix} [{low}, {high}]"
 
     def spell_size(self, size: float) -> str:
         return self.scale.spell_size(self.shown(size))

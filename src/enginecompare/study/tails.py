@@ -16,13 +16,14 @@ from enginecompare.base.stored import Number
 from enginecompare.base.windows import Array
 from enginecompare.display.table import Table, count, figure
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.bootstrap import quantile
+from enginecompare.stats.bootstrap import FEWEST_BEYOND, quantile, supports_quantile
 from enginecompare.study.labels import own_label
 from enginecompare.study.positions_csv import CsvColumns
 
 _KL_COLUMN = re.compile(r"(kl(?:pb)?\d*n?)_(.+)")
 _STUDY_BANDS = (0, 256, 1024, 2048, 8192, 32_768)
 _SHORT_BANDS = (0, 16, 64, 128)
+_QUANTILES = {"50": 0.5, "90": 0.9, "99": 0.99, "99.9": 0.999}
 
 
 Tail = dict[str, Number | None]
@@ -64,9 +65,7 @@ def _tail(values: Array) -> Tail:
     ordered = np.sort(values)
     total = math.fsum(ordered.tolist())
     figures: Tail = {"n": len(ordered), "kl_mean": total / len(ordered)}
-    figures |= {
-        f"kl_p{name}": quantile(ordered, q) for name, q in (("50", 0.5), ("90", 0.9), ("99", 0.99), ("99.9", 0.999))
-    }
+    figures |= {f"kl_p{name}": quantile(ordered, q) for name, q in _QUANTILES.items()}
     figures["kl_max"] = float(ordered[-1])
     for percent in (1, 5, 10):
         largest = ordered[-max(1, math.floor(len(ordered) * (percent / 100))) :]
@@ -215,11 +214,20 @@ def stated_tails(content: Json, path: Path) -> Tails:
     return tails
 
 
-def tails_table(tails: Tails) -> Table:
+def supported(tail: Tail) -> Tail:
+    """Without the quantiles that have too few rows beyond them."""
+    thin = {f"kl_p{name}" for name, q in _QUANTILES.items() if not supports_quantile(int(tail.get("n") or 0), q)}
+    return {key: value for key, value in tail.items() if key not in thin}
+
+
+def tails_table(tails: Tails, *, is_strict: bool = True) -> Table:
     shown = {"Mean": "mean", "Median": "p50", "p90": "p90", "p99": "p99", "p99.9": "p99.9", "Max": "max"}
     columns = ["Of", "Rows", *shown, "Share of worst 1%"]
     table = Table(f"{tails.panel}-tails", f"Panel {tails.panel}: tails of {tails.metric}, nats", columns, detail=True)
-    for name, tail in tails.by_series.items():
+    for name, whole in tails.by_series.items():
+        tail = supported(whole) if is_strict else whole
+        if len(tail) < len(whole):
+            table.note = f"A quantile with fewer than {FEWEST_BEYOND} rows beyond it is left out."
         cells = (figure(tail.get(f"kl_{key}"), figures.nats) for key in shown.values())
         table.add(name, count(int(tail["n"] or 0)), *cells, figure(tail.get("kl_share_top1pct"), figures.percent))
     return table

@@ -1,7 +1,7 @@
 """`ec gate`: the protocol's margins, applied to a candidate against a baseline arm or an earlier run."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
@@ -10,9 +10,12 @@ from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import records_of
 from enginecompare.blocks.results import Results
 from enginecompare.protocol.model import Pair
+from enginecompare.report.gated import Gated, GatedArm
 from enginecompare.stats.gate import GateCheck, apply_margin
 from enginecompare.stats.measure import Measure, Question, Side
 from enginecompare.workflow.opening import RunChoice, unchanged_run
+
+_OF_TWO_RUNS = "speeds of two runs get no verdict; to gate speed, make the old build an arm of the same run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +69,9 @@ def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[s
         declared = {name for one in records.protocol.comparisons if pair[1] in one.pair for name in one.measures}
         first_parts = {block: part for part, block in reversed(block_of.items())}.values()
         return [m for m in possible if m.name in declared or (m.gating == "by default" and m.part in first_parts)]
-    names = {measure.name: {measure.name, measure.part, measure.metric, block_of[measure.part]} for measure in possible}
+    names = {
+        m.name: {m.name} if m.gating == "by name" else {m.name, m.part, m.metric, block_of[m.part]} for m in possible
+    }
     chosen = {resolve_name("measure", name, sorted(set().union(*names.values()))) for name in wanted}
     return [measure for measure in possible if chosen & names[measure.name]]
 
@@ -79,28 +84,48 @@ def _hindrance(part: str, baseline: Side[Results], candidate: Side[Results]) -> 
     return " and ".join(reasons)
 
 
-def _checks(earlier: Records, records: Records, pair: Pair, wanted: Sequence[str]) -> Iterator[GateCheck]:
-    names = pair if earlier is records else (f"{pair[0]} in {earlier.folder.name}", pair[1])
-    for measure in _measures(earlier, records, pair, wanted):
-        sides = earlier.side(measure, pair[0]), records.side(measure, pair[1])
-        hindrance, question = _hindrance(measure.part, *sides), Question(records.protocol.unit_of(measure.part, pair))
-        yield apply_margin(names, measure, None if hindrance else measure.compare(*sides, question), hindrance)
+def _own_figure(measure: Measure, side: Side[Results]) -> str:
+    if measure.figure is None or not side.results.has(measure.part, side.arm):
+        return ""
+    figure = measure.figure(side) or ""
+    return f"{figure} (unfinished)" if figure and side.results.records.hindrance(measure.part, side.arm) else figure
 
 
-@dataclass(frozen=True)
-class Gated:
-    checks: list[GateCheck]
-    exploratory: bool
-    """Whether either run is."""
-    gaps: list[str]
-    """How the records of the gated arms differ from the plan, also where no check rests on them."""
+def _names(earlier: Records, records: Records, pair: Pair) -> Pair:
+    return pair if earlier is records else (f"{pair[0]} in {earlier.folder.name}", pair[1])
+
+
+def _can_be_judged(earlier: Records, records: Records, measure: Measure) -> bool:
+    return earlier is records or not measure.belongs_to_its_run
+
+
+def _check(earlier: Records, records: Records, pair: Pair, measure: Measure) -> GateCheck:
+    sides = earlier.side(measure, pair[0]), records.side(measure, pair[1])
+    hindrance, question = _hindrance(measure.part, *sides), Question(records.protocol.unit_of(measure.part, pair))
+    if not _can_be_judged(earlier, records, measure):
+        hindrance = "; ".join(filter(None, [hindrance, _OF_TWO_RUNS]))
+    difference = None if hindrance else measure.compare(*sides, question)
+    check = apply_margin(_names(earlier, records, pair), measure, difference, hindrance)
+    return replace(check, baseline_value=_own_figure(measure, sides[0]), candidate_value=_own_figure(measure, sides[1]))
 
 
 def gate(run: RunChoice, choice: GateChoice) -> Gated:
     records = records_of(unchanged_run(run))
     earlier = records_of(unchanged_run(RunChoice(choice.against, settings=run.settings))) if choice.against else records
+    return gate_records(earlier, records, choice)
+
+
+def gate_records(earlier: Records, records: Records, choice: GateChoice) -> Gated:
+    """`earlier` holds the baselines, and is `records` itself unless they are of another run."""
     pairs = _pairs(records, earlier, choice)
-    checks = [check for pair in pairs for check in _checks(earlier, records, pair, choice.measures)]
+    checks: list[GateCheck] = []
+    beside: list[GateCheck] = []
+    for pair in pairs:
+        for measure in _measures(earlier, records, pair, choice.measures):
+            kept = checks if _can_be_judged(earlier, records, measure) else beside
+            kept.append(_check(earlier, records, pair, measure))
+    if not checks:  # then nothing else can give an answer, and so the answer is that there is none
+        checks, beside = beside, []
     if not checks:
         raise InputError(
             "The two arms share no panel with a teacher or a reference, and no block, so there is nothing to gate."
@@ -111,4 +136,11 @@ def gate(run: RunChoice, choice: GateChoice) -> Gated:
         for gap in source.gaps
         if any(pair[side] == gap.arm for pair in pairs)
     ]
-    return Gated(checks, bool(records.deviations or earlier.deviations), list(dict.fromkeys(gaps)))
+    arms = {
+        name: GatedArm.of(name, source, arm)
+        for pair in pairs
+        for name, source, arm in zip(_names(earlier, records, pair), (earlier, records), pair, strict=True)
+    }
+    return Gated(
+        checks, beside, list(arms.values()), bool(records.deviations or earlier.deviations), list(dict.fromkeys(gaps))
+    )

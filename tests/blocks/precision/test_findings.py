@@ -71,47 +71,73 @@ def wobble(size, count=12):
     return size * np.resize([1.0, -1.0], count)
 
 
-def test_the_interval_by_document_is_students():
+def test_the_interval_by_document_is_students_with_its_far_end_widened_for_skew():
     gaps = np.random.default_rng(0).normal(0.02, 0.005, 12)
     found = verdict(panel_of({"A": {}, "B": {"kl": 0.05 + gaps}}))
-    expected = stats.ttest_1samp(gaps, 0).confidence_interval()
+    low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
+    g = stats.t.ppf(0.975, 11) * stats.sem(0.1 + gaps) / (0.1 + gaps).mean()
+    expected = low, gaps.mean() + (high - gaps.mean()) / (1 - g)
     assert (found.verdict, found.figures["low"], found.figures["high"]) == ("differs", *map(pytest.approx, expected))
     assert "worse" in found.text and "no repeat" in found.text
 
 
 def test_a_small_and_well_measured_gap_is_no_difference_beyond_its_bound():
     found = verdict(panel_of({"A": {}, "B": {"kl": 0.05 + wobble(0.001)}}))
-    assert found.verdict == "no difference" and found.figures["bound"] == pytest.approx(found.figures["high"])
-    assert "no difference beyond 0.000664 nats" in found.text
+    assert found.verdict == "no difference" and "no difference beyond 0.000668 nats" in found.text
+    assert "12 documents can miss a kind of text that makes up 25% of all" in found.text
 
 
-def test_the_windows_that_an_inconclusive_verdict_asks_for_do_settle_it():
+def test_an_inconclusive_verdict_does_not_say_how_many_more_would_settle_it():
     found = verdict(panel_of({"A": {}, "B": {"kl": 0.05 + wobble(0.02)}}))
-    total = 12 + int(found.figures["more_needed"])
-    assert found.verdict == "inconclusive" and "more documents would settle it" in found.text
-    for count, expected in ((total + total % 2, "no difference"), (total * 3 // 8 * 2, "inconclusive")):
-        larger = panel_of({"A": {}, "B": {"kl": 0.05 + wobble(0.02, count)}}, [f"d{i}" for i in range(count)])
-        assert verdict(larger).verdict == expected
+    assert found.verdict == "inconclusive" and found.text.endswith("the interval spans the limit.")
+
+
+def test_kl_from_the_teacher_is_judged_by_the_margin_alone():
+    def from_teacher(kl):
+        panel = panel_of({"A": {"kl": kl + wobble(kl / 10)}})
+        difference = panel_difference(PanelSide(panel, []), PanelSide.of(panel, "A"), "kl", "document")
+        return judge(("teacher", "A"), panel_measures("p", "teacher", Margins())["kl"], difference)
+
+    assert [from_teacher(kl).verdict for kl in (0.001, 0.005, 0.02)] == ["no worse", "inconclusive", "differs"]
+    assert "within the margin of 0.00500 nats" in from_teacher(0.001).text
 
 
 def test_a_gap_within_the_noise_floor_does_not_differ():
     steady = {"kl": 0.06 + wobble(0.001)}
     assert verdict(panel_of({"A": {}, "Ar": {"kl": 0.0501}, "B": steady})).verdict == "differs"
     noisy = verdict(panel_of({"A": {"kl": 0.04}, "Ar": {"kl": 0.06}, "B": steady}))
-    assert noisy.verdict == "inconclusive" and "within the noise floor" in noisy.text
+    assert noisy.verdict == "inconclusive" and "repeats of one arm differ by 0.0200 nats" in noisy.text
 
 
 def test_three_documents_allow_no_claim():
     found = verdict(panel_of({"A": {}, "B": {"kl": [0.5, 0.51, 0.52]}}, ["a", "b", "c"]))
-    assert (found.verdict, found.figures["more_needed"]) == ("inconclusive", 1)
+    assert found.verdict == "inconclusive" and "too few to go by" in found.text
 
 
 def test_an_infinite_kl_differs():
     assert verdict(panel_of({"A": {}, "B": {"kl": [np.inf] + [0.05] * 11}})).verdict == "differs"
 
 
-def test_perfect_agreement_is_bounded_by_the_number_of_rows():
-    assert verdict(panel_of({"A": {}, "B": {}}), metric="top1", margin=0.02).figures["bound"] == 3 / 240
+def test_perfect_agreement_of_unlike_arms_is_bounded_as_documents_of_unlike_rates_allow():
+    found = verdict(panel_of({"A": {}, "B": {"kl": 0.051}}), metric="top1", margin=0.05)
+    a_document = found.figures["bound"] * ROWS
+    assert stats.nbinom.pmf(0, 0.5, 0.5 / (0.5 + a_document)) ** 12 == pytest.approx(0.025)
+
+
+def test_one_disagreement_never_gives_a_tighter_bound_than_none():
+    none, one = (
+        verdict(panel_of({"A": {}, "B": {"kl": 0.051, "top1": np.arange(240) >= lost}}), metric="top1", margin=0.05)
+        for lost in (0, 1)
+    )
+    assert 3 / 240 < none.figures["bound"] < one.figures["bound"] < 0.05
+
+
+@pytest.mark.parametrize("unit", ["document", "window"])
+@pytest.mark.parametrize("metric", ["kl", "top1"])
+def test_arms_that_are_the_same_to_the_bit_pass_however_skewed_the_documents(metric, unit):
+    skewed = {"kl": [1.0] + [0.001] * 11, "top1": [0.5] + [1.0] * 11}
+    found = verdict(panel_of({"A": skewed, "B": skewed}), unit, metric, margin=1e-6)
+    assert found.verdict == "no difference" and "the same to the last bit; 12 documents can miss" in found.text
 
 
 def test_speed_is_told_as_a_ratio():
@@ -136,7 +162,7 @@ def test_equal_arms_are_called_different_no_more_often_than_the_level(documents,
         sides = contrast(
             panel_of({"A": {}, "B": {"kl": 0.05 + gaps}}, names, sizes=rng.integers(2, 20, count).tolist())
         )
-        called += result_of(panel_difference(sides.baseline, sides.candidate, "kl", unit), 0.005) == "differs"
+        called += result_of(sides.measure("kl"), sides.difference("kl", unit), is_strict=True) == "differs"
     assert called > 0 and stats.binomtest(called, trials, 0.05, alternative="greater").pvalue > 0.05
 
 

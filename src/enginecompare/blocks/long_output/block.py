@@ -113,7 +113,13 @@ class LongOutput(Block):
 def _measure(rate: ReplyRate, margins: Margins) -> Measure:
     def compare(baseline: _Arm, candidate: _Arm, question: Question) -> Difference | None:
         first, second = (side.results.replies[side.arm] for side in (baseline, candidate))
-        return rate.difference(paired_replies(first, second), question.level)
+        return rate.difference(
+            paired_replies(first, second), question.level, is_strict=candidate.results.records.is_strict
+        )
+
+    def figure(side: _Arm) -> str | None:
+        share = side.results.summary.side_by_side[side.arm].rates[rate.metric]
+        return f"{share.count} of {counted(share.n, 'reply', 'replies')}" if share else None
 
     return Measure(
         part="l",
@@ -123,6 +129,7 @@ def _measure(rate: ReplyRate, margins: Margins) -> Measure:
         higher_is_better=rate.higher_is_better,
         tolerance=getattr(margins, rate.metric),
         compare=compare,
+        figure=figure,
         gating="on request" if rate is PASSED else "by default",
     )
 

@@ -30,12 +30,17 @@ def summarize_stage_files(files: LooseFiles, summary: FileSummary) -> None:
     if not merged:
         return
     analyses: dict[str, list[ReplyAnalysis]] = {}
+    min_loops: dict[str, int] = {}
     for path in filter(Path.is_file, dict.fromkeys(map(analyses_beside, files))):
         if (content := read_object(path)).get("schema") == Analyses.schema_label():
             record = Analyses.parse(content, path)
             summary.read.add(path)
             analyses.setdefault(record.label, []).extend(record.results)
-    replies = {label: replies_of(receipt, analyses.get(label, [])) for label, receipt in merged.items()}
+            min_loops[record.label] = record.sizes.get("min_loop", 0)
+    replies = {
+        label: replies_of(receipt, analyses.get(label, []), min_loops.get(label, 0))
+        for label, receipt in merged.items()
+    }
     outcomes = LongOutputSummary.of(merged, replies, with_default_pairs(list(merged)))
     summary.content |= {"outcomes": outcomes.outcomes, "long_output": outcomes}
     summary.tables += long_output_tables(outcomes, {})

@@ -6,19 +6,31 @@ from functools import cached_property
 from itertools import chain
 from statistics import fmean
 
+from enginecompare.base.text import counted
 from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis, by_text
 from enginecompare.blocks.long_output.receipt import LongRequest, StagesReceipt
 from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.intervals import LEVEL, Interval, paired_rate_interval, t_interval
+from enginecompare.stats.intervals import LEVEL, Interval, clustered_rate_interval, paired_rate_interval, t_interval
 
 OUTCOMES = ("failed", "looped", "truncated", "unchecked", "correct", "wrong", "finished")
 _PAIRED_REPLY = Unit("paired reply", "paired replies", has_floor=False)
+_PROMPT = Unit("prompt", has_floor=False)
 
 
 @dataclass(frozen=True)
 class LongReply:
     request: LongRequest
     analysis: ReplyAnalysis | None
+    min_loop: int = 0
+    """The tokens that it takes to loop."""
+
+    @property
+    def prompt(self) -> tuple[str, int]:
+        return self.request.content, self.request.prompt_index
+
+    @property
+    def is_too_short_to_loop(self) -> bool:
+        return self.looped is False and bool(self.analysis and self.analysis.retokenized_tokens < self.min_loop)
 
     @cached_property
     def outcome(self) -> str:
@@ -45,10 +57,11 @@ class LongReply:
         return self.outcome == "correct"
 
 
-def replies_of(receipt: StagesReceipt, analyses: Iterable[ReplyAnalysis]) -> list[LongReply]:
+def replies_of(receipt: StagesReceipt, analyses: Iterable[ReplyAnalysis], min_loop: int = 0) -> list[LongReply]:
     known = by_text(analyses)
     return [
-        LongReply(request, known.get((request.request_id, request.text_file_sha256))) for request in receipt.requests
+        LongReply(request, known.get((request.request_id, request.text_file_sha256)), min_loop)
+        for request in receipt.requests
     ]
 
 
@@ -67,25 +80,53 @@ class ReplyRate:
     counts: Callable[[LongReply], bool | None]
     """None for a reply of which it cannot be said."""
     higher_is_better: bool = False
+    had_no_chance: Callable[[LongReply], bool] = lambda _: False
+    """Whether a reply's "no" is no evidence."""
 
-    def difference(self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL) -> Difference | None:
-        """Second minus first. Replies to one prompt are not independent, so the interval for independent pairs is
-        widened to cover that of the prompts' means."""
-        by_prompt: dict[tuple[str, int], list[int]] = {}
+    def flag(self, reply: LongReply) -> bool | None:
+        return None if self.had_no_chance(reply) else self.counts(reply)
+
+    def difference(
+        self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL, *, is_strict: bool = True
+    ) -> Difference | None:
+        """Second minus first. Replies to one prompt are not independent, so the unit is the prompt."""
+        by_prompt: dict[tuple[str, int], list[tuple[bool, bool]]] = {}
+        left_out = 0
         for a, b in pairs:
             first, second = self.counts(a), self.counts(b)
-            if first is not None and second is not None:
-                by_prompt.setdefault((a.request.content, a.request.prompt_index), []).append(second - first)
-        gaps = list(chain.from_iterable(by_prompt.values()))
-        if not gaps:
+            if first is None or second is None:
+                continue
+            # A pair stays if its other reply looped, or an arm that loops where the other is brief would pass.
+            if not (first or second) and (self.had_no_chance(a) or self.had_no_chance(b)):
+                left_out += 1
+            else:
+                by_prompt.setdefault(a.prompt, []).append((first, second))
+        if not (prompts := list(by_prompt.values())):
             return None
-        of_pairs = paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level)
-        of_prompts = t_interval(list(map(fmean, by_prompt.values())), level) or Interval(0, -1, 1)
-        low, high = max(-1, min(of_pairs.low, of_prompts.low)), min(1, max(of_pairs.high, of_prompts.high))
-        return Difference(of_pairs.estimate, len(gaps), _PAIRED_REPLY, Interval(of_pairs.estimate, low, high))
+        if not is_strict:
+            return _difference_by_reply(prompts, level)
+        interval = clustered_rate_interval(prompts, level)
+        remark = f"without {counted(left_out, 'pair')} in which a reply was too short to loop"
+        return Difference(interval.estimate, len(prompts), _PROMPT, interval, remarks=(remark,) if left_out else ())
+
+
+def _difference_by_reply(prompts: Sequence[Sequence[tuple[bool, bool]]], level: float) -> Difference:
+    """As analyses 1 and 2 had it: the interval for independent pairs, widened to cover that of the prompts' means."""
+    by_prompt = [[second - first for first, second in pairs] for pairs in prompts]
+    gaps = list(chain.from_iterable(by_prompt))
+    of_pairs = paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level)
+    of_prompts = t_interval(list(map(fmean, by_prompt)), level) or Interval(0, -1, 1)
+    low, high = max(-1, min(of_pairs.low, of_prompts.low)), min(1, max(of_pairs.high, of_prompts.high))
+    return Difference(of_pairs.estimate, len(gaps), _PAIRED_REPLY, Interval(of_pairs.estimate, low, high))
 
 
 FAILED = ReplyRate("errors", "share of failed requests", "Failed", lambda reply: reply.request.failed)
-LOOPED = ReplyRate("loops", "share of looping replies", "Looped", lambda reply: reply.looped)
+LOOPED = ReplyRate(
+    "loops",
+    "share of looping replies",
+    "Looped",
+    lambda reply: reply.looped,
+    had_no_chance=lambda reply: reply.is_too_short_to_loop,
+)
 PASSED = ReplyRate("passed", "share of passed tasks", "Passed", lambda reply: reply.passed, higher_is_better=True)
 RATES = (FAILED, LOOPED, PASSED)

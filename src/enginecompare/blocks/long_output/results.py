@@ -28,7 +28,7 @@ from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.outcome import Check
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun
 
 
 class LongOutputResults(ReceiptResults[StagesReceipt]):
@@ -47,13 +47,16 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             tally = StagesPlan(records.run, Target(label=label), caps).tally(receipt, self._analyses.get(label, []))
             if kept := self.hold_against_plan(tally, receipt):
                 self.receipts[label] = kept
+        block_l = self.protocol.block_l
+        min_loop = block_l.analysis.min_loop if block_l and records.is_strict else 0
         self.replies = {
-            label: replies_of(receipt, self._analyses.get(label, [])) for label, receipt in self.receipts.items()
+            label: replies_of(receipt, self._analyses.get(label, []), min_loop)
+            for label, receipt in self.receipts.items()
         }
 
     @cached_property
     def summary(self) -> LongOutputSummary:
-        return LongOutputSummary.of(self.receipts, self.replies, self.pairs)
+        return LongOutputSummary.of(self.receipts, self.replies, self.pairs, is_strict=self.records.is_strict)
 
     def documents(self) -> Mapping[str, Artifact]:
         return {LONG_OUTPUT_SUMMARY.path(): self.summary} if self.receipts else {}
@@ -67,6 +70,13 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         for label, receipt in self.receipts.items():
             nonces = {nonce for results in self.records.results for nonce in results.nonces(label)}
             yield from reply_findings(label, self.replies[label], len(receipt.abandoned), nonces)
+            if short := sum(reply.is_too_short_to_loop for reply in self.replies[label]):
+                text = (
+                    f"Block L, {label}: {counted(short, 'reply', 'replies')} of {len(self.replies[label])} had fewer"
+                    f" than the {self.replies[label][0].min_loop} tokens that it takes to loop. The share of loops"
+                    " leaves out such replies."
+                )
+                yield Finding(f"l-too-short:{label}", "note", text, {"count": short})
         for a, b in self.pairs:
             yield from pairing_findings(a, b, paired_replies(self.replies[a], self.replies[b]))
 
@@ -74,11 +84,13 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         def cell(rate: ReplyRate, arm: str) -> Cell:
             if arm not in self.receipts:
                 return self.records.headline_of_absent("l", arm)
-            share = self.summary.runs[arm].rates[rate.metric]
+            share = self.summary.side_by_side[arm].rates[rate.metric]
             return Cell(f"{share.count} of {share.n}", {"value": share.value}) if share else NOT_AVAILABLE
 
         is_partial = self.records.follows_plan and any(self.records.hindrance("l", label) for label in self.receipts)
         note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
+        if shared := self.summary.shared:
+            note = f"Long output: {shared.scope}{', as far as they are measured' if is_partial else ''}."
         return Headline({rate.column: partial(cell, rate) for rate in (LOOPED, PASSED)}, note, "l")
 
     def tables(self) -> list[Table]:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
 
 from enginecompare.base.stored import Number, Stored
 from enginecompare.blocks.long_output.receipt import StageRecord, StagesReceipt
-from enginecompare.blocks.long_output.replies import OUTCOMES, RATES, LongReply, paired_replies
+from enginecompare.blocks.long_output.replies import OUTCOMES, RATES, LongReply, ReplyRate, paired_replies
 from enginecompare.protocol.model import Pair
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
@@ -14,7 +15,7 @@ from enginecompare.stats.spread import Spread, median_of
 
 
 class Share(Stored):
-    """A share of replies, with its Wilson interval."""
+    """A share of replies, with its Wilson interval. From analysis 3 on, each prompt counts once in both."""
 
     count: int
     n: int
@@ -22,10 +23,14 @@ class Share(Stored):
     ci95: list[float]
 
     @classmethod
-    def of(cls, flags: Iterable[bool | None]) -> "Share | None":
-        if not (known := [flag for flag in flags if flag is not None]):
+    def of(cls, rate: ReplyRate, replies: Iterable[LongReply], is_strict: bool) -> "Share | None":
+        by_unit: dict[object, list[bool]] = {}
+        for number, reply in enumerate(replies):
+            if (flag := rate.flag(reply)) is not None:
+                by_unit.setdefault(reply.prompt if is_strict else number, []).append(flag)
+        if not (known := [flag for flags in by_unit.values() for flag in flags]):
             return None
-        interval = wilson_interval(sum(known), len(known))
+        interval = wilson_interval(sum(map(fmean, by_unit.values())), len(by_unit))
         return cls(count=sum(known), n=len(known), value=interval.estimate, ci95=interval.bounds)
 
 
@@ -77,8 +82,32 @@ class ArmSummary(ReplyGroup):
     stages: list[StageSummary]
 
 
+class SharedStages(Stored):
+    """The stages that every arm ran, over which alone their rates can stand side by side."""
+
+    stages: list[str]
+    runs: dict[str, ReplyGroup]
+    too_short_to_loop: dict[str, int]
+    """By arm: replies that its share of loops leaves out."""
+
+    @classmethod
+    def of(cls, replies: Mapping[str, list[LongReply]]) -> "SharedStages":
+        ran = [dict.fromkeys(reply.request.stage for reply in own) for own in replies.values() if own]
+        stages = [stage for stage in next(iter(ran), ()) if all(stage in other for other in ran)]
+        shared = {label: [reply for reply in own if reply.request.stage in stages] for label, own in replies.items()}
+        return cls(
+            stages=stages,
+            runs={label: _group(own, is_strict=True) for label, own in shared.items()},
+            too_short_to_loop={label: sum(one.is_too_short_to_loop for one in own) for label, own in shared.items()},
+        )
+
+    @property
+    def scope(self) -> str:
+        return f"the stages that every arm ran ({', '.join(self.stages) or 'none'})"
+
+
 class RateGap(Stored):
-    """The difference in a rate, over the pairs that count."""
+    """The difference in a rate, over the pairs that count. From analysis 3 on, `n` counts their prompts."""
 
     B_minus_A: float
     ci95: list[Number]
@@ -111,20 +140,35 @@ class LongOutputSummary(Artifact):
     outcomes: dict[str, int]
     runs: dict[str, ArmSummary]
     comparisons: list[ReplyComparison]
+    shared: SharedStages | None = None
 
     @classmethod
     def of(
-        cls, receipts: Mapping[str, StagesReceipt], replies: Mapping[str, list[LongReply]], pairs: Iterable[Pair]
+        cls,
+        receipts: Mapping[str, StagesReceipt],
+        replies: Mapping[str, list[LongReply]],
+        pairs: Iterable[Pair],
+        *,
+        is_strict: bool = True,
     ) -> "LongOutputSummary":
         runs = {
             label: ArmSummary(
-                **dict(_group(replies[label])), stages=[_stage(stage, replies[label]) for stage in receipt.stages]
+                **dict(_group(replies[label], is_strict)),
+                stages=[_stage(stage, replies[label], is_strict) for stage in receipt.stages],
             )
             for label, receipt in receipts.items()
         }
         outcomes = {outcome: sum(run.outcomes[outcome] for run in runs.values()) for outcome in OUTCOMES}
-        comparisons = [_comparison(a, b, paired_replies(replies[a], replies[b])) for a, b in pairs]
-        return cls(outcomes=outcomes, runs=runs, comparisons=comparisons)
+        comparisons = [_comparison(a, b, paired_replies(replies[a], replies[b]), is_strict) for a, b in pairs]
+        summary = cls(outcomes=outcomes, runs=runs, comparisons=comparisons)
+        if is_strict:
+            summary.shared = SharedStages.of(replies)
+        return summary
+
+    @property
+    def side_by_side(self) -> Mapping[str, ReplyGroup]:
+        """By arm."""
+        return self.shared.runs if self.shared else self.runs
 
     def stages(self) -> Iterator[tuple[str, StageSummary]]:
         return ((label, stage) for label, run in self.runs.items() for stage in run.stages)
@@ -133,7 +177,7 @@ class LongOutputSummary(Artifact):
 LONG_OUTPUT_SUMMARY = Place(layout.block_summary("l"), LongOutputSummary)
 
 
-def _group(replies: Sequence[LongReply]) -> ReplyGroup:
+def _group(replies: Sequence[LongReply], is_strict: bool) -> ReplyGroup:
     outcomes = Counter(reply.outcome for reply in replies)
     good = [reply for reply in replies if not reply.request.failed]
     analyses = [reply.analysis for reply in good if reply.analysis]
@@ -142,7 +186,7 @@ def _group(replies: Sequence[LongReply]) -> ReplyGroup:
     return ReplyGroup(
         n=len(replies),
         outcomes={outcome: outcomes[outcome] for outcome in OUTCOMES},
-        rates={rate.metric: Share.of(map(rate.counts, replies)) for rate in RATES},
+        rates={rate.metric: Share.of(rate, replies, is_strict) for rate in RATES},
         completion_tokens=Spread.of(filter(None, (reply.request.completion_tokens for reply in good))),
         decode_tok_s_median=median_of(reply.request.decode_tok_s for reply in good),
         reasoning_share=sum(analysis.reasoning_tokens for analysis in analyses) / tokens if tokens else None,
@@ -165,24 +209,26 @@ def _by_position(replies: Sequence[LongReply]) -> list[BucketRates]:
     return [BucketRates(start=start, tok_s=spread) for start in sorted(rates) if (spread := Spread.of(rates[start]))]
 
 
-def _stage(stage: StageRecord, all_replies: Sequence[LongReply]) -> StageSummary:
+def _stage(stage: StageRecord, all_replies: Sequence[LongReply], is_strict: bool) -> StageSummary:
     replies = [reply for reply in all_replies if reply.request.stage == stage.stage]
     contents = sorted({reply.request.content for reply in replies})
     return StageSummary(
-        **dict(_group(replies)),
+        **dict(_group(replies, is_strict)),
         stage=stage.stage,
         cap=stage.cap,
         workers=stage.concurrency,
         gate=stage.gate,
         gate_reasons=stage.gate_reasons,
         not_started=len(stage.not_started),
-        contents={name: _group([reply for reply in replies if reply.request.content == name]) for name in contents},
+        contents={
+            name: _group([reply for reply in replies if reply.request.content == name], is_strict) for name in contents
+        },
         by_position=_by_position(replies),
     )
 
 
-def _comparison(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]]) -> ReplyComparison:
-    gaps = {rate.metric: rate.difference(pairs) for rate in RATES}
+def _comparison(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]], is_strict: bool) -> ReplyComparison:
+    gaps = {rate.metric: rate.difference(pairs, is_strict=is_strict) for rate in RATES}
     return ReplyComparison(
         A=a,
         B=b,

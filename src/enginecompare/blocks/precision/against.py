@@ -17,7 +17,7 @@ from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.stats.intervals import Interval, t_interval
-from enginecompare.study.tails import Tail, Tails, is_tails_file, stated_tails
+from enginecompare.study.tails import Tail, Tails, is_tails_file, stated_tails, supported
 from enginecompare.study.window_means import ALL_WINDOWS, WindowFacts, WindowMeans, is_score_file, read_window_means
 
 # In the study, a second launch moved mean KL by about 1%; another build moves it by far more.
@@ -212,7 +212,9 @@ def _tails_table(changes: list[TailChange]) -> Table:
     note = "A tail rests on few rows and has no interval, so it has no part in the answer."
     table = Table("against-tails", "Tails of KL against the earlier ones, nats", ["Panel", "Of", *_titles(shown)], note)
     for one in changes:
-        cells = _side_by_side((one.earlier, one.now), ((name, figures.nats) for name in shown.values()))
+        cells = _side_by_side(
+            (supported(one.earlier), supported(one.now)), ((name, figures.nats) for name in shown.values())
+        )
         table.add(one.panel, one.series, *cells)
     return table
 

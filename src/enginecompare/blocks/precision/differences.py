@@ -1,20 +1,25 @@
 """The difference between two arms in a panel, over its windows or its documents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from enginecompare.base import figures
+from enginecompare.base.text import counted
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.clusters import cluster_interval, jackknife_interval, primary_rows
+from enginecompare.blocks.precision.clusters import cluster_interval, cluster_means, jackknife_interval, primary_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
 from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.groups import Columns, Metric, minus
-from enginecompare.stats.intervals import LEVEL, Interval
+from enginecompare.stats.groups import Columns, Group, Metric, minus
+from enginecompare.stats.intervals import LEVEL, Interval, unseen_rate, widened_for_skew
 
 # With fewer clusters than this the bootstrap's interval is too narrow; with three it has only ten resamples.
 MIN_BOOTSTRAP_CLUSTERS = 10
 MIN_CLUSTERS = 4
+
+Widening = Callable[[Interval, Group], Interval]
+"""Makes a t-interval over some clusters allow for what its values are like."""
 
 
 @dataclass(frozen=True)
@@ -56,54 +61,136 @@ class PanelSide:
         means = [float(self.panel.table(label)[metric][rows].mean()) for label in self.passes if rows.any()]
         return max(means) - min(means) if len(means) > 1 else None
 
-    def mean(self, metric: str) -> float | None:
+    def mean(self, metric: str, unit: str | None = None, bucket: str | None = None) -> float | None:
+        """Weighted as a difference over this unit is, or without one by rows."""
+        rows, values = self.rows(bucket), self.values(metric)
+        if not rows.any():
+            return None
+        group = _clusters(self.panel, self.table, unit, rows) if unit else None
+        if group is None or _is_resampled(group, unit):
+            return float(values[rows].mean())
+        return float(np.mean(cluster_means(group, values)))
+
+    def rows(self, bucket: str | None = None) -> Array:
         rows = primary_rows(self.table)
-        return float(self.values(metric)[rows].mean()) if rows.any() else None
+        return rows & (self.panel.label_of_rows(self.table, "bucket") == bucket) if bucket else rows
 
 
 def largest(floors: Sequence[float | None]) -> float | None:
     return max((floor for floor in floors if floor is not None), default=None)
 
 
+def _clusters(panel: ScoredPanel, table: Columns, unit: str, rows: Array) -> Group:
+    return panel.grouped(table, "window_id" if unit == "window" else "doc_id", rows)
+
+
+def _is_resampled(group: Group, unit: str | None) -> bool:
+    return unit == "window" and len(group.ids) >= MIN_BOOTSTRAP_CLUSTERS
+
+
+def for_skew(sizes: Array, level: float = LEVEL) -> Widening:
+    """For KL. `sizes` is the sum of both sides' in each row."""
+    return lambda interval, group: widened_for_skew(interval, cluster_means(group, sizes), level)
+
+
+def for_disagreement(misses: Array, level: float = LEVEL) -> Widening:
+    """For top-1. `misses` is the sum of both sides' disagreements with the teacher in each row.
+
+    They are skewed as KL is. And they are counts, so a few give a spread that is too low, and none give none.
+    """
+
+    def widened(interval: Interval, group: Group) -> Interval:
+        unseen = unseen_rate(group.sizes.tolist(), level)
+        # With it in every cluster, a single disagreement does not look like boundless skew.
+        return for_skew(misses + unseen, level)(interval, group).at_least(unseen)
+
+    return widened
+
+
 def row_difference(
-    panel: ScoredPanel, table: Columns, gaps: Array, unit: str, rows: Array, level: float = LEVEL
+    panel: ScoredPanel,
+    table: Columns,
+    gaps: Array,
+    unit: str,
+    rows: Array,
+    level: float = LEVEL,
+    widening: Widening | None = None,
 ) -> Difference | None:
     """The difference whose per-row values are `gaps`, over the chosen rows."""
-    windows, documents = (panel.grouped(table, label, rows) for label in ("window_id", "doc_id"))
-    group, clusters = windows if unit == "window" else documents, Unit(unit, fewest=MIN_CLUSTERS)
+
+    def widened(interval: Interval | None, group: Group) -> Interval | None:
+        return widening(interval, group) if interval and widening else interval
+
+    group, clusters = _clusters(panel, table, unit, rows), Unit(unit, fewest=MIN_CLUSTERS)
     mean = group.mean(Metric(gaps))
     if mean is None:
         return None
-    interval = cluster_interval(group, gaps, level)
+    interval = widened(cluster_interval(group, gaps, level), group)
     difference = Difference(interval.estimate if interval else mean, len(group.ids), clusters, interval)
-    is_resampled = unit == "window" and len(group.ids) >= MIN_BOOTSTRAP_CLUSTERS and interval
-    if is_resampled and (resampled := group.estimate(Metric(gaps))):
+    if interval and _is_resampled(group, unit) and (resampled := group.estimate(Metric(gaps))):
         ends = (resampled.quantile(q) or 0.0 for q in ((1 - level) / 2, (1 + level) / 2))
-        jackknife = jackknife_interval(*group.totals(Metric(gaps)), level)
-        difference = Difference(mean, len(group.ids), clusters, Interval(mean, *ends), jackknife)
-    if unit == "window" and len(documents.ids) < len(windows.ids):
-        return replace(difference, by_document=cluster_interval(documents, gaps, level), documents=len(documents.ids))
+        jackknife = widened(jackknife_interval(*group.totals(Metric(gaps)), level), group)
+        # Resampling values that are all the same says nothing of their spread.
+        declared = jackknife if widening and not gaps[rows].any() else Interval(mean, *ends)
+        difference = Difference(mean, len(group.ids), clusters, declared, jackknife)
+    if unit == "window" and len((documents := _clusters(panel, table, "document", rows)).ids) < len(group.ids):
+        by_document = widened(cluster_interval(documents, gaps, level), documents)
+        return replace(difference, by_document=by_document, documents=len(documents.ids))
     return difference
 
 
+def what_documents_miss(documents: int) -> str:
+    """The rule of three: a kind of text that is rarer than this is absent from one sample in twenty, or more."""
+    if documents <= 3:
+        return f"with {counted(documents, 'document')}, this says nothing of other text"
+    return f"{documents} documents can miss a kind of text that makes up {figures.whole_percent(3 / documents)} of all"
+
+
+def _with_its_reach(difference: Difference) -> Difference:
+    return replace(difference, remarks_on_pass=(what_documents_miss(difference.documents or difference.count),))
+
+
+def _score_alike(baseline: PanelSide, candidate: PanelSide, rows: Array) -> bool:
+    """To the last bit, which no two different computations do by chance."""
+    metrics = [metric for metric in ("kl", "nll", "top1") if metric in candidate.table]
+    return all(np.array_equal(baseline.values(metric)[rows], candidate.values(metric)[rows]) for metric in metrics)
+
+
 def panel_difference(
-    baseline: PanelSide, candidate: PanelSide, metric: str, unit: str, level: float = LEVEL, bucket: str | None = None
+    baseline: PanelSide,
+    candidate: PanelSide,
+    metric: str,
+    unit: str,
+    level: float = LEVEL,
+    bucket: str | None = None,
+    *,
+    is_strict: bool = True,
 ) -> Difference | None:
-    table, gaps = candidate.table, minus(candidate.values(metric), baseline.values(metric))
-    rows = primary_rows(table)
-    if bucket:
-        rows = rows & (candidate.panel.label_of_rows(table, "bucket") == bucket)
-    difference = row_difference(candidate.panel, table, gaps, unit, rows, level)
-    if difference and difference.declared and metric == "top1" and not gaps[rows].any():
-        # Seeing no disagreement in n rows rules out a rate of 3 / n, and no smaller one.
-        bound = Interval(0.0, -3 / rows.sum(), 3 / rows.sum())
-        difference = replace(difference, declared=bound, second_opinion=None)
-    return difference and replace(
-        difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)])
-    )
+    """`is_strict` is that of `Records`."""
+    before, after, rows = baseline.values(metric), candidate.values(metric), candidate.rows(bucket)
+    gaps, is_same = minus(after, before), is_strict and _score_alike(baseline, candidate, rows)
+    widening = None
+    if is_strict and not is_same and metric == "kl":
+        widening = for_skew(before + after, level)
+    elif is_strict and not is_same and metric == "top1":
+        widening = for_disagreement(2.0 - before - after, level)
+    difference = row_difference(candidate.panel, candidate.table, gaps, unit, rows, level, widening)
+    if difference is None:
+        return None
+    difference = replace(difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)]))
+    if is_strict:
+        remarks = ("every row scores the same to the last bit",) if is_same else ()
+        is_never_zero = metric == "kl" and not baseline.labels
+        return _with_its_reach(replace(difference, remarks=remarks, is_never_zero=is_never_zero))
+    if difference.declared and metric == "top1" and not gaps[rows].any():
+        # The rule of three, which takes rows to be independent.
+        return replace(difference, declared=Interval(0.0, -3 / rows.sum(), 3 / rows.sum()), second_opinion=None)
+    return difference
 
 
-def pair_difference(panel: ScoredPanel, baseline: str, candidate: str, level: float = LEVEL) -> Difference | None:
+def pair_difference(
+    panel: ScoredPanel, baseline: str, candidate: str, level: float = LEVEL, *, is_strict: bool = True
+) -> Difference | None:
     """NLL in a pair panel. Its windows are prefixes of one another, so the unit is always the document."""
 
     def gaps(series: Series) -> Array:
@@ -120,4 +207,4 @@ def pair_difference(panel: ScoredPanel, baseline: str, candidate: str, level: fl
     table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
     difference = row_difference(panel, table, of_means, "document", primary_rows(table), level)
     floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
-    return difference and replace(difference, floor=largest(floors))
+    return difference and replace(_with_its_reach(difference) if is_strict else difference, floor=largest(floors))

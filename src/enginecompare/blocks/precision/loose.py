@@ -13,7 +13,6 @@ from enginecompare.base.jsonio import Json, expecting_layout, read_object
 from enginecompare.base.text import read_bytes
 from enginecompare.blocks.loose import FileSummary, LooseFiles
 from enginecompare.blocks.precision.against import SHOWN_MEANS
-from enginecompare.blocks.precision.differences import panel_difference
 from enginecompare.blocks.precision.records import SCORES_INDEX, WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
@@ -157,10 +156,9 @@ def _audit(panels: dict[str, WindowMeans]) -> Audit:
         panel = _as_panel(name, means)
         results += few_clusters(panel)
         results += [NotRun(f"{check}:{name}", "it needs per-row results") for check in _ROW_CHECKS]
-        for contrast in Contrast.all_in(panel, _comparisons(panel, means), Margins(top1=0.005)):
+        for contrast in Contrast.all_in(panel, _comparisons(panel, means), Margins(top1=0.005), is_strict=False):
             for metric in contrast.metrics:
-                difference = panel_difference(contrast.baseline, contrast.candidate, metric, contrast.unit)
-                verdicts.append(judge(contrast.names, contrast.measure(metric), difference))
+                verdicts.append(judge(contrast.names, contrast.measure(metric), contrast.difference(metric)))
             results += [result for check in WINDOW_CHECKS for result in check(contrast)]
             if not any(facts.doc_id for facts in means.facts.values()):
                 reason = "no file says which documents the windows come from"

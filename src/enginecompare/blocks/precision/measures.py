@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from enginecompare.base import figures
 from enginecompare.blocks.precision.differences import PanelSide, pair_difference, panel_difference
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import PanelKind
@@ -33,6 +34,7 @@ def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Seque
             higher_is_better=higher_is_better,
             tolerance=getattr(margins, metric),
             compare=partial(_compare, panel, metric),
+            figure=None if kind == "pair" else partial(_figure, panel, metric),
             gating="by default" if is_default else "on request",
         )
         for metric, (title, scale, higher_is_better, is_default) in _COLUMNS.items()
@@ -44,6 +46,7 @@ def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Seque
             metric=metric,
             title=f"mean KL on panel {panel} at {bucket} of context",
             compare=partial(_compare, panel, "kl", bucket=bucket),
+            figure=partial(_figure, panel, "kl", bucket=bucket),
             gating="on request",
         )
     return {"nll": replace(measures["nll"], gating="never")} if kind == "pair" else measures
@@ -57,10 +60,17 @@ def _compare(
     question: Question,
     bucket: str | None = None,
 ) -> Difference | None:
-    panel = candidate.results.panels[name]
+    panel, is_strict = candidate.results.panels[name], candidate.results.records.is_strict
     if panel.kind == "pair":
-        return pair_difference(panel, baseline.arm, candidate.arm, question.level)
+        return pair_difference(panel, baseline.arm, candidate.arm, question.level, is_strict=is_strict)
     first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
-    return (
-        panel_difference(first, second, metric, question.cluster, question.level, bucket) if first and second else None
-    )
+    if first is None or second is None:
+        return None
+    return panel_difference(first, second, metric, question.cluster, question.level, bucket, is_strict=is_strict)
+
+
+def _figure(name: str, metric: str, side: Side["PrecisionResults"], bucket: str | None = None) -> str | None:
+    arm = PanelSide.of(side.results.panels[name], side.arm)
+    if arm is None or (mean := arm.mean(metric, side.results.derived[name].unit(), bucket)) is None:
+        return None
+    return figures.percent(mean) if metric == "top1" else f"{figures.nats(mean)} nats"

@@ -12,6 +12,7 @@ from enginecompare.blocks.precision.fidelity import FidelityVerdicts
 from enginecompare.blocks.precision.records import positions_file
 from enginecompare.blocks.precision.row_faults import Faults, arm_faults, pair_faults
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
+from enginecompare.protocol.model import Pair, Protocol
 from enginecompare.study.positions_csv import WINDOW_COLUMNS, CsvColumns, csv_bytes, kl_column, spelt
 from enginecompare.study.tails import Tails, compute_tails
 
@@ -19,6 +20,12 @@ from enginecompare.study.tails import Tails, compute_tails
 @dataclass
 class PanelFigures:
     panel: ScoredPanel
+    protocol: Protocol | None = None
+    """With one, tables show the estimates and intervals that its verdicts rest on; without, the result files'."""
+
+    def unit(self, pair: Pair = ("", "")) -> str | None:
+        """What is independent for this pair of arms, or else in the panel. None for the result files' figures."""
+        return self.protocol.unit_of(self.panel.name, pair) if self.protocol else None
 
     @cached_property
     def faults(self) -> dict[Series, Faults]:

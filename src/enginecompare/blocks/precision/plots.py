@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -14,6 +15,7 @@ from enginecompare.display.canvas import Canvas, Looks
 from enginecompare.display.page import Plot
 from enginecompare.display.scales import linear_ticks, scale_from_zero
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.stats.bootstrap import FEWEST_BEYOND
 
 _POSITION_BINS = 12
 _TAIL_POINTS = 30
@@ -23,8 +25,9 @@ Curve = Callable[[Array, Array], tuple[Array, Array]]
 """From the rows' positions and their KL to the points of a line."""
 
 
-def _tail(_: Array, kl: Array) -> tuple[Array, Array]:
-    ranks = np.unique(np.geomspace(1, max(1, len(kl) // 2), _TAIL_POINTS).round().astype(int))
+def _tail(first_rank: int, _: Array, kl: Array) -> tuple[Array, Array]:
+    ranks = np.unique(np.geomspace(first_rank, max(first_rank, len(kl) // 2), _TAIL_POINTS).round().astype(int))
+    ranks = ranks[ranks <= len(kl)]
     return ranks / len(kl), np.sort(kl)[::-1][ranks - 1]
 
 
@@ -61,22 +64,30 @@ def _draw_series(
     return legend, f" Infinite values are not drawn: {'; '.join(infinite)}." if infinite else ""
 
 
-def panel_plots(looks: Looks, panel: ScoredPanel) -> Iterator[Plot]:
+def _tail_plot(looks: Looks, panel: ScoredPanel, most_rows: int, first_rank: int) -> Plot:
+    canvas = Canvas(f"Panel {panel.name}: KL tails", "Worst share of rows", "KL, nats")
+    canvas.axes.set_xscale("log")
+    shares = [0.5, *(10.0**-power for power in range(1, int(math.log10(most_rows / first_rank)) + 1))]
+    canvas.axes.set_xticks(shares, [f"{100 * share:g}%" for share in shares])
+    canvas.axes.set_xlim(0.6 if most_rows > 1 else 1.2, 0.7 * first_rank / max(most_rows, 2))
+    legend, remark = _draw_series(canvas, looks, panel, partial(_tail, first_rank), marker_step=5)
+    last = "the worst" if first_rank == 1 else f"the {first_rank}th worst"
+    return canvas.finish(
+        f"q-{panel.name}-tails",
+        f"{describe_kl(panel)}, from the median row to {last}, with a line each for {'; '.join(legend)}.",
+        f"The KL that the worst rows reach, from the median on the left to {last} row on the right.{remark}",
+        legend,
+    )
+
+
+def panel_plots(looks: Looks, panel: ScoredPanel, *, is_strict: bool = True) -> Iterator[Plot]:
     most_rows = max((int(primary_rows(table).sum()) for table in panel.tables.values()), default=0)
     if not most_rows:
         return
-    canvas = Canvas(f"Panel {panel.name}: KL tails", "Worst share of rows", "KL, nats")
-    canvas.axes.set_xscale("log")
-    shares = [0.5, *(10.0**-power for power in range(1, int(math.log10(most_rows)) + 1))]
-    canvas.axes.set_xticks(shares, [f"{100 * share:g}%" for share in shares])
-    canvas.axes.set_xlim(0.6 if most_rows > 1 else 1.2, 0.7 / max(most_rows, 2))
-    legend, remark = _draw_series(canvas, looks, panel, _tail, marker_step=5)
-    yield canvas.finish(
-        f"q-{panel.name}-tails",
-        f"{describe_kl(panel)}, from the median row to the worst, with a line each for {'; '.join(legend)}.",
-        f"The KL that the worst rows reach, from the median on the left to the worst row on the right.{remark}",
-        legend,
-    )
+    if not is_strict:
+        yield _tail_plot(looks, panel, most_rows, 1)
+    elif most_rows // 2 > FEWEST_BEYOND:
+        yield _tail_plot(looks, panel, most_rows, FEWEST_BEYOND + 1)
 
     canvas = Canvas(f"Panel {panel.name}: KL by position", "Position in the window, tokens", "Mean KL, nats")
     legend, remark = _draw_series(canvas, looks, panel, _by_position, marker_step=1)

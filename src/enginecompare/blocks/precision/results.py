@@ -34,7 +34,6 @@ from enginecompare.stats.finding import Finding, Findings, NotRun
 from enginecompare.stats.measure import Question, Side
 
 _PANEL_CHECKS = (
-    few_clusters,
     row_checks.determinism,
     row_checks.matched_floor,
     row_checks.outliers,
@@ -54,7 +53,8 @@ class PrecisionResults(Results):
         self.captures = {name: records.by_name(CAPTURE, lambda capture: capture.label, name) for name in self.parts}
         indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
         self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
-        self.derived = {name: PanelFigures(panel) for name, panel in self.panels.items()}
+        protocol = self.protocol if records.is_strict else None
+        self.derived = {name: PanelFigures(panel, protocol) for name, panel in self.panels.items()}
 
     def has(self, part: str, arm: str) -> bool:
         return part in self.panels and PanelSide.of(self.panels[part], arm) is not None
@@ -86,15 +86,19 @@ class PrecisionResults(Results):
         return [capture.engine or {} for capture in self._all_captures() if capture.arm == arm]
 
     def findings(self) -> Findings:
+        is_strict = self.records.is_strict
         if not self.panels:
             yield NotRun("precision", "Block Q has not been scored")
         for name, panel in self.panels.items():
             yield from row_checks.broken_arms(panel)
             yield from row_checks.faulty_rows(self.derived[name])
             yield from self.derived[name].fidelity.findings(name)
+            yield from few_clusters(panel, is_strict=is_strict)
             for check in _PANEL_CHECKS:
                 yield from check(panel)
-            for contrast in Contrast.all_in(panel, self.protocol.comparisons, self.protocol.margins):
+            for contrast in Contrast.all_in(
+                panel, self.protocol.comparisons, self.protocol.margins, is_strict=is_strict
+            ):
                 for contrast_check in (*WINDOW_CHECKS, row_checks.repeat_noise):
                     yield from contrast_check(contrast)
                 yield from row_checks.entropy(contrast, self.protocol.panels[name].text_origin == "greedy")
@@ -119,24 +123,27 @@ class PrecisionResults(Results):
     def headline(self) -> Headline:
         if (panel := self._primary_panel) is None:
             return Headline()
+        unit = self.derived[panel.name].unit()
 
         def cell(metric: str, spell: Spelling, arm: str) -> Cell:
             if (side := PanelSide.of(panel, arm)) is None:
                 return self.records.headline_of_absent(panel.name, arm)
             if not side.labels:
                 return Cell("teacher")
-            shown = figure(side.mean(metric), spell)
+            shown = figure(side.mean(metric, unit), spell)
             return Cell(f"{shown.text} BROKEN", shown.figures) if metric == "kl" and is_broken(side.table) else shown
 
         columns = {"KL, nats": partial(cell, "kl", figures.nats), "Top-1": partial(cell, "top1", figures.percent)}
-        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(panel)}.", panel.name)
+        weights = "; each document counts equally" if unit == "document" else ""
+        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(panel)}{weights}.", panel.name)
 
     def divergences(self) -> Divergences | None:
         if (panel := self._primary_panel) is None:
             return None
         arms = [arm for arm in self.protocol.used_arms if not self.protocol.arms[arm].relaunch_of]
         sides = {arm: side for arm in arms if (side := PanelSide.of(panel, arm))}
-        means = {arm: mean for arm, side in sides.items() if (mean := side.mean("kl")) is not None}
+        unit = self.derived[panel.name].unit()
+        means = {arm: mean for arm, side in sides.items() if (mean := side.mean("kl", unit)) is not None}
         return Divergences(means, next((arm for arm in means if arm not in panel.arms), None), f"Panel {panel.name}")
 
     def tables(self) -> list[Table]:
@@ -144,7 +151,7 @@ class PrecisionResults(Results):
         for name in self.parts:
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
-                tables += panel_tables(self.derived[name], absent)
+                tables += panel_tables(self.derived[name], absent, is_strict=self.records.is_strict)
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
                 tables.append(Table(f"{name}-arms", f"Panel {name}", ["Arm", "Remark"], rows=rows))
@@ -156,7 +163,8 @@ class PrecisionResults(Results):
         sections = []
         for name, spec in self.protocol.panels.items():
             lead, *others = (table for table in tables if table.id.rpartition("-")[0] == name)
-            plots = list(panel_plots(self.records.look, self.panels[name])) if name in self.panels else []
+            panel = self.panels.get(name)
+            plots = list(panel_plots(self.records.look, panel, is_strict=self.records.is_strict)) if panel else []
             is_declared = any(comparison.metrics_of(name) for comparison in self.protocol.comparisons)
             plots += self.records.difference_plots(name) if is_declared else self._undeclared_plots(name)
             sections.append(Section(f"Panel {name}", spec.about, [lead], plots, others))
@@ -173,7 +181,8 @@ class PrecisionResults(Results):
             pairs = [
                 pair for pair in panel.pairs if not any(MEAN_OF in one or one in panel.repeat_labels for one in pair)
             ]
-            verdicts = [self.records.verdict(measure, pair, Question()) for pair in pairs]
+            unit = self.derived[name].unit
+            verdicts = [self.records.verdict(measure, pair, Question(unit(pair) or "document")) for pair in pairs]
             yield from difference_plot(self.records.look, measure, verdicts, declared=False)
 
     def check(self, inspection: Inspection) -> None:

@@ -57,7 +57,7 @@ class ScoreStep(Step):
         return self.scored.failures if self.scored else []
 
     def preview(self) -> list[Table]:
-        return [arms_table(self.scored.derived.panel, {})] if self.scored else []
+        return [arms_table(self.scored.derived, {})] if self.scored else []
 
 
 def _ready(state: PanelState, window_id: str) -> list[Series]:
@@ -108,6 +108,7 @@ def _write_results(state: PanelState, windows: list[Window]) -> Scored | None:
     captures = [CAPTURE.path(state.name, label) for label in panel.sources if label in state.arm_of]
     inputs = run.inputs(PANEL_PLAN.path(state.name), *captures)
     scored = write_panel(panel, run, str, inputs, list(validations_in(run, panel)))
+    scored.derived.protocol = run.protocol
     for path in (run.folder / SCORES_INDEX.path(state.name)).parent.iterdir():  # results of arms or pairs that are gone
         if path.relative_to(run.folder).as_posix() not in scored.files:
             path.unlink()

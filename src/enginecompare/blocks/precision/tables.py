@@ -1,6 +1,8 @@
 """Block Q's tables. Each holds one panel, so that kinds of KL never share a column."""
 
+import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -8,18 +10,38 @@ from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
 from enginecompare.base.text import counted
 from enginecompare.blocks.precision.clusters import BROKEN, cluster_interval, is_broken, primary_rows
+from enginecompare.blocks.precision.differences import (
+    PanelSide,
+    for_disagreement,
+    for_skew,
+    panel_difference,
+    row_difference,
+)
 from enginecompare.blocks.precision.panel_figures import PanelFigures
-from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, count, figure
 from enginecompare.stats.bootstrap import Estimate
+from enginecompare.stats.difference import Difference
 from enginecompare.stats.groups import Metric, minus
 from enginecompare.study.tails import tails_table
 
 _WORST_ROWS = 3
+_ANY, _POSITIVE, _SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
 
 
 def _cell(mean: Estimate | None, spell: Spelling) -> Cell:
     return figure(mean.value, spell, mean.ci95) if mean else NOT_AVAILABLE
+
+
+def _gap_cell(gap: Difference | None, spell: Spelling, span: tuple[float, float] = _ANY, start: float = 0) -> Cell:
+    """A difference, added to `start`. Its interval ends where the `span` of possible values does."""
+    if gap is None:
+        return NOT_AVAILABLE
+    value = start + gap.estimate
+    low, high = min(span[0], value), max(span[1], value)
+    return figure(
+        value, spell, [min(high, max(low, start + end)) for end in gap.declared.bounds] if gap.declared else None
+    )
 
 
 def describe_kl(panel: ScoredPanel) -> str:
@@ -31,23 +53,31 @@ def describe_kl(panel: ScoredPanel) -> str:
     return f"KL between arms{cut or ', with no teacher'}"
 
 
-def panel_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]:
+def panel_tables(derived: PanelFigures, absent: Mapping[str, str], *, is_strict: bool = True) -> list[Table]:
     """`absent` holds the reason for each label that should be there and is not."""
     _, tails = derived.positions
-    tables = [*main_tables(derived, absent), *([tails_table(tails)] if tails else []), _worst_rows(derived.panel)]
+    tables = [
+        *main_tables(derived, absent),
+        *([tails_table(tails, is_strict=is_strict)] if tails else []),
+        _worst_rows(derived.panel),
+    ]
     return [table for table in tables if table.rows]
 
 
 def main_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]:
     panel = derived.panel
-    tables = [arms_table(panel, absent)]
+    tables = [arms_table(derived, absent)]
     if panel.kind != "pair":
-        tables += [_differences(panel), derived.fidelity.table(panel.name)]
+        tables += [
+            _declared_differences(derived) if derived.protocol else _differences(panel),
+            derived.fidelity.table(panel.name),
+        ]
     return [table for table in tables if table.rows]
 
 
-def arms_table(panel: ScoredPanel, absent: Mapping[str, str]) -> Table:
-    table = _between_arms(panel) if panel.kind == "pair" else _against_teacher(panel)
+def arms_table(derived: PanelFigures, absent: Mapping[str, str]) -> Table:
+    panel, unit = derived.panel, derived.unit()
+    table = _between_arms(panel, unit) if panel.kind == "pair" else _against_teacher(panel, unit)
     for arm, reason in absent.items():
         table.add(arm, "", "", "", reason)
     return table
@@ -60,21 +90,46 @@ def _size(panel: ScoredPanel) -> str:
     return f"{counted(int(rows.sum()), 'row')} in {counted(windows, 'window')} of {counted(documents, 'document')}"
 
 
-def _against_teacher(panel: ScoredPanel) -> Table:
+def _against_teacher(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["Arm", "Mean KL, nats", "Top-1 agreement", "NLL over teacher's", "Remark"]
-    note = f"{_size(panel)}; 95% intervals resample windows."
-    table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
+    how = f"means and 95% intervals are by {unit}, as in the verdicts" if unit else "95% intervals resample windows"
+    table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, f"{_size(panel)}; {how}.")
     for arm in panel.arms:
-        rows = panel.table(arm)
-        group = panel.grouped(rows, "window_id", primary_rows(rows))
         remark = next((f"repeat of {first}" for first, labels in panel.repeats.items() if arm in labels), "")
-        table.add(
-            arm,
-            _cell(group.estimate(Metric(rows["kl"])), figures.nats),
-            _cell(group.estimate(Metric(rows["top1"])), figures.percent),
-            _cell(group.estimate(Metric(minus(rows["nll"], rows["ref_nll"]))), figures.signed_nats),
-            BROKEN if is_broken(rows) else remark,
-        )
+        cells = _declared_cells(panel, arm, unit) if unit else _resampled_cells(panel, arm)
+        table.add(arm, *cells, BROKEN if is_broken(panel.table(arm)) else remark)
+    return table
+
+
+def _resampled_cells(panel: ScoredPanel, arm: str) -> list[Cell]:
+    rows = panel.table(arm)
+    group = panel.grouped(rows, "window_id", primary_rows(rows))
+    return [
+        _cell(group.estimate(Metric(rows["kl"])), figures.nats),
+        _cell(group.estimate(Metric(rows["top1"])), figures.percent),
+        _cell(group.estimate(Metric(minus(rows["nll"], rows["ref_nll"]))), figures.signed_nats),
+    ]
+
+
+def _declared_cells(panel: ScoredPanel, arm: str, unit: str) -> list[Cell]:
+    sides = PanelSide(panel, []), PanelSide(panel, [arm])
+    kl, top1, nll = (panel_difference(*sides, metric, unit) for metric in ("kl", "top1", "nll"))
+    return [
+        _gap_cell(kl, figures.nats, _POSITIVE),
+        _gap_cell(top1, figures.percent, _SHARE, start=1),
+        _gap_cell(nll, figures.signed_nats),
+    ]
+
+
+def _declared_differences(derived: PanelFigures) -> Table:
+    panel, columns = derived.panel, ["B - A", "KL, nats", "Top-1, points", "By"]
+    note = "With 95% intervals, as in the verdicts. A+B is the per-row mean of passes."
+    table = Table(f"{panel.name}-pairs", f"Panel {panel.name}: paired differences", columns, note, detail=True)
+    for a, b in panel.pairs:
+        first, second = (PanelSide(panel, side.split(MEAN_OF)) for side in (a, b))
+        unit = derived.unit((first.labels[0], second.labels[0])) or "document"
+        kl, top1 = (panel_difference(first, second, metric, unit) for metric in ("kl", "top1"))
+        table.add(f"{b} - {a}", _gap_cell(kl, figures.signed_nats), _gap_cell(top1, figures.points), unit)
     return table
 
 
@@ -95,21 +150,32 @@ def _differences(panel: ScoredPanel) -> Table:
     return table
 
 
-def _between_arms(panel: ScoredPanel) -> Table:
+def _between_arms(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["A, B", "KL(A || B), nats", "Same top-1", "NLL, B - A", "Remark"]
-    note = (
-        f"{_size(panel)}; 95% intervals resample documents. This is disagreement: it does not say which arm is right."
-    )
+    how = {
+        None: "95% intervals resample documents",
+        "window": "95% intervals resample documents, but NLL has the verdicts' t-interval",
+        "document": "means and 95% intervals are by document, as in the verdicts",
+    }
+    note = f"{_size(panel)}; {how[unit]}. This is disagreement: it does not say which arm is right."
     table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
     for series, rows in panel.tables.items():
         group, is_floor = panel.grouped(rows, "doc_id"), series.second in panel.repeats.get(series.first, [])
-        table.add(
-            ", ".join(series),
-            _cell(group.estimate(Metric(rows["kl"])), figures.nats),
-            _cell(group.estimate(Metric(rows["top1"])), figures.percent),
-            _cell(group.difference(Metric(rows["a_nll"]), Metric(rows["b_nll"])), figures.signed_nats),
-            f"noise floor, on {counted(len(group.ids), 'document')}" if is_floor else "",
-        )
+        by_document = partial(row_difference, panel, rows, unit="document", rows=primary_rows(rows))
+        if unit == "document":
+            kl = _gap_cell(by_document(rows["kl"], widening=for_skew(rows["kl"])), figures.nats, _POSITIVE)
+            misses = 1.0 - rows["top1"]
+            lost = by_document(-misses, widening=for_disagreement(misses) if rows["kl"].any() else None)
+            top1 = _gap_cell(lost, figures.percent, _SHARE, start=1)
+        else:
+            kl = _cell(group.estimate(Metric(rows["kl"])), figures.nats)
+            top1 = _cell(group.estimate(Metric(rows["top1"])), figures.percent)
+        if unit:
+            nll = _gap_cell(by_document(minus(rows["b_nll"], rows["a_nll"])), figures.signed_nats)
+        else:
+            nll = _cell(group.difference(Metric(rows["a_nll"]), Metric(rows["b_nll"])), figures.signed_nats)
+        remark = f"noise floor, on {counted(len(group.ids), 'document')}" if is_floor else ""
+        table.add(", ".join(series), kl, top1, nll, remark)
     return table
 
 

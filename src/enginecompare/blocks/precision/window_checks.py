@@ -1,7 +1,7 @@
 """Checks of a precision comparison that need only each window's means."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -33,15 +33,19 @@ class Contrast:
     """Those that are declared."""
     unit: str
     margins: Margins
+    is_strict: bool = True
+    """That of `Records`."""
 
     @classmethod
-    def all_in(cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins) -> Iterator["Contrast"]:
+    def all_in(
+        cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins, *, is_strict: bool = True
+    ) -> Iterator["Contrast"]:
         of_all_rows = panel_measures(panel.name, panel.kind, margins)
         for comparison in comparisons:
             metrics = tuple(metric for metric in comparison.metrics_of(panel.name) if metric in of_all_rows)
             baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
             if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():
-                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins)
+                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins, is_strict)
 
     @property
     def panel(self) -> ScoredPanel:
@@ -71,16 +75,19 @@ class Contrast:
     def measure(self, metric: str) -> Measure:
         return panel_measures(self.panel.name, self.panel.kind, self.margins)[metric]
 
+    def difference(self, metric: str, unit: str | None = None) -> Difference | None:
+        return panel_difference(self.baseline, self.candidate, metric, unit or self.unit, is_strict=self.is_strict)
 
-def few_clusters(panel: ScoredPanel) -> Findings:
+
+def few_clusters(panel: ScoredPanel, *, is_strict: bool = False) -> Findings:
     table = panel.fullest_table
     label, unit = ("doc_id", "document") if panel.kind == "pair" else ("window_id", "window")
     count = len(np.unique(panel.label_of_rows(table, label)[primary_rows(table)]))
     if count < MIN_BOOTSTRAP_CLUSTERS:
         advice = "Draw no conclusion from it" if count < MIN_CLUSTERS else "Go by the t-intervals, as the verdicts do"
+        which = "the bootstrap intervals in its result files" if is_strict else "its bootstrap intervals"
         text = (
-            f"Panel {panel.name} has only {counted(count, unit)}, so its bootstrap intervals are too narrow. {advice},"
-            f" or add {unit}s."
+            f"Panel {panel.name} has only {counted(count, unit)}, so {which} are too narrow. {advice}, or add {unit}s."
         )
         yield Finding(
             f"few-clusters:{panel.name}", "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
@@ -105,6 +112,9 @@ def shared_sources(contrast: Contrast) -> Findings:
             numbers,
         )
         return
+    if contrast.is_strict:
+        yield from _by_either_unit(contrast, text, numbers)
+        return
     low, high = fine.ci95
     overturns = (low > 0 or high < 0) and not coarse.excludes_zero
     text += (
@@ -115,6 +125,22 @@ def shared_sources(contrast: Contrast) -> Findings:
         text += " Claim the gap for these texts only, or add documents."
     numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
     yield Finding(contrast.id("shared-sources"), "caveat" if overturns else "note", text, numbers)
+
+
+def _by_either_unit(contrast: Contrast, text: str, numbers: dict[str, float]) -> Findings:
+    if contrast.unit == "document":
+        yield Finding(contrast.id("shared-sources"), "note", f"{text}, and intervals are by document.", numbers)
+        return
+    gap, spell = contrast.difference("kl"), contrast.measure("kl").spell_interval
+    if gap and (fine := gap.declared) and (coarse := gap.by_document):
+        text += (
+            f". The KL gap by document is {spell(coarse)}, which"
+            f" {'excludes' if coarse.excludes_zero else 'includes'} zero; by window it is {spell(fine)}."
+        )
+        if overturns := fine.excludes_zero and not coarse.excludes_zero:
+            text += " Claim the gap for these texts only, or add documents."
+        numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
+        yield Finding(contrast.id("shared-sources"), "caveat" if overturns else "note", text, numbers)
 
 
 def influence(contrast: Contrast) -> Findings:
@@ -147,10 +173,9 @@ def baseline_choice(contrast: Contrast) -> Findings:
     for measure in map(contrast.measure, contrast.metrics):
         by_passes = {}
         for a, b in product(*choices):
-            difference = panel_difference(
-                PanelSide(contrast.panel, a), PanelSide(contrast.panel, b), measure.metric, contrast.unit
-            )
-            if difference and difference.declared:
+            passes = replace(contrast, baseline=PanelSide(contrast.panel, a), candidate=PanelSide(contrast.panel, b))
+            difference = passes.difference(measure.metric)
+            if difference and difference.declared and not difference.is_never_zero:
                 by_passes[f"{''.join(b) or contrast.names[1]} against {''.join(a) or contrast.names[0]}"] = (
                     difference.declared
                 )
@@ -172,11 +197,11 @@ def baseline_choice(contrast: Contrast) -> Findings:
 def overstated_null(contrast: Contrast) -> Findings:
     """No difference in one metric says nothing of the others."""
     differences: dict[str, Difference | None] = {
-        m: panel_difference(contrast.baseline, contrast.candidate, m, contrast.unit)
-        for m in ("kl", "top1", "nll")
-        if m in contrast.table
+        m: contrast.difference(m) for m in ("kl", "top1", "nll") if m in contrast.table
     }
-    results = {metric: result_of(contrast.measure(metric), gap, is_strict=False) for metric, gap in differences.items()}
+    results = {
+        metric: result_of(contrast.measure(metric), gap, contrast.is_strict) for metric, gap in differences.items()
+    }
     null = [metric for metric in contrast.metrics if results[metric] == "no difference"]
     for metric, gap in differences.items():
         if null and results[metric] == "differs" and gap and gap.declared:

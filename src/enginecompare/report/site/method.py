@@ -29,7 +29,7 @@ def _sampling(protocol: Protocol) -> Facts:
     return [("Temperature", f"{sampling.temperature:g}"), ("Top-p", f"{sampling.top_p:g}"), ("Thinking", thinking)]
 
 
-def _reading_rule(protocol: Protocol) -> Facts:
+def _reading_rule(protocol: Protocol, is_strict: bool) -> Facts:
     margins = protocol.margins
     shares = {
         "top-1 agreement": margins.top1,
@@ -39,10 +39,18 @@ def _reading_rule(protocol: Protocol) -> Facts:
     }
     points = listed(f"{name} {100 * share:g} points" for name, share in shares.items())
     speed = figures.whole_percent(margins.speed)
+    no_worse = (
+        "The interval rules out a change for the worse beyond the margin. KL from the teacher is never zero, so it is"
+        " judged by the margin alone."
+    )
     return [
         ("Differs", "The 95% interval excludes zero, and the gap is above the noise floor."),
         ("No difference", "It does not differ, and both the interval and the noise floor lie within the margin."),
-        ("Inconclusive", "Neither holds, or there are too few observations to say."),
+        ("No worse", no_worse if is_strict else ""),
+        (
+            "Inconclusive",
+            f"{'None of these' if is_strict else 'Neither'} holds, or there are too few observations to say.",
+        ),
         ("Noise floor", "The largest gap between repeats of one arm."),
         ("Margins", f"KL {margins.kl:g} nats, NLL {margins.nll:g} nats, speed {speed}, {points}."),
     ]
@@ -89,7 +97,7 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     sections |= {
         "Sampling": _sampling(protocol) if protocol.used_tasks else [],
         "Declared comparisons": _comparisons(protocol),
-        "Reading rule": _reading_rule(protocol),
+        "Reading rule": _reading_rule(protocol, records.is_strict),
         "Sources": _sources(protocol),
         "Hardware": [("Machine", run_record.hardware), ("GPUs required", str(protocol.gpus or ""))],
         "Freeze": _freeze(records),
