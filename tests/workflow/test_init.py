@@ -90,6 +90,18 @@ def test_a_protocol_is_never_overwritten(ec):
     assert "exists already" in ec("init", "study", "--arm", "localhost:2", status=2).err
 
 
+def test_rates_and_a_limit_become_sustained_load_in_rounds(ec):
+    arms = "--arm", "localhost:1", "--arm", "localhost:2"
+    assert "needs --rates and a limit" in ec("init", "study", *arms, "--rates", "1", status=2).err
+    assert "not '1,fast'" in ec("init", "study", *arms, "--rates", "1,fast", "--ttft-limit", 2, status=2).err
+    assert "greater than 0" in ec("init", "study", *arms, "--rates", "1", "--token-limit", 0, status=2).err
+    assert "16 of the 32 rounds" in ec("init", "study", *arms, "--rates", "4, 0.5,1", "--ttft-limit", 2).out
+    protocol = load_bundle(ec.folder / "study").protocol
+    load = protocol.block_t.sustained
+    assert (protocol.block_t.rounds.cap, load.rates, load.ttft_limit_s, load.seconds) == (32, (0.5, 1, 4), 2, 20)
+    assert "t.goodput" in protocol.comparisons[0].measures
+
+
 def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
     (ec.folder / "é texts").mkdir()
     for index in range(4):
@@ -113,7 +125,7 @@ def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
     protocol = ec.folder / "study/protocol.toml"
     assert '["{path:command-cmd-0}", "{path:command-cmd-1}", "--port", "{port}"]' in protocol.read_text()
     protocol.write_text(
-        protocol.read_text().replace('"transformers"', '"toy"').replace("replicates = 5", "replicates = 2")
+        protocol.read_text().replace('"transformers"', '"toy"').replace("cap = 32", "cap = 4, most_passes = 1")
     )
     assert "cannot: over HTTP a server gives at most its top log-probs" in ec("run", "--protocol", "study").out
     assert "Name a tree; any" in next((ec.data / "prompts/T").rglob("p0.json")).read_text()

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from enginecompare.base.console import note
+from enginecompare.base.errors import InputError
 from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
@@ -12,6 +13,15 @@ _ARM_HELP = (
     "A transformers dtype (float16), a quantisation to make (Q4_0), a .gguf file, a URL, image:REFERENCE [ARGUMENTS] "
     "or command:COMMAND. Repeat it for each arm; the first is the baseline."
 )
+
+
+def _rates(given: list[str] | None) -> tuple[float, ...]:
+    try:
+        return tuple(sorted({float(rate) for rate in options.names(given)}))
+    except ValueError:
+        raise InputError(
+            f"--rates takes requests a second, such as 0.5,1,2, and not {' '.join(given or ())!r}."
+        ) from None
 
 
 def command(
@@ -31,13 +41,29 @@ def command(
     blocks: Annotated[
         list[str] | None, typer.Option(metavar="q,t,l", help="Default: Q and T, as far as the arms allow.")
     ] = None,
+    rates: Annotated[
+        list[str] | None, typer.Option(metavar="N,N", help="Also send requests at random, at these rates a second.")
+    ] = None,
+    ttft_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="With --rates: the limit on the time to the first token.")
+    ] = None,
+    token_limit: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="With --rates: the limit on the time per token.")
+    ] = None,
+    load_seconds: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="With --rates: how long each lasts in a round.")
+    ] = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write the protocol for a study of your own."""
     from enginecompare.drafts.arm_forms import parse_arms
-    from enginecompare.drafts.drafter import Wishes
+    from enginecompare.drafts.drafter import LoadWishes, Wishes
     from enginecompare.workflow.init import init
 
+    has_limit = ttft_limit is not None or token_limit is not None
+    if bool(rates) != has_limit or (load_seconds is not None and not rates):
+        raise InputError("Sustained load needs --rates and a limit, as in: --rates 1,2,4 --ttft-limit 2")
+    load = LoadWishes(rates=_rates(rates), ttft_limit_s=ttft_limit, token_limit_s=token_limit, seconds=load_seconds)
     wishes = Wishes(
         arms=parse_arms(arm or []),
         model=model,
@@ -46,8 +72,9 @@ def command(
         text_field=field,
         size=size,
         blocks=options.names(blocks),
+        load=load if rates else None,
     )
     made = init(folder.expanduser(), wishes)
     what = f"arms {', '.join(made.arms)}; Block {', '.join(made.blocks).upper()}"
-    emit(as_json, made, [f"Wrote {made.protocol}: {what}.", made.cost_in_words()])
+    emit(as_json, made, [f"Wrote {made.protocol}: {what}.", made.cost_in_words(), *made.reach])
     note(f"Next: {ec_command('run', '--protocol', folder)}")

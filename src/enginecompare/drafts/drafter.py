@@ -18,6 +18,14 @@ _DEFAULT_PROMPTS = "stage0/varied/prompts.toml"
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoadWishes:
+    rates: tuple[float, ...]
+    ttft_limit_s: float | None = None
+    token_limit_s: float | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Wishes:
     arms: list[ArmSpec]
     model: str | None = None
@@ -26,6 +34,7 @@ class Wishes:
     text_field: str | None = None
     size: str = "small"
     blocks: tuple[str, ...] = ()
+    load: LoadWishes | None = None
 
 
 @dataclass

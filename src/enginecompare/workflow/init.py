@@ -37,6 +37,8 @@ class Drafted:
     blocks: list[str]
     size: str
     estimate: CostEstimate
+    reach: list[str]
+    """What its gates can decide, in sentences."""
 
     def cost_in_words(self) -> str:
         cost = self.estimate
@@ -73,7 +75,8 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
         write_atomic(folder / SETTINGS_FILE, draft.settings().encode())
     seconds, row_bytes = map(sum, zip(*(drafter.cost(study) for drafter in drafters.values()), strict=True))
     estimate = CostEstimate(round(seconds), study.rates.assumes, row_bytes)
-    return Drafted(folder / PROTOCOL_FILE, [arm.name for arm in study.arms], list(drafters), wishes.size, estimate)
+    arms, reach = [arm.name for arm in study.arms], [line for one in drafters.values() for line in one.reach(study)]
+    return Drafted(folder / PROTOCOL_FILE, arms, list(drafters), wishes.size, estimate, reach)
 
 
 def _validate(draft: Draft) -> None:
@@ -110,6 +113,8 @@ def _drafters(study: Study) -> dict[str, Drafter]:
         raise InputError(
             "--prompts is for Blocks T and L, which this study lacks. Text for Block Q goes in with --text."
         )
+    if study.wishes.load and "t" not in chosen:
+        raise InputError("--rates is for Block T, which this study lacks.")
     return chosen
 
 
@@ -197,4 +202,5 @@ def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> N
             draft.list_entry(
                 "comparisons", baseline=baseline.name, candidate=candidate.name, measures=measures, unit=unit
             )
-    draft.table("margins", **MARGINS.model_dump(include={"kl", "top1", "speed", "errors"}))
+    shown = {"kl", "top1", "speed", "errors", *(["goodput"] if study.wishes.load else [])}
+    draft.table("margins", **MARGINS.model_dump(include=shown))

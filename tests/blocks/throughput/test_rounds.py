@@ -277,6 +277,25 @@ def test_a_cliff_in_one_cell_is_named_and_can_be_gated_singly(ec):
     assert single["figures"]["estimate"] < 0.35
 
 
+@pytest.mark.slow
+def test_a_rate_limit_is_waited_out_between_measurements(ec):
+    admitted = []
+
+    def eight_in_four_seconds(call):
+        with call.server.lock:
+            recent = [when for when in admitted if when > call.started - 4]
+            admitted.extend([call.started] if len(recent) < 8 else [])
+        if len(recent) < 8:
+            QUICK(call)
+        else:
+            call.answer(429, "slow down", {"Retry-After": str(math.ceil(recent[0] + 4 - call.started))})
+
+    with ScriptedServer(QUICK) as a, ScriptedServer(eight_in_four_seconds) as b:
+        ec("run", "--protocol", study(ec, a, b, "cap = 4"))
+    assert "A rate limit held up" in findings(ec)["t-rate-limit:b"] and "t-failures:b" not in findings(ec)
+    assert max(batch["summary"]["ttft_median_s"] for batch in batches(ec, "b")) < 1
+
+
 @pytest.mark.parametrize(
     ("key", "message"), [("replicates = 3", "take the place of replicates"), ("drift = {}", "need no drift repeat")]
 )

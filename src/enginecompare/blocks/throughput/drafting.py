@@ -1,47 +1,105 @@
 """Block T in `ec init`."""
 
+import math
+
+import psutil
+
 from enginecompare.base.console import note
+from enginecompare.base.gpus import read_gpus
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import Cost, Drafter, Study
-from enginecompare.drafts.presets import START_S
+from enginecompare.drafts.presets import MARGINS, START_S
+from enginecompare.protocol.grid import Rounds
+from enginecompare.stats.intervals import LEVEL, t_quantile, units_to_pass
+from enginecompare.stats.looks import FIRST_LOOK, level_at, looks
 
-# Warm-ups and the drift repeat, as a share of the grid.
-_OVERHEAD = 0.4
+_CAP = Rounds().cap
+_BYTES_PER_WEIGHT = 4
+# A queue starts empty in each round, and needs many times the limit to show what it does.
+_LOAD_S_PER_LIMIT, _LEAST_LOAD_S = 10, 10
+
+
+def _fit_side_by_side(study: Study) -> bool:
+    """Engines on a GPU take all of its memory, and so would leave each other less."""
+    weights = (study.model and study.model.weights) or 0
+    return not read_gpus() and _BYTES_PER_WEIGHT * weights * len(study.sent_to) < psutil.virtual_memory().available / 2
+
+
+def _load_seconds(study: Study) -> float:
+    load = study.wishes.load
+    assert load
+    if load.seconds is not None:
+        return load.seconds
+    return max(_LEAST_LOAD_S, _LOAD_S_PER_LIMIT * (load.ttft_limit_s or 0))
+
+
+def _rounds_to_pass(study: Study) -> int:
+    """The first look at which there are enough batches to pass on failures."""
+    cells = len(study.preset.lengths) * len(study.preset.levels)
+    return next(size for size in looks(_CAP) if size * cells >= units_to_pass(MARGINS.errors, level_at(size, _CAP)))
 
 
 class GridDrafter(Drafter):
     reads = "prompts"
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
-        if is_alone or study.model is None or study.model.has_chat_template:
+        if is_alone or study.wishes.load or study.model is None or study.model.has_chat_template:
             return True
         note(f"{study.model.repo} has no chat template, so only its precision is measured.")
         return False
 
     def write(self, draft: Draft, study: Study) -> None:
-        preset = study.preset
+        preset, is_launched = study.preset, any(arm.kind != "url" for arm in study.sent_to)
+        how = "\nSet side_by_side only if the arms fit in memory together, and an idle one costs the others nothing."
         draft.section(
-            "Block T: prompts are filled up to each length, and sent at each level of concurrency.\nThe drift repeat"
-            " shows how much the machine itself wanders."
+            "Block T: prompts are filled up to each length, and sent at each level of concurrency.\nThe arms take"
+            f" turns in rounds, until every verdict is decided.{how if is_launched else ''}"
         )
         draft.table(
             "block_t",
             arms=[arm.name for arm in study.sent_to],
             lengths=preset.lengths,
             levels=preset.levels,
-            replicates=preset.replicates,
             max_tokens=preset.max_tokens,
             contents={"prompts": {"tasks": ["prompts"]}},
             warmup={"length": preset.lengths[0], "content": "prompts"},
-            drift={"lengths": preset.lengths[:1], "replicates": 2},
+            rounds={"cap": _CAP, "side_by_side": _fit_side_by_side(study)} if is_launched else {"cap": _CAP},
         )
+        if load := study.wishes.load:
+            draft.section("Requests that arrive at random, at each of these rates a second.")
+            draft.table(
+                "block_t",
+                "sustained",
+                rates=load.rates,
+                seconds=_load_seconds(study),
+                ttft_limit_s=load.ttft_limit_s,
+                token_limit_s=load.token_limit_s,
+                length=preset.lengths[0],
+                content="prompts",
+            )
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
-        return ["t.decode", "t.ttft"] if baseline in study.sent_to and candidate in study.sent_to else []
+        if baseline not in study.sent_to or candidate not in study.sent_to:
+            return []
+        return ["t.decode", "t.ttft", "t.goodput"] if study.wishes.load else ["t.decode", "t.ttft"]
+
+    def reach(self, study: Study) -> list[str]:
+        if len(study.sent_to) < 2:
+            return []
+        # Equal arms then pass in 39 runs of 40, or earlier.
+        errors = t_quantile(level_at(_CAP, _CAP), _CAP - 1) + t_quantile(LEVEL, _CAP - 1)
+        noise = math.log1p(MARGINS.speed) * math.sqrt(_CAP) / errors
+        return [
+            f"Block T can pass equal speeds if their ratio varies by up to {noise:.0%} from round to round. A pass takes"
+            f" about {_rounds_to_pass(study)} of the {_CAP} rounds, and a clear regression {FIRST_LOOK}."
+        ]
 
     def cost(self, study: Study) -> Cost:
-        preset, rates = study.preset, study.rates
-        requests = preset.replicates * sum(preset.prompts if level == 1 else level for level in preset.levels)
-        grid = sum(requests * (length / rates.prefill + preset.max_tokens / rates.decode) for length in preset.lengths)
-        return Cost(len(study.served) * (grid * (1 + _OVERHEAD) + 2 * START_S))
+        preset, rates, rounds = study.preset, study.rates, _rounds_to_pass(study)
+        replies = [length / rates.prefill + preset.max_tokens / rates.decode for length in preset.lengths]
+        launches = sum(arm.kind != "url" for arm in study.served) * (START_S + replies[0])
+        seconds = rounds * (len(study.served) * sum(replies) * sum(preset.levels) + launches)
+        if load := study.wishes.load:
+            seconds += FIRST_LOOK * len(study.served) * len(load.rates) * _load_seconds(study)
+        return Cost(seconds)

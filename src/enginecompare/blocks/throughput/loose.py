@@ -7,6 +7,7 @@ from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles, json_fil
 from enginecompare.blocks.throughput.pair_checks import throughput_findings
 from enginecompare.blocks.throughput.ratios import compare_speeds
 from enginecompare.blocks.throughput.receipt import GridReceipt
+from enginecompare.blocks.throughput.server_checks import server_findings
 from enginecompare.blocks.throughput.speeds import SPEEDS
 from enginecompare.blocks.throughput.summary import ThroughputSummary
 from enginecompare.blocks.throughput.tables import ratio_cell, throughput_tables
@@ -38,7 +39,8 @@ def summarize_grid_files(files: LooseFiles, summary: FileSummary) -> None:
     speeds = ThroughputSummary.of(main, repeats, with_default_pairs([label for label in main if label not in lone]))
     summary.content["throughput"] = speeds
     summary.tables += throughput_tables(speeds, list(main), [], lambda label, cell: "n/a")
-    findings = [entry for entry in throughput_findings(main, repeats, speeds) if isinstance(entry, Finding)]
+    of_servers = (entry for label, receipt in main.items() for entry in server_findings(label, receipt))
+    findings = [one for one in (*throughput_findings(main, repeats, speeds), *of_servers) if isinstance(one, Finding)]
     summary.findings += findings
     summary.warnings += [finding.text for finding in findings if finding.severity == "caveat"]
 
