@@ -10,7 +10,7 @@ from enginecompare.base.jsonio import strict
 from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.long_output.analysis_record import ANALYSES, ReplyAnalysis
-from enginecompare.blocks.long_output.findings import pairing_findings, reply_findings
+from enginecompare.blocks.long_output.findings import pairing_findings, reply_findings, server_findings
 from enginecompare.blocks.long_output.plan import StagesPlan
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest, StagesReceipt
 from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
@@ -70,6 +70,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         for label, receipt in self.receipts.items():
             nonces = {nonce for results in self.records.results for nonce in results.nonces(label)}
             yield from reply_findings(label, self.replies[label], len(receipt.abandoned), nonces)
+            if self.records.is_strict:
+                yield from server_findings(label, receipt)
             if short := sum(reply.is_too_short_to_loop for reply in self.replies[label]):
                 text = (
                     f"Block L, {label}: {counted(short, 'reply', 'replies')} of {len(self.replies[label])} had fewer"

@@ -91,8 +91,8 @@ class GridDrafter(Drafter):
         errors = t_quantile(level_at(_CAP, _CAP), _CAP - 1) + t_quantile(LEVEL, _CAP - 1)
         noise = math.log1p(MARGINS.speed) * math.sqrt(_CAP) / errors
         return [
-            f"Block T can pass equal speeds if their ratio varies by up to {noise:.0%} from round to round. A pass takes"
-            f" about {_rounds_to_pass(study)} of the {_CAP} rounds, and a clear regression {FIRST_LOOK}."
+            f"Block T can pass equal speeds if their ratio varies by up to {noise:.0%} from round to round. A pass"
+            f" takes about {_rounds_to_pass(study)} of the {_CAP} rounds, and a clear regression {FIRST_LOOK}."
         ]
 
     def cost(self, study: Study) -> Cost:
