@@ -2,7 +2,7 @@
 
     python tools/simulate_intervals.py [TRIALS]
 
-At the margin, 2.5% is due. "Earlier" is the interval of analyses 1 and 2.
+At the margin, 2.5% is due. "Plain" is the interval of analyses 1 and 2.
 """
 
 import sys
@@ -98,7 +98,7 @@ def _row(case: str, shares: Sequence[float]) -> None:
 
 def main(trials: int) -> None:
     both = False, True
-    print("| Case | Earlier | Now |\n|---|--:|--:|")
+    print("| Case | Plain | ec's |\n|---|--:|--:|")
     for log_sd in (0.13, 0.67, 1.0):
         _row(f"KL, 12 documents, log sd {log_sd}", [kl_passes(log_sd, 12, trials, is_strict=one) for one in both])
     for log_sd in (0.13, 0.67, 1.0):
@@ -110,7 +110,7 @@ def main(trials: int) -> None:
     for log_sd, rows in ((0.13, _ROWS), (0.67, _ROWS), (1.0, _ROWS), (1.0, 32)):
         shares = [top1_passes(log_sd, 8, rows, trials, is_strict=one) for one in both]
         _row(f"Top-1, 8 documents of {rows} rows, log sd {log_sd}", shares)
-    for share, prompts, replies in ((0.25, 4, 8), (0.15, 17, 1), (0.15, 24, 1), (0.15, 32, 1), (0.15, 64, 1)):
+    for share, prompts, replies in ((0.25, 4, 8), (0.15, 17, 1), (0.15, 24, 1), (0.15, 36, 1), (0.15, 64, 1)):
         shares = [rate_passes(share, prompts, replies, trials, is_strict=one) for one in both]
         _row(f"Loops on {share:.0%} of prompts, {prompts} prompts x {replies}", shares)
 

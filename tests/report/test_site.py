@@ -85,7 +85,7 @@ def study(tmp_path_factory):
     ec = Ec(tmp_path_factory.mktemp("site"))
     panel = f"{TOY_PANEL}passes = {{ fine = 2 }}\nabout = '{HOSTILE}'\n"
     grid = TOY_BLOCK_T.replace("lengths = [256]", "lengths = [256, 512]")
-    protocol = toy_study(ec, panel, grid, TOY_BLOCK_L, "analysis = { rate_bucket = 8 }\n", COMPARISON)
+    protocol = toy_study(ec, panel, grid, TOY_BLOCK_L, "analysis = { rate_bucket = 8, min_loop = 16 }\n", COMPARISON)
     edit(protocol, 'title = "A toy study"', f"title = '{HOSTILE}'\nnotes = ['{HOSTILE}']")
     edit(protocol, 'arms.exact = { engine = "toy"', f"arms.exact = {{ engine = 'toy', about = '{HOSTILE}'")
     edit(protocol, 'path = "texts"', "path = 'texts', about = 'Texts by A. Writer, CC0'")

@@ -19,6 +19,7 @@ from support import (
 )
 from verify_support import save_json
 
+from enginecompare.engines.launch_record import Unexpected
 from enginecompare.report.run_checks import audit_run, multiplicity
 from enginecompare.stats.verdicts import Verdict
 
@@ -41,6 +42,7 @@ def finished(tmp_path_factory):
         TOY_BLOCK_T,
         'skips = [{ arms = ["rough"], levels = [4], reason = "cost" }]',
         TOY_BLOCK_L,
+        "analysis.min_loop = 16",
         COMPARISONS,
     )
     edit(protocol, 'arms.fine = { engine = "toy"', f'arms.fine = {{ about = "{HOSTILE}", engine = "toy"')
@@ -174,6 +176,14 @@ def test_a_clean_run_triggers_no_check_of_launches_or_long_replies(records):
         for name in ids(audit_run(records).findings)
         if name.startswith(("l-", "launch", "exploratory", "text-origin"))
     ]
+
+
+def test_a_setting_that_differs_in_every_launch_is_one_caveat(records):
+    launch = next(launch for launch in records.launches.values() if launch.arm == "fine")
+    unlike = launch.model_copy(update={"differences": [Unexpected(key="threads", declared=2, found=4)]})
+    records.launches = {f"fine-{number}": unlike for number in range(32)}
+    [caveat] = [one for one in audit_run(records).findings if one.id.startswith("launch-settings")]
+    assert "32 of 32 launches" in caveat.text and "threads = 4 for 2" in caveat.text
 
 
 @pytest.mark.parametrize(

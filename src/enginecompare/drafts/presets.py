@@ -25,9 +25,10 @@ class Preset:
     """How many of them Block L sends, once in each stage."""
 
 
+# With these counts of long prompts, an arm whose loops lie at the margin passes in under 3% of trials.
 PRESETS = {
     "small": Preset(8, 256, 32, (256,), (1, 2), 5, 32, (192,), 24),
-    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 5, 256, (2048,), 32),
+    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 5, 256, (2048,), 36),
     "large": Preset(64, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 5, 1024, (8192, 32_768), 64),
 }
 

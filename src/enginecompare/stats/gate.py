@@ -71,7 +71,7 @@ def apply_margin(pair: Pair, measure: Measure, difference: Difference | None, ab
     margin, status = measure.margin, status_of(measure, difference)
     head, limit = (*pair, measure.name, status), measure.spell(measure.harm * margin)
     if difference is None:
-        return GateCheck(*head, "", limit, absence or "there is nothing to pair")
+        return GateCheck(*head, "", limit, absence or measure.why_no_difference or "there is nothing to pair")
     numbers = {"estimate": measure.shown(difference.estimate), "limit": measure.shown(measure.harm * margin)}
     if math.isinf(difference.estimate):
         return GateCheck(*head, "infinite", limit, "", numbers)

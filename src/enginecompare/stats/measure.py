@@ -71,6 +71,8 @@ class Measure:
     """One that is gated `by name` is not among those that the name of its block or panel selects."""
     figure: Callable[[Side[Any]], str | None] | None = None
     """An arm's own value, with its unit."""
+    why_no_difference: str = ""
+    """Why `compare` can give nothing of two arms that have both been measured."""
     belongs_to_its_run: bool = False
     """Whether it depends on the machine and the hour, so that arms of two runs get no verdict."""
 

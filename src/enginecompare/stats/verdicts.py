@@ -53,6 +53,7 @@ def judge(
     head = f"{measure.name}:{baseline}-vs-{candidate}", baseline, candidate, measure.name, result
     subject = f"{candidate} against {baseline}, {measure.title}"
     if difference is None:
+        absence = absence or (measure.why_no_difference if is_strict else "")
         return Verdict(*head, f"{subject}: inconclusive, since {absence or 'it has not been measured on both'}.")
     numbers = _figures(measure, difference)
     if not math.isfinite(difference.estimate):

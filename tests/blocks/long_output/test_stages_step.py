@@ -60,7 +60,8 @@ def test_outcomes_stay_apart_and_can_be_worked_out_again_without_an_engine(ec):
     expected = {"failed": 1, "looped": 1, "truncated": 1, "unchecked": 0, "correct": 1, "wrong": 1, "finished": 0}
     assert shown["outcomes"] == expected
     loops = shown["long_output"]["runs"]["X"]["rates"]["loops"]
-    assert loops["ci95"] == pytest.approx(binomtest(1, 4).proportion_ci(method="wilson"))
+    assert loops["ci95"] == pytest.approx(binomtest(1, 2).proportion_ci(method="wilson"))
+    assert shown["long_output"]["shared"]["too_short_to_loop"] == {"X": 2}
 
     analysis = (ec.run / "l/X-analysis.json").read_bytes()
     (ec.run / "l/X-analysis.json").unlink()

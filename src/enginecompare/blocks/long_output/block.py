@@ -130,6 +130,7 @@ def _measure(rate: ReplyRate, margins: Margins) -> Measure:
         tolerance=getattr(margins, rate.metric),
         compare=compare,
         figure=figure,
+        why_no_difference="in every pair a reply failed or was too short to loop" if rate is LOOPED else "",
         gating="on request" if rate is PASSED else "by default",
     )
 

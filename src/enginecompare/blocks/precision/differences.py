@@ -102,7 +102,8 @@ def for_disagreement(misses: Array, level: float = LEVEL) -> Widening:
     def widened(interval: Interval, group: Group) -> Interval:
         unseen = unseen_rate(group.sizes.tolist(), level)
         # With it in every cluster, a single disagreement does not look like boundless skew.
-        return for_skew(misses + unseen, level)(interval, group).at_least(unseen)
+        wide = for_skew(misses + unseen, level)(interval, group).at_least(unseen)
+        return Interval(wide.estimate, max(-1.0, wide.low), min(1.0, wide.high))
 
     return widened
 
