@@ -66,7 +66,7 @@ def _speed_measure(speed: Speed, margins: Margins, cell: GridCell | None = None)
         gating="by default" if speed.is_main else "on request",
         figure=partial(_speed_figure, speed, cell),
         belongs_to_its_run=True,
-        why_absent=f"the {speed.title} is not known of both in any cell",
+        why_no_difference=f"the {speed.title} is not known of both in any cell",
     )
     if cell is None:
         return measure
@@ -87,7 +87,7 @@ def _goodput_measures(rates: tuple[float, ...], margins: Margins) -> Iterator[Me
             gating="by default",
             figure=partial(_goodput_figure, chosen),
             belongs_to_its_run=True,
-            why_absent="no request to either was within the limits, or their time per token is not known",
+            why_no_difference="no request to either was within the limits, or their time per token is not known",
         )
 
     yield of(rates)
