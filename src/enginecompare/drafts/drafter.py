@@ -35,6 +35,11 @@ class Wishes:
     size: str = "small"
     blocks: tuple[str, ...] = ()
     load: LoadWishes | None = None
+    teacher: str | None = None
+    """An arm, a form of arm, or `none`."""
+    whole_text: bool = False
+    like_llama_perplexity: bool = False
+    window_tokens: int | None = None
 
 
 @dataclass
@@ -45,7 +50,9 @@ class Study:
     model: ModelFacts | None
     preset: Preset
     arms: list[ArmSpec]
-    """Those that were asked for, and any that a block has added."""
+    """Those that were asked for, and the teacher."""
+    teacher: ArmSpec | None = None
+    """Of Block Q. Without one, arms are held against each other."""
 
     @property
     def has_weights(self) -> bool:
@@ -114,9 +121,6 @@ class Drafter(ABC):
     def is_default(self, study: Study, is_alone: bool) -> bool:
         """Whether to include it unasked. It `is_alone` if no block before it is included."""
         return False
-
-    def add_arms(self, study: Study) -> None:  # noqa: B027
-        """Add to the study's arms those that it needs beside them."""
 
     @abstractmethod
     def write(self, draft: Draft, study: Study) -> None: ...

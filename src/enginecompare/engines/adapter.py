@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 from urllib.parse import urlsplit
 
 from enginecompare.base.errors import InputError
@@ -32,7 +32,7 @@ class ArmSetup:
     work: Path
     """A folder for this arm's logs and scratch files. It may not exist yet."""
     paths: Mapping[str, Path] = field(default_factory=dict)
-    """Where the arm's `model`, `drafter` and `checkout` lie once fetched."""
+    """Where the arm's `model`, `drafter`, `checkout` and `build` lie once fetched."""
     sources: Mapping[str, Source] = field(default_factory=dict)
     """Their pins, and that of its `image`."""
     config: str | None = None
@@ -209,6 +209,10 @@ class Engine:
     """The base of every adapter. One that overrides nothing can do nothing, and says so."""
 
     dialect: ClassVar[Dialect] = Dialect()
+    model_format: ClassVar[Literal["gguf", "safetensors"] | None] = None
+    """What its `model` has to be, if that is known. This and the next are for `ec init`."""
+    conda_package: ClassVar[str | None] = None
+    """The package of conda-forge that an arm can pin as its `build`."""
     captures_through_server: bool = False
     """Whether `scorer` needs a running server."""
     has_capture_mode: bool = False

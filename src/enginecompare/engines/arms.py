@@ -44,7 +44,7 @@ def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
         secret = partial(run.settings.secret, arm=name)
         arm = arm.model_copy(update={key: with_secrets(getattr(arm, key), secret) for key in _MAY_NAME_SECRETS})
         config = with_secrets(config, secret)
-    roles = {role: key for role in ("model", "drafter", "checkout", "image") if (key := getattr(arm, role))}
+    roles = {role: key for role in ("model", "drafter", "checkout", "build", "image") if (key := getattr(arm, role))}
     setup = ArmSetup(
         name=name,
         arm=arm,

@@ -1,7 +1,6 @@
 """Servers that are local processes, and that outlive the command which started them."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -19,6 +18,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.http import is_serving
 from enginecompare.engines.ports import stranger_at
+from enginecompare.sources.programs import program_path
 
 _GRACE_S = 15.0
 _MARK = "ENGINECOMPARE_SERVER"
@@ -28,16 +28,20 @@ _children: dict[int, subprocess.Popen[bytes]] = {}
 
 
 def find_program(setup: ArmSetup, name: str, advice: str = "") -> str:
-    program = shutil.which(setup.machine.programs.get(name, name))
+    program = program_path(setup.machine, setup.paths.get("build"), name)
+    if program is None and setup.arm.build:
+        raise MachineError(f"The build of arm {setup.name}, {setup.arm.build}, has no program {name}.")
     if program is None:
         raise MachineError(
             f"Arm {setup.name} needs the program {name}: put it on PATH, or under [programs] in ec.toml. {advice}"
         )
-    return program
+    return str(program)
 
 
 def program_need(setup: ArmSetup, name: str, advice: str = "") -> HostNeed:
-    path = shutil.which(setup.machine.programs.get(name, name))
+    if setup.arm.build:
+        return HostNeed(f"the program {name}, which is fetched with the source {setup.arm.build}", True, "")
+    path = program_path(setup.machine, None, name)
     remedy = f"Put it on PATH, or under [programs] in ec.toml. {advice}".strip()
     return HostNeed(f"the program {name}", path is not None, remedy, is_certain="{" not in name)
 

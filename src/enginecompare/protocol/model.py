@@ -42,6 +42,8 @@ class Arm(Record):
     """The container image's source."""
     checkout: Name | None = None
     """The source of the checkout that holds the engine's launcher."""
+    build: Name | None = None
+    """The source of the engine itself, whose programs are used in place of those on PATH."""
     config: str | None = None
     """A launch file among the protocol's material."""
     container: str | None = None
@@ -71,7 +73,7 @@ class Arm(Record):
 
     @property
     def sources(self) -> list[str]:
-        return [key for key in (self.model, self.drafter, self.image, self.checkout) if key]
+        return [key for key in (self.model, self.drafter, self.image, self.checkout, self.build) if key]
 
 
 class Comparison(Record):
@@ -131,7 +133,10 @@ class Protocol(Record):
     notes: tuple[str, ...] = ()
     """Caveats that are printed with the results."""
     tokenizer: Name | None = None
-    """The source that holds `tokenizer.json` and the chat template. Without one, prompt lengths are estimates."""
+    """The source that holds `tokenizer.json` and the chat template, or a GGUF. Without one, prompt lengths are
+    estimates."""
+    llama_cpp: Name | None = None
+    """The build of llama.cpp that reads a GGUF's tokenizer and makes quantisations. Default: that of this machine."""
     vocab: Count | None = None
     """Columns of a row that count; any beyond are padding and are cut. Default: the tokenizer's size."""
     gpus: int = Field(0, ge=0)
@@ -223,7 +228,11 @@ class Protocol(Record):
         """The sources that `ec build-prompts` reads."""
         used = {name for part in self.parts.values() for name in part.needs.documents}
         documents = [spec for name, spec in self.documents.items() if name in used]
-        keys = [self.tokenizer, *(spec.source or self.pools[spec.pool or ""].source for spec in documents)]
+        keys = [
+            self.tokenizer and self.llama_cpp,
+            self.tokenizer,
+            *(spec.source or self.pools[spec.pool or ""].source for spec in documents),
+        ]
         keys += [self.tasks[name].source for name in self.used_tasks]
         keys += [key for part in self.parts.values() for key in part.needs.prompt_sources]
         return list(dict.fromkeys(filter(None, keys)))
@@ -232,4 +241,4 @@ class Protocol(Record):
     def used_sources(self) -> list[str]:
         for_arms = [key for name in self.used_arms for key in self.arms[name].sources]
         others = [key for part in self.parts.values() for key in part.needs.other_sources]
-        return self.with_origins([*self.prompt_sources, *for_arms, *others])
+        return self.with_origins([*filter(None, [self.llama_cpp]), *self.prompt_sources, *for_arms, *others])

@@ -34,6 +34,7 @@ def _images(protocol: Protocol) -> list[str]:
 def _source_problems(protocol: Protocol) -> Iterator[Problem]:
     sources = protocol.sources
     yield from unknown_names(("tokenizer",), "source", [protocol.tokenizer], sources)
+    yield from unknown_names(("llama_cpp",), "source", [protocol.llama_cpp], sources)
     for name, source in sources.items():
         chain = [name]
         while isinstance(source, DerivedSource):
@@ -47,7 +48,7 @@ def _source_problems(protocol: Protocol) -> Iterator[Problem]:
             chain.append(source.of)
             source = sources[source.of]
     for name, arm in protocol.arms.items():
-        for field in ("model", "drafter", "checkout"):
+        for field in ("model", "drafter", "checkout", "build"):
             yield from unknown_names(("arms", name, field), "source", [getattr(arm, field)], sources)
         yield from unknown_names(("arms", name, "image"), "image", [arm.image], _images(protocol))
     for name, pool in protocol.pools.items():

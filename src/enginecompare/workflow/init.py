@@ -62,8 +62,12 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
     drafters = _drafters(study)
     if any(arm.is_made_from_model for arm in wishes.arms):
         study.require_weights()
-    for drafter in drafters.values():
-        drafter.add_arms(study)
+    if "q" in drafters:
+        study.require_weights()
+        study.teacher = next(
+            (arm for arm in study.arms if arm.value == "float32"), ArmSpec("float32", "dtype", "float32")
+        )
+        study.arms = list(dict.fromkeys([study.teacher, *study.arms]))
 
     draft = _draft(folder, study, list(drafters.values()))
     _validate(draft)

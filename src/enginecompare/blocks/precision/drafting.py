@@ -14,24 +14,15 @@ def _default_text() -> Source:
     return load_bundle(find_protocol(DEFAULT_PROTOCOL)).protocol.sources["docutils"]
 
 
-def _teacher(study: Study) -> ArmSpec | None:
-    return next((arm for arm in study.arms if (arm.kind, arm.value) == ("dtype", "float32")), None)
-
-
 class PanelDrafter(Drafter):
     reads = "text"
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
-        return study.has_weights and any(arm.gives_rows for arm in study.arms)
-
-    def add_arms(self, study: Study) -> None:
-        study.require_weights()
-        if _teacher(study) is None:
-            study.arms.insert(0, ArmSpec("float32", "dtype", "float32"))
+        return study.teacher is not None or sum(arm.gives_rows for arm in study.arms) > 1
 
     def write(self, draft: Draft, study: Study) -> None:
         _write_documents(draft, study.wishes)
-        teacher = _teacher(study)
+        teacher = study.teacher
         assert teacher
         draft.section(
             "Block Q: each arm's next-token distributions against the teacher's. Add `passes = { ARM = 2 }` for a noise"

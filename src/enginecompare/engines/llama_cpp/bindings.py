@@ -47,6 +47,7 @@ def _build() -> Json:
 
 class LlamaCppPythonEngine(Engine):
     dialect = LLAMA_CPP_DIALECT
+    model_format = "gguf"
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)

@@ -17,6 +17,7 @@ class LlamaServerEngine(Engine):
     """Its settings are llama-server's long flags. It returns no log-probs for a prompt, so it has no Block Q."""
 
     dialect = LLAMA_CPP_DIALECT
+    model_format, conda_package = "gguf", "llama.cpp"
 
     def host_needs(self) -> list[HostNeed]:
         return [program_need(self.setup, (self.setup.arm.command or _PROGRAM)[0], _ADVICE)]

@@ -1,0 +1,24 @@
+"""Where an engine's program is: in the build that a protocol pins, or on this machine."""
+
+import shutil
+from pathlib import Path
+
+from enginecompare.runs.run import Run
+from enginecompare.runs.settings import Settings
+from enginecompare.sources.places import source_path
+
+
+def program_path(settings: Settings, build: Path | None, name: str) -> Path | None:
+    """A build has its programs in `bin` or at its top. Without one, `[programs]` in ec.toml goes before PATH."""
+    found = (
+        shutil.which(name, path=f"{build / 'bin'}:{build}")
+        if build
+        else shutil.which(settings.programs.get(name, name))
+    )
+    return Path(found) if found else None
+
+
+def llama_cpp_program(run: Run, name: str) -> Path | None:
+    """A program of the llama.cpp that serves the protocol as a whole, and no arm."""
+    key = run.protocol.llama_cpp
+    return program_path(run.settings, source_path(run, key) if key else None, name)
