@@ -3,9 +3,11 @@
 import shutil
 
 import pytest
-from support import ROOT
+from support import ROOT, read, records_in
 
 from enginecompare import verify_run
+from enginecompare.report.exports import with_results_section
+from enginecompare.report.summary import Summary
 
 RUNS = sorted((ROOT / "results").glob("20*"))
 
@@ -30,8 +32,8 @@ def test_its_protocol_can_be_run_again(ec, published):
     assert ec("run", "--protocol", published / "protocol", "--run", "again", "--dry-run", "--json").json["captures"]
 
 
-def test_the_readme_shows_the_latest_one(ec):
-    run = shutil.copytree(RUNS[-1], ec.folder / "results" / RUNS[-1].name)
-    readme = shutil.copy(ROOT / "README.md", ec.folder)
-    ec("summarize", "--run", run, "--readme", readme)
-    assert (ec.folder / "README.md").read_text() == (ROOT / "README.md").read_text()
+def test_the_readme_shows_the_latest_one_as_it_was_summarised(published):
+    analysis = read(published / "findings.json")["provenance"]["analysis_version"]
+    summary, readme = Summary.of(records_in(published, analysis)), (ROOT / "README.md").read_text()
+    shown = with_results_section(readme, summary, f"results/{published.name}/SUMMARY.md", ROOT / "README.md")
+    assert (shown == readme) == (published.name == RUNS[-1].name)

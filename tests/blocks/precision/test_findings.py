@@ -12,6 +12,7 @@ from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
 from enginecompare.blocks.throughput.measures import throughput_measures
+from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import TEACHER, BootstrapSettings
 from enginecompare.stats.difference import Difference, Unit
@@ -142,7 +143,8 @@ def test_arms_that_are_the_same_to_the_bit_pass_however_skewed_the_documents(met
 
 def test_speed_is_told_as_a_ratio():
     slower = Interval(*np.log([0.7, 0.65, 0.75]))
-    decode = next(measure for measure in throughput_measures(Margins()) if measure.name == "t.decode")
+    protocol = load_bundle(find_protocol("cpu-demo")).protocol
+    decode = next(measure for measure in throughput_measures(protocol) if measure.name == "t.decode")
     found = judge(("A", "B"), decode, Difference(slower.estimate, 3, Unit("replicate"), slower, slower, np.log(1.1)))
     assert "worse at 0.70x [0.65x, 0.75x] over 3 replicates" in found.text
     assert found.figures["noise_floor"] == pytest.approx(1.1)

@@ -18,7 +18,7 @@ class PanelDrafter(Drafter):
     reads = "text"
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
-        return study.teacher is not None or sum(arm.gives_rows for arm in study.arms) > 1
+        return study.has_weights and any(arm.gives_rows for arm in study.arms)
 
     def write(self, draft: Draft, study: Study) -> None:
         _write_documents(draft, study.wishes)
