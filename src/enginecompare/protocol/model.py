@@ -9,7 +9,7 @@ from enginecompare.protocol.fields import Count, Name, Record, Scalar
 from enginecompare.protocol.grid import BlockT
 from enginecompare.protocol.panels import Documents, Panel, Pool
 from enginecompare.protocol.part import AddedBlock, Part
-from enginecompare.protocol.sources import DerivedSource, Source
+from enginecompare.protocol.sources import Source
 from enginecompare.protocol.stages import BlockL
 from enginecompare.protocol.tasks import Prompts, Sampling, Tasks
 
@@ -174,8 +174,7 @@ class Protocol(Record):
         """Sources, each after those that it is derived from."""
         ordered: list[str] = []
         for key in keys:
-            source = self.sources[key]
-            ordered += [*self.with_origins([source.of]), key] if isinstance(source, DerivedSource) else [key]
+            ordered += [*self.with_origins([*self.sources[key].origins.values()]), key]
         return list(dict.fromkeys(ordered))
 
     def repeats(self, panel: str, arm: str) -> list[str]:

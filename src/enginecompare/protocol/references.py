@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from enginecompare.base.text import unknown_name
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.part import Names, unknown_names
-from enginecompare.protocol.sources import DerivedSource
 from enginecompare.protocol.toml_file import Problem
 
 
@@ -31,22 +29,23 @@ def _images(protocol: Protocol) -> list[str]:
     return [key for key, source in protocol.sources.items() if source.kind == "image"]
 
 
+def _leads_to(protocol: Protocol, start: str, goal: str) -> bool:
+    reached = [start]
+    for key in reached:
+        if key in protocol.sources:
+            reached += [origin for origin in protocol.sources[key].origins.values() if origin not in reached]
+    return goal in reached
+
+
 def _source_problems(protocol: Protocol) -> Iterator[Problem]:
     sources = protocol.sources
     yield from unknown_names(("tokenizer",), "source", [protocol.tokenizer], sources)
     yield from unknown_names(("llama_cpp",), "source", [protocol.llama_cpp], sources)
     for name, source in sources.items():
-        chain = [name]
-        while isinstance(source, DerivedSource):
-            if source.of in chain or source.of not in sources:
-                circle = "This source is derived from itself."
-                yield (
-                    ("sources", name, "of"),
-                    circle if source.of in chain else unknown_name("source", source.of, sources),
-                )
-                break
-            chain.append(source.of)
-            source = sources[source.of]
+        for field, origin in source.origins.items():
+            yield from unknown_names(("sources", name, field), "source", [origin], sources)
+            if _leads_to(protocol, origin, name):
+                yield ("sources", name, field), "This source is derived from itself."
     for name, arm in protocol.arms.items():
         for field in ("model", "drafter", "checkout", "build"):
             yield from unknown_names(("arms", name, field), "source", [getattr(arm, field)], sources)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, StringConstraints, model_validator
 
+from enginecompare.protocol.conda_lock import Archive, LockLine, Platform, this_platform
 from enginecompare.protocol.fields import Name, Record, Sha256
 
 _PINS = ("repo", "revision", "url", "archive", "reference", "tag", "commit", "of", "quantisation")
@@ -16,6 +17,11 @@ class _Source(Record):
     """About how large it is, so that a plan can be printed without the network."""
     sha256: dict[str, Sha256] = {}
     """Files that must be there, each with its hash."""
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """The sources that it is made from or with, by the key that names each."""
+        return {name: key for name in ("converter", "of") if (key := getattr(self, name, None))}
 
     def pins(self) -> dict[str, str]:
         """What says which revision of what this is, for people to read."""
@@ -54,7 +60,7 @@ class UrlSource(_Source):
 
 
 class PackageSource(_Source):
-    """A Python package's source archive, from PIP_INDEX_URL or else PyPI. Nothing in it is run."""
+    """A Python package's source archive, from PIP_INDEX_URL or else PyPI. It is unpacked, never installed."""
 
     kind: Literal["pypi"]
     package: str
@@ -65,6 +71,48 @@ class PackageSource(_Source):
     """The archive's hash."""
     include: tuple[str, ...] = ("**",)
     """Patterns of the files to unpack, below the archive's top folder."""
+
+
+class CondaSource(_Source):
+    """An engine as conda-forge builds it, with all that it needs. `ec init` writes it for `ADAPTER@VERSION`."""
+
+    kind: Literal["conda"]
+    package: str
+    """Such as `llama.cpp` or `ollama`."""
+    version: str
+    """The package's version."""
+    lock: dict[Platform, tuple[LockLine, ...]] = Field(min_length=1)
+    """By platform, such as `linux-64`: a line for each archive, with its file name, its size and its sha256."""
+
+    @model_validator(mode="after")
+    def _locks_its_package(self) -> "CondaSource":
+        for platform in self.lock:
+            versions = [archive.version for archive in self.archives(platform) if archive.name == self.package]
+            if versions != [self.version]:
+                raise ValueError(
+                    f"the lock for {platform} must hold {self.package} {self.version} once; for another version, have"
+                    " `ec init` write a new lock"
+                )
+        return self
+
+    def archives(self, platform: str | None = None) -> list[Archive]:
+        """Those for this machine, unless a platform is named."""
+        return list(map(Archive.of, self.lock.get(platform or this_platform(), ())))
+
+    @property
+    def build(self) -> Archive | None:
+        """The package's own archive for this machine."""
+        return next((archive for archive in self.archives() if archive.name == self.package), None)
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(archive.size_bytes for archive in self.archives())
+
+    def pins(self) -> dict[str, str]:
+        return {"package": self.package, "version": self.version}
+
+    def pinned_content(self) -> dict[str, JsonValue]:
+        return self.declared("lock", "sha256")
 
 
 class ImageSource(_Source):
@@ -114,9 +162,11 @@ class GgufSource(_Source):
 
     kind: Literal["gguf"]
     of: Name
-    """A Llama-architecture checkpoint in safetensors, to convert; or a GGUF, to quantise."""
+    """A checkpoint in safetensors, to convert; or a GGUF, to quantise."""
     quantisation: Annotated[str, StringConstraints(to_upper=True)]
     """`F32` or `F16` to convert; any of llama.cpp's types, such as `Q4_K_M`, to quantise."""
+    converter: Name | None = None
+    """The source of llama.cpp's `convert_hf_to_gguf.py`, which is run. Without one, ec converts plain Llamas."""
 
 
 class TeacherWindow(Record):
@@ -150,6 +200,6 @@ class TeacherSetSource(_Source):
 
 DerivedSource = ImageFilesSource | GgufSource | TeacherSetSource
 Source = Annotated[
-    HubSource | UrlSource | PackageSource | ImageSource | GitSource | LocalSource | DerivedSource,
+    HubSource | UrlSource | PackageSource | CondaSource | ImageSource | GitSource | LocalSource | DerivedSource,
     Field(discriminator="kind"),
 ]

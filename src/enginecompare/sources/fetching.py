@@ -1,7 +1,6 @@
 """Bringing a source, recording its hashes in the run, and finding it again."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,10 +10,13 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
 from enginecompare.base.jsonio import MAX_JSON_BYTES
 from enginecompare.protocol import sources as kinds
+from enginecompare.protocol.conda_lock import this_platform
 from enginecompare.runs.door import short_hash
 from enginecompare.runs.run import Run
 from enginecompare.sources.checkouts import checked_commit, clone
+from enginecompare.sources.conda import install_build
 from enginecompare.sources.gguf_checkpoints import derive_gguf, describe_gguf
+from enginecompare.sources.gguf_header import is_gguf
 from enginecompare.sources.hub import download_from_hub
 from enginecompare.sources.images import copy_from_image, pull_image
 from enginecompare.sources.known_hashes import known_sha256
@@ -54,12 +56,13 @@ def fetch_source(run: Run, key: str) -> SourceRecord:
             raise InputError(f"{path} does not have the pinned sha256 {pinned}: {reason}.")
         files[name] = SourceFile(sha256=sha256, bytes=path.stat().st_size)
     identity = fingerprint({name: file.sha256 for name, file in files.items()}, facts.commit, facts.reference)
+    if isinstance(source, kinds.CondaSource) and facts.build:
+        identity = fingerprint(identity, sorted(source.archives()))
     files = {name if run.door.foreign(name) == name else _alias(name): file for name, file in files.items()}
     record = SourceRecord(
         key=key, about=source.about, source=_declaration(source), identity=identity, facts=facts, files=files
     )
-    origins = [SOURCE.path(source.of)] if isinstance(source, kinds.DerivedSource) else []
-    run.write(SOURCE.path(key), record, run.inputs(*origins))
+    run.write(SOURCE.path(key), record, run.inputs(*map(SOURCE.path, source.origins.values())))
     return record
 
 
@@ -102,6 +105,9 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
         return download_urls(source, path, run.settings.secret), SourceFacts()
     if isinstance(source, kinds.PackageSource):
         return download_package(source, path), SourceFacts()
+    if isinstance(source, kinds.CondaSource):
+        install_build(source, path, cache)
+        return [], SourceFacts(build=source.build and f"{this_platform()}/{source.build.file_name}")
     origin = source_record(run, source.of)
     if isinstance(source, kinds.GgufSource):
         model = model_path(run, source.of)
@@ -115,7 +121,7 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
 
 def _local_files(key: str, path: Path, include: list[str] | tuple[str, ...]) -> tuple[list[str], SourceFacts]:
     if path.is_file():
-        return [path.name], describe_gguf(path) if path.suffix == ".gguf" and find_spec("gguf") else SourceFacts()
+        return [path.name], describe_gguf(path) if is_gguf(path) else SourceFacts()
     if not path.is_dir():
         raise InputError(
             f"The source {key} should be at {path}, which does not exist. Say where it is under [paths] in ec.toml, or"

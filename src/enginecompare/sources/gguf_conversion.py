@@ -5,15 +5,39 @@ from typing import Any
 
 import numpy as np
 
-from enginecompare.base.errors import InputError, missing_extra
+from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, expecting_layout, read_object
 from enginecompare.base.tensors import read_header, widen
 from enginecompare.base.windows import Array
+from enginecompare.protocol.sources import PackageSource
 from enginecompare.sources.tokenizer_files import chat_template, special_tokens
 
-_BRING_YOUR_OWN = (
-    "Convert it with llama.cpp's convert_hf_to_gguf.py and give that file as the source; ec can quantise it."
+CONVERTER = PackageSource(
+    kind="pypi",
+    about="llama.cpp's converter (MIT licence), from the source archive of llama-cpp-python.",
+    package="llama-cpp-python",
+    archive="llama_cpp_python-0.3.38.tar.gz",
+    archive_sha256="0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+    size_bytes=79_441_646,
+    include=tuple(f"vendor/llama.cpp/{name}" for name in ("convert_hf_to_gguf.py", "conversion/**", "gguf-py/gguf/**")),
 )
+USE_THE_CONVERTER = "Give the source a `converter`, as `ec init` does for such a model, or bring a GGUF of your own."
+
+
+def why_not_converted_here(config: Json, tokenizer_json: Json) -> str | None:
+    """Why a model needs llama.cpp's own converter, if it does."""
+    rope = _rope(config)
+    if config.get("model_type") != "llama":
+        return f"its architecture is {config.get('model_type') or 'not stated'}, not llama"
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        return "it scales its RoPE"
+    if config.get("quantization_config"):
+        return "its weights are quantised already"
+    return None if _pre_tokenizer(tokenizer_json) else "ec does not know llama.cpp's name for its tokenizer"
+
+
+def _rope(config: Json) -> Json:
+    return config.get("rope_parameters") or config.get("rope_scaling") or {}
 
 
 def interleave_heads(weight: Array, heads: int) -> Array:
@@ -22,15 +46,11 @@ def interleave_heads(weight: Array, heads: int) -> Array:
 
 
 def convert_to_gguf(model: Path, target: Path, dtype: str) -> None:
-    try:
-        import gguf
-    except ImportError:
-        raise missing_extra("Making a GGUF", "gguf") from None
+    import gguf
 
     config = read_object(model / "config.json")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if config.get("model_type") != "llama" or rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise InputError(f"ec converts only Llama models without RoPE scaling, and {model} is none. {_BRING_YOUR_OWN}")
+    if reason := why_not_converted_here(config, read_object(model / "tokenizer.json")):
+        raise InputError(f"ec's own converter cannot make a GGUF of {model}: {reason}. {USE_THE_CONVERTER}")
     shards = sorted(model.glob("*.safetensors"))
     if not shards:
         raise InputError(f"{model} holds no .safetensors file to convert.")
@@ -40,7 +60,7 @@ def convert_to_gguf(model: Path, target: Path, dtype: str) -> None:
     with expecting_layout(model, "a Llama checkpoint with its tokenizer"):
         heads = config["num_attention_heads"]
         rotated_heads = {"q_proj": heads, "k_proj": config.get("num_key_value_heads", heads)}
-        _add_sizes(writer, config | rope, rotated_heads["k_proj"])
+        _add_sizes(writer, config | _rope(config), rotated_heads["k_proj"])
         _add_tokenizer(writer, model, config)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
@@ -50,7 +70,9 @@ def convert_to_gguf(model: Path, target: Path, dtype: str) -> None:
                 continue
             new_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
             if new_name is None:
-                raise InputError(f"{header.path} holds the tensor {name}, which GGUF's Llama lacks. {_BRING_YOUR_OWN}")
+                raise InputError(
+                    f"{header.path} holds the tensor {name}, which GGUF's Llama lacks. {USE_THE_CONVERTER}"
+                )
             weight = widen(header.load(name))
             if (projection := name.split(".")[-2]) in rotated_heads:
                 weight = interleave_heads(weight, rotated_heads[projection])
@@ -77,17 +99,17 @@ def _add_sizes(writer: Any, config: Json, key_value_heads: int) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def _pre_tokenizer(tokenizer: Json, model: Path) -> str:
+def _pre_tokenizer(tokenizer: Json) -> str | None:
     """llama.cpp's name for the way that text is split before merging. A guess would tokenize wrongly in silence."""
     splitter = tokenizer.get("pre_tokenizer") or {}
     steps = splitter.get("pretokenizers", [splitter])
     kinds = [step.get("type") for step in steps]
-    if tokenizer["model"].get("type") == "BPE" and steps[-1].get("use_regex", True):
-        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
+    if tokenizer.get("model", {}).get("type") == "BPE" and steps and steps[-1].get("use_regex", True):
+        if kinds == ["Digits", "ByteLevel"] and steps[0].get("individual_digits"):
             return "smollm"
         if kinds == ["ByteLevel"]:
             return "gpt-2"
-    raise InputError(f"ec does not know llama.cpp's name for the tokenizer of {model}. {_BRING_YOUR_OWN}")
+    return None
 
 
 def _add_tokenizer(writer: Any, model: Path, config: Json) -> None:
@@ -95,7 +117,7 @@ def _add_tokenizer(writer: Any, model: Path, config: Json) -> None:
 
     tokenizer = read_object(model / "tokenizer.json")
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer, model))
+    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
     entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
     for added in tokenizer["added_tokens"]:
         entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
-from enginecompare.protocol.sources import DerivedSource, HubSource, LocalSource
+from enginecompare.protocol.conda_lock import this_platform
+from enginecompare.protocol.sources import CondaSource, HubSource, LocalSource
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE, hub_cache
 
@@ -14,12 +15,15 @@ GGUF_FILE = "model.gguf"
 def recipe(run: Run, key: str) -> list[object]:
     """What decides a source's content, through every source that it is derived from."""
     source = run.protocol.sources[key]
-    identity = {name: value for name, value in source.declared().items() if name not in ("size_bytes", "of", "path")}
+    left_out = ("size_bytes", "path", *source.origins)
+    identity = {name: value for name, value in source.declared().items() if name not in left_out}
+    if isinstance(source, CondaSource):  # other platforms in its lock change nothing here
+        identity["lock"] = [*sorted(source.lock.get(this_platform(), ()))]
     if isinstance(source, LocalSource) or key in run.settings.paths:
         identity["place"] = str(source_path(run, key))
     if source.kind == "image-files":
         identity["path"] = source.path
-    return [identity, *recipe(run, source.of)] if isinstance(source, DerivedSource) else [identity]
+    return [identity, *(step for origin in source.origins.values() for step in recipe(run, origin))]
 
 
 def hub_repository(source: HubSource) -> Path:

@@ -25,6 +25,8 @@ class SourceFacts(Stored):
     """Of a checkout."""
     reference: str | None = None
     """Of an image."""
+    build: str | None = None
+    """Of an engine from conda-forge: the platform, and the package's archive for it."""
 
 
 class SourceRecord(Artifact):

@@ -7,9 +7,10 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.files import format_bytes, require_space
 from enginecompare.base.text import resolve_name
-from enginecompare.protocol.sources import HubSource, ImageSource, LocalSource
+from enginecompare.protocol.sources import CondaSource, HubSource, ImageSource, LocalSource
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import hub_cache
+from enginecompare.sources.conda import UNPACKED_PER_BYTE
 from enginecompare.sources.fetching import fetch_source, is_fetched
 from enginecompare.sources.hub import hub_state
 from enginecompare.sources.places import source_path
@@ -25,6 +26,10 @@ class PlannedSource:
     size_bytes: int | None
     present: bool
     path: Path | None
+
+    @property
+    def disk_bytes(self) -> int:
+        return (self.size_bytes or 0) * (UNPACKED_PER_BYTE if self.kind == "conda" else 1)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class FetchPlan:
             (True, hub_cache(), "HF_HOME"),
             (False, run.settings.cache_dir, "EC_CACHE_DIR"),
         ):
-            size = _bytes_of(source for source in coming if source.kind.startswith("hf-") == from_hub)
+            size = sum(source.disk_bytes for source in coming if source.kind.startswith("hf-") == from_hub)
             yield folder, size, f"Free some, or point {variable} at another disk."
 
 
@@ -77,7 +82,9 @@ def _plan_source(run: Run, key: str, ask_hub: bool) -> PlannedSource:
     source = run.protocol.sources[key]
     path = None if isinstance(source, ImageSource) else source_path(run, key)
     present = path.exists() and all((path / name).exists() for name in source.sha256) if path else is_fetched(run, key)
-    size = 0 if isinstance(source, LocalSource) or key in run.settings.paths else source.size_bytes
+    size = source.download_bytes if isinstance(source, CondaSource) else source.size_bytes
+    if isinstance(source, LocalSource) or key in run.settings.paths:
+        size = 0
     if isinstance(source, HubSource) and path and size != 0:
         present, stated = hub_state(source, path, run.settings.cache_dir, ask_hub)
         size = stated or size
