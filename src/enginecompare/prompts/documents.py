@@ -120,6 +120,9 @@ class Library:
                     texts[own_id] = rest, origin | {"chars_after_crlf_normalization": text.length}
         if not texts:
             raise InputError(f"The documents {name} hold no text.")
+        if spec.join is not None:
+            joined = Text.joined([text for text, _ in texts.values()], spec.join)
+            return [Document(name, spec.kind, joined, {"documents": len(texts)}, self._tokenizer)]
         return [
             Document(name if len(texts) == 1 else f"{name}-{own_id}", spec.kind, text, origin, self._tokenizer)
             for own_id, (text, origin) in texts.items()

@@ -86,7 +86,7 @@ class Comparison(Record):
     measures: tuple[str, ...] = Field(min_length=1)
     """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`,
     `.goodput`; a speed in one cell, as `t.decode-in-<content>-<length>x<streams>`; `t.goodput-at-<rate>`;
-    `l.passed`, `.loops`, `.errors`."""
+    `l.passed`, `.loops`, `.errors`. In a pair panel, `.kl` and `.top1` are those between the two arms."""
     unit: Literal["document", "window"] = "document"
     """What a precision interval treats as independent."""
 

@@ -41,6 +41,8 @@ class Documents(Record):
     """The field or column of a record that holds the text. Found by its name if left out."""
     skip_chars: int = Field(0, ge=0)
     """Start after the first blank line at or beyond this character, to leave front matter out."""
+    join: str | None = None
+    """Join the files and records into one document, with this between them: for a text that has a record a line."""
     pool: Name | None = None
     """Instead of `source`: join files from this pool."""
     tokens: Count | None = None
@@ -50,6 +52,8 @@ class Documents(Record):
     def _one_origin(self) -> "Documents":
         if (self.source is None) == (self.pool is None) or (self.pool is None) != (self.tokens is None):
             raise ValueError("give either source, or pool and tokens")
+        if self.join is not None and self.pool:
+            raise ValueError("join is for a source; a pool's files are joined anyway")
         return self
 
 
@@ -90,8 +94,12 @@ class Panel(Part):
     """The documents that windows are cut from."""
     lengths: tuple[Count, ...] = ()
     """Tokens in a window. A pair panel takes each length from each document; the others use them in turn."""
-    windows: Count | None = None
-    """How many windows, taken from the documents in turn; in a pair panel, how many documents. Default: one each."""
+    cut: Literal["consecutive", "llama-perplexity"] | None = None
+    """`consecutive`: each window goes on where its document's last one ended. `llama-perplexity`: that program's chunks
+    and rows. Default: `consecutive`, but in a pair panel every window starts where its document does."""
+    windows: Count | Literal["all"] | None = None
+    """How many windows, taken from the documents in turn, or `all`; in a pair panel without `cut`, how many documents.
+    Default: one each."""
     scored_rows: Count | None = None
     """Score only this many rows at the end of each window."""
     bos: bool = True
@@ -112,6 +120,8 @@ class Panel(Part):
     """Who wrote the scored text: people, or a model by sampling or greedily."""
     bootstrap: BootstrapSettings | None = None
     """Default: the study's, for this kind of panel."""
+    resample: bool = True
+    """Whether an interval over ten windows or more is the study's bootstrap, which runs narrow, or else Student's."""
     tokens_sha256: dict[str, Sha256] = {}
     """Expected token hash, by window. A build that differs is refused."""
     file_sha256: dict[str, Sha256] = {}
@@ -125,11 +135,20 @@ class Panel(Part):
             raise ValueError("give either teacher (an arm) or source (published rows)")
         if self.source is None and not (self.documents and self.lengths and min(self.lengths) >= 2):
             raise ValueError("give documents, and lengths of 2 tokens or more")
+        if self.cut and self.source:
+            raise ValueError("published rows have their own windows, so cut does not apply")
+        if self.cut == "llama-perplexity" and (len(self.lengths) > 1 or self.lengths[0] < 4 or self.scored_rows):
+            raise ValueError("llama-perplexity has one length, of 4 tokens or more, and chooses its own rows")
         if self.repeat_documents and self.kind != "pair":
             raise ValueError("repeat_documents is for pair panels")
         if self.buckets and self.kind != "reference":
             raise ValueError("buckets is for reference panels")
         return self
+
+    @property
+    def takes_prefixes(self) -> bool:
+        """Then the windows of a document overlap, and only documents are independent."""
+        return self.kind == "pair" and self.cut is None
 
     def labels(self, arm: str) -> list[str]:
         """The label of each pass of an arm."""

@@ -75,6 +75,7 @@ class Measure:
     """Why `compare` can give nothing of two arms that have both been measured."""
     belongs_to_its_run: bool = False
     """Whether it depends on the machine and the hour, so that arms of two runs get no verdict."""
+    why_its_run: str = "speeds of two runs get no verdict; to gate speed, make the old build an arm of the same run"
 
     @property
     def name(self) -> str:

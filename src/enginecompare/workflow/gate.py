@@ -15,8 +15,6 @@ from enginecompare.stats.gate import GateCheck, apply_margin
 from enginecompare.stats.measure import Measure, Question, Side
 from enginecompare.workflow.opening import RunChoice, unchanged_run
 
-_OF_TWO_RUNS = "speeds of two runs get no verdict; to gate speed, make the old build an arm of the same run"
-
 
 @dataclass(frozen=True, kw_only=True)
 class GateChoice:
@@ -103,7 +101,7 @@ def _check(earlier: Records, records: Records, pair: Pair, measure: Measure) -> 
     sides = earlier.side(measure, pair[0]), records.side(measure, pair[1])
     hindrance, question = _hindrance(measure.part, *sides), Question(records.protocol.unit_of(measure.part, pair))
     if not _can_be_judged(earlier, records, measure):
-        hindrance = "; ".join(filter(None, [hindrance, _OF_TWO_RUNS]))
+        hindrance = "; ".join(filter(None, [hindrance, measure.why_its_run]))
     difference = None if hindrance else measure.compare(*sides, question)
     check = apply_margin(_names(earlier, records, pair), measure, difference, hindrance)
     return replace(check, baseline_value=_own_figure(measure, sides[0]), candidate_value=_own_figure(measure, sides[1]))

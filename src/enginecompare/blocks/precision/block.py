@@ -54,6 +54,7 @@ from enginecompare.stats.measure import Measure
 
 _WINDOW_KEYS = (
     "kind", "source", "folder", "documents", "lengths", "windows", "scored_rows", "bos", "tokens_sha256", "file_sha256",
+    "cut",
 )  # fmt: skip
 
 
@@ -172,6 +173,7 @@ def _in_words(panel: Panel) -> str:
         panel.about,
         f"Scores {listed(arms)} against {against.get(panel.kind, 'each other')}",
         f"Windows of {lengths} tokens from {listed(panel.documents)}" if panel.documents else "",
+        "Windows and rows are those of llama-perplexity" if panel.cut == "llama-perplexity" else "",
         f"Only the last {panel.scored_rows} rows of a window are scored" if panel.scored_rows else "",
         f"The engine gives its top {panel.engine_top_k} log-probs" if panel.engine_top_k else "",
         "An arm is the mean of its launches' first passes" if panel.mean_of == "launches" else "",

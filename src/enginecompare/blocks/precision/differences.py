@@ -67,7 +67,7 @@ class PanelSide:
         if not rows.any():
             return None
         group = _clusters(self.panel, self.table, unit, rows) if unit else None
-        if group is None or _is_resampled(group, unit):
+        if group is None or _is_resampled(self.panel, group, unit):
             return float(values[rows].mean())
         return float(np.mean(cluster_means(group, values)))
 
@@ -84,8 +84,8 @@ def _clusters(panel: ScoredPanel, table: Columns, unit: str, rows: Array) -> Gro
     return panel.grouped(table, "window_id" if unit == "window" else "doc_id", rows)
 
 
-def _is_resampled(group: Group, unit: str | None) -> bool:
-    return unit == "window" and len(group.ids) >= MIN_BOOTSTRAP_CLUSTERS
+def _is_resampled(panel: ScoredPanel, group: Group, unit: str | None) -> bool:
+    return panel.resamples and unit == "window" and len(group.ids) >= MIN_BOOTSTRAP_CLUSTERS
 
 
 def for_skew(sizes: Array, level: float = LEVEL) -> Widening:
@@ -128,7 +128,7 @@ def row_difference(
         return None
     interval = widened(cluster_interval(group, gaps, level), group)
     difference = Difference(interval.estimate if interval else mean, len(group.ids), clusters, interval)
-    if interval and _is_resampled(group, unit) and (resampled := group.estimate(Metric(gaps))):
+    if interval and _is_resampled(panel, group, unit) and (resampled := group.estimate(Metric(gaps))):
         ends = (resampled.quantile(q) or 0.0 for q in ((1 - level) / 2, (1 + level) / 2))
         jackknife = widened(jackknife_interval(*group.totals(Metric(gaps)), level), group)
         # Resampling values that are all the same says nothing of their spread.
@@ -189,10 +189,24 @@ def panel_difference(
     return difference
 
 
-def pair_difference(
-    panel: ScoredPanel, baseline: str, candidate: str, level: float = LEVEL, *, is_strict: bool = True
+def disagreement(
+    panel: ScoredPanel, baseline: str, candidate: str, metric: str, unit: str, level: float = LEVEL
 ) -> Difference | None:
-    """NLL in a pair panel. Its windows are prefixes of one another, so the unit is always the document."""
+    """KL from one arm of a pair panel to another, or their top-1 agreement less one."""
+    seen = panel.seen_from(baseline)
+    if candidate not in seen.arms:
+        return None
+    sides = PanelSide(seen, []), PanelSide(seen, [candidate])
+    difference = panel_difference(*sides, metric, panel.independent(unit), level)
+    repeats = (panel.tables[Series(arm, one)] for arm in (baseline, candidate) for one in panel.repeats.get(arm, []))
+    floors = [abs(float(table[metric].mean()) - (metric == "top1")) for table in repeats]
+    return difference and replace(difference, floor=largest(floors))
+
+
+def pair_difference(
+    panel: ScoredPanel, baseline: str, candidate: str, unit: str, level: float = LEVEL, *, is_strict: bool = True
+) -> Difference | None:
+    """NLL in a pair panel."""
 
     def gaps(series: Series) -> Array:
         return minus(panel.tables[series]["b_nll"], panel.tables[series]["a_nll"])
@@ -206,6 +220,6 @@ def pair_difference(
     if series not in panel.tables:
         return None
     table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
-    difference = row_difference(panel, table, of_means, "document", primary_rows(table), level)
+    difference = row_difference(panel, table, of_means, panel.independent(unit), primary_rows(table), level)
     floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
     return difference and replace(_with_its_reach(difference) if is_strict else difference, floor=largest(floors))

@@ -1,17 +1,72 @@
 """Block Q in `ec init`."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
 from enginecompare.base.console import note
+from enginecompare.base.errors import InputError
 from enginecompare.blocks.precision.differences import MIN_CLUSTERS, what_documents_miss
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Cost, Drafter, Study, Wishes, texts_in
+from enginecompare.drafts.drafter import Cost, Drafter, Study, texts_in
 from enginecompare.drafts.presets import START_S
+from enginecompare.prompts.records import holds_records
+from enginecompare.prompts.texts import Text
 from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, find_protocol, load_bundle
 from enginecompare.protocol.sources import Source
+from enginecompare.sources.patterns import visible_files
+
+_LLAMA_PERPLEXITY_TOKENS = 512
+# The tokenizer is not at hand yet.
+_CHARACTERS_PER_TOKEN = 4
 
 
 def _default_text() -> Source:
     return load_bundle(find_protocol(DEFAULT_PROTOCOL)).protocol.sources["docutils"]
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The windows that were asked for, as far as they can be known before the text is tokenized."""
+
+    tokens: int
+    windows: int
+    documents: int
+    join: str | None = None
+
+    @classmethod
+    def of(cls, study: Study) -> "_Cut":
+        wishes, preset, tokens = study.wishes, study.preset, _window_tokens(study)
+        if wishes.text is None:
+            if wishes.whole_text:
+                raise InputError("--windows all scores the whole of your text: give it with --text.")
+            return cls(tokens, preset.windows, len(_default_text().model_dump()["include"]))
+        texts, characters = texts_in(wishes.text, wishes.text_field), tokens * _CHARACTERS_PER_TOKEN
+        join = _joint(wishes.text, texts, characters)
+        lengths = [text.length for text in texts] if join is None else [sum(text.length for text in texts)]
+        windows = sum(max(1, length // characters) for length in lengths) if wishes.whole_text else preset.windows
+        return cls(tokens, windows, len(lengths), join)
+
+
+def _window_tokens(study: Study) -> int:
+    wishes = study.wishes
+    if wishes.like_llama_perplexity and not wishes.window_tokens:
+        return min(_LLAMA_PERPLEXITY_TOKENS, (study.model and study.model.context_tokens) or _LLAMA_PERPLEXITY_TOKENS)
+    return wishes.window_tokens or study.preset.window_tokens
+
+
+def _joint(path: Path, texts: Sequence[Text], window_characters: int) -> str | None:
+    """What to join records with, if most are too short for a window: they are then lines, and not documents."""
+    has_records = any(map(holds_records, visible_files(path) if path.is_dir() else [path.name]))
+    if not has_records or len(texts) == 1 or median(text.length for text in texts) >= window_characters:
+        return None
+    return "" if all(text.head(text.length).endswith("\n") for text in texts) else "\n\n"
+
+
+def _panel_name(study: Study) -> str:
+    return "pa" if study.teacher else "q2"
 
 
 class PanelDrafter(Drafter):
@@ -21,62 +76,69 @@ class PanelDrafter(Drafter):
         return study.has_weights and any(arm.gives_rows for arm in study.arms)
 
     def write(self, draft: Draft, study: Study) -> None:
-        _write_documents(draft, study.wishes)
-        teacher = study.teacher
-        assert teacher
+        wishes, teacher, cut = study.wishes, study.teacher, _Cut.of(study)
+        _write_documents(draft, study, cut)
+        against = "the teacher's" if teacher else "the first arm's"
         draft.section(
-            "Block Q: each arm's next-token distributions against the teacher's. Add `passes = { ARM = 2 }` for a noise"
+            f"Block Q: each arm's next-token distributions against {against}. Add `passes = {{ ARM = 2 }}` for a noise"
             " floor."
         )
+        arms = [arm for arm in study.arms if arm is not teacher and (teacher or arm.gives_rows)]
         draft.table(
             "panels",
-            "pa",
-            kind="teacher",
-            teacher=teacher.name,
-            arms=[arm.name for arm in study.arms if arm is not teacher] or [teacher.name],
+            _panel_name(study),
+            kind="teacher" if teacher else "pair",
+            teacher=teacher.name if teacher else None,
+            arms=[arm.name for arm in arms or study.arms],
             documents=["text"],
-            lengths=[study.preset.window_tokens],
-            windows=study.preset.windows,
+            cut="llama-perplexity" if wishes.like_llama_perplexity else "consecutive",
+            lengths=[cut.tokens],
+            windows="all" if wishes.whole_text else cut.windows,
+            resample=False,
         )
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
-        return ["pa.kl", "pa.top1"] if baseline.gives_rows and candidate.gives_rows else []
+        can_compare = baseline.gives_rows and candidate.gives_rows
+        return [f"{_panel_name(study)}.{metric}" for metric in ("kl", "top1") if can_compare]
 
     def reach(self, study: Study) -> list[str]:
-        wishes, windows = study.wishes, study.preset.windows
-        texts = texts_in(wishes.text, wishes.text_field) if wishes.text else _default_text().model_dump()["include"]
-        documents = min(windows, len(texts))
+        cut, panel = _Cut.of(study), _panel_name(study)
+        measures, documents = f"{panel}.kl and {panel}.top1", min(cut.windows, cut.documents)
         if documents < MIN_CLUSTERS:
             return [
-                f"pa.kl and pa.top1 can pass only if the text fills {MIN_CLUSTERS} windows of"
-                f" {study.preset.window_tokens} tokens; {what_documents_miss(documents)}."
+                f"{measures} can pass only if the text fills {MIN_CLUSTERS} windows of {cut.tokens} tokens;"
+                f" {what_documents_miss(documents)}."
             ]
         return [
-            "pa.kl and pa.top1 pass arms whose rows are the same, and decide a gap that lies well within or beyond"
-            f" its margin; {what_documents_miss(documents)}."
+            f"{measures} pass arms whose rows are the same, and decide a gap that lies well within or beyond its"
+            f" margin; {what_documents_miss(documents)}."
         ]
 
     def cost(self, study: Study) -> Cost:
-        captured = sum(arm.gives_rows for arm in study.arms)
-        tokens = study.preset.windows * study.preset.window_tokens * captured
+        cut, captured = _Cut.of(study), sum(arm.gives_rows for arm in study.arms)
+        tokens = cut.windows * cut.tokens * captured
+        rows = tokens // 2 if study.wishes.like_llama_perplexity else tokens
         vocab = study.model.config.get("vocab_size", 0) if study.model else 0
-        return Cost(tokens / study.rates.prefill + START_S * captured, 4 * vocab * tokens)
+        return Cost(tokens / study.rates.prefill + START_S * captured, 4 * vocab * rows)
 
 
-def _write_documents(draft: Draft, wishes: Wishes) -> None:
-    if wishes.text:
-        draft.few_documents = len(texts_in(wishes.text, wishes.text_field)) < MIN_CLUSTERS
-        if draft.few_documents:
-            note(
-                f"{wishes.text} holds fewer than four documents, so intervals are by window and speak for this text"
-                " only."
-            )
-        draft.section("Your text: a document for each file, or for each record of a JSON Lines or CSV file.")
-        draft.local_source("text", wishes.text)
-        draft.table("documents", "text", source="text", field=wishes.text_field)
+def _write_documents(draft: Draft, study: Study, cut: _Cut) -> None:
+    wishes = study.wishes
+    if wishes.text is None:
+        draft.section(
+            "Public-domain prose and code. Your own text would say more about your own use: see `ec init --text`."
+        )
+        draft.table("sources", "text", **_default_text().model_dump(exclude_defaults=True))
+        draft.table("documents", "text", source="text", skip_chars=4096)
         return
-    draft.section(
-        "Public-domain prose and code. Your own text would say more about your own use: see `ec init --text`."
-    )
-    draft.table("sources", "text", **_default_text().model_dump(exclude_defaults=True))
-    draft.table("documents", "text", source="text", skip_chars=4096)
+    draft.few_documents = cut.documents < MIN_CLUSTERS
+    if cut.join is not None:
+        note(
+            f"Most records of {wishes.text} are shorter than a window of {cut.tokens} tokens, so they are joined into"
+            " one text. Intervals are by window, and speak for this text only."
+        )
+    elif draft.few_documents:
+        note(f"{wishes.text} holds fewer than four documents, so intervals are by window and speak for this text only.")
+    draft.section("Your text: a document for each file or record, unless `join` makes one of them all.")
+    draft.local_source("text", wishes.text)
+    draft.table("documents", "text", source="text", field=wishes.text_field, join=cut.join)

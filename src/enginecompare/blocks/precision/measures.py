@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from enginecompare.base import figures
-from enginecompare.blocks.precision.differences import PanelSide, pair_difference, panel_difference
+from enginecompare.blocks.precision.differences import PanelSide, disagreement, pair_difference, panel_difference
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import PanelKind
 from enginecompare.stats.difference import Difference
@@ -24,7 +24,7 @@ _COLUMNS = {
 
 
 def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Sequence[str] = ()) -> dict[str, Measure]:
-    """By metric. With no teacher, only NLL says which arm is better, and too little to gate by."""
+    """By metric."""
     measures = {
         metric: Measure(
             part=panel,
@@ -49,7 +49,23 @@ def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Seque
             figure=partial(_figure, panel, "kl", bucket=bucket),
             gating="on request",
         )
-    return {"nll": replace(measures["nll"], gating="never")} if kind == "pair" else measures
+    return _between_arms(panel, measures) if kind == "pair" else measures
+
+
+def _between_arms(panel: str, measures: dict[str, Measure]) -> dict[str, Measure]:
+    """With no teacher, KL and top-1 say how far two arms lie apart. NLL says which is better, too weakly to gate by."""
+    titles = {"kl": "mean KL between them", "top1": "top-1 agreement between them"}
+    return {
+        metric: replace(
+            measures[metric],
+            title=f"{title} on panel {panel}",
+            gating="by name",
+            why_no_difference="the panel does not hold these two against each other: declare the comparison",
+            belongs_to_its_run=True,
+            why_its_run="with no teacher, only arms of one run are held against each other",
+        )
+        for metric, title in titles.items()
+    } | {"nll": replace(measures["nll"], gating="never")}
 
 
 def _compare(
@@ -62,7 +78,10 @@ def _compare(
 ) -> Difference | None:
     panel, is_strict = candidate.results.panels[name], candidate.results.records.is_strict
     if panel.kind == "pair":
-        return pair_difference(panel, baseline.arm, candidate.arm, question.level, is_strict=is_strict)
+        arms, unit, level = (baseline.arm, candidate.arm), question.cluster, question.level
+        if metric == "nll":
+            return pair_difference(panel, *arms, unit, level, is_strict=is_strict)
+        return disagreement(panel, *arms, metric, unit, level)
     first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
     if first is None or second is None:
         return None

@@ -40,13 +40,13 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
     documents = [document for key in panel.documents for document in build.library.documents(key)]
     if panel.source:
         windows = _read_published(plan, panel, build.locate(panel.source))
-    elif panel.kind == "pair":
-        cut = cut_prefix_windows(name, panel, documents)
-        windows = [window for window, _ in cut]
-        files = {str(window.labels["source_file"]): content for window, content in cut}
+    elif panel.takes_prefixes:
+        cut, plan.text = cut_prefix_windows(name, panel, documents)
+        windows = list(cut)
+        files = {str(window.labels["source_file"]): content for window, content in cut.items()}
         files[f"{name}/index.json"] = json_bytes(prefix_index(windows))
     else:
-        windows = cut_windows(name, panel, documents)
+        windows, plan.text = cut_windows(name, panel, documents)
         if panel.kind == "reference":
             plan.reference = ReferenceFacts(teacher=panel.teacher, top_k=panel.reference_top_k)
 
@@ -73,7 +73,7 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
     for file, expected in panel.file_sha256.items():
         if hashes.get(file) != expected:
             build.warnings.append(f"{file} does not have the hash that the protocol expects.")
-    if panel.windows and panel.kind != "pair" and len(windows) < panel.windows:
+    if isinstance(panel.windows, int) and not panel.takes_prefixes and len(windows) < panel.windows:
         build.warnings.append(
             f"Panel {name} asks for {panel.windows} windows, and its documents have text for {len(windows)}."
         )

@@ -79,6 +79,15 @@ class PublishedRows(Stored):
     sha256: str
 
 
+class TextShare(Stored):
+    """How much of a panel's documents its windows hold. Each document is taken from its start."""
+
+    documents: int
+    documents_taken: int
+    characters: int
+    characters_taken: int
+
+
 class PanelPlan(Artifact):
     """The hashes and labels of a panel's windows."""
 
@@ -95,6 +104,8 @@ class PanelPlan(Artifact):
     files: dict[str, Input]
     """The files in the data folder that hold the tokens."""
     windows: list[WindowRecord]
+    text: TextShare | None = None
+    """Not of published rows, nor in a plan of release 1.1 or earlier."""
 
 
 # A base, only so that the fingerprint is written first.

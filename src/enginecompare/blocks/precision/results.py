@@ -53,6 +53,8 @@ class PrecisionResults(Results):
         self.captures = {name: records.by_name(CAPTURE, lambda capture: capture.label, name) for name in self.parts}
         indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
         self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
+        for name, panel in self.panels.items():
+            panel.heed(self.protocol.panels[name])
         protocol = self.protocol if records.is_strict else None
         self.derived = {name: PanelFigures(panel, protocol) for name, panel in self.panels.items()}
 
@@ -177,7 +179,8 @@ class PrecisionResults(Results):
     def _undeclared_plots(self, name: str) -> Iterator[Plot]:
         from enginecompare.display.difference_plots import difference_plot
 
-        if (panel := self.panels.get(name)) and (measure := self.records.measures.get(f"{name}.kl")):
+        if (panel := self.panels.get(name)) and panel.kind != "pair":
+            measure = self.records.measures[f"{name}.kl"]
             pairs = [
                 pair for pair in panel.pairs if not any(MEAN_OF in one or one in panel.repeat_labels for one in pair)
             ]

@@ -132,6 +132,7 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
         state.name, spec.kind, spec.engine_top_k, bootstrap, records, reference, pairs, repeats, plan.errors
     )
     panel.averaged = state.averaged
+    panel.heed(spec)
 
     def place(label: str, window: Window) -> str:
         if label == TEACHER and spec.source:

@@ -1,7 +1,7 @@
 """A scored panel: per-row results and what they are of. Every Block Q figure is a pure function of one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.columns import WindowScores, concatenated, read_columns
 from enginecompare.blocks.precision.records import SCORES_INDEX, ScoresIndex, WindowRecord, scores_file
 from enginecompare.protocol.model import Pair
-from enginecompare.protocol.panels import TEACHER, BootstrapSettings, PanelKind
+from enginecompare.protocol.panels import TEACHER, BootstrapSettings, Panel, PanelKind
 from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP
 from enginecompare.stats.groups import Columns, Group
 from enginecompare.study.reference_facts import ReferenceFacts
@@ -59,6 +59,30 @@ class ScoredPanel:
     """By label and window: the file that was read."""
     averaged: dict[str, list[str]] | None = None
     """For an arm: the repeats that enter its mean, unless those are all of them, or in a pair panel none."""
+    resamples: bool = True
+    """The protocol's `resample`."""
+    has_prefixes: bool = True
+    """Of a pair panel: whether the windows of a document overlap."""
+
+    def heed(self, spec: Panel) -> None:
+        """Take in what the protocol says of intervals. The result files do not depend on it."""
+        self.resamples, self.has_prefixes = spec.resample, spec.takes_prefixes
+
+    def independent(self, unit: str) -> str:
+        """The unit that was asked for, if it can be independent here."""
+        return "document" if self.kind == "pair" and self.has_prefixes else unit
+
+    def seen_from(self, baseline: str) -> "ScoredPanel":
+        """A pair panel as a teacher panel, in which one arm is the teacher of all that were held against it."""
+        tables = {}
+        for (first, second), table in self.tables.items():
+            if baseline in (first, second) and self.repeat_labels.isdisjoint({first, second} - {baseline}):
+                own, other, kl = ("a_", "b_", "kl") if first == baseline else ("b_", "a_", "kl_ba")
+                columns = {"kl": table[kl], "ref_nll": table[f"{own}nll"], "nll": table[f"{other}nll"]}
+                series = Series(TEACHER, second if first == baseline else first)
+                tables[series] = columns | {name: table[name] for name in ("window", "row", "top1")}
+        reference = self.reference.model_copy(update={"teacher": baseline})
+        return replace(self, kind="teacher", reference=reference, tables=tables, pairs=[], repeats={}, averaged=None)
 
     def add(
         self, series: Series, scored: Sequence[tuple[Window, WindowScores]], paths: Callable[[str, Window], str]

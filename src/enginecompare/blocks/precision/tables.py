@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,10 +12,7 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.precision.clusters import BROKEN, cluster_interval, is_broken, primary_rows
 from enginecompare.blocks.precision.differences import (
     PanelSide,
-    for_disagreement,
-    for_skew,
     panel_difference,
-    row_difference,
 )
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
@@ -152,27 +149,18 @@ def _differences(panel: ScoredPanel) -> Table:
 
 def _between_arms(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["A, B", "KL(A || B), nats", "Same top-1", "NLL, B - A", "Remark"]
-    how = {
-        None: "95% intervals resample documents",
-        "window": "95% intervals resample documents, but NLL has the verdicts' t-interval",
-        "document": "means and 95% intervals are by document, as in the verdicts",
-    }
-    note = f"{_size(panel)}; {how[unit]}. This is disagreement: it does not say which arm is right."
+    unit = unit and panel.independent(unit)
+    how = f"means and 95% intervals are by {unit}, as in the verdicts" if unit else "95% intervals resample documents"
+    note = f"{_size(panel)}; {how}. This is disagreement: it does not say which arm is right."
     table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
     for series, rows in panel.tables.items():
         group, is_floor = panel.grouped(rows, "doc_id"), series.second in panel.repeats.get(series.first, [])
-        by_document = partial(row_difference, panel, rows, unit="document", rows=primary_rows(rows))
-        if unit == "document":
-            kl = _gap_cell(by_document(rows["kl"], widening=for_skew(rows["kl"])), figures.nats, _POSITIVE)
-            misses = 1.0 - rows["top1"]
-            lost = by_document(-misses, widening=for_disagreement(misses) if rows["kl"].any() else None)
-            top1 = _gap_cell(lost, figures.percent, _SHARE, start=1)
+        if unit:
+            alone = replace(panel, tables={series: rows}, repeats={}).seen_from(series.first)
+            kl, top1, nll = _declared_cells(alone, series.second, unit)
         else:
             kl = _cell(group.estimate(Metric(rows["kl"])), figures.nats)
             top1 = _cell(group.estimate(Metric(rows["top1"])), figures.percent)
-        if unit:
-            nll = _gap_cell(by_document(minus(rows["b_nll"], rows["a_nll"])), figures.signed_nats)
-        else:
             nll = _cell(group.difference(Metric(rows["a_nll"]), Metric(rows["b_nll"])), figures.signed_nats)
         remark = f"noise floor, on {counted(len(group.ids), 'document')}" if is_floor else ""
         table.add(", ".join(series), kl, top1, nll, remark)

@@ -2,8 +2,10 @@
 
 import string
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.text import listing
 from enginecompare.base.windows import Array, Window, last_rows
+from enginecompare.blocks.precision.records import TextShare
 from enginecompare.prompts.documents import Document
 from enginecompare.protocol.panels import Panel
 from enginecompare.study.window_files import tokenization, window_file
@@ -20,40 +23,80 @@ from enginecompare.study.window_names import context_bucket, length_label, prefi
 MIN_WINDOW_TOKENS = 32
 
 
+class _Span(NamedTuple):
+    document: Document
+    start: int
+    end: int
+    """Both count the document's tokens."""
+    tokens: Array
+
+
 def _opening(panel: Panel, document: Document) -> Array:
     """A model that was trained with a BOS predicts far worse without one, and magnifies every difference."""
     return np.array(document.tokenizer.opening if panel.bos else (), np.int64)
 
 
-def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[tuple[Document, int, Array]]:
+def _as_llama_perplexity_reads(document: Document) -> Document:
+    """Without the file's last line break."""
+    text = document.text
+
+    def head(count: int) -> str:
+        return text.head(count).removesuffix("\n") if count >= text.length else text.head(count)
+
+    return replace(document, text=replace(text, head=head))
+
+
+def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[_Span]:
     """The next stretch of each document, round after round, until all are used up."""
-    offsets = dict.fromkeys(documents, 0)
+    in_chunks = panel.cut == "llama-perplexity"
+    offsets = dict.fromkeys(map(_as_llama_perplexity_reads, documents) if in_chunks else documents, 0)
     taken = 0
     while offsets:
         for document, offset in list(offsets.items()):
-            opening = _opening(panel, document)
-            length = panel.lengths[taken % len(panel.lengths)] - len(opening)
-            tokens = document.opening(offset + length).ids[offset:]
-            if len(tokens) == length or (offset == 0 and len(tokens) >= MIN_WINDOW_TOKENS):
-                offsets[document] += length
+            opening, length = _opening(panel, document), panel.lengths[taken % len(panel.lengths)]
+            own = length - len(opening)
+            ids = document.opening(offset + own).ids[offset:]
+            if len(ids) == own or (offset == 0 and len(ids) >= MIN_WINDOW_TOKENS and not in_chunks):
+                # llama-perplexity writes the BOS over a chunk's first token, which is then never seen.
+                offsets[document] += length if in_chunks else own
                 taken += 1
-                yield document, offset, np.concatenate([opening, tokens])
+                yield _Span(document, offset, offset + len(ids), np.concatenate([opening, ids]))
             else:
                 del offsets[document]
 
 
-def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[Window]:
-    """The windows of a teacher or reference panel. No two overlap."""
-    spans = list(islice(_spans_in_turn(documents, panel), panel.windows or len(documents)))
+def _rows(panel: Panel, length: int) -> Array:
+    if panel.cut == "llama-perplexity":
+        return np.arange(length // 2, length - 1)
+    return last_rows(length, panel.scored_rows)
+
+
+def _share(documents: Sequence[Document], tokens_taken: Mapping[Document, int]) -> TextShare:
+    return TextShare(
+        documents=len(documents),
+        documents_taken=len(tokens_taken),
+        characters=sum(document.text.length for document in documents),
+        characters_taken=sum(int(document.opening(count).ends[-1]) for document, count in tokens_taken.items()),
+    )
+
+
+def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> tuple[list[Window], TextShare]:
+    """Windows of which no two overlap."""
+    wanted = None if panel.windows == "all" else panel.windows or len(documents)
+    spans = list(islice(_spans_in_turn(documents, panel), wanted))
     if not spans:
-        raise InputError(f"Panel {name} has no window: each of its documents has under {MIN_WINDOW_TOKENS} tokens.")
+        fewest = panel.lengths[0] if panel.cut == "llama-perplexity" else MIN_WINDOW_TOKENS
+        advice = " To make one text of them, give the documents `join`." if len(documents) > 1 else ""
+        raise InputError(f"Panel {name} has no window: each of its documents has under {fewest} tokens.{advice}")
     kinds = list(dict.fromkeys(document.kind for document in documents))
     numbers: Counter[str] = Counter()
     windows = []
-    for index, (document, offset, tokens) in enumerate(spans):
-        rows = last_rows(len(tokens), panel.scored_rows)
+    for index, (document, offset, _, tokens) in enumerate(spans):
+        rows = _rows(panel, len(tokens))
         labels: dict[str, str | int] = {"doc_id": document.id, "domain": document.kind, "token_offset": offset}
         window_id = f"w{index:04d}"
+        if panel.kind == "pair":
+            labels |= {"doc_type": document.kind, "length_bucket": length_label(len(tokens))}
         if panel.kind == "reference":
             block, score_from = string.ascii_uppercase[kinds.index(document.kind) % 26], int(rows[0]) + 1
             labels |= {
@@ -65,14 +108,14 @@ def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[
             window_id = f"{block.lower()}{numbers[block]:02d}"
             numbers[block] += 1
         windows.append(Window(window_id, tokens, rows, labels))
-    return windows
+    return windows, _share(documents, {span.document: span.end for span in spans})
 
 
-def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -> list[tuple[Window, bytes]]:
+def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -> tuple[dict[Window, bytes], TextShare]:
     """The windows of a pair panel, each length from the start of each document, with the study's file for each."""
     longest = max(panel.lengths)
     long_enough = (document for document in documents if len(document.opening(longest).ids) == longest)
-    chosen = list(islice(long_enough, panel.windows))
+    chosen = list(islice(long_enough, None if panel.windows == "all" else panel.windows))
     if len(chosen) < (1 if panel.windows else len(documents)):
         short = [
             f"{document.id} ({len(document.opening(longest).ids):,})"
@@ -80,7 +123,7 @@ def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -
             if document not in chosen
         ]
         raise InputError(f"Panel {name} needs documents of {longest:,} tokens. Too short: {listing(short)}.")
-    windows = []
+    windows = {}
     for document in chosen:
         opening = _opening(panel, document)
         for length in sorted(panel.lengths):
@@ -99,8 +142,8 @@ def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -
                 "source_sha256": sha256_bytes(content),
                 "tokenization": tokenization(opening),
             }
-            windows.append((Window(window_id, tokens, rows, labels), content))
-    return windows
+            windows[Window(window_id, tokens, rows, labels)] = content
+    return windows, _share(documents, dict.fromkeys(chosen, longest))
 
 
 def shared_row_counts(windows: Sequence[Window], span: int = 32) -> list[int]:
