@@ -210,3 +210,16 @@ def edit(path, old, new):
     text = path.read_text()
     assert old in text
     path.write_text(text.replace(old, new))
+
+
+def recorded_exchange(name):
+    """The request and the text of the reply in one of the shared samples of real servers."""
+    request, _, reply = (SHARED / "samples" / "logprobs" / f"{name}.txt").read_text().partition("\n\nHTTP 200\n")
+    return json.loads(request.partition("\n")[2]), reply
+
+
+def as_program(folder, standin):
+    path = folder / Path(standin).stem
+    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{STANDINS / standin}" "$@"\n')
+    path.chmod(0o755)
+    return path

@@ -186,7 +186,7 @@ class Bench:
 
     def panels(self) -> Iterator[str]:
         """Against the same baseline: four arms for P-B, and one direction of one pair for Q2."""
-        folder, windows = self.lay_out(2 * WINDOWS)
+        folder, windows = self.lay_out(4 * WINDOWS)
         rows, first = len(windows) * ROWS, folder / "reference" / "w0.safetensors"
         file = write_reference_rows(first, windows[0], [self.sides[0]] * (ROWS // DISTINCT_ROWS), 1024, VOCAB)
         for window in windows[1:]:

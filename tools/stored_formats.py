@@ -1,19 +1,17 @@
 """Every stored format, and the tables of their fields for docs/formats.md."""
 
-import ast
 import dataclasses
 import inspect
 import json
 from functools import cache
 from importlib import import_module
-from itertools import pairwise
 from pkgutil import iter_modules
 from typing import Annotated, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 from enginecompare import workflow
-from enginecompare.base.stored import Format
+from enginecompare.base.stored import Format, field_meanings
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS
 from enginecompare.client.request import Request
 
@@ -61,16 +59,6 @@ def one_line(text):
     return " ".join(text.split()).replace("|", "\\|")
 
 
-def meanings(kind):
-    """The docstring under each field. pydantic could read them, but at a cost to every command's start."""
-    texts = {}
-    for base in reversed(kind.__mro__[: kind.__mro__.index(BaseModel)]):
-        for field, after in pairwise(ast.parse(inspect.getsource(base)).body[0].body):
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                texts[field.target.id] = one_line(after.value.value)
-    return texts
-
-
 def section(kind, records):
     kind.model_rebuild()
     about, fields = one_line(inspect.cleandoc(kind.__doc__)), dict(kind.model_fields)
@@ -81,11 +69,11 @@ def section(kind, records):
     if issubclass(kind, Request) and kind is not Request:
         about += f" It has the fields of {type_of(Request, records)}, and these."
         fields = {name: field for name, field in fields.items() if name not in Request.model_fields}
-    texts = meanings(kind)
+    texts = field_meanings(kind)
     rows = ["| Field | Type | Meaning |", "|---|---|---|"]
     for name, field in fields.items():
         key = f"`{field.alias or name}`" if field.is_required() else f"`{field.alias or name}`?"
-        rows.append(f"| {key} | {type_of(field.annotation, records)} | {texts.get(name, '')} |")
+        rows.append(f"| {key} | {type_of(field.annotation, records)} | {one_line(texts.get(name, ''))} |")
     return "\n\n".join([f"### {kind.__name__}", about, "\n".join(rows)])
 
 

@@ -17,11 +17,10 @@ from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program
 from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.display.canvas import BAND, INK
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.report.site.pages import site_files
+from enginecompare.report.exports import page_files
 from enginecompare.report.summary import EXPLORATORY, Summary
 from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.private import hide_private
-from enginecompare.runs.run_record import RunRecord
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -32,7 +31,7 @@ baseline = "fine"
 candidate = "rough"
 measures = ["pa.kl", "pa.top1", "t.decode", "l.loops"]
 """
-PAGES = {"index", "precision", "throughput", "long-output", "findings", "method", "reproduce"}
+PAGES = {"index", "card", "precision", "throughput", "long-output", "findings", "method", "reproduce"}
 PHONE_WIDTH = 390
 
 
@@ -77,7 +76,8 @@ def plot_texts(svg):
 
 
 def built(records):
-    return site_files(Summary.of(records), RunRecord.read(records.folder / "RUN.json"))
+    files = page_files(Summary.of(records))
+    return {name.removeprefix("site/"): data for name, data in files.items() if name.startswith("site/")}
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def records(study):
 def test_there_is_every_page_and_every_kind_of_plot(site):
     assert set(pages_of(site)) == PAGES
     assert {name.removeprefix("plots/").removesuffix(".svg") for name in site if name.endswith(".svg")} == {
-        "precision-speed",
+        *("precision-speed", "card"),
         *(f"difference-{measure}" for measure in ("pa-kl", "pa-top1", "t-decode", "l-loops")),
         *("q-pa-tails", "q-pa-positions"),
         *("t-prose-aggregate-streams", "t-prose-ttft-streams", "t-prose-decode-length", "t-prose-ttft-length"),

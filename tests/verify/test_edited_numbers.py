@@ -126,7 +126,8 @@ def test_a_result_does_not_escape_by_losing_its_records(run):
         shutil.rmtree(run / name)
     (run / "findings.json").unlink()
     assert names(repaired(run), "findings.json", "other parts of a summary")
-    (run / "SUMMARY.md").unlink()
+    for name in ("SUMMARY.md", "CARD.md", "CARD.svg"):
+        (run / name).unlink()
     assert repaired(run).ok
     shutil.copy(run / "q/pa/pa-fine.json", run / "q/pa/pa-best.json")
     assert names(repaired(run), "q/pa/pa-best.json: follows from no record")

@@ -120,7 +120,7 @@ def test_a_summary_older_than_its_records_says_so(run):
 def test_an_unfinished_run_passes_and_says_what_it_lacks(run):
     for name in ("site", "tables", "l"):
         shutil.rmtree(run / name)
-    for name in ("findings.json", "SUMMARY.md", "t/summary.json"):
+    for name in ("findings.json", "SUMMARY.md", "CARD.md", "CARD.svg", "t/summary.json"):
         (run / name).unlink()
     change_json(run / "RUN.json", "steps/block-l/status", lambda _: "interrupted")
     result = repaired(run)

@@ -93,7 +93,7 @@ def test_following_each_next_command_finishes_a_study_that_was_begun_with_flags(
 
 def test_a_protocol_in_which_nothing_can_be_measured_is_refused_before_any_download(ec):
     source = f'sources.far = {{ kind = "url", url = "http://127.0.0.1:1/a", sha256 = {{ a = "{"0" * 64}" }} }}\n'
-    arm = 'arms.own = { engine = "llama-server", model = "far" }\n'
+    arm = 'arms.own = { engine = "ollama", model = "far" }\n'
     protocol = toy_study(ec, source, arm, TOY_PANEL.replace('["fine", "rough"]', '["own"]'))
     assert "nothing that can be measured" in ec("run", "--protocol", protocol, status=2).err and not ec.run.exists()
 

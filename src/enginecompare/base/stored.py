@@ -1,7 +1,10 @@
 """The base of every stored record, and of the formats that whole files have."""
 
+import ast
+import inspect
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -13,6 +16,19 @@ from enginecompare.base.jsonio import expecting_layout, read_object
 
 Number = Annotated[int | float, BeforeValidator(lambda value: math.nan if value is None else value)]
 """A count stays whole, and an undefined figure, which is stored as null, is NaN."""
+
+
+def field_meanings(kind: type[BaseModel]) -> dict[str, str]:
+    """The docstring under each field. pydantic could read them, but at a cost to every command's start."""
+    texts = {}
+    for base in reversed(kind.__mro__[: kind.__mro__.index(BaseModel)]):
+        [definition] = ast.parse(inspect.getsource(base)).body
+        assert isinstance(definition, ast.ClassDef)
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    texts[name] = inspect.cleandoc(text)
+    return texts
 
 
 class Stored(BaseModel):

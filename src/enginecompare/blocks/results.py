@@ -10,6 +10,7 @@ from typing_extensions import Self
 from enginecompare.base.jsonio import Json
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.tally import Tally, unmeasured
+from enginecompare.display.card import Card
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
@@ -99,6 +100,10 @@ class Results(ABC):
 
     def headline(self) -> Headline:
         return Headline()
+
+    def card(self) -> Card | None:
+        """Its results as a model card, if they make one."""
+        return None
 
     def divergences(self) -> Divergences | None:
         return None

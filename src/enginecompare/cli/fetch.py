@@ -21,9 +21,11 @@ def command(
     """Download and check the pinned sources, and make derived checkpoints."""
     from enginecompare.workflow.fetch import FetchPlan, fetch
     from enginecompare.workflow.opening import open_run, planned_run
+    from enginecompare.workflow.preflight import require_sources_can_be_made
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)
-    plan = FetchPlan.of(planned_run(choice), options.names(only))
+    planned = planned_run(choice)
+    plan = FetchPlan.of(planned, options.names(only))
     if dry_run:
         lines = [plan.in_words()]
         for source in plan.sources:
@@ -32,6 +34,7 @@ def command(
             lines += [f"    {name} = {value}" for name, value in source.pins.items()]
         emit(as_json, plan, lines)
         return
+    require_sources_can_be_made(planned, [source.key for source in plan.sources])
     with open_run(choice) as opened:
         fetched = {
             one.key: {"files": len(one.files), "bytes": one.size_bytes, "identity": one.identity, **one.facts.as_json()}

@@ -10,8 +10,9 @@ from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
 _ARM_HELP = (
-    "A transformers dtype (float16), a quantisation to make (Q4_0), a .gguf file, a URL, image:REFERENCE [ARGUMENTS] "
-    "or command:COMMAND. Repeat it for each arm; the first is the baseline."
+    "A transformers dtype (float16), a quantisation to make (Q4_0), a .gguf file or a quoted pattern of them, a URL or "
+    "URL#MODEL, ADAPTER[@VERSION]:MODEL [--setting value ...], image:REFERENCE [ARGUMENTS] or command:COMMAND. Repeat"
+    " it for each arm; the first is the baseline."
 )
 
 
@@ -28,7 +29,8 @@ def command(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the protocol goes.")],
     arm: Annotated[list[str] | None, typer.Option(metavar="[NAME=]FORM", help=_ARM_HELP)] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="ID|DIR", help="A Hub id, with @REVISION if you like, or a folder.")
+        str | None,
+        typer.Option(metavar="ID|DIR", help="A Hub id, with @REVISION if you like; a folder; or a .gguf file."),
     ] = None,
     text: Annotated[
         Path | None, options.path_option("--text", "PATH", "For Block Q: a folder, or a text, JSON Lines or CSV file.")
@@ -41,6 +43,17 @@ def command(
     blocks: Annotated[
         list[str] | None, typer.Option(metavar="q,t,l", help="Default: Q and T, as far as the arms allow.")
     ] = None,
+    teacher: Annotated[
+        str | None,
+        typer.Option(metavar="ARM|FORM", help="Of Block Q. Default: the model. With `none`, arms meet each other."),
+    ] = None,
+    windows: Annotated[
+        str | None, typer.Option(metavar="N|all", help="How many windows of the text to score. Default: by --size.")
+    ] = None,
+    window_tokens: Annotated[int | None, options.count_option("--window-tokens", "The length of a window.")] = None,
+    like_llama_perplexity: Annotated[
+        bool, typer.Option("--like-llama-perplexity", help="Score the rows that llama-perplexity scores.")
+    ] = False,
     rates: Annotated[
         list[str] | None, typer.Option(metavar="N,N", help="Also send requests at random, at these rates a second.")
     ] = None,
@@ -64,6 +77,7 @@ def command(
     if bool(rates) != has_limit or (load_seconds is not None and not rates):
         raise InputError("Sustained load needs --rates and a limit, as in: --rates 1,2,4 --ttft-limit 2")
     load = LoadWishes(rates=_rates(rates), ttft_limit_s=ttft_limit, token_limit_s=token_limit, seconds=load_seconds)
+    is_whole = (windows or "").lower() == "all"
     wishes = Wishes(
         arms=parse_arms(arm or []),
         model=model,
@@ -73,6 +87,11 @@ def command(
         size=size,
         blocks=options.names(blocks),
         load=load if rates else None,
+        teacher=teacher,
+        windows=None if windows is None or is_whole else options.counts("--windows", [windows])[0],
+        whole_text=is_whole,
+        window_tokens=window_tokens,
+        like_llama_perplexity=like_llama_perplexity,
     )
     made = init(folder.expanduser(), wishes)
     what = f"arms {', '.join(made.arms)}; Block {', '.join(made.blocks).upper()}"

@@ -1,6 +1,8 @@
 """Assembles the commands, and turns every failure into a message and an exit status."""
 
+import atexit
 import errno
+import gc
 import signal
 import sys
 import traceback
@@ -17,8 +19,8 @@ from enginecompare.base.version import __version__
 from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
-    "init", "run", "status", "fetch", "build-prompts", "serve", "capture", "score", "block-t", "block-l", "summarize",
-    "verify", "gate", "freeze", "doctor", "selfcheck", "checkpoints", "make-reference", "prune",
+    "init", "run", "add-arm", "status", "fetch", "build-prompts", "serve", "capture", "score", "block-t", "block-l",
+    "summarize", "verify", "gate", "freeze", "doctor", "selfcheck", "checkpoints", "make-reference", "prune",
 )  # fmt: skip
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
@@ -73,6 +75,9 @@ def _explained(error: Exception) -> EcError:
 def main() -> None:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
     steady_streams()
+    # Looking for garbage among freshly loaded modules, often and again at the end, would cost a quarter of a start.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # A job that is cancelled, or whose terminal closes, cleans up as after Ctrl-C. Under nohup it goes on.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -25,10 +25,13 @@ def emit_summary(
     if as_json:
         totals = {key: value for results in summary.records.results for key, value in results.totals().items()}
         head = {"run": run.folder, "exploratory": summary.exploratory, **summary.audit.lists()}
+        if card := summary.card:
+            head["card"] = {"conclusions": card.conclusions, "facts": dict(card.facts)}
         emit(True, {**head, **totals, "tables": summary.tables, **more})
         return
     print_summary(summary, terminal(), everything=everything)
-    emit(False, {}, [f"\nIn full: {run.folder / layout.SUMMARY} and {run.folder / layout.SITE / 'index.html'}"])
+    lines = [f"\nIn full: {run.folder / layout.SUMMARY} and {run.folder / layout.SITE / 'index.html'}"]
+    emit(False, {}, lines + [f"The model card, to paste: {run.folder / layout.CARD}"] * bool(summary.card))
 
 
 def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False) -> None:

@@ -10,6 +10,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.urls import parse_server_url, shown_url
 from enginecompare.client.attempts import Attempts
 from enginecompare.client.conversation import Conversation
+from enginecompare.client.ollama import OllamaFacts, inspect_ollama
 from enginecompare.client.probe import ProbeRecord, probe_server, short_reply
 from enginecompare.client.rate_limits import RateLimit
 from enginecompare.client.receipt import Receipt
@@ -27,6 +28,7 @@ from enginecompare.engines.identity import Identity
 from enginecompare.engines.launch_record import LaunchRecord
 from enginecompare.engines.launch_recording import address_of, numeric_url
 from enginecompare.engines.launches import Launch, meet, running_at, serving
+from enginecompare.engines.self_description import OLLAMA_VERSION
 from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.prompts.prompt_set import Prompt, load_tokenizer
 from enginecompare.protocol.secrets import with_secrets
@@ -49,6 +51,7 @@ class Connection:
     attempts: Attempts
     rate_limit: RateLimit
     samplers_known: bool
+    ollama: OllamaFacts | None
     has_worked: bool = False
 
     def require_same(self, earlier: Identity, what: str, remedy: str = _REDO_ALL) -> None:
@@ -74,6 +77,7 @@ class Connection:
         receipt.temperature, receipt.top_p = conversation.sampling.temperature, conversation.sampling.top_p
         receipt.extra_body = extra_body
         self._settle_samplers(receipt)
+        self._settle_ollama(receipt)
         receipt.nonce_salt = f"{self.run.uid}:{receipt.block}"
         receipt.nonce_rule = (
             "A request's first line is a nonce from its seed and a salt of run, block, phase and attempt."
@@ -92,6 +96,15 @@ class Connection:
                 name: value for name, value in conversation.neutral.items() if name not in refused
             }
             receipt.samplers_known = (self.samplers_known and not refused) or "top_k" in conversation.extra_body
+
+    def _settle_ollama(self, receipt: Receipt) -> None:
+        """A receipt that was begun before Ollama was recognised goes on as it began."""
+        if self.ollama and not receipt.origins:
+            receipt.ollama = self.ollama
+            if receipt.samplers_known is not None:
+                receipt.samplers_known = self.ollama.samplers == {}
+        elif self.ollama and not receipt.ollama:
+            self.conversation = replace(self.conversation, thinks_by_effort=False)
 
     def _begun_with(self, receipt: Receipt) -> Identity:
         identity, door = receipt.engine(self.run).identity, self.run.door
@@ -189,12 +202,15 @@ def connect(
         model = served_model(endpoint)
         identity, rate_limit = launch.identity(run).adding(model=run.door.name(model)), RateLimit(target.label)
         samplers = samplers_for(dialect, identity, is_probed=target.probe)
+        ollama_version = identity.says.get(OLLAMA_VERSION)
         if earlier:
             conversation, probe = replace(earlier.conversation, endpoint=endpoint, model=model), earlier.probe
         else:
             sampling = target.sampling(run)
             neutral = {} if sampling.as_in_study else samplers.neutral
-            conversation = Conversation(endpoint, model, dialect, sampling, body, load_tokenizer(run), neutral)
+            conversation = Conversation(
+                endpoint, model, dialect, sampling, body, load_tokenizer(run), neutral, bool(ollama_version)
+            )
             conversation, probe = probe_server(conversation, rate_limit) if target.probe else (conversation, None)
         if probe and not earlier:
             if refused := probe.dialect.rejected_fields:
@@ -203,6 +219,9 @@ def connect(
                 note(f"  {target.label} lacks {lack}")
             if probe.error:
                 warn(f"The probe of {target.label} failed: {probe.error}")
+        ollama = inspect_ollama(conversation, str(ollama_version)) if ollama_version else None
+        for text in ollama.warnings().values() if ollama and target.probe and not earlier else ():
+            warn(f"{target.label} is an Ollama that {text}")
         # Copies of a run share the count, since they would send the same nonces.
         audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
         attempts = earlier.attempts if earlier else Attempts(data_folder(run.settings, run.uid), audience)
@@ -219,6 +238,7 @@ def connect(
             attempts,
             rate_limit,
             samplers.is_known,
+            ollama,
             bool(probe and not probe.error),
         )
 

@@ -22,8 +22,14 @@ class Conversation:
     tokenizer: Tokenizer
     neutral: Json = field(default_factory=dict)
     """Values that turn off the server's own samplers."""
+    thinks_by_effort: bool = False
+    """Ollama passes nothing on to a template. It thinks where it can, unless it is asked for no effort."""
 
     def exchange(self, message: str, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
+        body = self.body(message, max_tokens, seed)
+        return Exchange(self.endpoint, CHAT_ROUTE, body, self.sampling.idle_timeout_s, max_chunks)
+
+    def body(self, message: str, max_tokens: int, seed: int) -> Json:
         body = {
             "model": self.model,
             "messages": [{"role": "user", "content": message}],
@@ -34,7 +40,8 @@ class Conversation:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if self.sampling.thinking is not None:
+        if self.thinks_by_effort:
+            body |= {"reasoning_effort": "none"} if self.sampling.thinking is False else {}
+        elif self.sampling.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": self.sampling.thinking}
-        body = self.dialect.spell(self.neutral | body) | self.extra_body
-        return Exchange(self.endpoint, CHAT_ROUTE, body, self.sampling.idle_timeout_s, max_chunks)
+        return self.dialect.spell(self.neutral | body) | self.extra_body

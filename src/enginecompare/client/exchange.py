@@ -113,6 +113,8 @@ class Exchange:
                 self.is_over = True
                 return
         self.is_over = ended
+        if ended:
+            reply.note_end()
         if ended and not (reply.finish_reason or reply.has_closing_usage):
             kind = f"stream closed: it had no finish reason, closing usage or [DONE], after {reply.chunks} chunks"
             self._fail(kind, "" if reply.chunks else self._begun)

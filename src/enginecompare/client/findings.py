@@ -46,7 +46,16 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
             " that. Their decode rates are probably too high. Measure again with `--redo all`."
         )
         yield Finding(f"{block}-doubtful-rate:{label}", "caveat", text, {"requests": doubtful})
-    if requests and receipt.samplers_known is False:
+    if loops := sum(request.was_cut_as_loop for request in requests):
+        text = (
+            f"{subject}: the server broke off {some(loops)} because one token kept repeating, as Ollama does. They are"
+            " no failures, and Block L counts them as loops. Another engine would have gone on, and might have"
+            " recovered."
+        )
+        yield Finding(f"{block}-repeat-limit:{label}", "caveat", text, {"requests": loops})
+    if requests and receipt.ollama:
+        yield from receipt.ollama.findings(receipt.block, label, requests)
+    elif requests and receipt.samplers_known is False:
         sent = "was sent neutral values, but may ignore them" if receipt.neutral_sampling else "was sent no values"
         text = (
             f"{subject}: it is not known whether the server applies a top-k, min-p or repetition penalty of its own;"

@@ -11,6 +11,7 @@ from typing_extensions import Self
 from enginecompare.base.gpus import Gpu, read_gpus
 from enginecompare.base.jsonio import Json, expecting_layout, timestamp
 from enginecompare.base.stored import Stored
+from enginecompare.client.ollama import OllamaFacts
 from enginecompare.client.origins import Origin, Origins
 from enginecompare.client.probe import ProbeRecord
 from enginecompare.client.request import Request
@@ -53,6 +54,7 @@ class Receipt(Growing):
     api_key: str = ""
     """`given` or `none`."""
     probe: ProbeRecord | None = None
+    ollama: OllamaFacts | None = None
     started: str | None = None
     gpu_before: GpuState | None = None
     finished: str | None = None

@@ -10,7 +10,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.reasoning import THINK_CLOSE, split_reasoning
 from enginecompare.base.secrets import mask
 from enginecompare.client.delivery import Chunk, delivery_of
-from enginecompare.client.request import NO_TEXT, Request
+from enginecompare.client.request import NO_TEXT, REPEAT_LIMIT, Request
 from enginecompare.client.server_fields import (
     cause_of,
     known_finish_reason,
@@ -27,6 +27,8 @@ RequestT = TypeVar("RequestT", bound=Request)
 _MAX_ERROR_CHARS = 500
 _THOUGHTS = ("thinking", "reasoning")
 _FAILED_FINISHES = ("error", "abort")
+# Ollama takes tokens for equal if they differ only in white space. A reply that opens with blank ones ends after 30.
+_OLLAMA, _OLLAMA_REPEATS, _OLLAMA_ABORTS = "fp_ollama", 30, "token repeat limit reached"
 
 
 @dataclass
@@ -97,7 +99,11 @@ class Reply:
             return
         event = json.loads(payload.decode(errors="replace")) if payload.strip() else {}
         if error := event.get("error") or (event.get("object") == "error" and event):
-            self.fail("stream error", error if isinstance(error, str) else json.dumps(error, ensure_ascii=False))
+            text = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
+            if self.chunks and _OLLAMA_ABORTS in text:  # in its later versions
+                self.finish_reason, self.done = REPEAT_LIMIT, True
+            else:
+                self.fail("stream error", text)
             return
         chunks_before = self.chunks
         if timings := event.get("timings"):
@@ -119,6 +125,14 @@ class Reply:
             self.usage = known_usage(usage)
             self.has_closing_usage = not self.counts and self.chunks == chunks_before
             self.counts.append((self.chunks, self.usage.get("completion_tokens")))
+
+    def note_end(self) -> None:
+        """The response has ended with no [DONE], which is how Ollama breaks off a loop."""
+        if self.finish_reason:
+            return
+        ending = [text.strip() for _, _, text in self.pieces[-_OLLAMA_REPEATS:]]
+        if self.system_fingerprint == _OLLAMA and len(ending) == _OLLAMA_REPEATS and len(set(ending)) == 1:
+            self.finish_reason = REPEAT_LIMIT
 
     def text(self, kind: str) -> str:
         return "".join(text for _, its_kind, text in self.pieces if its_kind == kind)

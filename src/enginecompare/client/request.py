@@ -11,6 +11,8 @@ from enginecompare.client.delivery import Delivery, Pace, Stream, pace_of
 from enginecompare.client.origins import Origin
 
 NO_TEXT = "no text"
+REPEAT_LIMIT = "repeat_limit"
+"""Our own finish reason, for a reply that Ollama broke off with none."""
 _SAME_TOKENIZER = 0.02
 
 
@@ -26,7 +28,8 @@ class Request(Stored):
     """One request, without any text. Times that begin with `t_` are monotonic seconds."""
 
     finish_reason: str | None
-    """This and the next three hold what is known of the server's own fields: their numbers and fixed words."""
+    """This and the next three hold what is known of the server's own fields: their numbers and fixed words.
+    `repeat_limit` is ec's word for a reply that the server broke off because one token kept repeating."""
     stop_reason: object = None
     usage: Json | None = None
     server_timings: object = None
@@ -122,6 +125,10 @@ class Request(Stored):
     @property
     def stopped_early(self) -> bool:
         return self.finish_reason not in ("length", None)
+
+    @property
+    def was_cut_as_loop(self) -> bool:
+        return self.finish_reason == REPEAT_LIMIT
 
     def reported(self, count: str) -> int | None:
         """A count in the server's usage. Some servers send zeros in place of counts that they do not keep."""

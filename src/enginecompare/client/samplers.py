@@ -5,6 +5,7 @@ from typing import NamedTuple
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.dialect import LLAMA_CPP_NEUTRAL, Dialect
 from enginecompare.engines.identity import Identity
+from enginecompare.engines.self_description import OLLAMA_VERSION
 
 # SGLang spells them alike. Every version of both takes -1.
 _VLLM_NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -22,6 +23,8 @@ def samplers_for(dialect: Dialect, server: Identity, *, is_probed: bool) -> Samp
     """An unknown server may refuse these fields, and only the probe can then take them out."""
     if dialect.neutral_sampling or dialect.needs_do_sample:
         return Samplers({}, True)
+    if OLLAMA_VERSION in server.says:  # it takes none with a request
+        return Samplers({}, False)
     if "total_slots" in server.says:
         return Samplers(dict(LLAMA_CPP_NEUTRAL), True)
     if "max_model_len" in server.says:

@@ -46,6 +46,8 @@ class Section:
     plots: list[Plot] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     facts: Facts = field(default_factory=list)
+    sentences: list[str] = field(default_factory=list)
+    """What follows from the leading tables."""
 
     @property
     def id(self) -> str:

@@ -1,18 +1,26 @@
 """The short forms in which `ec init` takes an arm."""
 
+import glob
+import os
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
+from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import split_list, unknown_name
+from enginecompare.base.text import resolve_name, split_list, unknown_name
 from enginecompare.base.urls import parse_server_url
+from enginecompare.engines.registry import adapter_names
+from enginecompare.protocol.fields import Scalar
+from enginecompare.sources.gguf_header import is_gguf, read_gguf, shards_of
 
-Kind = Literal["dtype", "quantisation", "gguf", "url", "image", "command"]
+Kind = Literal["dtype", "quantisation", "gguf", "checkpoint", "url", "image", "command"]
+"""Where an arm's weights are. A `checkpoint` is a Hub id or a folder, or with no value the study's model."""
 
 _DTYPES = {
     "float32": "float32",
@@ -27,9 +35,10 @@ _QUANTISATIONS = """
     Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S Q2_K
 """.split()  # noqa: SIM905
 _FORMS = (
-    "An arm is a transformers dtype, a GGUF quantisation, a .gguf file, a URL or URL#MODEL, image:REFERENCE or"
-    " command:COMMAND."
+    "An arm is a transformers dtype, a GGUF quantisation, a .gguf file or pattern, a URL or URL#MODEL,"
+    " ADAPTER[@VERSION]:MODEL [--setting value ...], image:REFERENCE or command:COMMAND."
 )
+_FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -38,10 +47,16 @@ class ArmSpec:
     kind: Kind
     value: str
     arguments: tuple[str, ...] = ()
-
-    @property
-    def gives_rows(self) -> bool:
-        return self.kind in ("dtype", "quantisation", "gguf")
+    """Of a command or an image; after an adapter, its settings as they were typed."""
+    engine: str | None = None
+    """The adapter. It is unknown at first where the form does not name one."""
+    version: str | None = None
+    """Of the build to pin; empty for the newest."""
+    is_one_of_many: bool = False
+    """Whether a pattern found it."""
+    gives_rows: bool = False
+    is_served: bool = True
+    """This and the one before are what its adapter says, once it has been asked."""
 
     @property
     def is_made_from_model(self) -> bool:
@@ -49,11 +64,22 @@ class ArmSpec:
 
     @property
     def names_model(self) -> bool:
-        return any("{model}" in argument for argument in self.arguments)
+        if self.kind == "checkpoint":
+            return not self.value
+        return self.kind in ("image", "command") and any("{model}" in argument for argument in self.arguments)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.kind in ("gguf", "quantisation")
 
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-_")[:40] or "arm"
+
+
+def checkpoint_name(path: Path) -> str:
+    """Without the suffix, and the number of a part."""
+    return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -66,43 +92,126 @@ def _words(text: str) -> tuple[str, ...]:
     return words
 
 
-def _unnamed(text: str) -> ArmSpec:
+def _scalar(text: str) -> Scalar:
+    if re.fullmatch(r"-?(0|[1-9]\d*)", text):
+        return int(text)
+    if re.fullmatch(r"-?\d+\.\d+", text) and str(float(text)) == text:
+        return float(text)
+    return {"true": True, "false": False}.get(text, text)
+
+
+def settings_of(words: Sequence[str]) -> dict[str, Scalar]:
+    """A flag with no value is on. A short flag keeps its dash."""
+    settings: dict[str, Scalar] = {}
+    waiting = None
+    for word in words:
+        if _FLAG.fullmatch(word):
+            flag, equals, value = word.partition("=")
+            if (name := flag.removeprefix("--")) in settings:
+                raise InputError(
+                    f"The setting {flag} is given twice. For such a command, use the form command:COMMAND."
+                )
+            settings[name], waiting = (_scalar(value), None) if equals else (True, name)
+        elif waiting:
+            settings[waiting], waiting = _scalar(word), None
+        else:
+            raise InputError(
+                f"{word!r} belongs to no setting. Each is written as --name value; quote a value with spaces."
+            )
+    return settings
+
+
+def _short_names(files: Sequence[Path]) -> list[str]:
+    """Without the words that all of them begin with, such as the model's name."""
+    names = list(map(checkpoint_name, files))
+    if len(set(names)) < len(names):
+        names = [f"{file.parent.name}-{name}" for file, name in zip(files, names, strict=True)]
+    words = [re.split(r"[-. ]", name) for name in names]
+    shared = next((place for place, column in enumerate(zip(*words, strict=False)) if len(set(column)) > 1), 0)
+    return [safe_name("-".join(own[shared:])) for own in words]
+
+
+def _gguf_arms(text: str) -> list[ArmSpec]:
+    """One for a file; for a pattern one for each checkpoint, the largest first."""
+    path = Path(text).expanduser()
+    if path.is_file():
+        return [ArmSpec(safe_name(checkpoint_name(path)), "gguf", str(shards_of(path)[0]))]
+    if not glob.has_magic(text):
+        raise InputError(f"{text} does not exist.")
+    found = sorted({shards_of(Path(name))[0] for name in glob.glob(str(path), recursive=True)})  # noqa: PTH207
+    headers = {file: read_gguf(file) for file in found}
+    for file in (file for file in found if not headers[file].vocab):
+        note(f"{file} is left out: it has no vocabulary, so it is a projector, an adapter or the like.")
+    files = [file for file in found if headers[file].vocab]
+    if not files:
+        raise InputError(f"No model matches {text}.")
+    files.sort(key=lambda file: -sum(part.stat().st_size for part in headers[file].files))
+    names = _short_names(files)
+    return [ArmSpec(name, "gguf", str(file), is_one_of_many=True) for name, file in zip(names, files, strict=True)]
+
+
+def _by_weights(text: str) -> list[ArmSpec] | None:
+    if "://" in text or re.fullmatch(r"[\w.-]+:\d+([/?#].*)?", text):
+        url = parse_server_url(text).text
+        # Not the host's name, which would be published with every result.
+        return [ArmSpec(f"server-{urlsplit(url).port or urlsplit(url).scheme}", "url", url)]
+    if is_gguf(Path(text)):
+        return _gguf_arms(text)
+    if text.lower() in _DTYPES:
+        return [ArmSpec(_DTYPES[text.lower()], "dtype", _DTYPES[text.lower()])]
+    if text.upper() in _QUANTISATIONS:
+        return [ArmSpec(text.upper(), "quantisation", text.upper())]
+    return None
+
+
+def _with_adapter(adapter: str, version: str | None, rest: str) -> list[ArmSpec]:
+    engine = resolve_name("engine", adapter, adapter_names())
+    # The model's path may hold spaces, with or without quotes around it.
+    model, flags = re.split(r"(?:^|\s)(?=--?[A-Za-z])|$", rest, maxsplit=1)
+    model = model.strip().strip("'\"")
+    settings = _words(flags) if flags else ()
+    settings_of(settings)
+    arms = _by_weights(model) or [ArmSpec(engine, "checkpoint", "" if model == "{model}" else model)]
+    suffix = f"-{safe_name(version)}" if version else ""
+    return [replace(arm, name=arm.name + suffix, arguments=settings, engine=engine, version=version) for arm in arms]
+
+
+def _unnamed(text: str) -> list[ArmSpec]:
     prefix, _, rest = text.partition(":")
-    if prefix.lower() == "image":
+    if prefix.lower() in ("image", "container"):
         reference, *arguments = _words(rest)
-        return ArmSpec(
-            safe_name(re.split("[:@]", reference.rpartition("/")[2])[0]), "image", reference, tuple(arguments)
-        )
+        name = safe_name(re.split("[:@]", reference.rpartition("/")[2])[0])
+        return [ArmSpec(name, "image", reference, tuple(arguments), "container")]
     if prefix.lower() == "command":
         words = _words(rest)
         if not any("{port}" in word for word in words):
             raise InputError(f"The command {rest!r} must hold {{port}}, so that ec can say where it is to listen.")
-        return ArmSpec(safe_name(Path(words[0]).name), "command", words[0], words)
-    if "://" in text or re.fullmatch(r"[\w.-]+:\d+([/?#].*)?", text):
-        url = parse_server_url(text).text
-        # Not the host's name, which would be published with every result.
-        return ArmSpec(f"server-{urlsplit(url).port or urlsplit(url).scheme}", "url", url)
-    if text.lower().endswith(".gguf"):
-        if not Path(text).expanduser().is_file():
-            raise InputError(f"{text} does not exist.")
-        return ArmSpec(safe_name(Path(text).stem), "gguf", text)
-    if text.lower() in _DTYPES:
-        return ArmSpec(_DTYPES[text.lower()], "dtype", _DTYPES[text.lower()])
-    if text.upper() in _QUANTISATIONS:
-        return ArmSpec(text.upper(), "quantisation", text.upper())
+        return [ArmSpec(safe_name(Path(words[0]).name), "command", words[0], words, "command")]
+    named = re.fullmatch(r"([A-Za-z][\w.-]*)(?:@([\w.+-]+))?:(?!//|\d+(?:[/?#]|$))(.*)", text, re.DOTALL)
+    if named and not os.path.isfile(text):  # noqa: PTH113
+        return _with_adapter(named[1], named[2], named[3])
+    if arms := _by_weights(text):
+        return arms
     raise InputError(f"{unknown_name('arm', text, [*dict.fromkeys(_DTYPES.values()), *_QUANTISATIONS])} {_FORMS}")
 
 
-def parse_arms(texts: list[str]) -> list[ArmSpec]:
+def _named(text: str) -> Iterator[tuple[ArmSpec, bool]]:
+    """Each with whether its name was given."""
+    named = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9._-]*)=(.+)", text, re.DOTALL)
+    for arm in _unnamed(named[2].strip() if named else text):
+        name = arm.name if named is None else f"{named[1]}-{arm.name}" if arm.is_one_of_many else named[1]
+        yield replace(arm, name=name), bool(named)
+
+
+def parse_arms(texts: list[str], taken: Sequence[str] = ()) -> list[ArmSpec]:
     """Each text is `[NAME=]FORM`. Dtypes and quantisations may also be listed with commas."""
     arms: dict[str, ArmSpec] = {}
-    lists = (split_list(text) if re.fullmatch(r"[\w,;\s]+", text) else [text] for text in texts)
-    for text in chain.from_iterable(lists):
-        named = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9._-]*)=(.+)", text.strip(), re.DOTALL)
-        arm = _unnamed(named[2].strip() if named else text.strip())
-        name = named[1] if named else arm.name
-        if name in arms and (named or arms[name] == arm):
-            raise InputError(f"The arm {name} is given twice.")
-        name = f"{name}-{len(arms) + 1}" if name in arms else name
-        arms[name] = ArmSpec(name, arm.kind, arm.value, arm.arguments)
+    lists = (split_list(text) if re.fullmatch(r"[\w,;\s]+", text) else [text.strip()] for text in texts)
+    for arm, is_named in chain.from_iterable(map(_named, chain.from_iterable(lists))):
+        if arm.name in taken:
+            raise InputError(f"There is an arm {arm.name} already. Give the new one another name, as in NAME=FORM.")
+        if arm.name in arms and (is_named or arms[arm.name] == arm):
+            raise InputError(f"The arm {arm.name} is given twice.")
+        name = f"{arm.name}-{len(arms) + 1}" if arm.name in arms else arm.name
+        arms[name] = replace(arm, name=name)
     return list(arms.values())

@@ -8,10 +8,17 @@ from pathlib import Path
 
 import tomlkit
 
+from enginecompare.base.console import note
+from enginecompare.base.files import write_atomic
 from enginecompare.protocol.secrets import secrets_in_command
+from enginecompare.sources.gguf_header import is_gguf
+
+_LONGEST_LINE = 200
 
 
 def _inline(value: object) -> object:
+    if isinstance(value, list) and len(str(value)) > _LONGEST_LINE:
+        return tomlkit.array(tomlkit.item(value).as_string()).multiline(True)
     if not isinstance(value, dict):
         return value
     table = tomlkit.inline_table()
@@ -37,7 +44,13 @@ class Draft:
     def keys(self, **values: object) -> None:
         self.text += _keys(values)
 
+    def open_with(self, comment: str, **values: object) -> None:
+        """The keys before the first table, which are known only at the end."""
+        self.text = comment + _keys(values) + self.text
+
     def section(self, comment: str) -> None:
+        if self._follows_comment:  # the last section has stayed empty
+            self.text = self.text.rpartition("\n#")[0]
         self.text += "\n" + "".join(f"# {line}\n" for line in comment.split("\n"))
 
     def table(self, *path: str, **values: object) -> None:
@@ -48,13 +61,18 @@ class Draft:
         self._header(f"[[{name}]]")
         self.keys(**values)
 
+    @property
+    def _follows_comment(self) -> bool:
+        return self.text.rstrip().rpartition("\n")[2].startswith("# ")
+
     def _header(self, header: str) -> None:
-        follows_comment = self.text.splitlines()[-1].startswith("# ")
-        self.text += f"{header}\n" if follows_comment else f"\n{header}\n"
+        self.text += f"{header}\n" if self._follows_comment else f"\n{header}\n"
 
     def local_source(self, key: str, path: Path, include: list[str] | None = None) -> None:
         """Its place goes to ec.toml: relative if it is nearby, so that a repository can be moved whole."""
-        path = path.expanduser().resolve()
+        path = path.expanduser()
+        # In the Hub's cache a GGUF is a link to a file without its name, and without its other parts beside it.
+        path = path.parent.resolve() / path.name if is_gguf(path) else path.resolve()
         nearby = path.is_relative_to(Path.cwd().resolve())
         self.places["paths"][key] = os.path.relpath(path, self.folder.resolve()) if nearby else str(path)
         self.table("sources", key, kind="local", include=include)
@@ -76,6 +94,15 @@ class Draft:
             self.secrets[name], self.places["secret_files"][name] = key, f".secrets/{name}"
             words = [word.replace(key, f"{{secret:{name}}}") for word in words]
         return list(words)
+
+    def write_secrets(self) -> None:
+        for name, key in self.secrets.items():
+            path = self.folder / self.places["secret_files"][name]
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomic(path.with_name(".gitignore"), b"*\n")
+            write_atomic(path, key.encode())
+            path.chmod(0o600)
+            note(f"A protocol is published, so the key in that command went to {path}.")
 
     def settings(self) -> str:
         comment = "# Where things are on this machine. Unlike the protocol, this file is never hashed or published."

@@ -35,6 +35,7 @@ class Wishes:
     size: str = "small"
     blocks: tuple[str, ...] = ()
     load: LoadWishes | None = None
+    windows: int | None = None
     teacher: str | None = None
     """An arm, a form of arm, or `none`."""
     whole_text: bool = False
@@ -56,13 +57,15 @@ class Study:
 
     @property
     def has_weights(self) -> bool:
-        return bool(self.model and self.model.patterns(WEIGHT_FILES[:1]))
+        return bool(self.model and (self.model.file or self.model.patterns(WEIGHT_FILES[:1])))
 
     @property
     def served(self) -> list[ArmSpec]:
         """The arms that can be sent chat requests."""
         lacks_template = self.model and not self.model.has_chat_template
-        return [arm for arm in self.wishes.arms if not (arm.kind == "dtype" and lacks_template)]
+        return [
+            arm for arm in self.wishes.arms if arm.is_served and not (arm.engine == "transformers" and lacks_template)
+        ]
 
     @property
     def sent_to(self) -> list[ArmSpec]:
@@ -77,7 +80,8 @@ class Study:
     def require_weights(self) -> None:
         if not self.has_weights:
             raise InputError(
-                "Block Q's teacher, and arms that are made here, need --model with weights in .safetensors files."
+                "Block Q's teacher, and arms that are made here, need --model: a .gguf file, or weights in .safetensors"
+                " files."
             )
 
     def write_prompts(self, draft: Draft) -> None:

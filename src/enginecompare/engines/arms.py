@@ -7,7 +7,9 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.engines.adapter import ArmSetup, Engine
 from enginecompare.engines.identity import Identity
+from enginecompare.engines.options import with_paths
 from enginecompare.engines.registry import engine_class
+from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.part import Load
 from enginecompare.protocol.secrets import with_secrets
@@ -15,12 +17,13 @@ from enginecompare.protocol.tasks import PROMPT_ROOM_TOKENS
 from enginecompare.runs.artifacts import Artifact, Place
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import is_fetched, source_record
-from enginecompare.sources.places import model_path
+from enginecompare.sources.places import model_path, source_path
 from enginecompare.sources.record import SOURCE
 
 _NOT_MEASURED = ("like", "url", "expect", "ready_timeout_s")
 _KNOWN_BY_HASH = ("local", "gguf")
 _MAY_NAME_SECRETS = ("command", "env", "settings", "capture_settings")
+_MAY_NAME_PATHS = ("settings", "capture_settings")
 
 
 def arm_load(protocol: Protocol, name: str) -> Load:
@@ -36,6 +39,10 @@ def is_sized_otherwise(protocol: Protocol, label: str, identity: Identity) -> bo
     return identity.streams not in (None, load.streams) or identity.context_tokens not in (None, load.tokens)
 
 
+def _placed(run: Run, settings: dict[str, Scalar]) -> dict[str, Scalar]:
+    return {name: with_paths(run.settings, one) if isinstance(one, str) else one for name, one in settings.items()}
+
+
 def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
     """Only an engine that `starts` is told the secrets that its arm names, so that no plan or record can show them."""
     protocol, arm, load = run.protocol, run.protocol.arms[name], arm_load(run.protocol, name)
@@ -44,23 +51,27 @@ def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
         secret = partial(run.settings.secret, arm=name)
         arm = arm.model_copy(update={key: with_secrets(getattr(arm, key), secret) for key in _MAY_NAME_SECRETS})
         config = with_secrets(config, secret)
+    arm = arm.model_copy(update={key: _placed(run, getattr(arm, key)) for key in _MAY_NAME_PATHS if getattr(arm, key)})
     roles = {role: key for role in ("model", "drafter", "checkout", "build", "image") if (key := getattr(arm, role))}
+    try:
+        adapter = engine_class(arm.engine)
+    except InputError as error:
+        raise run.bundle.error(("arms", name, "engine"), str(error)) from None
+    paths = {role: source_path(run, key) for role, key in roles.items() if role in ("checkout", "build")}
+    for role in roles.keys() & {"model", "drafter"}:
+        paths[role] = model_path(run, roles[role], wants_gguf=adapter.model_format == "gguf")
     setup = ArmSetup(
         name=name,
         arm=arm,
         machine=run.settings,
         work=run.data / "engines" / name,
-        paths={role: model_path(run, key) for role, key in roles.items() if role != "image"},
+        paths=paths,
         sources={role: protocol.sources[key] for role, key in roles.items()},
         config=config,
         context_tokens=load.tokens,
         streams=load.streams,
         gives_full_rows=load.full_rows,
     )
-    try:
-        adapter = engine_class(arm.engine)
-    except InputError as error:
-        raise run.bundle.error(("arms", name, "engine"), str(error)) from None
     try:
         return adapter(setup)
     except InputError as error:

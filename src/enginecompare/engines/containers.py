@@ -18,6 +18,8 @@ from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.sources.images import docker_reference
 
 CONTAINER_PORT = 8000
+# Docker publishes the port on the host's loopback only, and reaches the server through the container's own address.
+EVERY_INTERFACE = "0.0.0.0"
 
 
 def role_mount(setup: ArmSetup, role: str) -> Mount:
@@ -131,6 +133,9 @@ class ContainerEngine(PromptLogprobsEngine):
         setup = self.setup
         model = container_path(setup, "model") if "model" in setup.paths else None
         arguments = filled(
-            [*setup.arm.command, *as_flags(setup.settings(capture))], port=CONTAINER_PORT, model=model, host="0.0.0.0"
+            [*setup.arm.command, *as_flags(setup.settings(capture))],
+            port=CONTAINER_PORT,
+            model=model,
+            host=EVERY_INTERFACE,
         )
         return ContainerServer(setup=setup, arguments=arguments)

@@ -6,7 +6,7 @@ from functools import partial
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.urls import shown_url
-from enginecompare.engines.adapter import Endpoint, Server
+from enginecompare.engines.adapter import ArmSetup, Endpoint, Server
 from enginecompare.engines.http import send
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.protocol.secrets import with_secrets
@@ -46,11 +46,18 @@ class ExternalServer(Server):
         pass
 
 
+def given_url(setup: ArmSetup) -> str | None:
+    return setup.machine.urls.get(setup.name, setup.arm.url)
+
+
+def server_at_url(setup: ArmSetup) -> Server:
+    name, machine = setup.name, setup.machine
+    if (url := given_url(setup)) is None:
+        raise InputError(f'Say where arm {name} is served: put `{name} = "URL"` under [urls] in ec.toml.')
+    url = with_secrets(url, partial(machine.secret, arm=name))
+    return ExternalServer(Endpoint.at(url, machine.api_key(name), setup.arm.served_model))
+
+
 class UrlEngine(PromptLogprobsEngine):
     def server(self, capture: bool) -> Server:
-        name, arm, machine = self.setup.name, self.setup.arm, self.setup.machine
-        url = machine.urls.get(name, arm.url)
-        if url is None:
-            raise InputError(f'Say where arm {name} is served: put `{name} = "URL"` under [urls] in ec.toml.')
-        url = with_secrets(url, partial(machine.secret, arm=name))
-        return ExternalServer(Endpoint.at(url, machine.api_key(name), arm.served_model))
+        return server_at_url(self.setup)

@@ -2,12 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, Literal
+
+import numpy as np
 
 from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.jsonio import Json
@@ -27,6 +29,12 @@ class Options(Record):
     attn_implementation: str | None = None
     chunk_tokens: Count = 2048
     continuous_batching: bool = False
+
+
+# Of the error that losing the cache altogether would make: what rounding stays well below.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
+_TRIAL_TOKENS = 12
+_CACHE_NAMES = ("cache", "cache_params", "state", "past_key_values")
 
 
 def _versions() -> Json:
@@ -86,16 +94,22 @@ class TransformersEngine(Engine):
             ).eval()
         except (OSError, ValueError, RuntimeError) as error:
             raise MachineError(f"transformers cannot load {self.setup.model}: {error}") from error
+        shape = self.setup.arm.shape
+        goes_on = _goes_on_from_its_cache(model, shape, _TOLERANCES[options.dtype])
+        if shape == "decode" and not goes_on:
+            raise MachineError(
+                f"Token by token, transformers gives other rows for {model.config.model_type} than in one pass, or"
+                ' none. Use shape = "prefill".'
+            )
+        chunk_tokens = options.chunk_tokens if goes_on else None
         settings = {
             "dtype": options.dtype,
             "device": model.device.type,
             "attn_implementation": options.attn_implementation or model.get_correct_attn_implementation(None),
-            "chunk_tokens": options.chunk_tokens,
+            "chunk_tokens": chunk_tokens,
             "threads": torch.get_num_threads(),
         }
-        scorer = _TransformersScorer(
-            model, self.setup.arm.shape, options.chunk_tokens, versions | {"settings": settings}
-        )
+        scorer = _TransformersScorer(model, shape, chunk_tokens, versions | {"settings": settings})
         try:
             yield scorer
         finally:
@@ -107,7 +121,8 @@ class TransformersEngine(Engine):
 class _TransformersScorer(Scorer):
     model: Any
     shape: str
-    chunk_tokens: int
+    chunk_tokens: int | None
+    """None takes a window in one pass."""
     description: Json
 
     def facts(self) -> Json:
@@ -120,15 +135,43 @@ class _TransformersScorer(Scorer):
         if limit and len(window.tokens) > limit:
             raise InputError(f"Window {window.id} has {len(window.tokens)} tokens, but the model takes {limit}.")
         window.require_vocabulary(self.model.get_input_embeddings().num_embeddings)
-        # transformers is renaming this argument, model by model.
-        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        cache = None
-        for tokens, scored in forward_steps(window, self.shape, self.chunk_tokens):
-            kept = len(tokens) - int(scored[0]) if len(scored) else 1
-            with torch.inference_mode():
-                ids = torch.tensor(tokens[None], device=self.model.device)
-                output = self.model(input_ids=ids, use_cache=True, logits_to_keep=kept, **{name: cache})
-            cache = output[name]
-            if len(scored):
-                logits = output.logits[0, torch.tensor(scored - len(tokens))].cpu()
-                yield (logits.view(torch.uint16) if logits.dtype == torch.bfloat16 else logits).numpy()
+        steps = list(forward_steps(window, self.shape, self.chunk_tokens or len(window.tokens)))
+        for logits in _logits(self.model, steps):
+            yield (logits.view(torch.uint16) if logits.dtype == torch.bfloat16 else logits).numpy()
+
+
+def _logits(model: Any, steps: Sequence[tuple[Array, Array]]) -> Iterator[Any]:
+    """The scored rows of each step that has any."""
+    import torch
+
+    # transformers is renaming this argument, model by model.
+    name = next(
+        (name for name in _CACHE_NAMES if name in inspect.signature(model.forward).parameters), _CACHE_NAMES[-1]
+    )
+    cache = None
+    for number, (tokens, scored) in enumerate(steps, 1):
+        kept = len(tokens) - int(scored[0]) if len(scored) else 1
+        with torch.inference_mode():
+            ids = torch.tensor(tokens[None], device=model.device)
+            output = model(input_ids=ids, use_cache=len(steps) > 1, logits_to_keep=kept, **{name: cache})
+        cache = output[name] if number < len(steps) else None
+        if len(scored):
+            yield output.logits[0, torch.tensor(scored - len(tokens))].cpu()
+
+
+def _goes_on_from_its_cache(model: Any, shape: str, tolerance: float) -> bool:
+    """Some recurrent models start afresh in silence when a second chunk has several tokens, and some fail."""
+    import torch
+
+    def rows(tokens: Array, shape: str, chunk_tokens: int) -> Any:
+        window = Window("trial", tokens, np.arange(len(tokens) - half, len(tokens) - 1))
+        return torch.cat(list(_logits(model, list(forward_steps(window, shape, chunk_tokens))))).float().log_softmax(-1)
+
+    half, vocab = _TRIAL_TOKENS // 2, model.get_input_embeddings().num_embeddings
+    tokens = np.random.default_rng(0).integers(vocab // 2, size=_TRIAL_TOKENS)
+    whole, forgetful = (rows(given, "prefill", _TRIAL_TOKENS) for given in (tokens, tokens[half:]))
+    try:
+        in_steps = rows(tokens, shape, half)
+    except Exception:  # each model fails in its own way
+        return False
+    return not (in_steps - whole).abs().mean() > tolerance * (forgetful - whole).abs().mean() + 1e-6

@@ -1,5 +1,6 @@
 """Plain requests to a server: readiness, facts and scoring calls."""
 
+import json
 import math
 import os
 import time
@@ -40,7 +41,11 @@ def url_of(endpoint: Endpoint, route: str, *, with_query: bool = False) -> str:
     """Routes of the OpenAI API are given with `/v1`, whatever this server has in its place."""
     if route.startswith("/v1/"):
         route = _api_path(endpoint) + route.removeprefix("/v1")
-    return endpoint.url + route + (f"?{endpoint.query}" if with_query and endpoint.query else "")
+    return (
+        endpoint.url
+        + route
+        + (f"{'&' if '?' in route else '?'}{endpoint.query}" if with_query and endpoint.query else "")
+    )
 
 
 def _api_path(endpoint: Endpoint) -> str:
@@ -140,12 +145,19 @@ def optional_text(endpoint: Endpoint, route: str) -> str | None:
     return reply.text if reply.status_code == 200 else None
 
 
+def optional_json(endpoint: Endpoint, route: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(optional_text(endpoint, route) or "")
+    return None
+
+
 def is_serving(endpoint: Endpoint, route: str) -> bool:
-    """Some builds of llama-server list their model while they load it, and only /health says so."""
     try:
-        return send(endpoint, route).status_code == 200 and (
-            route == "/health" or send(endpoint, "/health").status_code != 503
-        )
+        status = send(endpoint, route).status_code
+        if route == "/ready" and status == 404:  # an earlier version of the server
+            return is_serving(endpoint, "/health")
+        # Some builds of llama-server list their model while they load it, and only /health says so.
+        return status == 200 and (route in ("/health", "/ready") or send(endpoint, "/health").status_code != 503)
     except MachineError:
         return False
 

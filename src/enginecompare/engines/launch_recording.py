@@ -47,9 +47,8 @@ def identity_at_start(run: Run, arm: str, capture: bool) -> Identity:
     sizes = {"streams": setup.streams, "context_tokens": setup.context_tokens}
     used = {name: size for name, size in sizes.items() if planned_with(engine, capture, **{name: 2 * size}) != plan}
     # In the plan, such a path is only its name.
-    paths = {
-        name: str(path) for name, path in run.settings.paths.items() if f"{{path:{name}}}" in str(setup.arm.command)
-    }
+    named = run.protocol.arms[arm].declared("command", "settings", *(["capture_settings"] if capture else []))
+    paths = {name: str(path) for name, path in run.settings.paths.items() if f"{{path:{name}}}" in str(named)}
     files = [known_sha256(path, run.settings.cache_dir) for path in engine.server(capture).program_files()]
     settings = short_hash(run.door.apply(plan), paths)
     return Identity().adding(program=short_hash(files) if files else None, settings=settings, **used)

@@ -1,6 +1,7 @@
 """An arm's settings: checked against what an adapter knows, or spelt as a program's flags."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import unknown_name
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup
 from enginecompare.protocol.fields import Record
+from enginecompare.runs.settings import SETTINGS_FILE, Settings
 
 OptionsT = TypeVar("OptionsT", bound=Record)
 
@@ -55,6 +57,17 @@ def filled(arguments: Iterable[str], *, port: int, model: object = None, host: s
     for placeholder, value in values.items():
         arguments = [argument.replace(placeholder, value) for argument in arguments]
     return arguments
+
+
+def with_paths(machine: Settings, word: str) -> str:
+    """A protocol is published, so it names this machine's paths as `{path:NAME}`."""
+
+    def place(match: re.Match[str]) -> str:
+        if match[1] not in machine.paths:
+            raise InputError(f'Say where {match[0]} is: put `{match[1]} = "PATH"` under [paths] in {SETTINGS_FILE}.')
+        return str(machine.paths[match[1]])
+
+    return re.sub(r"\{path:([\w.-]+)\}", place, word)
 
 
 def usable_cores() -> int:

@@ -53,11 +53,11 @@ def extra_need(*modules: str) -> HostNeed:
 
 def new_log(work: Path) -> Path:
     work.mkdir(parents=True, exist_ok=True)
-    return work / f"server-{len(list(work.glob('server-*.log'))) + 1}.log"
+    return last_log(work, ahead=1)
 
 
-def last_log(work: Path) -> Path:
-    return work / f"server-{len(list(work.glob('server-*.log')))}.log"
+def last_log(work: Path, ahead: int = 0) -> Path:
+    return work / f"server-{len(list(work.glob('server-*.log'))) + ahead}.log"
 
 
 def read_log(path: str | Path) -> str:
@@ -141,6 +141,14 @@ def end_marked(work: Path) -> None:
                 terminate({"pid": process.pid, "born": _birth(process)})
 
 
+def end_orphans(identity: ProcessIdentity, work: Path) -> None:
+    """End the workers of a server that has died. Their mark shows that the group is still the one that it led."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getpgid(process.pid) == identity["pid"] and process.environ().get(_MARK) == str(work):
+                process.kill()
+
+
 def _wait_for_end(identity: ProcessIdentity) -> None:
     deadline = time.monotonic() + _GRACE_S
     while is_running(identity) and time.monotonic() < deadline:
@@ -180,10 +188,13 @@ class ProcessServer(Server):
     def start(self) -> Json:
         if self.before_start:
             self.before_start()
-        command = [find_program(self.setup, self.command[0], self.advice), *self.command[1:]]
+        command = self.as_started(find_program(self.setup, self.command[0], self.advice))
         log = new_log(self.setup.work)
         env = inherited_environment(*self.cleared_prefixes) | {"PYTHONUNBUFFERED": "1"} | self.plan()["env"]
         return {"process": spawn(command, env, log), "log": str(log)}
+
+    def as_started(self, program: str) -> list[str]:
+        return [program, *self.command[1:]]
 
     def failure(self, handle: Json) -> str | None:
         if is_running(handle["process"]):
@@ -212,6 +223,7 @@ class ProcessServer(Server):
 
     def stop(self, handle: Json) -> None:
         terminate(handle["process"])
+        end_orphans(handle["process"], self.setup.work)
 
     def observe(self, handle: Json) -> Json:
         return self.describe(self.endpoint) if self.describe else {}

@@ -13,6 +13,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
 from enginecompare.engines.adapter import Endpoint, Engine, Scorer
 from enginecompare.engines.http import call, optional_text, served_model
+from enginecompare.engines.llama_cpp.over_http import CompletionScorer, is_llama_server
 from enginecompare.engines.top_rows import TopRows
 from enginecompare.runs.door import as_name
 
@@ -106,4 +107,5 @@ class PromptLogprobsEngine(Engine):
 
     def scorer(self, endpoint: Endpoint | None) -> AbstractContextManager[Scorer]:
         assert endpoint
-        return nullcontext(PromptLogprobsScorer(endpoint))
+        is_llama = is_llama_server(endpoint)
+        return nullcontext(CompletionScorer(endpoint, "prefill") if is_llama else PromptLogprobsScorer(endpoint))

@@ -14,6 +14,8 @@ _BUILT_IN = {
     "cuteafd": "cuteafd.launcher:CuteAfdEngine",
     "llama-cpp-python": "llama_cpp.bindings:LlamaCppPythonEngine",
     "llama-server": "llama_cpp.server:LlamaServerEngine",
+    "ollama": "ollama.server:OllamaEngine",
+    "sglang": "sglang.server:SglangEngine",
     "transformers": "hf_transformers:TransformersEngine",
     "url": "external:UrlEngine",
     "vllm": "vllm.upstream:VllmEngine",
@@ -21,9 +23,19 @@ _BUILT_IN = {
 }
 
 
+def _adapters() -> dict[str, EntryPoint]:
+    added = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return added | {
+        name: EntryPoint(name, f"{__package__}.{place}", ENTRY_POINT_GROUP) for name, place in _BUILT_IN.items()
+    }
+
+
+def adapter_names() -> list[str]:
+    return sorted(_adapters())
+
+
 def engine_class(name: str) -> type[Engine]:
-    table = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
-    table |= {name: EntryPoint(name, f"{__package__}.{place}", ENTRY_POINT_GROUP) for name, place in _BUILT_IN.items()}
+    table = _adapters()
     if name.lower() not in table and name not in table:
         raise InputError(unknown_name("engine", name, sorted(table)))
     entry = table.get(name) or table[name.lower()]

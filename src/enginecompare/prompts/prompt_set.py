@@ -4,18 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from enginecompare.base.errors import InputError
+from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import read_object
+from enginecompare.libllama.finding import find_library
 from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.tasks import Checker
-from enginecompare.prompts.tokenizer import ModelTokenizer, Tokenizer
+from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer, Tokenizer
 from enginecompare.protocol.tasks import Content
 from enginecompare.runs.artifacts import ArtifactT, Place
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
+from enginecompare.sources.gguf_header import is_gguf
+from enginecompare.sources.places import model_path
+from enginecompare.sources.programs import llama_cpp_program
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,19 @@ def prompts_folder(run: Run) -> Path:
 
 def load_tokenizer(run: Run) -> Tokenizer:
     key = run.protocol.tokenizer
-    return ModelTokenizer(key, locate(run, key).folder) if key else Tokenizer()
+    if key is None:
+        return Tokenizer()
+    folder = locate(run, key).folder
+    if not is_gguf(gguf := model_path(run, key)) or not gguf.is_file():
+        return ModelTokenizer(key, folder)
+    program = llama_cpp_program(run, "llama-server")
+    if program is None or (library := find_library(program)) is None:
+        lack = f"{program} has no shared library" if program else "llama-server was not found"
+        raise MachineError(
+            f"The tokenizer of {gguf.name} is read by llama.cpp's library, and {lack}. Put a build that has one on"
+            " PATH, or name its source as `llama_cpp` in the protocol, or name a `tokenizer` with a tokenizer.json."
+        )
+    return GgufTokenizer(key, gguf, library, program)
 
 
 def built(run: Run, place: Place[ArtifactT], *names: str) -> ArtifactT:

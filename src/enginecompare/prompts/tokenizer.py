@@ -1,23 +1,19 @@
 """The model's tokenizer and chat template."""
 
-import json
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from enginecompare.base.chat_templates import chat_frame
 from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Array
+from enginecompare.libllama.process import LibraryProcess
 from enginecompare.sources.tokenizer_files import chat_template, special_tokens
 
-# A template that prints the date must not make the prompt set depend on the day of its build.
-_TEMPLATE_DATE = datetime(2026, 1, 15)
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -34,9 +30,14 @@ class Tokenizer:
     name: str | None = None
     size = 0
     control_strings: tuple[str, ...] = ()
-    has_template = False
     opening: tuple[int, ...] = ()
     """The ids that the model expects before any text: its BOS, if it has one."""
+    _template: str | None = None
+    _special_tokens: Mapping[str, str] = {}
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
 
     def encode(self, text: str) -> Encoding:
         ends = np.minimum(np.arange(1, self.count(text) + 1) * _CHARACTERS_PER_TOKEN, len(text))
@@ -50,7 +51,9 @@ class Tokenizer:
 
     def chat_frame(self, thinking: bool | None) -> tuple[str, str]:
         """What the chat template puts before and after a single user message."""
-        return "", ""
+        if self._template is None:
+            return "", ""
+        return chat_frame(self._template, str(self.name), self._special_tokens, thinking)
 
 
 class ModelTokenizer(Tokenizer):
@@ -65,7 +68,6 @@ class ModelTokenizer(Tokenizer):
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._template, self._special_tokens = chat_template(folder), special_tokens(folder)
-        self.has_template = self._template is not None
         self.size = max(self._tokenizer.get_vocab().values()) + 1
         marked = self._tokenizer.encode("a")
         self.opening = tuple(marked.ids[: [*marked.special_tokens_mask, 0].index(0)])
@@ -83,33 +85,31 @@ class ModelTokenizer(Tokenizer):
         encodings = self._tokenizer.encode_batch_fast(list(map(_whole_characters, texts)), add_special_tokens=False)
         return [len(encoding) for encoding in encodings]
 
-    def chat_frame(self, thinking: bool | None) -> tuple[str, str]:
-        if self._template is None:
-            return "", ""
-        marker = "MESSAGE0MARKER"
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        try:
-            text = environment.from_string(self._template).render(
-                messages=[{"role": "user", "content": marker}],
-                add_generation_prompt=True,
-                raise_exception=_refuse,
-                strftime_now=_TEMPLATE_DATE.strftime,
-                **self._special_tokens,
-                **({} if thinking is None else {"enable_thinking": thinking}),
-            )
-        except TemplateError as error:
-            raise InputError(f"The chat template of {self.name} cannot be rendered: {error}") from error
-        if text.count(marker) != 1:
-            raise InputError(f"The chat template of {self.name} does not hold the user's message exactly once.")
-        before, _, after = text.partition(marker)
-        return before, after
 
+class GgufTokenizer(Tokenizer):
+    """The tokenizer inside a GGUF, as the library of this llama-server reads it."""
 
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+    def __init__(self, name: str, gguf: Path, library: Path, program: Path) -> None:
+        self.name = name
+        self._process, self._turn = LibraryProcess(library, program), threading.Lock()
+        facts = self._process.ask("load_vocabulary", str(gguf.absolute()))
+        self.size, self.opening = facts["size"], tuple(facts["opening"])
+        self.control_strings = tuple(text for text in facts["controls"] if text.strip())
+        self._template, self._special_tokens = facts["template"], facts["special_tokens"]
+
+    def encode(self, text: str) -> Encoding:
+        text = _whole_characters(text)
+        with self._turn:
+            ids, byte_ends = self._process.ask("encode", text)
+        character_starts = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80)
+        return Encoding(np.array(ids, np.int64), np.searchsorted(character_starts, byte_ends))
+
+    def count(self, text: str) -> int:
+        return self.counts([text])[0]
+
+    def counts(self, texts: Sequence[str]) -> list[int]:
+        with self._turn:
+            return list(self._process.ask("count", list(map(_whole_characters, texts))))
 
 
 def _whole_characters(text: str) -> str:

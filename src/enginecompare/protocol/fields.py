@@ -5,14 +5,22 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, WithJsonSchema
 
+from enginecompare.base.stored import field_meanings
 from enginecompare.base.text import MAX_COUNT, parse_count
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 """Of an arm, a label, a source or anything else whose name goes into a path."""
 
 
+def _describe(schema: dict[str, Any], kind: type[BaseModel]) -> None:
+    for name, text in field_meanings(kind).items():
+        schema["properties"].get(name, {})["description"] = text
+
+
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, json_schema_extra=_describe
+    )
 
     def declared(self, *only: str) -> dict[str, JsonValue]:
         """The values that differ from their defaults: a key added in a later release changes no fingerprint."""

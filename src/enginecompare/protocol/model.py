@@ -171,10 +171,12 @@ class Protocol(Record):
     """The margins."""
 
     def with_origins(self, keys: list[str]) -> list[str]:
-        """Sources, each after those that it is derived from."""
+        """Sources, each after those that it is made from or with."""
         ordered: list[str] = []
         for key in keys:
-            ordered += [*self.with_origins([*self.sources[key].origins.values()]), key]
+            source = self.sources[key]
+            build = [self.llama_cpp] if self.llama_cpp and source.kind == "gguf" else []
+            ordered += [*build, *self.with_origins([*source.origins.values()]), key]
         return list(dict.fromkeys(ordered))
 
     def repeats(self, panel: str, arm: str) -> list[str]:

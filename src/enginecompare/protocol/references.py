@@ -41,6 +41,8 @@ def _source_problems(protocol: Protocol) -> Iterator[Problem]:
     sources = protocol.sources
     yield from unknown_names(("tokenizer",), "source", [protocol.tokenizer], sources)
     yield from unknown_names(("llama_cpp",), "source", [protocol.llama_cpp], sources)
+    if protocol.llama_cpp in sources and sources[protocol.llama_cpp].origins:
+        yield ("llama_cpp",), "A build of llama.cpp is not made from another source. Name a `conda` or `local` one."
     for name, source in sources.items():
         for field, origin in source.origins.items():
             yield from unknown_names(("sources", name, field), "source", [origin], sources)

@@ -1,4 +1,4 @@
-"""A summary as files: SUMMARY.md, a CSV for each table, and a section for a README."""
+"""A summary as files: SUMMARY.md, the model card, a CSV for each table, and a section for a README."""
 
 import csv
 import io
@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
+from enginecompare.display.card import Card
 from enginecompare.display.markdown import escaped, markdown_table
+from enginecompare.display.page import Plot
 from enginecompare.display.table import Table
 from enginecompare.report.site.pages import site_files
 from enginecompare.report.summary import EXPLORATORY, Summary
@@ -34,10 +36,12 @@ def table_csv(table: Table) -> bytes:
     return text.getvalue().encode(errors="replace")
 
 
+def _list(texts: list[str]) -> str:
+    return "\n".join(f"- {escaped(text)}" for text in texts)
+
+
 def _bullets(lists: Mapping[str, list[str]]) -> list[str]:
-    return [
-        f"## {title}\n\n" + "\n".join(f"- {escaped(text)}" for text in texts) for title, texts in lists.items() if texts
-    ]
+    return [f"## {title}\n\n{_list(texts)}" for title, texts in lists.items() if texts]
 
 
 def _answer(summary: Summary) -> list[str]:
@@ -48,14 +52,38 @@ def _answer(summary: Summary) -> list[str]:
 def summary_markdown(summary: Summary) -> str:
     paragraphs = [f"# {escaped(summary.title)}", *_answer(summary), *_bullets(summary.answer_lists)]
     for name, tables in summary.sections.items():
-        paragraphs += [f"## {name}", *(f"### {escaped(table.title)}\n\n{markdown_table(table)}" for table in tables)]
+        paragraphs.append(f"## {name}")
+        for table in tables:
+            paragraphs += [*[f"### {escaped(table.title)}"] * (table.title != name), markdown_table(table)]
     return "\n\n".join(paragraphs + _bullets(summary.further_lists)) + "\n"
 
 
+def card_markdown(summary: Summary, card: Card, plot: Plot | None) -> str:
+    """It is pasted elsewhere, so it holds the caveats too."""
+    paragraphs = [f"## {escaped(summary.title)}", *[f"**{EXPLORATORY}**"] * summary.exploratory]
+    paragraphs += [markdown_table(card.table), _list(card.conclusions)]
+    if plot:
+        paragraphs += [f"![Plot of mean KL]({layout.CARD_PLOT})", escaped(plot.caption)]
+    paragraphs.append("\n".join(f"- **{term}:** {escaped(text)}" for term, text in card.facts))
+    if summary.caveats:
+        paragraphs += ["Caveats:", _list(summary.caveats)]
+    return "\n\n".join([*paragraphs, "Measured with `ec` (enginecompare)."]) + "\n"
+
+
 def page_files(summary: Summary) -> dict[str, bytes]:
-    """SUMMARY.md and the site, by their paths in the run."""
-    site = {f"{layout.SITE}/{name}": data for name, data in site_files(summary, summary.records.run.record).items()}
-    return {layout.SUMMARY: summary_markdown(summary).encode(errors="replace"), **site}
+    """SUMMARY.md, the model card and the site, by their paths in the run."""
+    # Imported here, since matplotlib takes half a second to load and most commands draw nothing.
+    from enginecompare.display.canvas import plot_settings
+
+    with plot_settings():
+        plot = summary.card.draw() if summary.card else None
+    texts = {layout.SUMMARY: summary_markdown(summary)}
+    if summary.card:
+        texts[layout.CARD] = card_markdown(summary, summary.card, plot)
+    files = {name: text.encode(errors="replace") for name, text in texts.items()}
+    site = site_files(summary, summary.records.run.record, plot)
+    files |= {layout.CARD_PLOT: plot.svg} if plot else {}
+    return files | {f"{layout.SITE}/{name}": data for name, data in site.items()}
 
 
 def with_results_section(readme: str, summary: Summary, link: str, where: object) -> str:

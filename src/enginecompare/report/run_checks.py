@@ -6,6 +6,7 @@ from itertools import chain
 from enginecompare.base.text import listing
 from enginecompare.blocks.records import Records
 from enginecompare.engines.arms import arms_left_out
+from enginecompare.engines.llama_cpp.cpu_features import unused_features_caveat
 from enginecompare.report.first_wording import in_first_wording
 from enginecompare.runs.private import hide_private
 from enginecompare.stats.finding import Audit, Finding, Findings
@@ -21,6 +22,7 @@ def audit_run(records: Records) -> Audit:
         *_deviations(records),
         *_gaps(records),
         *_launches(records),
+        *(_narrow_builds(records) if records.is_strict else ()),
         *(finding for results in records.results for finding in results.findings()),
         *multiplicity(records),
         *_several_factors(records),
@@ -53,6 +55,17 @@ def _launches(records: Records) -> Findings:
     for a, b in sorted({tuple(sorted((launch.arm, twin))) for launch in launches for twin in launch.twins}):
         text = f"{a} and {b} were started with the same command, so a gap between them is noise."
         yield Finding(f"same-command:{a}-vs-{b}", "caveat", text)
+
+
+def _narrow_builds(records: Records) -> Findings:
+    arms: dict[tuple[str, str], dict[str, None]] = {}
+    for arm in records.protocol.arms:
+        for facts in [*(launch.observed for launch in records.launches_of(arm).values()), *records.engine_facts(arm)]:
+            if caveat := unused_features_caveat(facts):
+                arms.setdefault((f"{facts.get('version')}, {facts.get('build')}", caveat), {})[arm] = None
+    for number, ((build, caveat), names) in enumerate(arms.items(), 1):
+        text = f"The build of {listing(names)} ({build}) {caveat}"
+        yield Finding(f"cpu-features:{number}", "caveat", text, {"arms": len(names)})
 
 
 def _deviations(records: Records) -> Findings:

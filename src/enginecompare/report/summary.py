@@ -7,6 +7,7 @@ from enginecompare.base import figures
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
 from enginecompare.client.receipt import Receipt
+from enginecompare.display.card import Card
 from enginecompare.display.table import NOT_DECLARED, Cell, Table, TableFigures, figure
 from enginecompare.report.run_checks import audit_run
 from enginecompare.runs import layout
@@ -26,12 +27,14 @@ class Summary:
     block_tables: dict[Results, list[Table]]
     """Of each block that the protocol declares."""
     arms: Table
+    card: Card | None
 
     @classmethod
     def of(cls, records: Records) -> "Summary":
         declared = [results for results in records.results if results.parts]
         tables = {results: results.tables() for results in declared}
-        return cls(records, _headline(records, declared), audit_run(records), tables, _arms(records))
+        card = next(filter(None, (results.card() for results in declared)), None)
+        return cls(records, _headline(records, declared), audit_run(records), tables, _arms(records), card)
 
     @property
     def title(self) -> str:
@@ -58,7 +61,8 @@ class Summary:
     @property
     def sections(self) -> dict[str, list[Table]]:
         blocks = {results.block.title: tables for results, tables in self.block_tables.items() if tables}
-        return blocks | {"Arms": [self.arms]}
+        card = {self.card.table.title: [self.card.table]} if self.card else {}
+        return card | blocks | {"Arms": [self.arms]}
 
     @property
     def tables(self) -> list[Table]:

@@ -9,6 +9,10 @@ FINDINGS = "findings.json"
 TABLES = "tables"
 TABLE_FIGURES = "tables/tables.json"
 SUMMARY = "SUMMARY.md"
+CARD = "CARD.md"
+CARD_PLOT = "CARD.svg"
+PAGES = (SUMMARY, CARD, CARD_PLOT)
+"""What is rendered, beside the site."""
 SITE = "site"
 LAUNCHES = "launches"
 PROMPTS = "prompts"
@@ -18,7 +22,7 @@ FOLDERS = (PROTOCOL, SOURCES, PROMPTS, LAUNCHES, TABLES, SITE)
 
 def summary_files(folder: Path, blocks: Iterable[str]) -> list[str]:
     """What `ec summarize` has written in a run."""
-    paths = [folder / name for name in (FINDINGS, SUMMARY, *map(block_summary, blocks))]
+    paths = [folder / name for name in (FINDINGS, *PAGES, *map(block_summary, blocks))]
     paths += [path for name in (TABLES, SITE) for path in (folder / name).rglob("*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import SolverError
 
 from enginecompare.base.jsonio import Json
 from enginecompare.protocol.conda_lock import Archive, this_platform
@@ -56,7 +57,7 @@ async def solve(channel: str, cache: str, platform: str, spec: str) -> Json:
             platforms=[rattler.Subdir(platform), "noarch"],
             virtual_packages=_offered(platform),
         )
-    except rattler.exceptions.SolverError as error:
+    except SolverError as error:
         return {"obstacle": str(error).strip()}
     return {"lines": list(map(_line, records))}
 
@@ -98,7 +99,7 @@ async def install(channel: str, cache: str, platform: str, lines: list[str], scr
         cache_dir=Path(cache),
         execute_link_scripts=False,
         show_progress=False,
-        reporter=_Progress(),
+        reporter=_Progress(),  # type: ignore[abstract]
     )
     return {}
 

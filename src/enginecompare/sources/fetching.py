@@ -1,5 +1,6 @@
 """Bringing a source, recording its hashes in the run, and finding it again."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,19 +10,22 @@ from pydantic import JsonValue
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
 from enginecompare.base.jsonio import MAX_JSON_BYTES
+from enginecompare.base.text import listing
 from enginecompare.protocol import sources as kinds
 from enginecompare.protocol.conda_lock import this_platform
 from enginecompare.runs.door import short_hash
 from enginecompare.runs.run import Run
 from enginecompare.sources.checkouts import checked_commit, clone
 from enginecompare.sources.conda import install_build
-from enginecompare.sources.gguf_checkpoints import derive_gguf, describe_gguf
-from enginecompare.sources.gguf_header import is_gguf
+from enginecompare.sources.descriptions import describe_checkpoint
+from enginecompare.sources.gguf_checkpoints import derive_gguf
+from enginecompare.sources.gguf_header import shards_of, with_shards
 from enginecompare.sources.hub import download_from_hub
 from enginecompare.sources.images import copy_from_image, pull_image
-from enginecompare.sources.known_hashes import known_sha256
+from enginecompare.sources.known_hashes import hash_ahead, known_sha256
 from enginecompare.sources.patterns import matching, visible_files
-from enginecompare.sources.places import GGUF_FILE, model_path, source_path
+from enginecompare.sources.places import GGUF_FILE, is_local, model_path, source_path
+from enginecompare.sources.programs import quantiser
 from enginecompare.sources.record import SOURCE, SourceFacts, SourceFile, SourceRecord
 from enginecompare.sources.teacher_set import lay_out_teacher
 from enginecompare.sources.web import download_package, download_urls
@@ -40,24 +44,19 @@ class Fetched:
 
 
 def fetch_source(run: Run, key: str) -> SourceRecord:
-    source = run.protocol.sources[key]
-    with _alone_with(run, key):
+    source, earlier = run.protocol.sources[key], run.find(SOURCE, key)
+    with alone_with(run, key):
         names, facts = _bring(run, key)
     folder = _folder(run, key)
-    files = {}
-    for name in sorted({*names, *source.sha256}):
-        path = folder / name
-        if not path.is_file():
-            raise InputError(f"The source {key} lacks {name}, which the protocol pins (looked in {folder}).")
-        sha256 = known_sha256(path, run.settings.cache_dir)
-        if sha256 != (pinned := source.sha256.get(name, sha256)):
-            converted = path.stat().st_size < MAX_JSON_BYTES and differs_by_line_ends(path.read_bytes(), pinned)
-            reason = LINE_ENDS_ADVICE if converted else f"it has {sha256}"
-            raise InputError(f"{path} does not have the pinned sha256 {pinned}: {reason}.")
-        files[name] = SourceFile(sha256=sha256, bytes=path.stat().st_size)
+    files = _hashed(run, key, folder, sorted({*names, *source.sha256}))
     identity = fingerprint({name: file.sha256 for name, file in files.items()}, facts.commit, facts.reference)
     if isinstance(source, kinds.CondaSource) and facts.build:
         identity = fingerprint(identity, sorted(source.archives()))
+    if earlier and earlier.identity == identity:
+        facts = earlier.facts  # measurements name this record by its hash, also those of a release that said less
+    else:
+        described = describe_checkpoint(folder, files)
+        facts = SourceFacts.model_validate(facts.as_json() | described.as_json())
     files = {name if run.door.foreign(name) == name else _alias(name): file for name, file in files.items()}
     record = SourceRecord(
         key=key, about=source.about, source=_declaration(source), identity=identity, facts=facts, files=files
@@ -66,7 +65,29 @@ def fetch_source(run: Run, key: str) -> SourceRecord:
     return record
 
 
-def _alone_with(run: Run, key: str) -> FileLock:
+def _hashed(run: Run, key: str, folder: Path, names: list[str]) -> dict[str, SourceFile]:
+    hash_ahead((folder / name for name in names), run.settings.cache_dir)
+    files = {}
+    for name in names:
+        path = folder / name
+        if not path.is_file():
+            raise InputError(f"The source {key} lacks {name}, which the protocol pins (looked in {folder}).")
+        sha256 = known_sha256(path, run.settings.cache_dir)
+        if sha256 != (pinned := run.protocol.sources[key].sha256.get(name, sha256)):
+            converted = path.stat().st_size < MAX_JSON_BYTES and differs_by_line_ends(path.read_bytes(), pinned)
+            reason = LINE_ENDS_ADVICE if converted else f"it has {sha256}"
+            raise InputError(f"{path} does not have the pinned sha256 {pinned}: {reason}.")
+        files[name] = SourceFile(sha256=sha256, bytes=path.stat().st_size)
+    return files
+
+
+def hash_local_files_ahead(run: Run, keys: Iterable[str]) -> None:
+    """Of the sources that are a file, or the parts of one; a folder's files are started when it is fetched."""
+    places = [source_path(run, key) for key in keys if is_local(run, key)]
+    hash_ahead((file for place in places for file in shards_of(place)), run.settings.cache_dir)
+
+
+def alone_with(run: Run, key: str) -> FileLock:
     """Runs share the cache. One that comes second waits, and finds the source there."""
     locks = run.settings.cache_dir / "locks"
     locks.mkdir(parents=True, exist_ok=True)
@@ -98,20 +119,19 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
         pull_image(source.reference)
         return [], SourceFacts(reference=source.reference)
     if isinstance(source, kinds.LocalSource) or key in run.settings.paths:
-        return _local_files(key, path, getattr(source, "include", ()) or [*source.sha256] or ["**"])
+        return _local_files(run, key), SourceFacts()
     if isinstance(source, kinds.HubSource):
         return download_from_hub(source, path, cache), SourceFacts()
     if isinstance(source, kinds.UrlSource):
-        return download_urls(source, path, run.settings.secret), SourceFacts()
+        return download_urls(source, path, run.settings.secret, cache), SourceFacts()
     if isinstance(source, kinds.PackageSource):
-        return download_package(source, path), SourceFacts()
+        return download_package(source, path, cache), SourceFacts()
     if isinstance(source, kinds.CondaSource):
         install_build(source, path, cache)
         return [], SourceFacts(build=source.build and f"{this_platform()}/{source.build.file_name}")
     origin = source_record(run, source.of)
     if isinstance(source, kinds.GgufSource):
-        model = model_path(run, source.of)
-        return [GGUF_FILE], derive_gguf(model, origin.identity, source.quantisation, path / GGUF_FILE, cache)
+        return [GGUF_FILE], _derive_gguf(run, source, path / GGUF_FILE)
     if isinstance(source, kinds.TeacherSetSource):
         return lay_out_teacher(source, source_path(run, source.of), path), SourceFacts()
     if origin.facts.reference is None:
@@ -119,9 +139,23 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
     return copy_from_image(source, origin.facts.reference, path), SourceFacts()
 
 
-def _local_files(key: str, path: Path, include: list[str] | tuple[str, ...]) -> tuple[list[str], SourceFacts]:
+def _derive_gguf(run: Run, source: kinds.GgufSource, target: Path) -> SourceFacts:
+    model, identity = model_path(run, source.of), source_record(run, source.of).identity
+    if model.is_file():
+        maker, tool = run.protocol.llama_cpp, quantiser(run)
+    else:
+        maker, tool = source.converter, source_path(run, source.converter) if source.converter else None
+    identity += source_record(run, maker).identity if maker else ""
+    return derive_gguf(model, identity, source.quantisation, target, run.settings.cache_dir, tool)
+
+
+def _local_files(run: Run, key: str) -> list[str]:
+    source, path = run.protocol.sources[key], source_path(run, key)
     if path.is_file():
-        return [path.name], describe_gguf(path) if is_gguf(path) else SourceFacts()
+        earlier = run.find(SOURCE, key)
+        # Earlier releases recorded the first part of a split GGUF alone, and their runs go on that way.
+        return [path.name] if earlier and [*earlier.files] == [path.name] else _whole(key, path.parent, [path.name])
+    include = getattr(source, "include", ()) or [*source.sha256] or ["**"]
     if not path.is_dir():
         raise InputError(
             f"The source {key} should be at {path}, which does not exist. Say where it is under [paths] in ec.toml, or"
@@ -130,7 +164,14 @@ def _local_files(key: str, path: Path, include: list[str] | tuple[str, ...]) -> 
     names = matching(visible_files(path), include)
     if not names:
         raise InputError(f"The source {key} is empty: no file in {path} matches {', '.join(include)}.")
-    return names, SourceFacts()
+    return _whole(key, path, names)
+
+
+def _whole(key: str, folder: Path, names: list[str]) -> list[str]:
+    names = with_shards(names)
+    if absent := [name for name in names if not (folder / name).is_file()]:
+        raise InputError(f"The source {key} is a split GGUF, and {folder} lacks its part {listing(absent)}.")
+    return names
 
 
 def is_fetched(run: Run, key: str) -> bool:
@@ -155,7 +196,7 @@ def locate(run: Run, key: str) -> Fetched:
     files, real_names = source_record(run, key).hashes, {}
     if any(name.startswith(_PRIVATE_NAME) for name in files):
         path = source_path(run, key)
-        here = [path.name] if path.is_file() else visible_files(folder)
+        here = with_shards([path.name]) if path.is_file() else visible_files(folder)
         real_names = {_alias(name): name for name in here}
     private = frozenset(real_names[name] for name in files if name in real_names)
     files = {real_names.get(name, name): sha256 for name, sha256 in files.items()}

@@ -21,6 +21,7 @@ CONVERTER = PackageSource(
     size_bytes=79_441_646,
     include=tuple(f"vendor/llama.cpp/{name}" for name in ("convert_hf_to_gguf.py", "conversion/**", "gguf-py/gguf/**")),
 )
+CONVERTED_TYPES = ("F32", "F16")
 USE_THE_CONVERTER = "Give the source a `converter`, as `ec init` does for such a model, or bring a GGUF of your own."
 
 
@@ -49,7 +50,8 @@ def convert_to_gguf(model: Path, target: Path, dtype: str) -> None:
     import gguf
 
     config = read_object(model / "config.json")
-    if reason := why_not_converted_here(config, read_object(model / "tokenizer.json")):
+    tokenizer = read_object(model / "tokenizer.json") if (model / "tokenizer.json").is_file() else {}
+    if reason := why_not_converted_here(config, tokenizer):
         raise InputError(f"ec's own converter cannot make a GGUF of {model}: {reason}. {USE_THE_CONVERTER}")
     shards = sorted(model.glob("*.safetensors"))
     if not shards:
@@ -61,7 +63,7 @@ def convert_to_gguf(model: Path, target: Path, dtype: str) -> None:
         heads = config["num_attention_heads"]
         rotated_heads = {"q_proj": heads, "k_proj": config.get("num_key_value_heads", heads)}
         _add_sizes(writer, config | _rope(config), rotated_heads["k_proj"])
-        _add_tokenizer(writer, model, config)
+        _add_tokenizer(writer, model, config, tokenizer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for header in map(read_header, shards):
@@ -112,10 +114,9 @@ def _pre_tokenizer(tokenizer: Json) -> str | None:
     return None
 
 
-def _add_tokenizer(writer: Any, model: Path, config: Json) -> None:
+def _add_tokenizer(writer: Any, model: Path, config: Json, tokenizer: Json) -> None:
     from gguf import TokenType
 
-    tokenizer = read_object(model / "tokenizer.json")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
     entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}

@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from enginecompare.base.errors import InputError
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
 _DEFAULT_ALIGNMENT = 32
 
 
@@ -21,7 +22,13 @@ class Tensor(NamedTuple):
     type_id: int
     weights: int
     size_bytes: int
-    """With the few bytes that pad it."""
+    """With the few bytes that pad it only if its type is unknown."""
+
+    @property
+    def type_name(self) -> str:
+        from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+        return GGMLQuantizationType(self.type_id).name if self.type_id in GGML_QUANT_SIZES else f"type {self.type_id}"
 
 
 @dataclass(frozen=True)
@@ -58,9 +65,25 @@ def is_gguf(path: Path) -> bool:
 
 def shards_of(path: Path) -> list[Path]:
     """All the files of the checkpoint that this one belongs to, whether or not they are there."""
-    if not (named := _SHARD.fullmatch(path.name)):
-        return [path]
-    return [path.with_name(f"{named[1]}-{n:05d}-of-{named[3]}{path.suffix}") for n in range(1, int(named[3]) + 1)]
+    return [path.parent / name for name in _shard_names(path.name)]
+
+
+def _shard_names(name: str) -> list[str]:
+    named = _SHARD.fullmatch(name)
+    if not (named and 1 <= int(named[2]) <= int(named[3])):
+        return [name]
+    return [f"{named[1]}-{number:05d}-of-{named[3]}{named[4]}" for number in range(1, int(named[3]) + 1)]
+
+
+def with_shards(names: Iterable[str]) -> list[str]:
+    """These names of files, and those of the other parts of any split GGUF among them."""
+    return list(dict.fromkeys(shard for name in names for shard in _shard_names(name)))
+
+
+def checkpoints_among(names: Iterable[str]) -> list[str]:
+    """The first file of each GGUF. A projector of images goes with a model, and is none."""
+    ggufs = {_shard_names(name)[0] for name in names if is_gguf(Path(name))}
+    return sorted(name for name in ggufs if "mmproj" not in Path(name).name.lower()) or sorted(ggufs)
 
 
 def read_gguf(path: Path) -> GgufHeader:
@@ -68,7 +91,30 @@ def read_gguf(path: Path) -> GgufHeader:
     if absent := [file for file in files if not file.is_file()]:
         raise InputError(f"{absent[0]} does not exist" + (f", and {path.name} is only a part." if files[1:] else "."))
     parts = list(map(_read_file, files))
-    return GgufHeader(files, parts[0][0], [tensor for _, tensors in parts for tensor in tensors])
+    header = GgufHeader(files, parts[0][0], [tensor for _, tensors in parts for tensor in tensors])
+    for number, (file, (values, _)) in enumerate(zip(files, parts, strict=True)):
+        if (count := values.get("split.count") or 1) != len(files) or values.get("split.no", 0) != number:
+            raise InputError(
+                f"{file} is not the part that its name says: the checkpoint has {count} in all. llama.cpp finds them by"
+                " their names, such as model-00001-of-00003.gguf; give each its own again."
+            )
+    if header.values.get("split.tensors.count", len(header.tensors)) != len(header.tensors):
+        raise InputError(f"The parts of {files[0]} are not of one checkpoint: their tensors do not add up.")
+    return header
+
+
+def special_token_texts(header: GgufHeader) -> dict[str, str]:
+    """By the names that a chat template has for them, such as `bos_token`."""
+    ids = {f"{role}_token": header.values.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
+    with header.files[0].open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        cursor = _Cursor(data)
+        for _ in range(cursor.numbers("IIQQ")[-1]):
+            key, (kind,) = cursor.text(), cursor.numbers("I")
+            if (key, kind) == ("tokenizer.ggml.tokens", _ARRAY):
+                texts = [cursor.text() for _ in range(cursor.numbers("IQ")[1])]
+                return {name: texts[id_] for name, id_ in ids.items() if isinstance(id_, int) and 0 <= id_ < len(texts)}
+            cursor.value(kind)
+    return {}
 
 
 class _Cursor:
@@ -108,6 +154,8 @@ def _read_file(path: Path) -> tuple[dict[str, int | float | str], list[Tensor]]:
             if data[:4] != b"GGUF":
                 raise InputError(f"{path} is not a GGUF file. If it is tiny, it may be a pointer of Git LFS.")
             return _parse(_Cursor(data), len(data), path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, OverflowError, struct.error):
         raise InputError(f"{path} is not a whole GGUF file: its header cannot be read.") from None
 
@@ -122,13 +170,25 @@ def _parse(cursor: _Cursor, file_bytes: int, path: Path) -> tuple[dict[str, int 
         name, shape = cursor.text(), cursor.numbers(f"{cursor.numbers('I')[0]}Q")
         type_id, offset = cursor.numbers("IQ")
         listed.append((offset, name, type_id, math.prod(shape)))
+    if cursor.place > file_bytes:
+        raise ValueError("an array runs past the end")
     listed.sort()
     alignment = int(values.get("general.alignment") or _DEFAULT_ALIGNMENT)
     data_bytes = file_bytes - alignment * math.ceil(cursor.place / alignment)
-    if listed and listed[-1][0] >= data_bytes:
-        raise InputError(f"{path} is not a whole GGUF file: it ends before its last tensor. Download it again.")
-    ends = [*(offset for offset, *_ in listed[1:]), data_bytes]
-    return values, [
-        Tensor(name, type_id, weights, end - offset)
-        for (offset, name, type_id, weights), end in zip(listed, ends, strict=False)
-    ]
+    ends, tensors = [*(offset for offset, *_ in listed[1:]), data_bytes], []
+    for (offset, name, type_id, weights), end in zip(listed, ends, strict=False):
+        size = _stored_bytes(type_id, weights)
+        if offset + (1 if size is None else size) > data_bytes:
+            raise InputError(f"{path} is not a whole GGUF file: it ends before its last tensor. Download it again.")
+        tensors.append(Tensor(name, type_id, weights, end - offset if size is None else min(size, end - offset)))
+    return values, tensors
+
+
+def _stored_bytes(type_id: int, weights: int) -> int | None:
+    """None for a type of a fork, or of a llama.cpp that is newer than the gguf package."""
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    if type_id not in GGML_QUANT_SIZES:
+        return None
+    block_weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(type_id)]
+    return int(weights * block_bytes // block_weights)

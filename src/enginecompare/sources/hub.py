@@ -11,8 +11,15 @@ from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import read_object, write_json
 from enginecompare.base.stored import Stored
 from enginecompare.protocol.sources import HubSource
-from enginecompare.sources.known_hashes import known_sha256
+from enginecompare.sources.gguf_header import with_shards
+from enginecompare.sources.known_hashes import hash_ahead, known_sha256
 from enginecompare.sources.patterns import matching
+
+_BY_STATUS = {
+    401: "Either it does not exist, or it is private or gated and needs HF_TOKEN.",
+    403: "Access is refused. If it is gated, ask for access on its page, and set HF_TOKEN.",
+    404: "It does not exist there: check the name and the revision.",
+}
 
 
 @contextmanager
@@ -20,11 +27,22 @@ def _asking_hub(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's error types change with its HTTP library
-        cause = error.__cause__ or error
-        raise MachineError(
-            f"Cannot get {what} from the Hugging Face Hub: {str(cause).strip().splitlines()[0]}\nEither it does not"
-            " exist there, or it needs HF_TOKEN, or the Hub cannot be reached and it is not in the cache."
-        ) from error
+        raise MachineError(f"Cannot get {what} from the Hugging Face Hub: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    """The Hub's own words, if it has said any. The client wraps them in guesses about connection and token."""
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    first_line = str(chain[min(1, len(chain) - 1)]).strip().partition("\n")[0]
+    status = next((one.response.status_code for one in chain if getattr(one, "response", None) is not None), None)  # type: ignore[attr-defined]
+    if status is None:
+        is_network = not isinstance(chain[-1], OSError) or not chain[-1].filename
+        return f"{first_line}\nThe Hub cannot be reached, and it is not in the cache." if is_network else first_line
+    said = next(filter(None, (getattr(one, "server_message", None) for one in chain)), "").strip().partition("\n")[0]
+    advice = "" if said and status == 403 else _BY_STATUS.get(status, "Try again later.")
+    return f"status {status}{f', {said[:300]!r}' if said else ''}. {advice}".strip()
 
 
 class HubFile(Stored):
@@ -59,6 +77,7 @@ def _listing_file(source: HubSource, cache_dir: Path) -> Path | None:
 def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, HubFile]:
     """Each file to download, with its size if known, and its hash as pinned or else as the Hub states it."""
     wanted: dict[str, HubFile] = {}
+    files: dict[str, HubFile] = {}
     if kept := _listing_file(source, cache_dir):
         if not kept.is_file():
             write_json(kept, repository_listing(source.repo, source.kind.removeprefix("hf-"), source.revision))
@@ -68,7 +87,7 @@ def _wanted_files(source: HubSource, cache_dir: Path) -> dict[str, HubFile]:
             raise InputError(f"No file of {source.repo} matches {', '.join(source.include)}.")
     for name, pinned in source.sha256.items():
         wanted.setdefault(name, HubFile()).sha256 = pinned
-    return wanted
+    return {name: wanted.get(name) or files.get(name) or HubFile() for name in with_shards(wanted)}
 
 
 def hub_state(source: HubSource, snapshot: Path, cache_dir: Path, ask_hub: bool) -> tuple[bool, int | None]:
@@ -88,15 +107,27 @@ def download_file(repo: str, repo_type: str, revision: str, name: str, *, again:
         return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision, force_download=again))
 
 
+def _download(source: HubSource, name: str, *, again: bool = False) -> None:
+    download_file(source.repo, source.kind.removeprefix("hf-"), source.revision, name, again=again)
+
+
+def download_if_wanted(source: HubSource, name: str, cache_dir: Path) -> None:
+    if name in _wanted_files(source, cache_dir):
+        _download(source, name)
+
+
 def download_from_hub(source: HubSource, snapshot: Path, cache_dir: Path) -> list[str]:
     wanted = {name: file.sha256 for name, file in _wanted_files(source, cache_dir).items()}
+    present = [name for name in wanted if (snapshot / name).is_file()]
+    hash_ahead((snapshot / name for name in present), cache_dir)
+    for name in (name for name in wanted if name not in present):
+        _download(source, name)
+        hash_ahead([snapshot / name], cache_dir)
     for name, expected in wanted.items():
         path = snapshot / name
-        damaged = path.is_file() and expected is not None and known_sha256(path, cache_dir) != expected
-        if damaged:
+        if expected and name in present and known_sha256(path, cache_dir) != expected:
             warn(f"{path} does not have its pinned hash; downloading it again.")
-        if damaged or not path.is_file():
-            download_file(source.repo, source.kind.removeprefix("hf-"), source.revision, name, again=damaged)
+            _download(source, name, again=True)
         if expected and (actual := known_sha256(path, cache_dir)) != expected:
             raise InputError(f"{name} of {source.repo} has sha256 {actual}, not the expected {expected}.")
     return list(wanted)

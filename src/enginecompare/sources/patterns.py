@@ -18,6 +18,10 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return list(matched)
 
 
+def has_wildcard(pattern: str) -> bool:
+    return any(wildcard in pattern for wildcard in _WILDCARDS)
+
+
 def visible_files(folder: Path) -> list[str]:
     """Every file below a folder, less those that systems and editors hide there."""
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())

@@ -15,11 +15,14 @@ class SourceFile(Stored):
 
 
 class SourceFacts(Stored):
-    """What a source turned out to be. The first four are of a GGUF."""
+    """What a source turned out to be. The first five are of a checkpoint."""
 
     weights: int | None = None
+    """Not of safetensors that pack their weights into integers; nor is the next."""
     bits_per_weight: float | None = None
     tensor_types: dict[str, int] | None = None
+    checkpoint_bytes: int | None = None
+    """Of the files that hold its weights."""
     made_with: str | None = None
     commit: str | None = None
     """Of a checkout."""
@@ -50,6 +53,11 @@ class SourceRecord(Artifact):
     @property
     def size_bytes(self) -> int:
         return sum(file.bytes for file in self.files.values())
+
+    @property
+    def checkpoint_bytes(self) -> int | None:
+        """Earlier releases described only a GGUF, which was the source's one file."""
+        return self.facts.checkpoint_bytes or (self.size_bytes if self.facts.weights else None)
 
 
 SOURCE = Place(f"{layout.SOURCES}/<key>.json", SourceRecord)

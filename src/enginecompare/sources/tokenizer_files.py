@@ -5,22 +5,24 @@ from pathlib import Path
 from enginecompare.base.jsonio import MAX_JSON_BYTES, Json, read_object
 from enginecompare.base.text import read_text
 
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-def _config(folder: Path) -> Json:
-    path = folder / "tokenizer_config.json"
+
+def _config(folder: Path, name: str = "tokenizer_config.json") -> Json:
+    path = folder / name
     return read_object(path) if path.is_file() else {}
 
 
 def special_tokens(folder: Path) -> dict[str, str]:
     config = _config(folder)
-    tokens = {role: config.get(role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
+    tokens = {role: config.get(role) for role in _ROLES}
     return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items() if token}
 
 
 def chat_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         return read_text(path, MAX_JSON_BYTES)
-    template = _config(folder).get("chat_template")
+    template = _config(folder).get("chat_template") or _config(folder, "chat_template.json").get("chat_template")
     if isinstance(template, list):
         return next((str(entry["template"]) for entry in template if entry["name"] == "default"), None)
     return None if template is None else str(template)

@@ -4,6 +4,7 @@ import os
 import re
 import tarfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from html import unescape
 from pathlib import Path
 from typing import IO
@@ -15,16 +16,18 @@ from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import inside, write_atomic
 from enginecompare.base.hashing import CHUNK_BYTES, sha256_file
+from enginecompare.base.jsonio import read_object, write_json
 from enginecompare.protocol.secrets import with_secrets
 from enginecompare.protocol.sources import PackageSource, UrlSource
+from enginecompare.sources.known_hashes import known_sha256, remember_sha256
 from enginecompare.sources.patterns import matching
 
 _TIMEOUT_S = 120
 
 
-def download(url: str, target: Path, sha256: str) -> None:
+def download(url: str, target: Path, sha256: str, cache_dir: Path) -> None:
     """Fetch a file unless it is there, going on from where an earlier attempt stopped."""
-    if target.is_file() and sha256_file(target) == sha256:
+    if target.is_file() and known_sha256(target, cache_dir) == sha256:
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.download")
@@ -33,13 +36,14 @@ def download(url: str, target: Path, sha256: str) -> None:
     actual = sha256_file(partial)
     if actual == sha256:
         partial.replace(target)
+        remember_sha256(target, sha256, cache_dir)
         return
     partial.unlink()
     if not resumed:
         raise InputError(
             f"{url} has sha256 {actual}, not the pinned {sha256}. The file has changed, or the pin is wrong."
         )
-    download(url, target, sha256)
+    download(url, target, sha256, cache_dir)
 
 
 def _continue_download(url: str, partial: Path) -> None:
@@ -61,18 +65,26 @@ def _continue_download(url: str, partial: Path) -> None:
         ) from error
 
 
-def download_urls(source: UrlSource, folder: Path, secret: Callable[[str], str]) -> list[str]:
+def download_urls(source: UrlSource, folder: Path, secret: Callable[[str], str], cache_dir: Path) -> list[str]:
     for name, sha256 in source.sha256.items():
-        download(with_secrets(source.url, secret).replace("{file}", name), inside(folder, name), sha256)
+        download(with_secrets(source.url, secret).replace("{file}", name), inside(folder, name), sha256, cache_dir)
     return list(source.sha256)
 
 
-def download_package(source: PackageSource, folder: Path) -> list[str]:
+def download_package(source: PackageSource, folder: Path, cache_dir: Path) -> list[str]:
+    """Unpacking takes seconds, so files that are as they were unpacked are left alone."""
+    unpacked = folder.with_suffix(".json")
+    with suppress(OSError, InputError):
+        hashes = read_object(unpacked)
+        if all(sha256_file(folder / name) == sha256 for name, sha256 in hashes.items()):
+            return list(hashes)
     archive = folder.with_name(f"{source.archive_sha256[:16]}-{source.archive}")
-    if not (archive.is_file() and sha256_file(archive) == source.archive_sha256):
-        download(_archive_url(source), archive, source.archive_sha256)
+    if not (archive.is_file() and known_sha256(archive, cache_dir) == source.archive_sha256):
+        download(_archive_url(source), archive, source.archive_sha256, cache_dir)
     with archive.open("rb") as file:
-        return unpack(file, folder, source.include, strip_top=True)
+        names = unpack(file, folder, source.include, strip_top=True)
+    write_json(unpacked, {name: sha256_file(folder / name) for name in names})
+    return names
 
 
 def _archive_url(source: PackageSource) -> str:

@@ -1,7 +1,7 @@
 """One measure's difference between two arms, with all that a verdict or a gate needs to know about it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -63,6 +63,11 @@ class Difference:
     @property
     def is_claimable(self) -> bool:
         return self.declared is not None and self.count >= self.unit.fewest
+
+    @property
+    def for_quoting(self) -> "Difference":
+        """For a figure that stands without a verdict: with the interval that one would go by, or with none."""
+        return replace(self, declared=self.widest if self.is_claimable else None, second_opinion=None)
 
     @property
     def bound(self) -> float:

@@ -29,6 +29,11 @@ class Verdict:
     """Ratios for speed, differences for the rest."""
 
 
+def is_told_from_zero(difference: Difference) -> bool:
+    """Where the declared interval is the bootstrap's, which runs narrow, the t-interval must agree."""
+    return difference.widest.excludes_zero and abs(difference.estimate) > (difference.floor or 0)
+
+
 def result_of(measure: Measure, difference: Difference | None, is_strict: bool) -> Outcome:
     if difference and math.isinf(difference.estimate):
         return "differs"
@@ -37,8 +42,7 @@ def result_of(measure: Measure, difference: Difference | None, is_strict: bool) 
     status = status_of(measure, difference)
     if difference.is_never_zero:
         return "differs" if status == "regression" else "no worse" if status == "pass" else "inconclusive"
-    # Where the declared interval is the bootstrap's, which runs narrow, the t-interval must agree.
-    if difference.widest.excludes_zero and abs(difference.estimate) > (difference.floor or 0):
+    if is_told_from_zero(difference):
         return "differs"
     if difference.bound <= measure.margin and not is_too_noisy(measure, difference):
         return "no difference"

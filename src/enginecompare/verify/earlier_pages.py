@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, zip_longest
 
 from enginecompare.base.text import counted, printable
+from enginecompare.display.card import CARD_TABLE
 from enginecompare.display.table import Cell, StoredCell, Table
 from enginecompare.inspection.compare import has_number, wording
 from enginecompare.inspection.folder import Folder
@@ -15,7 +16,7 @@ from enginecompare.protocol.model import Protocol
 from enginecompare.report.summary import FINDINGS, TABLE_FIGURES
 from enginecompare.runs import layout
 from enginecompare.stats.finding import Audit
-from enginecompare.verify.pages import ParsedPage, forbidden_in, has_scheme, link_target
+from enginecompare.verify.pages import ParsedPage, active_content, forbidden_in, has_scheme, link_target
 
 SITE_INDEX = f"{layout.SITE}/index.html"
 _FINDINGS_PAGE = f"{layout.SITE}/findings.html"
@@ -58,21 +59,26 @@ def _table_differences(shown: Sequence[Sequence[str]], table: Table) -> Iterator
             yield f"row {number} of table {table.id} reads {list(row)}, but {layout.TABLE_FIGURES} has {list(texts)}"
 
 
-def _markdown_differences(text: str, tables: list[Table], audit: Audit, protocol: Protocol) -> Iterator[str]:
-    blocks = [(is_table, list(lines)) for is_table, lines in groupby(text.split("\n"), lambda line: line[:1] == "|")]
+def _is_table_line(line: str) -> bool:
+    return line.startswith("|")
+
+
+def _differences_of_tables(text: str, expected: list[Table]) -> Iterator[str]:
+    blocks = [list(lines) for is_table, lines in groupby(text.split("\n"), _is_table_line) if is_table]
     shown = [
-        [list(map(_unescaped, _MARKDOWN_CELL.findall(line[1:]))) for line in (lines[0], *lines[2:])]
-        for is_table, lines in blocks
-        if is_table
+        [list(map(_unescaped, _MARKDOWN_CELL.findall(line[1:]))) for line in (lines[0], *lines[2:])] for lines in blocks
     ]
-    expected = tables if tables[0].rows else tables[1:]  # an empty headline is left out
     if len(shown) != len(expected):
         yield f"has {counted(len(shown), 'table')}, but {layout.TABLE_FIGURES} has {len(expected)}"
     else:
         for rows, table in zip(shown, expected, strict=True):
             yield from _table_differences(rows, table)
 
-    prose = [_unescaped(re.sub(r"^(#+|-) ", "", line)) for is_table, lines in blocks if not is_table for line in lines]
+
+def _markdown_differences(text: str, tables: list[Table], audit: Audit, protocol: Protocol) -> Iterator[str]:
+    expected = tables if tables[0].rows else tables[1:]  # an empty headline is left out
+    yield from _differences_of_tables(text, expected)
+    prose = [_unescaped(re.sub(r"^(#+|-) ", "", line)) for line in text.split("\n") if not _is_table_line(line)]
     needed = {*_sentences(audit), *(_plain(table.note) for table in expected if table.note)}
     others = [protocol.title, *protocol.notes, *(table.title for table in tables)]
     others += [f"{entry.id}: {entry.reason}." for entry in audit.not_run]
@@ -90,6 +96,17 @@ def check_markdown(check: Check, inspection: Inspection) -> None:
         text, tables = inspection.folder.text(layout.SUMMARY), stored_tables(inspection)
         audit = inspection.record(FINDINGS)
         check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, audit, inspection.protocol))
+
+
+def check_card(check: Check, inspection: Inspection) -> None:
+    """Its sentences are stored nowhere else, so only its table can be held against anything."""
+    folder = inspection.folder
+    if layout.CARD in folder.sizes:
+        tables = [table for table in stored_tables(inspection) if table.id == CARD_TABLE]
+        check.fail_each(layout.CARD, _differences_of_tables(folder.text(layout.CARD), tables))
+        inspection.result.not_checked.append(f"the sentences and the plot of {layout.CARD}")
+    if layout.CARD_PLOT in folder.sizes:
+        check.fail_each(layout.CARD_PLOT, active_content(folder.text(layout.CARD_PLOT)))
 
 
 def _broken_links(name: str, pages: Mapping[str, ParsedPage], folder: Folder) -> Iterator[str]:

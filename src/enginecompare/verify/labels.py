@@ -22,7 +22,7 @@ def check_labels(check: Check, folder: Folder, record: RunRecord, origins: Mappi
         check.fail(f"{layout.RUN}: its kind is {record.kind}, but the records make it {kind}")
     elif record.deviating_files != deviating:
         check.fail(f"{layout.RUN}: lists {record.deviating_files} as deviating, but these do: {deviating}")
-    for name in (layout.SUMMARY, SITE_INDEX):
+    for name in (layout.SUMMARY, layout.CARD, SITE_INDEX):
         if deviating and name in folder.sizes and kind not in folder.text(name).lower():
             check.fail(f"{name}: does not say that the run is {kind}")
 

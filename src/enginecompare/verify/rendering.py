@@ -1,4 +1,4 @@
-"""SUMMARY.md, the tables' CSV files and the site, held against a fresh rendering."""
+"""SUMMARY.md, the model card, the tables' CSV files and the site, held against a fresh rendering."""
 
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -11,7 +11,7 @@ from enginecompare.inspection.outcome import Check
 from enginecompare.report.exports import table_csv
 from enginecompare.report.summary import FINDINGS
 from enginecompare.runs import layout
-from enginecompare.verify.earlier_pages import check_markdown, check_site, stored_tables
+from enginecompare.verify.earlier_pages import check_card, check_markdown, check_site, stored_tables
 from enginecompare.verify.pages import ParsedPage, active_content
 
 _SHOWN_CHARACTERS = 200
@@ -46,13 +46,15 @@ def check_pages(inspection: Inspection, fresh: Mapping[str, bytes]) -> None:
     site = folder.below(f"{layout.SITE}/")
     if not site:
         result.reservations.append("its site is missing")
-    names = dict.fromkeys([layout.SUMMARY, *site, *(fresh if site else ())])
+    card = [name for name in (layout.CARD, layout.CARD_PLOT) if name in folder.sizes or name in fresh]
+    names = dict.fromkeys([layout.SUMMARY, *card, *site, *(fresh if site else ())])
     differing = [name for name in names if name not in folder.sizes or folder.bytes(name) != fresh.get(name)]
     redrawn = [name for name in differing if name.endswith(".svg") and name in folder.sizes and name in fresh]
     rewritten, excuse = [name for name in differing if name not in redrawn], _why_pages_may_differ(inspection)
     if rewritten and excuse:
         with result.check("exports") as check:
             check_markdown(check, inspection)
+            check_card(check, inspection)
         if site:
             with result.check("site") as check:
                 check_site(check, inspection)

@@ -108,7 +108,7 @@ def _read_records(check: Check, inspection: Inspection, origins: Mapping[str, Pr
 
 def _check_summary(inspection: Inspection, records: Records, render: Callable[[Summary], Mapping[str, bytes]]) -> None:
     result, folder = inspection.result, inspection.folder
-    files = {layout.FINDINGS, layout.SUMMARY, *(layout.block_summary(one.block.name) for one in records.results)}
+    files = {layout.FINDINGS, *layout.PAGES, *(layout.block_summary(one.block.name) for one in records.results)}
     is_summarised = any(name in files or name.startswith(_SUMMARY_FOLDERS) for name in folder.sizes)
     with result.check("summary") as check:
         summary = Summary.of(records)
@@ -156,7 +156,7 @@ def _name_what_was_excused(inspection: Inspection) -> None:
 def _account_for_the_rest(inspection: Inspection, records: Records) -> None:
     """A result must not escape its check by losing the records that it came from, nor a page by lying elsewhere."""
     result, folder = inspection.result, inspection.folder
-    known = {*inspection.covered, layout.RUN, MANIFEST_FILE, SUMS_FILE, layout.SUMMARY, ATTRIBUTES_FILE}
+    known = {*inspection.covered, layout.RUN, MANIFEST_FILE, SUMS_FILE, *layout.PAGES, ATTRIBUTES_FILE}
     known |= {f"{layout.PROTOCOL}/{name}" for name in (*inspection.run.bundle.files, FREEZE_FILE)}
     known |= {name for name in inspection.artifacts if name.startswith(f"{layout.PROMPTS}/")}
     rest = [name for name in folder.sizes if name not in known and not name.startswith(_SUMMARY_FOLDERS)]

@@ -16,7 +16,7 @@ from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.workflow.build_prompts import prompts_state
 from enginecompare.workflow.fetch import FetchPlan
-from enginecompare.workflow.preflight import conversion_needs, unpublishable
+from enginecompare.workflow.preflight import source_needs, unconvertible, unpublishable
 from enginecompare.workflow.status import protocol_flags
 
 
@@ -24,7 +24,7 @@ def examine_host(run: Run) -> list[HostNeed]:
     inabilities(run)
     engines = [arm_engine(run, name) for name in run.protocol.used_arms]
     needs = [*_gpus(run), *(need for engine in engines for need in engine.host_needs())]
-    needs += [*_servers(run, engines), *_downloads(run), *(need for _, need in conversion_needs(run))]
+    needs += [*_servers(run, engines), *_downloads(run), *_sources_to_make(run)]
     if problems := unpublishable(run):
         needs.append(HostNeed("a protocol that can be published", False, "; ".join(problems[:5])))
     has_prompts = prompts_state(run) == "done" and all(is_fetched(run, key) for key in run.protocol.used_sources)
@@ -68,6 +68,13 @@ def _servers(run: Run, engines: list[Engine]) -> Iterator[HostNeed]:
         except EcError as error:
             problem = str(error)
         yield HostNeed(f"the server of arm {engine.setup.name}", not problem, problem)
+
+
+def _sources_to_make(run: Run) -> Iterator[HostNeed]:
+    keys = run.protocol.used_sources
+    yield from (need for _, need in source_needs(run, keys))
+    for key, reason in unconvertible(run, keys, may_download=False):
+        yield HostNeed(f"a way to make {key}", False, reason)
 
 
 def _downloads(run: Run) -> Iterator[HostNeed]:

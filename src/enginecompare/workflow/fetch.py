@@ -7,13 +7,13 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.files import format_bytes, require_space
 from enginecompare.base.text import resolve_name
-from enginecompare.protocol.sources import CondaSource, HubSource, ImageSource, LocalSource
+from enginecompare.protocol.sources import CondaSource, HubSource, ImageSource
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import hub_cache
 from enginecompare.sources.conda import UNPACKED_PER_BYTE
-from enginecompare.sources.fetching import fetch_source, is_fetched
+from enginecompare.sources.fetching import fetch_source, hash_local_files_ahead, is_fetched
 from enginecompare.sources.hub import hub_state
-from enginecompare.sources.places import source_path
+from enginecompare.sources.places import is_local, source_path
 from enginecompare.sources.record import SourceRecord
 
 
@@ -83,7 +83,7 @@ def _plan_source(run: Run, key: str, ask_hub: bool) -> PlannedSource:
     path = None if isinstance(source, ImageSource) else source_path(run, key)
     present = path.exists() and all((path / name).exists() for name in source.sha256) if path else is_fetched(run, key)
     size = source.download_bytes if isinstance(source, CondaSource) else source.size_bytes
-    if isinstance(source, LocalSource) or key in run.settings.paths:
+    if is_local(run, key):
         size = 0
     if isinstance(source, HubSource) and path and size != 0:
         present, stated = hub_state(source, path, run.settings.cache_dir, ask_hub)
@@ -104,8 +104,9 @@ def require_disk(run: Run, plan: FetchPlan) -> None:
         require_space(folder, needed, remedy)
 
 
-def fetch_each(run: Run, keys: Iterable[str]) -> list[SourceRecord]:
+def fetch_each(run: Run, keys: Sequence[str]) -> list[SourceRecord]:
     records = []
+    hash_local_files_ahead(run, keys)
     with run.step("fetch"):
         for key in keys:
             records.append(record := fetch_source(run, key))

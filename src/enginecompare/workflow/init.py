@@ -1,24 +1,28 @@
 """`ec init`: a short, commented protocol from one line."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginecompare.base.console import format_duration, note
+from enginecompare.base.console import format_duration
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes, write_atomic
 from enginecompare.base.jsonio import write_json
-from enginecompare.base.text import resolve_name
+from enginecompare.base.text import listing, resolve_name
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS, load_protocol
-from enginecompare.drafts.arm_forms import ArmSpec, safe_name
+from enginecompare.drafts.arm_engines import LLAMA_SERVER
+from enginecompare.drafts.arm_tables import ArmTables
+from enginecompare.drafts.casting import cast, seat_teacher
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import Drafter, Study, Wishes
-from enginecompare.drafts.model_facts import TOKENIZER_FILES, WEIGHT_FILES, ModelFacts, examine_model
-from enginecompare.drafts.presets import MARGINS, PRESETS, Preset
+from enginecompare.drafts.presets import MARGINS
+from enginecompare.engines.registry import engine_class
+from enginecompare.libllama.finding import find_library
 from enginecompare.protocol.bundle import PROTOCOL_FILE
+from enginecompare.protocol.model import Pair
 from enginecompare.protocol.schema import editor_schema
-from enginecompare.runs.settings import SETTINGS_FILE
-from enginecompare.sources.image_pins import pinned_reference
+from enginecompare.runs.settings import SETTINGS_FILE, Settings, load_settings
+from enginecompare.sources.programs import program_path
 
 SCHEMA_FILE = "protocol.schema.json"
 
@@ -53,26 +57,15 @@ class Drafted:
 def init(folder: Path, wishes: Wishes) -> Drafted:
     if taken := [name for name in (PROTOCOL_FILE, SETTINGS_FILE) if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} exists already. Edit it, or name another folder.")
-    if not wishes.arms:
-        raise InputError("Name what to compare with --arm, as in: --arm Q8_0 --arm Q4_0")
-    if wishes.model is None and (needy := [arm.name for arm in wishes.arms if arm.gives_rows or arm.names_model]):
-        raise InputError(f"Arm {needy[0]} needs the model: give its Hub id or folder with --model.")
-    model = examine_model(wishes.model) if wishes.model else None
-    study = Study(wishes, model, _fitted(PRESETS[resolve_name("size", wishes.size, PRESETS)], model), list(wishes.arms))
+    machine = load_settings({})
+    study = cast(wishes, machine)
     drafters = _drafters(study)
-    if any(arm.is_made_from_model for arm in wishes.arms):
-        study.require_weights()
-    if "q" in drafters:
-        study.require_weights()
-        study.teacher = next(
-            (arm for arm in study.arms if arm.value == "float32"), ArmSpec("float32", "dtype", "float32")
-        )
-        study.arms = list(dict.fromkeys([study.teacher, *study.arms]))
+    if any(drafter.reads == "text" for drafter in drafters.values()):
+        seat_teacher(study)
 
-    draft = _draft(folder, study, list(drafters.values()))
+    draft = _draft(folder, machine, study, list(drafters.values()))
     _validate(draft)
-    for name, key in draft.secrets.items():
-        _write_secret(folder / draft.places["secret_files"][name], key)
+    draft.write_secrets()
     write_atomic(folder / PROTOCOL_FILE, draft.text.encode())
     write_json(folder / SCHEMA_FILE, editor_schema())
     if any(draft.places.values()):
@@ -94,14 +87,6 @@ def _validate(draft: Draft) -> None:
             raise InputError(f"These flags give no valid protocol, so nothing was written.\n{problem}") from None
 
 
-def _write_secret(path: Path, key: str) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_atomic(path.with_name(".gitignore"), b"*\n")
-    write_atomic(path, key.encode())
-    path.chmod(0o600)
-    note(f"A protocol is published, so the key in that command went to {path}.")
-
-
 def _drafters(study: Study) -> dict[str, Drafter]:
     """By block: those that were asked for, or else those that suit the arms."""
     known = {block.name: block.drafter for block in BUILT_IN_BLOCKS if block.drafter}
@@ -111,8 +96,12 @@ def _drafters(study: Study) -> dict[str, Drafter]:
         if name in asked or (not asked and drafter.is_default(study, is_alone=not chosen)):
             chosen[name] = drafter
     reads = {drafter.reads for drafter in chosen.values()}
-    if study.wishes.text and "text" not in reads:
+    wishes = study.wishes
+    if wishes.text and "text" not in reads:
         raise InputError("--text is for Block Q, which this study lacks. Prompts go in with --prompts.")
+    of_windows = wishes.windows or wishes.window_tokens or wishes.whole_text or wishes.like_llama_perplexity
+    if (wishes.teacher or of_windows) and "text" not in reads:
+        raise InputError("The teacher and the windows are those of Block Q, which this study lacks.")
     if study.wishes.prompts and "prompts" not in reads:
         raise InputError(
             "--prompts is for Blocks T and L, which this study lacks. Text for Block Q goes in with --text."
@@ -122,76 +111,43 @@ def _drafters(study: Study) -> dict[str, Drafter]:
     return chosen
 
 
-def _fitted(preset: Preset, model: ModelFacts | None) -> Preset:
-    """Cut down to the model's context."""
-    context = (model and model.context_tokens) or 2**20
-    lengths = tuple(length for length in preset.lengths if length + preset.max_tokens <= context) or (context // 2,)
-    caps = tuple(dict.fromkeys(min(cap, context * 3 // 4) for cap in preset.caps))
-    return replace(
-        preset,
-        window_tokens=min(preset.window_tokens, context),
-        lengths=lengths,
-        caps=caps,
-        max_tokens=min(preset.max_tokens, context // 2),
-    )
-
-
-def _draft(folder: Path, study: Study, drafters: list[Drafter]) -> Draft:
+def _draft(folder: Path, machine: Settings, study: Study, drafters: list[Drafter]) -> Draft:
     names, model = [arm.name for arm in study.wishes.arms], study.model
-    title = f"{names[1]} against {names[0]}" if len(names) == 2 else ", ".join(names)
-    draft = Draft(folder, f"#:schema {SCHEMA_FILE}\n# Edit freely until the first `ec run`, which freezes it.\n")
-    draft.keys(format=1, title=f"{model.repo}: {title}" if model else title, tokenizer="tokenizer" if model else None)
-    _write_sources(draft, model, study.arms)
-    _write_arms(draft, study.arms)
+    title = f"{names[1]} against {names[0]}" if len(names) == 2 else listing(names, 8)
+    draft = Draft(folder)
+    tables = ArmTables(draft, machine, model)
+    draft.section("What `ec fetch` brings or makes. The place of each local source is in ec.toml.")
+    tokenizer = tables.tokenizer() if model else None
+    tables.write(study.arms)
     first_with_prompts = next((drafter for drafter in drafters if drafter.reads == "prompts"), None)
     for drafter in drafters:
         if drafter is first_with_prompts:
             study.write_prompts(draft)
         drafter.write(draft, study)
     _write_comparisons(draft, study, drafters)
+    draft.open_with(
+        f"#:schema {SCHEMA_FILE}\n# Edit freely until the first `ec run`, which freezes it.\n",
+        format=1,
+        title=f"{model.repo}: {title}" if model else title,
+        tokenizer=tokenizer,
+        llama_cpp=_llama_cpp(tables, study),
+    )
+    tables.write_locks()
     return draft
 
 
-def _write_sources(draft: Draft, model: ModelFacts | None, arms: list[ArmSpec]) -> None:
-    if model:
-        draft.section("What `ec fetch` brings or makes. The place of each local source is in ec.toml.")
-        files = {"tokenizer": model.patterns(TOKENIZER_FILES)}
-        if any(arm.is_made_from_model or arm.names_model for arm in arms):
-            files["model"] = model.patterns(WEIGHT_FILES)
-        for key, patterns in files.items():
-            if model.folder:
-                draft.local_source(key, model.folder, patterns)
-            else:
-                draft.table("sources", key, kind="hf-model", repo=model.repo, revision=model.revision, include=patterns)
-    made = [arm.value for arm in arms if arm.kind == "quantisation"]
-    for quantisation in dict.fromkeys(["F16", *made] if set(made) - {"F32"} else made):
-        origin = "model" if quantisation in ("F16", "F32") else "gguf-F16"
-        draft.table("sources", f"gguf-{quantisation}", kind="gguf", of=origin, quantisation=quantisation)
-    for arm in arms:
-        if arm.kind == "gguf":
-            draft.local_source(f"file-{safe_name(arm.name)}", Path(arm.value))
-        elif arm.kind == "image":
-            draft.table("sources", f"image-{safe_name(arm.name)}", kind="image", reference=pinned_reference(arm.value))
-
-
-def _write_arms(draft: Draft, arms: list[ArmSpec]) -> None:
-    draft.section("The ways to run the model. Each takes its engine's own options under `settings`.")
-    for arm in arms:
-        table, weights = ("arms", arm.name), "model" if arm.names_model else None
-        if arm.kind == "dtype":
-            draft.table(*table, engine="transformers", model="model", settings={"dtype": arm.value})
-        elif arm.gives_rows:
-            source = f"gguf-{arm.value}" if arm.kind == "quantisation" else f"file-{safe_name(arm.name)}"
-            draft.table(*table, engine="llama-cpp-python", model=source)
-        elif arm.kind == "image":
-            words = draft.without_secrets(arm.name, arm.arguments)
-            draft.table(*table, engine="container", image=f"image-{safe_name(arm.name)}", model=weights, command=words)
-        elif arm.kind == "command":
-            command = draft.portable_command(f"command-{arm.name}", draft.without_secrets(arm.name, arm.arguments))
-            draft.table(*table, engine="command", model=weights, command=command)
-        else:
-            draft.table(*table, engine="url")
-            draft.places["urls"][arm.name] = arm.value
+def _llama_cpp(tables: ArmTables, study: Study) -> str | None:
+    """A build to pin for reading the GGUF's tokenizer and for quantising, unless this machine has one."""
+    reads_gguf = study.model and study.model.file
+    quantises = any(arm.kind == "quantisation" and arm.engine != "llama-cpp-python" for arm in study.arms)
+    package = engine_class(LLAMA_SERVER).conda_package
+    assert package
+    is_pinned = any(name == package for name, _ in tables.builds)
+    program = program_path(tables.machine, None, LLAMA_SERVER)
+    is_here = (
+        program and find_library(program) and (not quantises or program_path(tables.machine, None, "llama-quantize"))
+    )
+    return tables.build(package, "") if (reads_gguf or quantises) and (is_pinned or not is_here) else None
 
 
 def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> None:
@@ -201,10 +157,16 @@ def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> N
         " margins."
     )
     unit = "window" if draft.few_documents else None
-    for candidate in candidates:
-        if measures := [name for drafter in drafters for name in drafter.measures(study, baseline, candidate)]:
-            draft.list_entry(
-                "comparisons", baseline=baseline.name, candidate=candidate.name, measures=measures, unit=unit
-            )
+    declared: dict[Pair, list[str]] = {}
+    for drafter in drafters:
+        pairs = [(baseline, candidate) for candidate in candidates]
+        # The first file that a pattern found is nobody's choice of a baseline.
+        if drafter.reads == "text" and study.teacher and baseline.is_one_of_many:
+            pairs = [(study.teacher, arm) for arm in study.arms if arm != study.teacher]
+        for first, second in pairs:
+            declared.setdefault((first.name, second.name), []).extend(drafter.measures(study, first, second))
+    for (first_name, second_name), measures in declared.items():
+        if measures:
+            draft.list_entry("comparisons", baseline=first_name, candidate=second_name, measures=measures, unit=unit)
     shown = {"kl", "top1", "speed", "errors", *(["goodput"] if study.wishes.load else [])}
     draft.table("margins", **MARGINS.model_dump(include=shown))

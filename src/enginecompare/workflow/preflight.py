@@ -1,10 +1,11 @@
 """What would spoil a run at its end, found before anything is downloaded or measured."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.text import listing
 from enginecompare.blocks.block import Unable
 from enginecompare.blocks.registry import blocks_of, records_of
@@ -14,15 +15,20 @@ from enginecompare.engines.processes import extra_need
 from enginecompare.engines.twins import twins_of
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
+from enginecompare.protocol.conda_lock import this_platform
 from enginecompare.protocol.freeze import FREEZE_FILE
-from enginecompare.protocol.sources import GgufSource
+from enginecompare.protocol.sources import CondaSource, GgufSource
 from enginecompare.report.exports import page_files
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.private import denied_words
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
-from enginecompare.sources.places import model_path
+from enginecompare.sources.conda import why_not_installed_here
+from enginecompare.sources.convertible import why_not_convertible
+from enginecompare.sources.gguf_conversion import CONVERTED_TYPES
+from enginecompare.sources.places import is_local, model_path
+from enginecompare.sources.programs import quantiser
 from enginecompare.verify.scan import check_content, private_in
 
 
@@ -113,16 +119,45 @@ def require_engines(run: Run, redo: Redo, unable: Unable) -> None:
     needs: list[tuple[str, HostNeed]] = []
     for arm in (arm for arm in protocol.used_arms if arm in arms):
         needs += [(f"Arm {arm}", need) for need in arm_engine(run, arm, starts=True).host_needs()]
-    needs += conversion_needs(run)
+    _require([*needs, *source_needs(run, protocol.used_sources)])
+
+
+def _require(needs: Iterable[tuple[str, HostNeed]]) -> None:
     if lacking := [
         f"{who} needs {need.what}. {need.remedy}" for who, need in needs if need.is_certain and not need.met
     ]:
         raise MachineError("\n".join(dict.fromkeys(lacking)))
 
 
-def conversion_needs(run: Run) -> Iterator[tuple[str, HostNeed]]:
-    for key in run.protocol.used_sources:
-        source = run.protocol.sources[key]
+def source_needs(run: Run, keys: Sequence[str]) -> Iterator[tuple[str, HostNeed]]:
+    """What it takes to install or make them, as far as can be told without the network."""
+    for key in (key for key in keys if not is_local(run, key)):
+        source, who = run.protocol.sources[key], f"The source {key}"
+        if isinstance(source, CondaSource):
+            reason = why_not_installed_here(source)
+            yield who, HostNeed(f"a lock of {key} for {this_platform()}", not reason, reason or "", is_certain=True)
+            if source.build and source.build.needs_cuda:
+                remedy = "It was locked on a machine with one. Run `ec init` here for a lock of the CPU build."
+                yield who, HostNeed(f"an NVIDIA GPU for {key}", bool(read_gpus()), remedy)
         if isinstance(source, GgufSource) and not model_path(run, key).is_file():
-            is_quantised = source.quantisation not in ("F32", "F16")
-            yield f"The source {key}", extra_need("gguf", "llama_cpp") if is_quantised else extra_need("gguf")
+            if source.converter:
+                yield who, extra_need("torch", "transformers")
+            if source.quantisation not in CONVERTED_TYPES and not (run.protocol.llama_cpp or quantiser(run)):
+                yield who, extra_need("llama_cpp")
+
+
+def unconvertible(run: Run, keys: Sequence[str], *, may_download: bool) -> Iterator[tuple[str, str]]:
+    """Each GGUF that is still to be made and cannot be, with the reason."""
+    for key in keys:
+        source = run.protocol.sources[key]
+        if not isinstance(source, GgufSource) or is_local(run, key) or model_path(run, key).is_file():
+            continue
+        if reason := why_not_convertible(run, source, may_download=may_download):
+            yield key, reason
+
+
+def require_sources_can_be_made(run: Run, keys: Sequence[str]) -> None:
+    """It may download a model's configuration and tokenizer, and the converter, but no weights."""
+    _require(source_needs(run, keys))
+    for key, reason in unconvertible(run, keys, may_download=True):
+        raise run.bundle.error(("sources", key), reason)

@@ -16,7 +16,7 @@ from enginecompare.runs import layout
 from enginecompare.runs.afresh import Attic, afresh, end_redo
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
-from enginecompare.sources.fetching import is_fetched
+from enginecompare.sources.fetching import hash_local_files_ahead, is_fetched
 from enginecompare.workflow.build_prompts import build_prompts, try_prompts
 from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
 from enginecompare.workflow.preflight import (
@@ -25,6 +25,7 @@ from enginecompare.workflow.preflight import (
     require_publishable_protocol,
     require_publishable_run,
     require_something_to_measure,
+    require_sources_can_be_made,
     warn_of_idle_settings,
 )
 from enginecompare.workflow.succession import Succession
@@ -65,6 +66,7 @@ def check_before_running(run: Run, redo: Redo) -> None:
     require_publishable_protocol(run)
     require_something_to_measure(run, unable)
     require_engines(run, redo, unable)
+    require_sources_can_be_made(run, run.protocol.used_sources)
     warn_of_idle_settings(run)
 
 
@@ -123,6 +125,7 @@ def _fetch_and_build(run: Run) -> None:
     """Building the prompts is the step likeliest to fail, so it comes before the large downloads."""
     protocol = run.protocol
     require_disk(run, FetchPlan.of(run, ask_hub=True))
+    hash_local_files_ahead(run, protocol.used_sources)
     published = [key for part in protocol.parts.values() for key in part.needs.prompt_sources]
     texts = [key for key in protocol.prompt_sources if key not in published]
     fetch_each(run, first := protocol.with_origins(texts))

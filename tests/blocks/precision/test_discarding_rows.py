@@ -1,6 +1,7 @@
 """`--discard-rows`, and the sizes that are announced before a capture."""
 
 import numpy as np
+import psutil
 import pytest
 from support import TOY_PANEL, Ec, prepared, read
 
@@ -10,6 +11,7 @@ from enginecompare.blocks.precision.capture_plan import Pass, announce
 from enginecompare.blocks.precision.columns import read_columns
 from enginecompare.blocks.precision.panel_state import panel_states
 from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.window_scoring import SpareScoring
 from enginecompare.cli import options
 from enginecompare.runs.redo import Redo
 from enginecompare.workflow.opening import open_run
@@ -60,7 +62,7 @@ def test_discarding_gives_the_same_results_and_keeps_rows_only_until_they_are_us
     assert "q2, half: kept until" in capture("half")
     assert rows_on_disk(ec, "q2") == ["half"]
     assert b'"F16"' in next((ec.data / "rows/q2/half").glob("*.safetensors")).read_bytes()[:400]
-    assert "pa, fine: deleted as each window is scored" in capture("fine")
+    assert "pa, fine: scored window by window, and not kept" in capture("fine")
     assert rows_on_disk(ec, "pa") == ["teacher"]
     capture("rough")
     assert [rows_on_disk(ec, panel) for panel in ("pa", "pa20", "q2", "pb")] == [[], [], [], ["teacher"]]
@@ -79,6 +81,35 @@ def test_discarding_gives_the_same_results_and_keeps_rows_only_until_they_are_us
         else:
             assert ours.read_bytes() == path.read_bytes()
     assert np.all(read_columns(ec.run / "q/pa/pa-rough.rows.npz")["kl"] > 0)
+
+
+def test_rows_that_would_be_thrown_away_are_never_written(ec):
+    prepared(ec, TOY_PANEL)
+    ec("run", "--discard-rows")
+    assert [path.name for path in (ec.data / "rows/pa").iterdir()] == ["teacher"]
+
+
+def test_a_teacher_that_has_changed_is_found_while_an_arm_passes(ec):
+    prepared(ec, TOY_PANEL)
+    ec("capture", "exact")
+    path = next((ec.data / "rows/pa/teacher").rglob("*.safetensors"))
+    data = bytearray(path.read_bytes())
+    data[len(data) // 8 * 4] ^= 1
+    path.write_bytes(data)
+    assert "has changed since it was recorded" in ec("capture", "fine", "--discard-rows", status=2).err
+
+
+@pytest.mark.parametrize(("busy_percent", "scored"), [(0, 1), (100, 0)])
+def test_a_window_is_scored_beside_the_engine_only_on_an_idle_core(ec, monkeypatch, busy_percent, scored):
+    prepared(ec, TOY_PANEL)
+    ec("capture", "exact")
+    ec("capture", "fine")
+    monkeypatch.setattr(psutil, "cpu_percent", lambda: busy_percent)
+    with open_run(options.choose(ec.run, None, cache_dir=ec.folder / "cache", data_dir=ec.folder / "data")) as run:
+        [state] = panel_states(run)
+        with SpareScoring(1) as spare:
+            spare.offer(state, state.load_windows()[0])
+    assert len(list((ec.data / "scores").glob("*.npz"))) == scored
 
 
 def test_sizes_are_announced_and_checked_against_free_space(ec, monkeypatch, capsys):

@@ -44,6 +44,14 @@ def find_loop(text: str, encoding: Encoding, sizes: AnalysisSizes, *, cut_off: b
     return Loop(kind="near", onset=int(np.searchsorted(encoding.ends, start, side="right")), period=None)
 
 
+def broken_off_loop(text: str, encoding: Encoding, token_chars: int) -> Loop:
+    """The repetition of a text's last token, which the server ended before it was long enough to be found."""
+    token, before = text[-token_chars:].strip(), text.rstrip()
+    while token and before.endswith(token):
+        before = before.removesuffix(token).rstrip()
+    return Loop(kind="broken-off", onset=int(np.searchsorted(encoding.ends, len(before), side="right")), period=1)
+
+
 def pieces_encoding(text: str) -> Encoding:
     """Words, numbers and marks in place of tokens, for a protocol that names no tokenizer."""
     matches = list(_PIECE.finditer(text))

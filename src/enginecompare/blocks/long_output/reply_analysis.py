@@ -4,11 +4,12 @@ import numpy as np
 
 from enginecompare.base.reasoning import split_reasoning
 from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis
-from enginecompare.blocks.long_output.loops import find_loop, pieces_encoding
+from enginecompare.blocks.long_output.loops import broken_off_loop, find_loop, pieces_encoding
 from enginecompare.blocks.long_output.receipt import PositionRate, PositionRates
 from enginecompare.blocks.long_output.reply_texts import ReplyText
 from enginecompare.client.delivery import at_once_s
 from enginecompare.client.reply import CONTENT, REASONING
+from enginecompare.client.request import REPEAT_LIMIT
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.stages import AnalysisSizes
 from enginecompare.study.loop_flag import study_detector
@@ -24,11 +25,14 @@ def analyse_reply(
     reasoning = text.reasoning + leaked
     thought, said = encode(reasoning), encode(answer)
     total, cut_off = len(thought.ids) + len(said.ids), finish_reason != "stop"
-    if answer.strip():
-        if loop := find_loop(answer, said, sizes, cut_off=cut_off):
-            loop.onset, loop.onset_in = len(thought.ids) + loop.onset, "content"
-    elif loop := find_loop(reasoning, thought, sizes, cut_off=cut_off):
-        loop.onset_in = "reasoning"
+    ends_in_answer = bool(answer.strip())
+    ending, encoding = (answer, said) if ends_in_answer else (reasoning, thought)
+    loop = find_loop(ending, encoding, sizes, cut_off=cut_off)
+    if not loop and finish_reason == REPEAT_LIMIT:
+        loop = broken_off_loop(ending, encoding, text.chunk_chars[-1])
+    if loop:
+        loop.onset += len(thought.ids) if ends_in_answer else 0
+        loop.onset_in = "content" if ends_in_answer else "reasoning"
     spread_evenly = None if exact else text.timed_tokens or completion or 0
     return ReplyAnalysis(
         unit=f"tokens of {tokenizer.name}" if exact else "words and marks",

@@ -128,7 +128,7 @@ class Precision(Block):
         groups = capture_order(run, states)
         last_group = {state: index for index, group in enumerate(groups) for state, _ in group}
         for index, group in enumerate(groups):
-            steps.append(CaptureStep(group, options))
+            steps.append(CaptureStep(group, options, scores_too=True))
             steps += [ScoreStep(state, options.jobs) for state in states if last_group.get(state) == index]
         return steps
 

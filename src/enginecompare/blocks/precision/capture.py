@@ -11,6 +11,7 @@ from enginecompare.base.files import require_space
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.capture_plan import Labels, Pass
+from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.panel_state import PanelState
 from enginecompare.blocks.precision.plan import capture_tally
 from enginecompare.blocks.precision.records import (
@@ -22,9 +23,16 @@ from enginecompare.blocks.precision.records import (
     rows_folder,
 )
 from enginecompare.blocks.precision.reuse import take_teacher_from_other_panels
-from enginecompare.blocks.precision.row_writer import write_reference_rows, write_rows
-from enginecompare.blocks.precision.score import score_and_discard
+from enginecompare.blocks.precision.row_writer import CheckedRows, write_reference_rows, write_rows
+from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.blocks.precision.top_files import write_top_rows
+from enginecompare.blocks.precision.window_scoring import (
+    SpareScoring,
+    keep_if_recorded,
+    only_use,
+    score_and_discard,
+    score_in_passing,
+)
 from enginecompare.blocks.step import Measuring, RunOptions, Use
 from enginecompare.blocks.tally import Tally
 from enginecompare.client.server_fields import cause_of
@@ -48,9 +56,11 @@ from enginecompare.study.teacher_files import describe_captured_teacher
 class CaptureStep(Measuring):
     """Passes of one arm, which is loaded or launched once, and only if a window needs it."""
 
-    def __init__(self, passes: Labels, options: RunOptions, endpoint: Endpoint | None = None) -> None:
-        """`endpoint` is a server to use in place of launching one."""
-        self._passes, self._options, self._endpoint = passes, options, endpoint
+    def __init__(
+        self, passes: Labels, options: RunOptions, endpoint: Endpoint | None = None, *, scores_too: bool = False
+    ) -> None:
+        """`endpoint` is a server to use in place of launching one. `scores_too` if scoring is to follow anyway."""
+        self._passes, self._options, self._endpoint, self._scores_too = passes, options, endpoint, scores_too
         state, label = passes[0]
         self.run, self._arm = state.run, state.arm_of[label]
         self.command, self.uses = f"capture {self._arm}", Use(self._arm, capture=True)
@@ -156,12 +166,16 @@ class CaptureStep(Measuring):
             prefill_context=state.spec.prefill_context,
         )
         require_space(run.data, engine.scratch_bytes(job), f"The engine of arm {self._arm} needs it for its own dump.")
-        with progress(f"Capturing {state.name}, {label}", sum(len(window.tokens) for window in job.windows)) as advance:
+        tokens = sum(len(window.tokens) for window in job.windows)
+        with progress(f"Capturing {state.name}, {label}", tokens) as advance, SpareScoring(self._options.jobs) as spare:
             scorer.begin(job)
             for window in job.windows:
-                rows = self._capture_window(state, label, window, scorer, earlier[window.id])
+                series = only_use(state, label, window.id) if self._options.discard_rows else None
+                rows, scores = self._capture_window(state, label, window, scorer, earlier[window.id], series)
                 rows.launch, rows.build = launch.state.record if launch else None, identity.digest
                 record.windows[window.id] = rows
+                if series and scores:  # before the record, since these rows cannot be scored again
+                    keep_if_recorded(state, series, window, scores)
                 if window is job.windows[0]:
                     state.save_record(label)
                 else:
@@ -170,15 +184,24 @@ class CaptureStep(Measuring):
                     )
                 if self._options.discard_rows:
                     score_and_discard(state, window)
+                elif self._scores_too:
+                    spare.offer(state, window)
                 advance(len(window.tokens))
                 yield f"{state.name}/{label}/{window.id}"
 
     def _capture_window(
-        self, state: PanelState, label: str, window: Window, scorer: Scorer, earlier_sha256: str | None
-    ) -> CapturedWindow:
+        self,
+        state: PanelState,
+        label: str,
+        window: Window,
+        scorer: Scorer,
+        earlier_sha256: str | None,
+        series: Series | None,
+    ) -> tuple[CapturedWindow, WindowScores | None]:
+        """With a series, the rows are scored for it and not stored."""
         started = time.monotonic()
         try:
-            written = _write_window(state, label, window, scorer)
+            written, scores = _take_window(state, label, window, scorer, series)
         except Refused as error:
             cause = f" ({found})" if (found := cause_of(error.text)) else ""
             words = f"{error.status}{cause}. Its own words are in {self.run.set_aside(error.text)}."
@@ -186,7 +209,7 @@ class CaptureStep(Measuring):
         except EcError as error:
             raise MachineError(f"Arm {self._arm}, panel {state.name}: {error}") from error
         if earlier_sha256 not in (None, written.sha256) and self._options.redo is Redo.NONE:
-            state.rows_path(label, window.id).unlink()
+            state.rows_path(label, window.id).unlink(missing_ok=True)
             raise InputError(
                 f"The rows of {label} for window {window.id} were deleted, are needed again, and now come out "
                 "differently. Pass --redo stale to replace the earlier capture and its scores."
@@ -198,7 +221,7 @@ class CaptureStep(Measuring):
             "seconds": time.monotonic() - started,
             "launch": None,
         }
-        return CapturedWindow.model_validate({**dict(written), **origin, **scorer.window_facts(window)})
+        return CapturedWindow.model_validate({**dict(written), **origin, **scorer.window_facts(window)}), scores
 
     def _finish(self, state: PanelState, label: str, windows: list[Window]) -> None:
         state.save_record(label)
@@ -212,11 +235,18 @@ class CaptureStep(Measuring):
                 score_and_discard(state, window)
 
 
-def _write_window(state: PanelState, label: str, window: Window, scorer: Scorer) -> RowFile:
+def _take_window(
+    state: PanelState, label: str, window: Window, scorer: Scorer, series: Series | None
+) -> tuple[RowFile, WindowScores | None]:
     path, vocab = state.rows_path(label, window.id), state.plan.vocab
     shape, (form, top_k) = state.run.protocol.arms[state.arm_of[label]].shape, state.stored_form(label)
+    if series:
+        path.unlink(missing_ok=True)  # of an earlier capture
+        rows = CheckedRows(window, scorer.rows(window), shape, vocab)
+        scores = score_in_passing(state, series, label, rows)
+        return rows.file(scores.sources[series.index(label)].sha256), scores
     if top_k is None:
-        return write_rows(path, window, scorer.rows(window), shape, vocab)
+        return write_rows(path, window, scorer.rows(window), shape, vocab), None
     if form == "reference":
-        return write_reference_rows(path, window, scorer.rows(window), top_k, vocab)
-    return write_top_rows(path, window, scorer.top_rows(window, top_k, vocab), shape)
+        return write_reference_rows(path, window, scorer.rows(window), top_k, vocab), None
+    return write_top_rows(path, window, scorer.top_rows(window, top_k, vocab), shape), None

@@ -147,7 +147,7 @@ class CaptureSize:
             elif waits_for:
                 fate = f"kept until {', '.join(sorted(waits_for))} {'is' if len(waits_for) == 1 else 'are'} captured"
             else:
-                fate = "deleted as each window is scored"
+                fate = "scored window by window, and not kept"
             on_disk = sum(size for _, size, awaited in held if awaited) + (sum(windows) if waits_for else max(windows))
             peak = max(peak, on_disk + max(windows))  # an engine may hold a window of its own while ours is written
             held.append((state.name, sum(windows), waits_for))

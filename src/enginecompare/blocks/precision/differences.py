@@ -66,7 +66,7 @@ class PanelSide:
         rows, values = self.rows(bucket), self.values(metric)
         if not rows.any():
             return None
-        group = _clusters(self.panel, self.table, unit, rows) if unit else None
+        group = clusters_of(self.panel, self.table, unit, rows) if unit else None
         if group is None or _is_resampled(self.panel, group, unit):
             return float(values[rows].mean())
         return float(np.mean(cluster_means(group, values)))
@@ -80,7 +80,7 @@ def largest(floors: Sequence[float | None]) -> float | None:
     return max((floor for floor in floors if floor is not None), default=None)
 
 
-def _clusters(panel: ScoredPanel, table: Columns, unit: str, rows: Array) -> Group:
+def clusters_of(panel: ScoredPanel, table: Columns, unit: str, rows: Array) -> Group:
     return panel.grouped(table, "window_id" if unit == "window" else "doc_id", rows)
 
 
@@ -122,7 +122,7 @@ def row_difference(
     def widened(interval: Interval | None, group: Group) -> Interval | None:
         return widening(interval, group) if interval and widening else interval
 
-    group, clusters = _clusters(panel, table, unit, rows), Unit(unit, fewest=MIN_CLUSTERS)
+    group, clusters = clusters_of(panel, table, unit, rows), Unit(unit, fewest=MIN_CLUSTERS)
     mean = group.mean(Metric(gaps))
     if mean is None:
         return None
@@ -134,7 +134,7 @@ def row_difference(
         # Resampling values that are all the same says nothing of their spread.
         declared = jackknife if widening and not gaps[rows].any() else Interval(mean, *ends)
         difference = Difference(mean, len(group.ids), clusters, declared, jackknife)
-    if unit == "window" and len((documents := _clusters(panel, table, "document", rows)).ids) < len(group.ids):
+    if unit == "window" and len((documents := clusters_of(panel, table, "document", rows)).ids) < len(group.ids):
         by_document = widened(cluster_interval(documents, gaps, level), documents)
         return replace(difference, by_document=by_document, documents=len(documents.ids))
     return difference

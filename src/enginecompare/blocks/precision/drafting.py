@@ -83,7 +83,7 @@ class PanelDrafter(Drafter):
             f"Block Q: each arm's next-token distributions against {against}. Add `passes = {{ ARM = 2 }}` for a noise"
             " floor."
         )
-        arms = [arm for arm in study.arms if arm is not teacher and (teacher or arm.gives_rows)]
+        arms = [arm for arm in study.arms if arm != teacher and (teacher or arm.gives_rows)]
         draft.table(
             "panels",
             _panel_name(study),

@@ -9,7 +9,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision import row_metrics
 from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.kernel import PairScan
-from enginecompare.blocks.precision.row_files import RowBlocks, RowRule
+from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows
 from enginecompare.blocks.precision.top_files import read_top_rows, stored_top_k
 from enginecompare.stats.groups import Columns
 
@@ -19,9 +19,14 @@ Sides = Sequence[tuple[str, Path]]
 
 
 def score_pair(window: Window, sides: Sides, vocab: int | None, top_k: int | None) -> WindowScores:
-    scores = _top_pair(window, sides, vocab, top_k) if top_k else _full_pair(window, sides, vocab)
+    if top_k:
+        return _non_negative(_top_pair(window, sides, vocab, top_k), sides[1][0], window)
+    return score_full_pair(window, sides, vocab)
+
+
+def _non_negative(scores: WindowScores, label: str, window: Window) -> WindowScores:
     for name in ("kl", "kl_ba"):
-        scores.columns[name] = row_metrics.non_negative(scores.columns[name], sides[1][0], window)
+        scores.columns[name] = row_metrics.non_negative(scores.columns[name], label, window)
     return scores
 
 
@@ -39,10 +44,10 @@ def score_blocks(labels: list[str], window: Window, vocab: int, blocks: Iterable
     return _pair_columns(first, second, sums.kl[1], sums.reverse_kl[1], scan.jensen_shannon(sums))
 
 
-def _full_pair(window: Window, sides: Sides, vocab: int | None) -> WindowScores:
+def score_full_pair(window: Window, sides: Sequence[tuple[str, Rows]], vocab: int | None) -> WindowScores:
     with RowBlocks(sides, window, _RULE, vocab) as blocks:
         columns = score_blocks(blocks.labels, window, blocks.vocab, blocks)
-        return WindowScores(columns, list(blocks.sources().values()))
+        return _non_negative(WindowScores(columns, list(blocks.sources().values())), blocks.labels[1], window)
 
 
 def _top_pair(window: Window, sides: Sides, vocab: int | None, top_k: int) -> WindowScores:

@@ -25,7 +25,12 @@ class PanelFigures:
 
     def unit(self, pair: Pair = ("", "")) -> str | None:
         """What is independent for this pair of arms, or else in the panel. None for the result files' figures."""
-        return self.protocol.unit_of(self.panel.name, pair) if self.protocol else None
+        return self.panel.independent(self.protocol.unit_of(self.panel.name, pair)) if self.protocol else None
+
+    @cached_property
+    def against_one(self) -> ScoredPanel:
+        """The panel, or in a pair panel what its first baseline sees of the others."""
+        return self.panel.seen_from(self.panel.pairs[0][0]) if self.panel.kind == "pair" else self.panel
 
     @cached_property
     def faults(self) -> dict[Series, Faults]:

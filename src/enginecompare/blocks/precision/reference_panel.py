@@ -10,7 +10,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision import row_metrics
 from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.kernel import RowScan
-from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, require_finite
+from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows, require_finite
 from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 from enginecompare.blocks.precision.top_files import read_top_rows
 from enginecompare.stats.groups import Columns
@@ -21,7 +21,7 @@ _RULE = RowRule(superset=True, needs_index=True)
 
 
 def score_arms(
-    window: Window, path: Path, arms: Mapping[str, Path], vocab: int, top_k: int | None
+    window: Window, path: Path, arms: Mapping[str, Rows], vocab: int, top_k: int | None
 ) -> dict[str, WindowScores]:
     reference = read_reference_rows(path, window, vocab)
     of_reference = {
@@ -37,7 +37,7 @@ def score_arms(
     for label, rows in arms.items():
         arm, source = (
             _top_arm(label, rows, window, reference, vocab, top_k)
-            if top_k
+            if top_k and isinstance(rows, Path)
             else _full_arm(label, rows, window, reference, vocab)
         )
         rank = reference.ids[:, :3] == arm["argmax"][:, None]
@@ -48,9 +48,9 @@ def score_arms(
 
 
 def _full_arm(
-    label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int
+    label: str, rows: Rows, window: Window, reference: ReferenceRows, vocab: int
 ) -> tuple[Columns, RowSource]:
-    with RowBlocks([(label, path)], window, _RULE, vocab) as blocks:
+    with RowBlocks([(label, rows)], window, _RULE, vocab) as blocks:
         return score_blocks(label, window, vocab, blocks, reference), blocks.sources()[label]
 
 

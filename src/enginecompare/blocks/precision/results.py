@@ -12,13 +12,16 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.precision import row_checks
 from enginecompare.blocks.precision.against import why_not_comparable, window_facts
+from enginecompare.blocks.precision.card import CardMaker
+from enginecompare.blocks.precision.card_facts import describe_share
 from enginecompare.blocks.precision.clusters import is_broken
+from enginecompare.blocks.precision.contexts import context_table
 from enginecompare.blocks.precision.deep_check import Rescoring
 from enginecompare.blocks.precision.differences import PanelSide
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.panel_state import panel_states
 from enginecompare.blocks.precision.plan import capture_tally, score_tallies
-from enginecompare.blocks.precision.records import CAPTURE, SCORES_INDEX, CaptureRecord
+from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
 from enginecompare.blocks.precision.tables import describe_kl, panel_tables
 from enginecompare.blocks.precision.verifying import check_panel
@@ -26,8 +29,9 @@ from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Divergences, Headline, Results
 from enginecompare.blocks.tally import Tally
+from enginecompare.display.card import Card
 from enginecompare.display.page import Page, Plot, Section
-from enginecompare.display.table import Cell, Table, figure
+from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.runs.run import Run
 from enginecompare.stats.finding import Finding, Findings, NotRun
@@ -116,28 +120,55 @@ class PrecisionResults(Results):
             if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
                 text = f"The text of panel {name} {origin}, and may favour the engine family that wrote it."
                 yield Finding(f"text-origin:{name}", "note", text)
+            if self.records.is_strict:
+                yield from self._on_the_text(name)
+
+    def _on_the_text(self, name: str) -> Findings:
+        plan, lengths = self.records.run.find(PANEL_PLAN, name), self.protocol.panels[name].lengths
+        if plan is None or plan.text is None:
+            return
+        yield Finding(f"text-share:{name}", "note", f"The windows of panel {name} hold {describe_share(plan.text)}.")
+        if short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths)):
+            text = (
+                f"In panel {name}, {len(short)} of {counted(len(plan.windows), 'window')} have under {min(lengths):,}"
+                f" tokens, and one only {short[0]:,}, since their documents end there. To make one text of short"
+                " records, give the documents `join`."
+            )
+            yield Finding(f"short-windows:{name}", "caveat" if 2 * len(short) > len(plan.windows) else "note", text)
 
     @property
     def _primary_panel(self) -> ScoredPanel | None:
         """The first with a teacher or a reference."""
         return next((panel for panel in self.panels.values() if panel.kind != "pair"), None)
 
+    @property
+    def _leading(self) -> PanelFigures | None:
+        """The primary panel, or else the first that holds two arms against each other."""
+        between = (panel for panel in self.panels.values() if panel.pairs and self.records.is_strict)
+        panel = self._primary_panel or next(between, None)
+        return self.derived[panel.name] if panel else None
+
     def headline(self) -> Headline:
-        if (panel := self._primary_panel) is None:
+        if (derived := self._leading) is None:
             return Headline()
-        unit = self.derived[panel.name].unit()
+        panel, unit, has_teacher = derived.against_one, derived.unit(), derived.panel.kind != "pair"
 
         def cell(metric: str, spell: Spelling, arm: str) -> Cell:
             if (side := PanelSide.of(panel, arm)) is None:
-                return self.records.headline_of_absent(panel.name, arm)
+                return NOT_AVAILABLE if self.has(panel.name, arm) else self.records.headline_of_absent(panel.name, arm)
             if not side.labels:
-                return Cell("teacher")
+                return Cell("teacher" if has_teacher else "baseline")
             shown = figure(side.mean(metric, unit), spell)
             return Cell(f"{shown.text} BROKEN", shown.figures) if metric == "kl" and is_broken(side.table) else shown
 
-        columns = {"KL, nats": partial(cell, "kl", figures.nats), "Top-1": partial(cell, "top1", figures.percent)}
+        title = "KL, nats" if has_teacher else f"KL from {panel.reference.teacher}, nats"
+        columns = {title: partial(cell, "kl", figures.nats), "Top-1": partial(cell, "top1", figures.percent)}
         weights = "; each document counts equally" if unit == "document" else ""
-        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(panel)}{weights}.", panel.name)
+        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(derived.panel)}{weights}.", panel.name)
+
+    def card(self) -> Card | None:
+        derived = self._leading
+        return CardMaker(self.records, derived).make() if derived and self.records.is_strict else None
 
     def divergences(self) -> Divergences | None:
         if (panel := self._primary_panel) is None:
@@ -154,10 +185,15 @@ class PrecisionResults(Results):
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
                 tables += panel_tables(self.derived[name], absent, is_strict=self.records.is_strict)
+                tables += filter(None, [self._by_context(name)])
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
                 tables.append(Table(f"{name}-arms", f"Panel {name}", ["Arm", "Remark"], rows=rows))
         return tables
+
+    def _by_context(self, name: str) -> Table | None:
+        unit = self.derived[name].unit()
+        return context_table(self.panels[name], unit, self.records.measures[f"{name}.kl"]) if unit else None
 
     def page(self, tables: list[Table]) -> Page:
         from enginecompare.blocks.precision.plots import panel_plots

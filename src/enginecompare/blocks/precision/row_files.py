@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from io import FileIO
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from enginecompare.base.hashing import CHUNK_BYTES
 from enginecompare.base.tensors import FLOAT_TYPES, STORAGE, Header, read_header, widen_into
 from enginecompare.base.text import listing
 from enginecompare.base.windows import Array, Window
-from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
+from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT, CheckedRows
 from enginecompare.engines.row_dump import DUMP_MANIFEST, dump_files, dump_row_header
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.study.row_sources import RowSource
@@ -84,8 +85,7 @@ class RowReader(ABC):
     dtype: str
     width: int
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self) -> None:
         self._digest = hashlib.sha256()
         self._stored: Array | None = None
 
@@ -128,9 +128,23 @@ class RowReader(ABC):
         """Release any open file."""
 
 
+def _window_file(
+    sha256: str, dtype: str, tensor: str, rows_source: str, is_checked: bool, shape: str | None
+) -> RowSource:
+    return RowSource(
+        sha256=sha256,
+        layout="window-file",
+        dtype=dtype,
+        values_tensor=tensor,
+        rows_source=rows_source,
+        token_meta_checked=is_checked,
+        score_path=shape,
+    )
+
+
 class WindowFileReader(RowReader):
     def __init__(self, path: Path, window: Window, rule: RowRule) -> None:
-        super().__init__(path)
+        super().__init__()
         header = read_header(path)
         name = next((name for name in ("logprobs", "logits") if name in header.tensors), None)
         if name is None:
@@ -144,15 +158,7 @@ class WindowFileReader(RowReader):
         self.dtype, self.width = self._values.dtype, self._values.shape[1]
         checked = check_tokens(header, window)
         self._places, rows_source = planned_places(header, self._values.shape[0], window, rule)
-        self._source = RowSource(
-            sha256="",
-            layout="window-file",
-            dtype=self.dtype,
-            values_tensor=name,
-            rows_source=rows_source,
-            token_meta_checked=checked,
-            score_path=header.metadata.get("score_path"),
-        )
+        self._source = _window_file("", self.dtype, name, rows_source, checked, header.metadata.get("score_path"))
         self._file = FileIO(path)
 
     def _read_stored(self, index: int, out: Array) -> None:
@@ -174,7 +180,7 @@ class DumpReader(RowReader):
     dtype = "F32"
 
     def __init__(self, path: Path, window: Window, rule: RowRule) -> None:
-        super().__init__(path)
+        super().__init__()
         self.width, files = dump_files(path)
         places = select_rows(path, np.array(list(files), np.int64), window, rule)
         ordered = list(files.values())
@@ -195,6 +201,28 @@ class DumpReader(RowReader):
         )
 
 
+class PassingRows(RowReader):
+    """Rows that go from the engine to the scorer unstored. Their hash is that of the file which they would make."""
+
+    def __init__(self, rows: CheckedRows) -> None:
+        super().__init__()
+        self._checked, self._rows = rows, chain.from_iterable(rows.blocks)
+        self.dtype, self.width = rows.dtype, rows.width
+        self._digest.update(rows.header)
+
+    def _read_stored(self, index: int, out: Array) -> None:
+        out[:] = next(self._rows)
+        self._digest.update(out.data.cast("B"))
+
+    def finish(self) -> RowSource:
+        next(self._rows, None)  # rows beyond the plan are refused
+        self._digest.update(self._checked.ending)
+        return _window_file(self._digest.hexdigest(), self.dtype, "logits", "rows", True, self._checked.shape)
+
+
+Rows = Path | PassingRows
+
+
 def fault(label: str, window: Window, problem: object, index: int | None = None) -> InputError:
     who = "The teacher" if label == TEACHER else f"Arm {label}"
     return InputError(f"{who}, window {window.id}{'' if index is None else f', row {window.rows[index]}'}: {problem}")
@@ -213,17 +241,23 @@ def block_spans(rows: int, row_bytes: int) -> list[slice]:
     return [slice(start, min(rows, start + step)) for start in range(0, rows, step)]
 
 
+def _reader(rows: Rows, window: Window, rule: RowRule) -> RowReader:
+    if isinstance(rows, PassingRows):
+        return rows
+    return (DumpReader if rows.is_dir() else WindowFileReader)(rows, window, rule)
+
+
 class RowBlocks(ExitStack):
     """Several sides' rows of one window, read side by side into one reused buffer."""
 
-    def __init__(self, sides: Sequence[tuple[str, Path]], window: Window, rule: RowRule, vocab: int | None) -> None:
+    def __init__(self, sides: Sequence[tuple[str, Rows]], window: Window, rule: RowRule, vocab: int | None) -> None:
         super().__init__()
         self.labels, self.window = [label for label, _ in sides], window
         self._readers: list[RowReader] = []
         with ExitStack() as opened:
-            for label, path in sides:
+            for label, rows in sides:
                 try:
-                    reader = (DumpReader if path.is_dir() else WindowFileReader)(path, window, rule)
+                    reader = _reader(rows, window, rule)
                 except InputError as error:
                     raise fault(label, window, error) from error
                 self._readers.append(opened.enter_context(closing(reader)))

@@ -1,9 +1,10 @@
 """Writing captured rows in the study's layout, hashed as they are written."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -40,39 +41,53 @@ def write_tensors(path: Path, tensors: Mapping[str, tuple[str, Array]], metadata
     return _write(path, [header, *(values.astype(STORAGE[dtype]).tobytes() for dtype, values in tensors.values())])
 
 
-def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, vocab: int) -> RowFile:
-    """Full rows in the type that the engine gave. Rows that no scorer could use never become a capture."""
-    remaining = iter(blocks)
-    first = next(remaining, None)
-    if first is None:
-        raise MachineError(f"Window {window.id}: the engine gave no rows, for a vocabulary of {vocab}.")
-    if first.ndim != 2 or first.shape[1] < vocab:
-        raise MachineError(
-            f"Window {window.id}: the engine gave rows of shape {list(first.shape)}, for a vocabulary of {vocab}."
-            " If the tokenizer has ids that the model lacks, set `vocab` in the protocol."
-        )
-    dtype, width, count = float_type(first), first.shape[1], len(window.rows)
+class CheckedRows:
+    """An engine's full rows for a window, as the pieces of their file. Rows that no scorer could use are refused."""
 
-    def pieces() -> Iterable[bytes | memoryview]:
-        yield header_bytes(
-            {"logits": (dtype, (count, width)), "rows": ("I32", (count,))}, window_metadata(window, shape)
+    def __init__(self, window: Window, blocks: Iterable[Array], shape: str, vocab: int) -> None:
+        self.window, self.shape, self._vocab, remaining = window, shape, vocab, iter(blocks)
+        first = next(remaining, None)
+        if first is None:
+            raise MachineError(f"Window {window.id}: the engine gave no rows, for a vocabulary of {vocab}.")
+        if first.ndim != 2 or first.shape[1] < vocab:
+            raise MachineError(
+                f"Window {window.id}: the engine gave rows of shape {list(first.shape)}, for a vocabulary of {vocab}."
+                " If the tokenizer has ids that the model lacks, set `vocab` in the protocol."
+            )
+        self.dtype, self.width, count = float_type(first), first.shape[1], len(window.rows)
+        tensors = {"logits": (self.dtype, (count, self.width)), "rows": ("I32", (count,))}
+        self.header, self.ending = (
+            header_bytes(tensors, window_metadata(window, shape)),
+            window.rows.astype("<i4").tobytes(),
         )
-        written = 0
-        for block in chain([first], remaining):
-            if (block.dtype, block.shape[1:]) != (first.dtype, (width,)) or written + len(block) > count:
+        self.blocks = self._checked(chain([first], remaining), first.dtype)
+
+    def _checked(self, blocks: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[Array]:
+        window, given = self.window, 0
+        for block in blocks:
+            if (block.dtype, block.shape[1:]) != (dtype, (self.width,)) or given + len(block) > len(window.rows):
                 raise MachineError(
                     f"Window {window.id}: the engine gave more rows than planned, or rows of another kind."
                 )
             for row in block:
-                _require_distribution(widen(row[:vocab]), window, written)
-                written += 1
-            yield np.ascontiguousarray(block).data.cast("B")
-        if written != count:
-            raise MachineError(f"Window {window.id}: the engine gave {written} rows of {count}.")
-        yield window.rows.astype("<i4").tobytes()
+                _require_distribution(widen(row[: self._vocab]), window, given)
+                given += 1
+            yield np.ascontiguousarray(block)
+        if given != len(window.rows):
+            raise MachineError(f"Window {window.id}: the engine gave {given} rows of {len(window.rows)}.")
 
-    sha256, size = _write(path, pieces())
-    return RowFile(sha256=sha256, bytes=size, dtype=dtype, width=width)
+    def file(self, sha256: str) -> RowFile:
+        values = len(self.window.rows) * self.width * STORAGE[self.dtype].itemsize
+        return RowFile(
+            sha256=sha256, bytes=len(self.header) + values + len(self.ending), dtype=self.dtype, width=self.width
+        )
+
+
+def write_rows(path: Path, window: Window, blocks: Iterable[Array], shape: str, vocab: int) -> RowFile:
+    """Full rows in the type that the engine gave."""
+    rows = CheckedRows(window, blocks, shape, vocab)
+    sha256, _ = _write(path, chain([rows.header], (block.data.cast("B") for block in rows.blocks), [rows.ending]))
+    return rows.file(sha256)
 
 
 def write_reference_rows(path: Path, window: Window, blocks: Iterable[Array], top_k: int, vocab: int) -> RowFile:

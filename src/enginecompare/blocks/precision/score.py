@@ -4,15 +4,15 @@ from collections.abc import Generator
 from functools import partial
 
 from enginecompare.base.console import progress, warn
-from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.fidelity import validations_in
-from enginecompare.blocks.precision.panel_state import PanelState, keep_scores, kept_scores
+from enginecompare.blocks.precision.panel_state import PanelState, kept_scores
 from enginecompare.blocks.precision.plan import score_tallies
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX
 from enginecompare.blocks.precision.result_files import Scored, write_panel
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.tables import arms_table
+from enginecompare.blocks.precision.window_scoring import ready_series, score_window
 from enginecompare.blocks.step import Progress, Step
 from enginecompare.display.table import Table
 from enginecompare.engines.arms import awaits_sources
@@ -44,11 +44,11 @@ class ScoreStep(Step):
         with state.run.step("score"):
             windows = state.load_windows()
             state.take_over_scores(state.run)
-            if todo := [window for window in windows if _ready(state, window.id)]:
+            if todo := [window for window in windows if ready_series(state, window.id)]:
                 from enginecompare.blocks.precision.scoring import in_parallel
 
                 with progress(f"Scoring {state.name}", len(todo)) as advance:
-                    for window_id in in_parallel(partial(_score_window, state), todo, self._jobs):
+                    for window_id in in_parallel(partial(score_window, state), todo, self._jobs):
                         advance(1)
                         yield f"{state.name}/{window_id}"
             self.scored = _write_results(state, windows)
@@ -58,43 +58,6 @@ class ScoreStep(Step):
 
     def preview(self) -> list[Table]:
         return [arms_table(self.scored.derived, {})] if self.scored else []
-
-
-def _ready(state: PanelState, window_id: str) -> list[Series]:
-    """The series that lack this window's results, and whose rows are here."""
-    return [
-        series
-        for series in state.series_in(window_id)
-        if not state.is_scored(series, window_id)
-        and all(state.rows_sha256(label, window_id) and state.rows_path(label, window_id).is_file() for label in series)
-    ]
-
-
-def _score_window(state: PanelState, window: Window) -> str:
-    from enginecompare.blocks.precision.scoring import WindowScorer
-
-    wanted = _ready(state, window.id)
-    files = {label: state.rows_path(label, window.id) for series in wanted for label in series}
-    scorer = WindowScorer(state.spec.kind, state.plan.vocab, state.spec.engine_top_k)
-    for series, scores in scorer.score(window, wanted, files).items():
-        for label, source in zip(series, scores.sources, strict=True):
-            if source.sha256 != state.rows_sha256(label, window.id):
-                raise InputError(
-                    f"{files[label]} has changed since it was recorded. Delete it. Next: {state.run.command('run')}"
-                )
-        path = state.scores_path(series, window.id)
-        assert path
-        keep_scores(path, scores)
-    return window.id
-
-
-def score_and_discard(state: PanelState, window: Window) -> None:
-    """Score what can be scored of a window, and delete the rows that are then no longer needed."""
-    _score_window(state, window)
-    for label in state.arm_of:
-        is_full_size = state.stored_form(label)[0] != "reference"
-        if is_full_size and state.rows_sha256(label, window.id) and not state.rows_are_needed(label, window.id):
-            state.rows_path(label, window.id).unlink(missing_ok=True)
 
 
 def _write_results(state: PanelState, windows: list[Window]) -> Scored | None:

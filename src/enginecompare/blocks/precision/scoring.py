@@ -9,6 +9,7 @@ from typing import TypeVar
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision import pair_panel, reference_panel, teacher_panel
 from enginecompare.blocks.precision.columns import WindowScores
+from enginecompare.blocks.precision.row_files import Rows
 from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.protocol.panels import TEACHER, PanelKind
 
@@ -40,6 +41,16 @@ class WindowScorer:
         else:
             scores = teacher_panel.score_full_rows(window, files[TEACHER], arms, self.vocab)
         return {series: scores[series.second] for series in wanted}
+
+    def score_passing(self, window: Window, series: Series, sides: tuple[Rows, Rows]) -> WindowScores:
+        """Of full rows, where one side comes straight from its engine."""
+        first, second = sides
+        if self.kind == "pair":
+            return pair_panel.score_full_pair(window, list(zip(series, sides, strict=True)), self.vocab)
+        assert isinstance(first, Path) and self.vocab
+        if self.kind == "reference":
+            return reference_panel.score_arms(window, first, {series.second: second}, self.vocab, None)[series.second]
+        return teacher_panel.score_full_rows(window, first, {series.second: second}, self.vocab)[series.second]
 
 
 def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT], jobs: int) -> Iterator[ResultT]:

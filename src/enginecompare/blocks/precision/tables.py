@@ -23,14 +23,14 @@ from enginecompare.stats.groups import Metric, minus
 from enginecompare.study.tails import tails_table
 
 _WORST_ROWS = 3
-_ANY, _POSITIVE, _SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
+_ANY, POSITIVE, SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
 
 
 def _cell(mean: Estimate | None, spell: Spelling) -> Cell:
     return figure(mean.value, spell, mean.ci95) if mean else NOT_AVAILABLE
 
 
-def _gap_cell(gap: Difference | None, spell: Spelling, span: tuple[float, float] = _ANY, start: float = 0) -> Cell:
+def gap_cell(gap: Difference | None, spell: Spelling, span: tuple[float, float] = _ANY, start: float = 0) -> Cell:
     """A difference, added to `start`. Its interval ends where the `span` of possible values does."""
     if gap is None:
         return NOT_AVAILABLE
@@ -80,7 +80,7 @@ def arms_table(derived: PanelFigures, absent: Mapping[str, str]) -> Table:
     return table
 
 
-def _size(panel: ScoredPanel) -> str:
+def describe_size(panel: ScoredPanel) -> str:
     table = panel.fullest_table
     rows = primary_rows(table)
     windows, documents = (len(np.unique(panel.label_of_rows(table, label)[rows])) for label in ("window_id", "doc_id"))
@@ -90,7 +90,9 @@ def _size(panel: ScoredPanel) -> str:
 def _against_teacher(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["Arm", "Mean KL, nats", "Top-1 agreement", "NLL over teacher's", "Remark"]
     how = f"means and 95% intervals are by {unit}, as in the verdicts" if unit else "95% intervals resample windows"
-    table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, f"{_size(panel)}; {how}.")
+    table = Table(
+        f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, f"{describe_size(panel)}; {how}."
+    )
     for arm in panel.arms:
         remark = next((f"repeat of {first}" for first, labels in panel.repeats.items() if arm in labels), "")
         cells = _declared_cells(panel, arm, unit) if unit else _resampled_cells(panel, arm)
@@ -112,9 +114,9 @@ def _declared_cells(panel: ScoredPanel, arm: str, unit: str) -> list[Cell]:
     sides = PanelSide(panel, []), PanelSide(panel, [arm])
     kl, top1, nll = (panel_difference(*sides, metric, unit) for metric in ("kl", "top1", "nll"))
     return [
-        _gap_cell(kl, figures.nats, _POSITIVE),
-        _gap_cell(top1, figures.percent, _SHARE, start=1),
-        _gap_cell(nll, figures.signed_nats),
+        gap_cell(kl, figures.nats, POSITIVE),
+        gap_cell(top1, figures.percent, SHARE, start=1),
+        gap_cell(nll, figures.signed_nats),
     ]
 
 
@@ -126,7 +128,7 @@ def _declared_differences(derived: PanelFigures) -> Table:
         first, second = (PanelSide(panel, side.split(MEAN_OF)) for side in (a, b))
         unit = derived.unit((first.labels[0], second.labels[0])) or "document"
         kl, top1 = (panel_difference(first, second, metric, unit) for metric in ("kl", "top1"))
-        table.add(f"{b} - {a}", _gap_cell(kl, figures.signed_nats), _gap_cell(top1, figures.points), unit)
+        table.add(f"{b} - {a}", gap_cell(kl, figures.signed_nats), gap_cell(top1, figures.points), unit)
     return table
 
 
@@ -149,9 +151,8 @@ def _differences(panel: ScoredPanel) -> Table:
 
 def _between_arms(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["A, B", "KL(A || B), nats", "Same top-1", "NLL, B - A", "Remark"]
-    unit = unit and panel.independent(unit)
     how = f"means and 95% intervals are by {unit}, as in the verdicts" if unit else "95% intervals resample documents"
-    note = f"{_size(panel)}; {how}. This is disagreement: it does not say which arm is right."
+    note = f"{describe_size(panel)}; {how}. This is disagreement: it does not say which arm is right."
     table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
     for series, rows in panel.tables.items():
         group, is_floor = panel.grouped(rows, "doc_id"), series.second in panel.repeats.get(series.first, [])

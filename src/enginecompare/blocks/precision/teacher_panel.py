@@ -9,7 +9,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision import row_metrics
 from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.kernel import RowSums, TeacherScan
-from enginecompare.blocks.precision.row_files import RowBlocks, RowRule
+from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows
 from enginecompare.blocks.precision.top_files import read_top_rows
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.stats.groups import Columns
@@ -37,7 +37,7 @@ def score_blocks(labels: list[str], window: Window, vocab: int, blocks: Iterable
 
 
 def score_full_rows(
-    window: Window, teacher: Path, arms: Mapping[str, Path], vocab: int | None
+    window: Window, teacher: Path, arms: Mapping[str, Rows], vocab: int | None
 ) -> dict[str, WindowScores]:
     """All arms in one read of the teacher."""
     with RowBlocks([(TEACHER, teacher), *arms.items()], window, _RULE, vocab) as blocks:

@@ -1,9 +1,19 @@
 """exp and log in float64, as straight-line arithmetic that the compiler can vectorise: libm's calls cannot be."""
 
 import math
+import sys
+from importlib import import_module
 
 import numpy as np
 from numba import njit
+
+# numba would load scipy.linalg only to learn that it could use BLAS, which takes as long as loading numba.
+if (_blas := "scipy.linalg.cython_blas") not in sys.modules:
+    sys.modules[_blas] = None  # type: ignore[assignment]
+    try:
+        import_module("numba.np.arraymath")
+    finally:
+        del sys.modules[_blas]
 
 # Only fused multiply-adds are allowed here. Reordering would undo the rounding trick in `exp`.
 _exact = njit(cache=True, fastmath={"contract"}, error_model="numpy")

@@ -102,11 +102,14 @@ def shared_sources(contrast: Contrast) -> Findings:
         return
     measure, gaps = contrast.measure("kl"), contrast.gaps()
     coarse, fine = cluster_interval(documents, gaps), windows.estimate(Metric(gaps))
-    text = f"{contrast.subject}: the {len(windows.ids)} windows come from {counted(len(documents.ids), 'document')}"
+    name, subject = contrast.id("shared-sources"), contrast.subject
+    if contrast.is_strict and len(documents.ids) == 1:  # the same for every pair, and so said once
+        name, subject = f"shared-sources:{contrast.panel.name}", f"Panel {contrast.panel.name}"
+    text = f"{subject}: the {len(windows.ids)} windows come from {counted(len(documents.ids), 'document')}"
     numbers: dict[str, float] = {"windows": len(windows.ids), "documents": len(documents.ids)}
     if coarse is None or fine is None or fine.ci95 is None:
         yield Finding(
-            contrast.id("shared-sources"),
+            name,
             "caveat",
             f"{text}, so no interval says what other text would give. Add documents.",
             numbers,

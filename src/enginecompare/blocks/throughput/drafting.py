@@ -44,7 +44,12 @@ class GridDrafter(Drafter):
     reads = "prompts"
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
-        if is_alone or study.wishes.load or study.model is None or study.model.has_chat_template:
+        if is_alone or study.wishes.load or study.model is None:
+            return True
+        if study.model.file and not study.wishes.prompts and all(arm.gives_rows for arm in study.arms):
+            note("Only precision is measured. For speed too, which takes far longer, add --blocks q,t.")
+            return False
+        if study.model.has_chat_template:
             return True
         note(f"{study.model.repo} has no chat template, so only its precision is measured.")
         return False

@@ -17,6 +17,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
 from enginecompare.engines.dialect import LLAMA_CPP_NEUTRAL, Dialect
 from enginecompare.engines.forward_steps import forward_steps
+from enginecompare.engines.llama_cpp.cpu_features import feature_facts, offered_features
 from enginecompare.engines.options import as_flags, checked_options, usable_cores
 from enginecompare.engines.processes import ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
@@ -42,7 +43,8 @@ def _build() -> Json:
     import llama_cpp
 
     features = llama_cpp.llama_print_system_info().decode().strip(" |")
-    return {"version": f"llama-cpp-python {version('llama-cpp-python')}", "build": features}
+    facts = {"version": f"llama-cpp-python {version('llama-cpp-python')}", "build": features}
+    return facts | feature_facts(features, offered_features())
 
 
 class LlamaCppPythonEngine(Engine):

@@ -6,7 +6,13 @@ from functools import partial
 
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
-from enginecompare.engines.containers import CONTAINER_PORT, ContainerServer, container_path, docker_needs
+from enginecompare.engines.containers import (
+    CONTAINER_PORT,
+    EVERY_INTERFACE,
+    ContainerServer,
+    container_path,
+    docker_needs,
+)
 from enginecompare.engines.http import call
 from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled
 from enginecompare.engines.processes import ProcessServer, program_need
@@ -15,8 +21,6 @@ from enginecompare.engines.vllm.capture import PLUGIN_NAME, VllmCapturingEngine
 
 _SERVE = ("vllm", "serve")
 _DEFAULT_MAX_LOGPROBS = 20
-# Docker publishes the port on the host's loopback only, and reaches the server through the container's own address.
-_EVERY_INTERFACE = "0.0.0.0"
 
 
 # These are off unless they are given, and have no negative form.
@@ -63,7 +67,7 @@ class VllmEngine(VllmCapturingEngine):
             folders = {role: container_path(setup, role) for role in ("model", "drafter") if role in setup.paths}
             return ContainerServer(
                 setup=setup,
-                arguments=self._arguments((), capture, folders, _EVERY_INTERFACE, CONTAINER_PORT),
+                arguments=self._arguments((), capture, folders, EVERY_INTERFACE, CONTAINER_PORT),
                 env=env,
                 mounts=self.folders.mounts() if with_plugin else [],
                 ready_route="/health",

@@ -2,10 +2,12 @@
 
 from enginecompare.blocks.records import Records
 from enginecompare.display.canvas import plot_settings
-from enginecompare.display.page import Page, Section
+from enginecompare.display.card import Card
+from enginecompare.display.page import Page, Plot, Section
 from enginecompare.report.site.method import method_facts
 from enginecompare.report.site.precision_speed import precision_against_speed
 from enginecompare.report.summary import Summary
+from enginecompare.runs import layout
 from enginecompare.runs.run_record import RunRecord
 
 _KEY_PLOTS = 4
@@ -28,13 +30,20 @@ def _method(summary: Summary, run_record: RunRecord) -> Page:
     return Page("method", "Method", "What was measured and how it is read, from this run's protocol.", sections)
 
 
-def site_pages(summary: Summary, run_record: RunRecord) -> list[Page]:
+def _card(card: Card, plot: Plot | None) -> Page:
+    shown = Section("Size and precision", lead=[card.table], sentences=card.conclusions, plots=[plot] if plot else [])
+    sections = [shown, Section("Measured", facts=card.facts)]
+    return Page("card", card.table.title, f"To paste elsewhere, take {layout.CARD} and {layout.CARD_PLOT}.", sections)
+
+
+def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> list[Page]:
     with plot_settings():
         pages = (results.page(tables) for results, tables in summary.block_tables.items())
         blocks = [page for page in pages if page.sections]
         overview = _overview(summary.records, blocks)
     return [
         overview,
+        *([_card(summary.card, card_plot)] if summary.card else []),
         *blocks,
         Page("findings", "Findings", "What the audit of this run's records shows.", template="findings"),
         _method(summary, run_record),

@@ -5,6 +5,7 @@ from markupsafe import Markup, escape
 
 from enginecompare.base.text import printable
 from enginecompare.display.markdown import CODE_SPAN
+from enginecompare.display.page import Plot
 from enginecompare.report.summary import EXPLORATORY, Summary
 from enginecompare.runs import layout
 from enginecompare.runs.run_record import RunRecord
@@ -14,7 +15,7 @@ def _with_code(text: str) -> Markup:
     return Markup(CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
 
 
-def site_files(summary: Summary, run_record: RunRecord) -> dict[str, bytes]:
+def site_files(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> dict[str, bytes]:
     # Imported here, since matplotlib takes half a second to load and most commands draw nothing.
     from enginecompare.report.site.contents import site_pages
 
@@ -28,7 +29,7 @@ def site_files(summary: Summary, run_record: RunRecord) -> dict[str, bytes]:
     )
     templates.globals["table_csv"] = layout.table_csv
     templates.filters["with_code"] = _with_code
-    pages = site_pages(summary, run_record)
+    pages = site_pages(summary, run_record, card_plot)
     shared = {"pages": pages, "summary": summary, "run": run_record, "exploratory": EXPLORATORY}
     files = {plot.path: plot.svg for page in pages for plot in page.plots}
     for page in pages:

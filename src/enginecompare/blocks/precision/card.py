@@ -1,0 +1,198 @@
+"""The model card of a panel: its table, and what can be concluded from it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from enginecompare.base import figures
+from enginecompare.base.files import format_bytes
+from enginecompare.blocks.precision.card_facts import card_facts, changes
+from enginecompare.blocks.precision.differences import MIN_CLUSTERS, PanelSide
+from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.standings import Standing, best_trade_offs, by_size, differ_in_size, neighbours
+from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, gap_cell
+from enginecompare.blocks.records import Records
+from enginecompare.display.card import CARD_TABLE, Card
+from enginecompare.display.page import Plot, listed, sentences
+from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, figure
+from enginecompare.stats.difference import Difference
+from enginecompare.stats.gate import Status, status_of
+from enginecompare.stats.measure import Measure
+from enginecompare.stats.verdicts import is_told_from_zero
+
+_SIDE_OF_MARGIN = {"pass": "within", "regression": "beyond", "inconclusive": "not known to be within"}
+# A perplexity that no vocabulary can give. Beyond it, exp overflows.
+_LARGEST_NLL = 100
+
+
+def _exp(value: float) -> float:
+    return math.inf if value > _LARGEST_NLL else math.exp(value)
+
+
+def _ratio_cell(log: Difference, spell: figures.Spelling, less: float = 0) -> Cell:
+    bounds = [_exp(end) - less for end in log.widest.bounds] if log.is_claimable else None
+    return figure(_exp(log.estimate) - less, spell, bounds)
+
+
+def _perplexity(value: float) -> str:
+    return f"{value:.3f}" if value < 10 else f"{value:.2f}" if value < 1e4 else f"{value:.3g}"
+
+
+def _change(share: float) -> str:
+    return f"{100 * share:+.2f}%" if share < 10 else f"{share + 1:.3g}x"
+
+
+@dataclass
+class CardMaker:
+    records: Records
+    derived: PanelFigures
+
+    def make(self) -> Card | None:
+        if not self.arms:
+            return None
+        conclusions = [*self._on_settings(), *self._on_the_margin(), *self._on_neighbours()]
+        facts = card_facts(self.records, self.derived, self.teacher, self.arms)
+        return Card(self._table(), conclusions, facts, self._plot)
+
+    @property
+    def part(self) -> str:
+        return self.derived.panel.name
+
+    @property
+    def has_teacher(self) -> bool:
+        """Without one, the first arm stands in its place, and no arm can be called better than another."""
+        return self.derived.panel.kind != "pair"
+
+    @property
+    def measure(self) -> Measure:
+        return self.records.measures[f"{self.part}.kl"]
+
+    def _standing(self, name: str, side: PanelSide) -> Standing:
+        arm = self.records.protocol.arms.get(name)
+        checkpoint = self.records.sources.get(arm.model) if arm and arm.model else None
+        return Standing(name, side, self.derived.unit() or "document", checkpoint)
+
+    @cached_property
+    def teacher(self) -> Standing:
+        panel = self.derived.against_one
+        return self._standing(panel.reference.teacher or "teacher", PanelSide(panel, []))
+
+    @cached_property
+    def _declared(self) -> list[str]:
+        protocol = self.records.protocol
+        arms = [arm for arm in protocol.panels[self.part].arms if not protocol.arms[arm].relaunch_of]
+        return [arm for arm in arms if self.has_teacher or arm != self.teacher.name]
+
+    @cached_property
+    def arms(self) -> list[Standing]:
+        """In the protocol's order. What is unfinished or stale gets no figure on a page that travels alone."""
+        panel = self.derived.against_one
+        whole = (arm for arm in self._declared if arm in panel.arms and not self.records.hindrance(self.part, arm))
+        sides = {arm: PanelSide.of(panel, arm) for arm in whole}
+        return [self._standing(arm, side) for arm, side in sides.items() if side and side.rows().any()]
+
+    @cached_property
+    def best(self) -> list[Standing]:
+        return best_trade_offs(self.arms) if self.has_teacher else []
+
+    def _status(self, arm: Standing) -> Status:
+        return status_of(self.measure, arm.kl)
+
+    def _cells(self, arm: Standing) -> dict[str, Cell]:
+        bits = arm.checkpoint.facts.bits_per_weight if arm.checkpoint else None
+        cells = {
+            "Arm": Cell(arm.name),
+            "Size": figure(arm.size, format_bytes) if arm.size else NOT_DECLARED,
+            "Bits per weight": figure(bits, figures.fixed(2)) if bits else NOT_DECLARED,
+            "Perplexity": _ratio_cell(arm.nll, _perplexity),
+        }
+        if arm.is_teacher:
+            return cells | {"Remark": Cell("teacher" if self.has_teacher else "baseline")}
+        remarks = ["best trade-off"] * (arm in self.best) + ["within margin"] * (self._status(arm) == "pass")
+        tail = arm.tail
+        return cells | {
+            "Perplexity change": _ratio_cell(arm.over(None, "nll"), _change, less=1),
+            "Mean KL": gap_cell(arm.kl.for_quoting, figures.nats, POSITIVE),
+            "p99 KL": figure(tail.estimate, figures.nats, tail.bounds) if tail else NOT_AVAILABLE,
+            "Top-1": gap_cell(arm.over(None, "top1").for_quoting, figures.percent, SHARE, start=1),
+            "Remark": Cell("BROKEN" if arm.is_broken else "; ".join(remarks)),
+        }
+
+    def _table(self) -> Table:
+        rows = [self._cells(arm) for arm in (self.teacher, *by_size(self.arms))]
+        columns = [name for name in rows[-1] if any(row.get(name) is not NOT_DECLARED for row in rows)]
+        table = Table(CARD_TABLE, "Model card", columns, self._note())
+        for row in rows:
+            table.add(*(row.get(name, "") for name in columns))
+        for name in (name for name in self._declared if name not in [arm.name for arm in self.arms]):
+            has_some = name in self.derived.against_one.arms
+            reason = "unfinished" if has_some else self.records.remark_on_absent(self.part, name)
+            table.add(name, *[""] * (len(columns) - 2), reason)
+        return table
+
+    def _note(self) -> str:
+        kl, teacher = self.arms[0].kl, self.teacher.name
+        units = kl.unit.counted(kl.count)
+        intervals = f"Brackets hold 95% intervals over {units}"
+        if not kl.is_claimable:
+            intervals = f"There are no intervals, which take {MIN_CLUSTERS} {kl.unit.name}s, and it has {units}"
+        elif kl.unit.name == "window":
+            intervals += ", and speak for this text only"
+        return sentences(
+            f"{describe_kl(self.derived.panel)}, in nats",
+            "" if self.has_teacher else f"It shows how far an arm lies from {teacher}, not which of them is right",
+            f"Top-1 is the share of rows with the same likeliest token as {teacher}",
+            intervals,
+            f"Perplexity depends far more on the text than on the arm, so compare its change from {teacher}'s",
+            "A best trade-off has a lower mean KL than every arm that is no larger" if self.best else "",
+            "p99 takes 1,000 rows" if kl.is_claimable and not self.arms[0].tail else "",
+        )
+
+    def _on_settings(self) -> Iterator[str]:
+        """Each arm against the first that has the same checkpoint."""
+        firsts: dict[str, Standing] = {}
+        for arm in (self.teacher, *self.arms):
+            first = firsts.setdefault(arm.checkpoint.identity, arm) if arm.checkpoint else arm
+            if first is arm or not (changed := changes(self.records.protocol, first.name, arm.name)):
+                continue
+            kl, top1, nll = (arm.over(first, metric).for_quoting for metric in ("kl", "top1", "nll"))
+            margin = self.measure.spell_size(self.measure.margin)
+            yield (
+                f"{arm.name} is {first.name} with {changed}. That changes mean KL by"
+                f" {gap_cell(kl, figures.signed_nats).text} nats, which is"
+                f" {_SIDE_OF_MARGIN[status_of(self.measure, kl)]} the margin of {margin}; top-1 by"
+                f" {gap_cell(top1, figures.points).text} points; and perplexity by"
+                f" {_ratio_cell(nll, _change, less=1).text}."
+            )
+
+    def _on_the_margin(self) -> Iterator[str]:
+        margin = f"the margin of {self.measure.spell_size(self.measure.margin)} from {self.teacher.name}"
+        within = [arm for arm in self.arms if self._status(arm) == "pass"]
+        undecided = [arm for arm in self.arms if self._status(arm) == "inconclusive"]
+        if not within:
+            closest = min(self.arms, key=lambda arm: arm.kl.estimate)
+            yield f"No arm is {'known to be ' * bool(undecided)}within {margin}. The closest is {closest.name}."
+        elif differ_in_size(self.arms) and all(arm.size for arm in within):
+            smallest = min(within, key=lambda arm: (arm.size, arm.kl.estimate))
+            undecided = [arm for arm in undecided if (arm.size or 0) < (smallest.size or 0)]
+            yield f"The smallest arm within {margin} is {smallest.name}, at {format_bytes(smallest.size or 0)}."
+        else:
+            yield f"Within {margin}: {listed(arm.name for arm in within)}."
+        if undecided:
+            yield f"Too close to the margin to say, on this much text: {listed(arm.name for arm in undecided)}."
+
+    def _on_neighbours(self) -> Iterator[str]:
+        gaps = {(first.name, second.name): second.over(first, "kl") for first, second in neighbours(self.arms)}
+        gaps = {pair: gap for pair, gap in gaps.items() if gap.is_claimable}
+        alike = {pair: gap for pair, gap in gaps.items() if not is_told_from_zero(gap)}
+        for (first, second), gap in alike.items():
+            paired = gap_cell(gap.for_quoting, figures.signed_nats).text
+            yield f"{first} and {second} cannot be told apart in mean KL: row by row, {second} differs by {paired}."
+        if len(gaps) > len(alike):
+            yield f"Row by row, all {'other ' * bool(alike)}neighbours in size or in mean KL can be told apart."
+
+    def _plot(self) -> Plot | None:
+        from enginecompare.blocks.precision.card_plot import card_plot
+
+        return card_plot(self.records.look, self.arms, self.best, self.measure.margin, self.teacher.name)

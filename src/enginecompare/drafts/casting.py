@@ -1,0 +1,134 @@
+"""From what was asked for to a study: which model it is of, what each arm can do, and who is the teacher."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.text import resolve_name
+from enginecompare.drafts.arm_engines import LLAMA_SERVER, with_abilities, with_weights_it_takes
+from enginecompare.drafts.arm_forms import ArmSpec, checkpoint_name, parse_arms, safe_name
+from enginecompare.drafts.drafter import Study, Wishes
+from enginecompare.drafts.model_facts import ModelFacts, examine_model
+from enginecompare.drafts.presets import PRESETS, Preset
+from enginecompare.runs.settings import Settings
+from enginecompare.sources.gguf_header import read_gguf
+
+NO_TEACHER = "none"
+_EXACT_CACHE = ("--cache-type-k", "f32", "--cache-type-v", "f32")
+
+
+def cast(wishes: Wishes, machine: Settings) -> Study:
+    if not wishes.arms:
+        raise InputError("Name what to compare with --arm, as in: --arm Q8_0 --arm Q4_0")
+    asked = _asked_teacher(wishes)
+    everyone = list(dict.fromkeys([*filter(None, [asked]), *wishes.arms]))
+    # Without --model, any checkpoint of the model has its tokenizer.
+    named = wishes.model or next(
+        (arm.value for arm in everyone if arm.kind in ("gguf", "checkpoint") and arm.value), None
+    )
+    if wishes.model is None and (needy := [arm.name for arm in everyone if arm.is_made_from_model or arm.names_model]):
+        raise InputError(f"Arm {needy[0]} needs the model: give its Hub id, folder or .gguf file with --model.")
+    model = examine_model(named) if named else None
+    model_file = model.file if model else None
+    gguf_engine = LLAMA_SERVER if model_file else "llama-cpp-python"
+
+    def placed(arm: ArmSpec) -> ArmSpec:
+        arm = replace(arm, value="") if arm.kind == "checkpoint" and arm.value == named else arm
+        return with_abilities(with_weights_it_takes(arm, gguf_engine, model_file), machine)
+
+    arms = list(map(placed, wishes.arms))
+    study = Study(replace(wishes, arms=arms), model, _fitted(wishes, model), list(arms))
+    if any(arm.is_made_from_model for arm in everyone):
+        study.require_weights()
+    if asked:
+        study.teacher = next((arm for arm in arms if arm.name == asked.name), None) or placed(asked)
+        if not study.teacher.gives_rows:
+            raise InputError(f"{asked.name} gives no full rows of logits, so it cannot be the teacher.")
+    elif wishes.teacher is None and wishes.model and study.has_weights and any(arm.gives_rows for arm in arms):
+        study.teacher = _default_teacher(study, placed)
+    return study
+
+
+def seat_teacher(study: Study) -> None:
+    """For a study with Block Q."""
+    if study.teacher is None and sum(arm.gives_rows for arm in study.arms) < 2:
+        raise InputError(
+            "Block Q needs a teacher, or two arms that give rows. The teacher and arms that are made here need --model"
+            " with weights, or --teacher."
+        )
+    if study.teacher and study.teacher not in study.arms:
+        study.arms.insert(0, study.teacher)
+    _require_one_vocabulary(study)
+
+
+def _asked_teacher(wishes: Wishes) -> ArmSpec | None:
+    names = {arm.name.casefold(): arm for arm in wishes.arms}
+    if wishes.teacher is None or (wishes.teacher.casefold() == NO_TEACHER and NO_TEACHER not in names):
+        return None
+    if arm := names.get(wishes.teacher.casefold()):
+        return arm
+    try:
+        teacher, *others = parse_arms([wishes.teacher])
+    except InputError as error:
+        arms = ", ".join(arm.name for arm in wishes.arms)
+        raise InputError(
+            f"--teacher takes one of the arms ({arms}), `none`, or the form of a new arm. {error}"
+        ) from None
+    if others:
+        raise InputError(f"--teacher takes one arm, and {wishes.teacher} is {1 + len(others)}.")
+    return _among(wishes.arms, teacher)
+
+
+def _among(arms: list[ArmSpec], teacher: ArmSpec) -> ArmSpec:
+    """The arm that is the same as the teacher, or else the teacher under a name that none has."""
+
+    def nature(arm: ArmSpec) -> tuple[object, ...]:
+        place = Path(arm.value).expanduser().resolve() if arm.kind == "gguf" else arm.value
+        return arm.kind, place, arm.arguments, arm.engine, arm.version
+
+    is_taken = any(arm.name.casefold() == teacher.name.casefold() for arm in arms)
+    renamed = replace(teacher, name=f"{teacher.name}-teacher") if is_taken else teacher
+    return next((arm for arm in arms if nature(arm) == nature(teacher)), renamed)
+
+
+def _default_teacher(study: Study, placed: Callable[[ArmSpec], ArmSpec]) -> ArmSpec:
+    """The model itself: a GGUF as it is, and otherwise in float32. It needs no torch if no arm does."""
+    assert study.model
+    with_rows = [arm for arm in study.arms if arm.gives_rows]
+    like = next((arm for arm in with_rows if arm.engine == LLAMA_SERVER), None)
+    version = like.version if like else None
+    if file := study.model.file:
+        teacher = ArmSpec(safe_name(checkpoint_name(file)), "gguf", str(file), engine=LLAMA_SERVER, version=version)
+    elif all(arm.engine == LLAMA_SERVER for arm in with_rows):
+        teacher = ArmSpec("F32", "quantisation", "F32", _EXACT_CACHE, engine=LLAMA_SERVER, version=version)
+    else:
+        teacher = ArmSpec("float32", "dtype", "float32")
+    return _among(study.arms, placed(teacher))
+
+
+def _require_one_vocabulary(study: Study) -> None:
+    if study.model is None or study.model.file is None:
+        return
+    for arm in (arm for arm in study.arms if arm.kind == "gguf"):
+        if (vocab := read_gguf(Path(arm.value).expanduser()).vocab) != (wanted := study.model.config["vocab_size"]):
+            raise InputError(
+                f"{arm.value} has a vocabulary of {vocab:,} tokens, and {study.model.file} one of {wanted:,}. They are"
+                " different models, whose precision cannot be compared."
+            )
+
+
+def _fitted(wishes: Wishes, model: ModelFacts | None) -> Preset:
+    """Cut down to the model's context."""
+    preset, context = PRESETS[resolve_name("size", wishes.size, PRESETS)], (model and model.context_tokens) or 2**20
+    if (wishes.window_tokens or 0) > context:
+        raise InputError(f"--window-tokens is {wishes.window_tokens:,}, and the model's context {context:,}.")
+    lengths = tuple(length for length in preset.lengths if length + preset.max_tokens <= context) or (context // 2,)
+    return replace(
+        preset,
+        windows=wishes.windows or preset.windows,
+        window_tokens=wishes.window_tokens or min(preset.window_tokens, context),
+        lengths=lengths,
+        caps=tuple(dict.fromkeys(min(cap, context * 3 // 4) for cap in preset.caps)),
+        max_tokens=min(preset.max_tokens, context // 2),
+    )

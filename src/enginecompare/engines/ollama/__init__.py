@@ -1,0 +1,1 @@
+"""Ollama: a private server of it, and what can be asked of any."""

@@ -1,0 +1,1 @@
+"""SGLang: its server, and rows from its native API."""

@@ -1,0 +1,1 @@
+"""What runs in the child process. It may import only the standard library."""

@@ -1,0 +1,55 @@
+"""Requests and their answers, each a line of JSON. The library's log goes to standard error."""
+
+import ctypes
+import json
+import mmap
+import os
+import sys
+from typing import Any
+
+from enginecompare.base.errors import MachineError
+from enginecompare.libllama.child.context import Context
+from enginecompare.libllama.child.library import Library
+from enginecompare.libllama.child.vocabulary import Vocabulary, piece_ends
+from enginecompare.libllama.settings import ContextSettings
+
+
+class Session:
+    def load_library(self, path: str, program_folder: str) -> str:
+        self._library = Library(path, program_folder)
+        return self._library.system_info()
+
+    def load_model(self, gguf: str, settings: list[Any]) -> tuple[int, dict[str, int]]:
+        self._context = Context(self._library, gguf, ContextSettings(*settings))
+        return self._context.vocab, self._context.counts
+
+    def share(self, descriptor: int) -> None:
+        self._shared = ctypes.c_char.from_buffer(mmap.mmap(descriptor, 0))
+
+    def forward(self, position: int, tokens: list[int], wanted: list[int], offset: int) -> None:
+        self._context.forward(position, tokens, wanted, ctypes.addressof(self._shared) + offset)
+
+    def load_vocabulary(self, gguf: str) -> dict[str, object]:
+        self._vocabulary = Vocabulary(self._library, gguf)
+        return self._vocabulary.describe()
+
+    def encode(self, text: str) -> tuple[list[int], list[int]]:
+        tokens = self._vocabulary.tokenize(data := text.encode())
+        return tokens, list(piece_ends(map(self._vocabulary.piece, tokens), data))
+
+    def count(self, texts: list[str]) -> list[int]:
+        return [len(self._vocabulary.tokenize(text.encode())) for text in texts]
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # some backends print to standard output
+    session = Session()
+    for line in sys.stdin.buffer:
+        request, *arguments = json.loads(line)
+        try:
+            answer = [None, getattr(session, request)(*arguments)]
+        except MachineError as error:
+            answer = [str(error), None]
+        print(json.dumps(answer), file=answers, flush=True)
+    os._exit(0)  # a backend's destructors may assert that everything was freed

@@ -1,0 +1,132 @@
+"""`ec add-arm`: more arms for a study that has been run, as an amendment of its protocol."""
+
+from collections.abc import Iterator, MutableMapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from enginecompare.base.errors import InputError
+from enginecompare.base.files import write_atomic
+from enginecompare.base.text import listing, read_text
+from enginecompare.blocks.registry import inabilities, load_protocol
+from enginecompare.drafts.arm_engines import LLAMA_SERVER, with_abilities, with_weights_it_takes
+from enginecompare.drafts.arm_forms import ArmSpec, parse_arms
+from enginecompare.drafts.arm_tables import MODEL, ArmTables
+from enginecompare.drafts.draft import Draft
+from enginecompare.engines.registry import engine_class
+from enginecompare.protocol.bundle import PROTOCOL_FILE
+from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.sources import CondaSource, LocalSource
+from enginecompare.runs import layout
+from enginecompare.runs.run import Run
+from enginecompare.runs.settings import SETTINGS_FILE, load_settings
+from enginecompare.sources.gguf_header import is_gguf
+from enginecompare.sources.places import source_path
+from enginecompare.workflow.freeze import freeze_protocol
+from enginecompare.workflow.opening import RunChoice, planned_run, read_record
+
+_MAX_BYTES = 4_000_000
+_Toml = MutableMapping[str, Any]
+
+
+def add_arms(choice: RunChoice, forms: list[str]) -> list[str]:
+    """Returns their names. If they give no valid protocol, nothing is changed."""
+    read_record(choice.locate())
+    run = planned_run(choice)
+    folder = _own_folder(run)
+    tables = _tables(run)
+    arms = [_placed(run, tables, arm) for arm in parse_arms(forms, list(run.protocol.arms))]
+    tables.write(arms)
+    tables.write_locks()
+
+    paths = folder / PROTOCOL_FILE, folder / SETTINGS_FILE
+    earlier = {path: path.read_bytes() for path in paths if path.is_file()}
+    protocol, settings = (tomlkit.parse(read_text(path, _MAX_BYTES) if path in earlier else "") for path in paths)
+    _merge(settings, tables.draft.places)
+    _enter(protocol, run.protocol, arms)
+    try:
+        write_atomic(paths[0], (tomlkit.dumps(protocol) + tables.draft.text).encode())
+        if settings:
+            write_atomic(paths[1], tomlkit.dumps(settings).encode())
+        inabilities(Run(run.folder, load_protocol(folder), load_settings(choice.settings, folder), run.record))
+        freeze_protocol(folder, f"Added {listing(arm.name for arm in arms)}.", anew=False)
+    except BaseException:
+        for path in paths:
+            write_atomic(path, earlier[path]) if path in earlier else path.unlink(missing_ok=True)
+        raise
+    tables.draft.write_secrets()
+    return [arm.name for arm in arms]
+
+
+def _own_folder(run: Run) -> Path:
+    folder = run.bundle.folder
+    if run.bundle.is_builtin:
+        raise InputError(f"{folder.name} is built in, and cannot be amended. Write a protocol that extends it.")
+    if folder.resolve() == (run.folder / layout.PROTOCOL).resolve():
+        raise InputError(f"The protocol of {run.folder} is not where it was. Name its folder with --protocol.")
+    return folder
+
+
+def _tables(run: Run) -> ArmTables:
+    sources = run.protocol.sources
+    tables = ArmTables(Draft(run.bundle.folder), run.settings, None, sources)
+    for key, source in sources.items():
+        if isinstance(source, LocalSource) and is_gguf(path := source_path(run, key)):
+            tables.files[path.resolve()] = key
+        elif isinstance(source, CondaSource):
+            tables.builds[source.package, source.version] = key
+    return tables
+
+
+def _placed(run: Run, tables: ArmTables, arm: ArmSpec) -> ArmSpec:
+    """A GGUF that names no adapter gets the engine and the build of the study's other GGUFs."""
+    protocol = run.protocol
+    like = next((one for one in protocol.arms.values() if engine_class(one.engine).model_format == "gguf"), None)
+    model_file = next((path for path, key in tables.files.items() if key == MODEL), None)
+    arm = with_weights_it_takes(arm, like.engine if like else LLAMA_SERVER, model_file)
+    build = protocol.sources.get(like.build or "") if like and like.engine == arm.engine else None
+    if arm.version is None and isinstance(build, CondaSource):
+        arm = replace(arm, version=build.version)
+    return with_abilities(arm, run.settings)
+
+
+def _merge(document: _Toml, tables: dict[str, dict[str, Any]]) -> None:
+    for name, entries in tables.items():
+        for key, value in entries.items():
+            _table(document, name)[key] = value
+
+
+def _table(document: _Toml, *path: str) -> _Toml:
+    for key in path:
+        if key not in document:
+            document[key] = tomlkit.table()
+        document = document[key]
+    return document
+
+
+def _parts_of(protocol: Protocol, arm: ArmSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The panels and blocks that it can do, each with its place in the file."""
+    for name, panel in protocol.panels.items():
+        if arm.gives_rows or panel.engine_top_k:
+            yield name, ("panels", name)
+    for name in (name for name in protocol.parts if name not in protocol.panels and arm.is_served):
+        yield name, ("blocks", name) if name in protocol.blocks else (f"block_{name}",)
+
+
+def _enter(document: _Toml, protocol: Protocol, arms: Sequence[ArmSpec]) -> None:
+    """Each is asked what the study has asked of its last candidate."""
+    members = {name: list(part.arms) for name, part in protocol.parts.items()}
+    if "comparisons" not in document and protocol.comparisons:  # they are those of the protocol that it extends
+        document["comparisons"] = [comparison.declared() for comparison in protocol.comparisons]
+    models = [one for one in protocol.comparisons if one.candidate == protocol.comparisons[-1].candidate]
+    for arm in arms:
+        if not (parts := dict(_parts_of(protocol, arm))):
+            raise InputError(f"Arm {arm.name} can do none of this study's panels and blocks.")
+        for name, place in parts.items():
+            members[name].append(arm.name)
+            _table(document, *place)["arms"] = members[name]
+        for model in models:
+            if measures := [name for name in model.measures if name.rpartition(".")[0] in parts]:
+                document["comparisons"].append(model.declared() | {"candidate": arm.name, "measures": measures})

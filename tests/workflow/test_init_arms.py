@@ -1,0 +1,124 @@
+"""`ec init` with GGUF files, adapters and pinned builds, and `ec add-arm`."""
+
+import pytest
+from gguf_support import write_gguf
+from support import STANDINS, TOY_PANEL, read, toy_study
+
+from enginecompare.base.errors import InputError
+from enginecompare.drafts import arm_tables
+from enginecompare.drafts.arm_forms import parse_arms, settings_of
+from enginecompare.drafts.drafter import Wishes
+from enginecompare.protocol.bundle import load_bundle
+from enginecompare.protocol.conda_lock import this_platform
+from enginecompare.protocol.sources import CondaSource
+from enginecompare.workflow.init import init
+
+
+@pytest.fixture(autouse=True)
+def machine(tmp_path, monkeypatch):
+    """It has no engine on PATH, and conda-forge is not asked."""
+
+    def lock_package(package, version, cache_dir):
+        line = f"{package}-{version or 9222}-cpu_0.conda 1000 {'0' * 64}"
+        return CondaSource(kind="conda", package=package, version=version or "9222", lock={this_platform(): (line,)})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.syspath_prepend(STANDINS)
+    monkeypatch.setattr(arm_tables, "lock_package", lock_package)
+    for name, weights in {"F16": 512, "quants/Tiny-1B-Q4_0": 64, "quants/Tiny-1B-Q8_0": 128}.items():
+        write_gguf(tmp_path / f"{name}.gguf", weights)
+
+
+def written(tmp_path, *arms, **wishes):
+    init(tmp_path / "study", Wishes(arms=parse_arms(list(arms)), **wishes))
+    return load_bundle(tmp_path / "study").protocol
+
+
+def pairs(protocol):
+    return [comparison.pair for comparison in protocol.comparisons]
+
+
+def test_a_pattern_gives_a_card_of_every_file_against_the_model(tmp_path, capsys):
+    write_gguf(tmp_path / "quants/mmproj.gguf", vocab=0)
+    protocol = written(tmp_path, "quants/*.gguf", model="F16.gguf")
+    assert list(protocol.arms) == ["F16", "Q8_0", "Q4_0"] and pairs(protocol) == [("F16", "Q8_0"), ("F16", "Q4_0")]
+    assert {(arm.engine, arm.build) for arm in protocol.arms.values()} == {("llama-server", "llama.cpp-9222")}
+    assert (protocol.tokenizer, protocol.llama_cpp, protocol.arms["F16"].model) == ("model", "llama.cpp-9222", "model")
+    assert protocol.block_t is None and "mmproj.gguf is left out" in capsys.readouterr().err
+
+
+def test_the_model_among_the_files_is_the_teacher_and_no_second_arm(tmp_path):
+    protocol = written(tmp_path, "**/*.gguf", model="F16.gguf")
+    assert len(protocol.arms) == 3 and len(protocol.panels["pa"].arms) == 2
+
+
+def test_arms_of_one_file_differ_in_their_settings_or_their_build(tmp_path):
+    file = "quants/Tiny-1B-Q8_0.gguf"
+    arms = f"base=llama-server@7880:{file}", f"q4=llama-server@9222:{file} --cache-type-k q4_0 --flash-attn on -t 1"
+    protocol = written(tmp_path, *arms, model="F16.gguf", blocks=("q", "t"))
+    base, q4 = protocol.arms["base"], protocol.arms["q4"]
+    assert q4.settings == {"cache-type-k": "q4_0", "flash-attn": "on", "-t": 1} and base.model == q4.model
+    assert (base.build, q4.build) == ("llama.cpp-7880", "llama.cpp-9222") and pairs(protocol) == [("base", "q4")]
+    assert protocol.block_t.arms == ("base", "q4")
+
+
+@pytest.mark.parametrize(("teacher", "kind", "named"), [(None, "pair", None), ("Q8_0", "teacher", "Q8_0")])
+def test_files_need_no_model(tmp_path, teacher, kind, named):
+    (panel,) = written(tmp_path, "quants/*.gguf", teacher=teacher).panels.values()
+    assert (panel.kind, panel.teacher) == (kind, named)
+
+
+def test_quantisations_are_made_from_a_gguf(tmp_path):
+    source = written(tmp_path, "Q5_0", model="F16.gguf").sources["gguf-Q5_0"]
+    assert (source.of, source.quantisation) == ("model", "Q5_0")
+
+
+def test_any_adapter_of_the_registry_can_be_named(tmp_path):
+    arms = "exact=toy:", "rough=toy: --noise 0.4", "ollama:quants/Tiny-1B-Q8_0.gguf"
+    protocol = written(tmp_path, *arms, model="F16.gguf", teacher="exact")
+    assert protocol.arms["rough"].settings == {"noise": 0.4} and protocol.panels["pa"].arms[0] == "rough"
+    assert protocol.arms["Tiny-1B-Q8_0"].build == "ollama-9222" and "Tiny-1B-Q8_0" in protocol.block_t.arms
+
+
+def test_settings_are_read_as_a_program_reads_its_flags():
+    words = "--a 1 --b=-2 --off false --bare -c -0.5 --id 007 --v 1.10".split()  # noqa: SIM905
+    assert settings_of(words) == {"a": 1, "b": -2, "off": False, "bare": True, "-c": -0.5, "id": "007", "v": "1.10"}
+
+
+@pytest.mark.parametrize(
+    ("arm", "wishes", "message"),
+    [
+        ("lama-server:F16.gguf", {}, "Did you mean 'llama-server'?"),
+        ("llama-server:F16.gguf --a 1 2", {}, "belongs to no setting"),
+        ("llama-server:F16.gguf --a 1 --a 2", {}, "given twice"),
+        ("llama-cpp-python:F16.gguf --n_contex 1", {}, "Did you mean 'n_ctx'?"),
+        ("llama-cpp-python@1:F16.gguf", {}, "cannot fetch a version"),
+        ("transformers:F16.gguf", {}, "and not a GGUF"),
+        ("nowhere/*.gguf", {}, "No model matches"),
+        ("other.gguf", {}, "different models"),
+        ("Q4_0", {"teacher": "nobody"}, "--teacher takes one of the arms (Q4_0)"),
+        ("Q4_0", {"teacher": "localhost:1"}, "cannot be the teacher"),
+        ("Q4_0", {"window_tokens": 2048}, "the model's context 1,024"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(tmp_path, arm, wishes, message):
+    write_gguf(tmp_path / "other.gguf", vocab=9)
+    with pytest.raises(InputError) as raised:
+        written(tmp_path, arm, model="F16.gguf", **wishes)
+    assert message in str(raised.value) and not (tmp_path / "study").exists()
+
+
+def test_one_command_adds_an_arm_and_measures_only_that(ec, tmp_path):
+    comparison = '[[comparisons]]\nbaseline = "exact"\ncandidate = "fine"\nmeasures = ["pa.kl"]\n'
+    protocol = toy_study(ec, TOY_PANEL, comparison)
+    ec("run", "--protocol", protocol)
+    before = protocol.read_text()
+    assert "There is an arm fine" in ec("add-arm", "fine=toy:F16.gguf", status=2).err
+    assert "can do none" in ec("add-arm", "localhost:1", status=2).err and protocol.read_text() == before
+
+    said = ec("add-arm", "third=toy:F16.gguf --noise 0.1", env={"TOY_LOG": str(tmp_path / "log")}).out
+    assert {line.split()[1] for line in (tmp_path / "log").read_text().splitlines()} == {"third"}
+    assert "third against exact, mean KL" in said
+    assert read(protocol.with_name("FROZEN.json"))["amendments"][0]["reason"] == "Added third."
+    ec("verify")
