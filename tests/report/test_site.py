@@ -208,7 +208,7 @@ def test_a_run_with_nothing_measured_shows_what_is_missing(ec):
     prepared(ec, TOY_PANEL, TOY_BLOCK_T, TOY_BLOCK_L, COMPARISON)
     ec("summarize")
     files = stored_site(ec.run)
-    assert set(files) == {f"{name}.html" for name in PAGES}
+    assert set(files) == {f"{name}.html" for name in PAGES - {"card"}}
     for name in ("precision", "throughput", "long-output"):
         assert "not measured" in pages_of(files)[name].text
 
@@ -226,7 +226,7 @@ def test_one_arm_in_one_cell_gets_only_its_blocks_page(ec):
     grid = TOY_BLOCK_T.replace('["fine", "rough"]', '["fine"]').replace("[1, 4]", "[1]")
     ec("run", "--protocol", toy_study(ec, grid.replace("replicates = 2", "replicates = 1")))
     files = stored_site(ec.run)
-    assert set(pages_of(files)) == PAGES - {"precision", "long-output"}
+    assert set(pages_of(files)) == PAGES - {"card", "precision", "long-output"}
     assert "precision.html" not in pages_of(files)["index"].values("href")
     assert "fine" in plot_texts(files["plots/t-prose-aggregate-streams.svg"])
 

@@ -14,7 +14,7 @@ def test_every_known_answer_holds(ec):
 
 def test_a_wrong_generator_and_a_broken_kernel_are_both_named(monkeypatch):
     monkeypatch.setattr(draws, "_GOLDEN", 1)
-    monkeypatch.setattr(kernel, "_mix", None)
+    monkeypatch.setattr(kernel.PairScan, "jensen_shannon", None)
     result = CliRunner().invoke(app, ["selfcheck", "--json"])
     failures = {check["name"]: check["failure"] for check in json.loads(result.stdout)["checks"] if not check["ok"]}
     assert result.exit_code == 1 and len(failures) == 3

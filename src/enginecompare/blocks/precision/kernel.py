@@ -8,6 +8,7 @@ Every side goes through the same compiled loops in the same order, so equal rows
 result does not depend on which other arms are scored with it.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,7 @@ _plain = njit(cache=True, nogil=True, error_model="numpy")
 # The teacher's weights for one tile stay in the first-level cache while every arm uses them.
 _TILE = 1024
 _CACHE_LINE = 64
+_LEAST_WEIGHT = math.exp(EXP_FLOOR)
 _EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
@@ -70,16 +72,31 @@ def _cross(weights: Array, shifted: Array, other: Array, size: int) -> float:
     return total
 
 
+@_summing
+def _mixture_moment(a: Array, b: Array, half_a: float, half_b: float) -> float:
+    moment = 0.0
+    for i in range(a.size):
+        mixed = a[i] * half_a + b[i] * half_b + _LEAST_WEIGHT
+        moment += mixed * log(mixed)
+    return moment
+
+
 @_plain
 def _sweep(values: Array, first_row: int, peaks: Array, sums: Array, both_ways: bool, scratch: Array) -> None:
-    """sums[:, side, row] gains Z, sum(w d), the cross term from side 0, and the cross term to side 0."""
-    first_shifted, first_weights, shifted, weights = scratch[0], scratch[1], scratch[2], scratch[3]
+    """sums[:, side, row] gains Z, sum(w d) and the cross term from side 0.
+
+    Going both ways, it also gains the cross term to side 0, and sum(m ln m) of the even mixture m of the two sides.
+    That needs both totals first, so the weights of the whole row are then kept.
+    """
+    shifted, weights = scratch[:2], scratch[2:].reshape(2, -1)
     sides, rows, vocab = values.shape
     for row in range(first_row, first_row + rows):
         for start in range(0, vocab, _TILE):
+            kept = start if both_ways else 0
+            first_shifted, first_weights = shifted[0], weights[0, kept:]
             for side in range(sides):
                 tile = values[side, row - first_row, start : start + _TILE]
-                d, w = (shifted, weights) if side else (first_shifted, first_weights)
+                d, w = (shifted[1], weights[1, kept:]) if side else (first_shifted, first_weights)
                 _exponentiate(tile, peaks[side, row], d, w)
                 total, moment = _moments(w, d, tile.size)
                 sums[0, side, row] += total
@@ -88,6 +105,9 @@ def _sweep(values: Array, first_row: int, peaks: Array, sums: Array, both_ways: 
                     sums[2, side, row] += _cross(first_weights, first_shifted, d, tile.size)
                 if side and both_ways:
                     sums[3, side, row] += _cross(w, d, first_shifted, tile.size)
+        if both_ways:
+            halves = 0.5 / sums[0, 0, row], 0.5 / sums[0, -1, row]
+            sums[4, -1, row] = _mixture_moment(weights[0, :vocab], weights[1, :vocab], *halves)
 
 
 @_plain
@@ -127,23 +147,6 @@ def _equal_before(values: Array, token: int) -> int:
     for i in range(token):
         equal = np.int32(equal + (values[i] == value))
     return int(equal)
-
-
-@_summing
-def _mixture_moment(a: Array, b: Array, peak_a: float, peak_b: float, half_a: float, half_b: float) -> float:
-    moment = 0.0
-    for i in range(a.size):
-        w_a, w_b = exp(_floored(_difference(a[i], peak_a))), exp(_floored(_difference(b[i], peak_b)))
-        mixed = w_a * half_a + w_b * half_b
-        moment += mixed * log(mixed)
-    return moment
-
-
-@_plain
-def _mix(values: Array, first_row: int, peaks: Array, totals: Array, entropy: Array) -> None:
-    for row in range(first_row, first_row + values.shape[1]):
-        a, b = values[0, row - first_row], values[1, row - first_row]
-        entropy[row] = -_mixture_moment(a, b, peaks[0, row], peaks[1, row], 0.5 / totals[0, row], 0.5 / totals[1, row])
 
 
 @_plain
@@ -195,16 +198,18 @@ class RowScan:
         self._ids, self._both_ways = np.ascontiguousarray(ids, np.int64), both_ways
         self.argmax = np.zeros((sides, len(ids)), np.int64)
         self._peak, self._picked = np.zeros(self.argmax.shape), np.zeros((sides, *ids.shape))
-        self._sums, self._scratch = np.zeros((4, *self.argmax.shape)), _aligned_tiles(4)
+        self._sums, self._vocab = np.zeros((5, *self.argmax.shape)), 0
 
     def add(self, span: slice, values: Array) -> None:
-        self._vocab = values.shape[2]
+        if not self._vocab:
+            self._vocab = values.shape[2]
+            self._scratch = _aligned_tiles(2 + 2 * (math.ceil(self._vocab / _TILE) if self._both_ways else 1))
         self.argmax[:, span] = values.argmax(axis=2)
         _pick(values, span.start, self.argmax, self._ids, self._peak, self._picked)
         _sweep(values, span.start, self._peak, self._sums, self._both_ways, self._scratch)
 
     def finish(self) -> RowSums:
-        total, moment, cross, reverse = self._sums
+        total, moment, cross, reverse, _ = self._sums
         with np.errstate(all="ignore"):
             log_total, log_ratio = np.log(total), np.log(total / total[0])
             return RowSums(
@@ -240,13 +245,8 @@ class PairScan(RowScan):
 
     def __init__(self, ids: Array) -> None:
         super().__init__(2, ids, both_ways=True)
-        self._mixture_entropy = np.zeros(len(ids))
-
-    def add(self, span: slice, values: Array) -> None:
-        super().add(span, values)
-        _mix(values, span.start, self._peak, self._sums[0], self._mixture_entropy)
 
     def jensen_shannon(self, sums: RowSums) -> Array:
         # JS lies between 0 and a quarter of the two KLs' sum (Lin, 1991), which also holds equal rows at exactly 0.
         bound = np.maximum((sums.kl[1] + sums.reverse_kl[1]) / 4, 0)
-        return np.asarray(np.clip(self._mixture_entropy - sums.entropy.mean(axis=0), 0, bound))
+        return np.asarray(np.clip(-self._sums[4, 1] - sums.entropy.mean(axis=0), 0, bound))
