@@ -122,3 +122,23 @@ def test_a_source_that_changed_since_it_was_fetched_is_not_used(ec):
 def test_a_download_that_cannot_fit_is_refused_before_it_starts(ec, web):
     assert "is needed in" in fetch_book(ec, url_table(web) + f"\nsize_bytes = {10**17}", status=3).err
     assert web.asked == []
+
+
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [({"X-Error-Message": "this mirror lacks it"}, "'this mirror lacks it'"), ({}, "ask for access on its page")],
+)
+def test_a_refusal_by_the_hub_is_given_in_its_own_words_if_it_has_any(ec, web, said, expected):
+    class Refusing(Files):
+        def do_GET(self):
+            self.send_response(403)
+            for name, value in (said | {"Content-Length": "0"}).items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    web.RequestHandlerClass, ec.starts_afresh = Refusing, True
+    table = f'kind = "hf-model"\nrepo = "some/model"\nrevision = "{"a" * 40}"'
+    err = fetch_book(ec, table, status=3, env={"HF_ENDPOINT": web.url, "HF_HUB_OFFLINE": "0"}).err
+    assert "status 403" in err and expected in err and ("HF_TOKEN" in err) == (not said)

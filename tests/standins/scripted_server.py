@@ -155,12 +155,14 @@ if __name__ == "__main__":
     parser.add_argument("--gap_s", type=float, default=0.001)
     parser.add_argument("--loading_s", type=float, default=0)
     parser.add_argument("--die_after_s", type=float)
+    parser.add_argument("--die_at_request", action="store_true")
     options = parser.parse_args()
-    print("loading the toy model")
+    print("loading the toy model", flush=True)
     if options.die_after_s is not None:
         time.sleep(options.die_after_s)
         raise SystemExit("the toy model does not fit")
     time.sleep(options.loading_s)
-    server = ScriptedServer(steady(options.first_s, options.gap_s), options.port)
+    script = (lambda call: os._exit(1)) if options.die_at_request else steady(options.first_s, options.gap_s)
+    server = ScriptedServer(script, options.port)
     server.in_every_event = {"system_fingerprint": os.environ.get("TOY_VERSION", "toy 1").replace(" ", "-")}
     server.serve_forever()

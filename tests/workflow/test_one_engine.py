@@ -2,12 +2,14 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from standins.scripted_server import ScriptedServer, steady
@@ -268,3 +270,9 @@ def test_a_dead_server_does_not_use_up_the_queue(ec, block, part, fault):
         ec(f"block-{block}", "own", "--no-probe")
     assert sent <= 5 and server.calls[sent].body["seed"] == lost
     assert ec("status", "--json").json["steps"][2]["detail"] in ("3 of 3 batches", "40 of 40 replies")
+
+
+def test_a_server_that_dies_of_its_first_request_has_its_log_named(ec):
+    prepared(ec, launched(str(STANDINS / "scripted_server.py"), "--die_at_request"), ONE_ARM_GRID)
+    log = re.search(r"Its log is (\S+)\.", ec("block-t", "own", status=3).err)[1]
+    assert "loading the toy model" in Path(log).read_text()

@@ -211,7 +211,7 @@ def connect(
             conversation = Conversation(
                 endpoint, model, dialect, sampling, body, load_tokenizer(run), neutral, bool(ollama_version)
             )
-            conversation, probe = probe_server(conversation, rate_limit) if target.probe else (conversation, None)
+            conversation, probe = _probed(launch, conversation, rate_limit) if target.probe else (conversation, None)
         if probe and not earlier:
             if refused := probe.dialect.rejected_fields:
                 note(f"  {target.label} refuses {', '.join(refused)}; requests to it leave that out")
@@ -241,6 +241,15 @@ def connect(
             ollama,
             bool(probe and not probe.error),
         )
+
+
+def _probed(launch: Launch, conversation: Conversation, limit: RateLimit) -> tuple[Conversation, ProbeRecord]:
+    try:
+        return probe_server(conversation, limit)
+    except MachineError as error:
+        if not launch.server.launches:
+            raise
+        raise MachineError(launch.with_log(str(error))) from error
 
 
 @contextmanager

@@ -58,9 +58,12 @@ class Launch:
         return MachineError(self.is_down(reason)) if reason else None
 
     def is_down(self, reason: str) -> str:
-        """Without the end of its log, which by now may hold prompts."""
+        return self.with_log(f"The server of arm {self.arm} is down: {reason}")
+
+    def with_log(self, message: str) -> str:
+        """It names the log and shows none of it, since by now that may hold prompts."""
         log = f" Its log is {self.state.handle['log']}." if "log" in self.state.handle else ""
-        return f"The server of arm {self.arm} is down: {reason.removesuffix('.')}.{log}"
+        return f"{message.removesuffix('.')}.{log}"
 
     def error(self, what: str) -> WillNotStart:
         """Of a start that failed."""
