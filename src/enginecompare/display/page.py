@@ -50,6 +50,10 @@ class Section:
     """What follows from the leading tables."""
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.lead or self.plots or self.tables or self.facts or self.sentences)
+
+    @property
     def id(self) -> str:
         # No table's id holds a colon.
         return "on:" + re.sub(r"[^\w.-]+", "-", self.heading)
@@ -64,7 +68,7 @@ class Page:
     template: str = "sections"
 
     def __post_init__(self) -> None:
-        self.sections = [one for one in self.sections if one.lead or one.plots or one.tables or one.facts]
+        self.sections = [one for one in self.sections if not one.is_empty]
 
     @property
     def plots(self) -> list[Plot]:

@@ -168,4 +168,6 @@ def test_lines_of_one_text_are_joined_and_all_of_it_can_be_scored(ec):
 def test_windows_that_are_shorter_than_declared_get_a_caveat(ec):
     protocol = toy_study(ec, PANEL.replace("ARMS", '["fine"]'))
     edit(protocol, "[130]", "[5000]")
-    assert "have under 5,000 tokens" in ec("run", "--protocol", protocol).out
+    said = ec("run", "--protocol", protocol).out
+    for text in (said, (ec.run / "CARD.md").read_text(), (ec.run / "site/card.html").read_text()):
+        assert "have under 5,000 tokens" in text

@@ -43,7 +43,7 @@ def sustained_tables(by_arm: ByArm, load: SustainedLoad) -> list[Table]:
     cells = {column: values for column, values in cells.items() if any(values)}
     latency = Table("t-sustained-latency", "Latency under sustained load, s", ["Arm", "Rate", *cells], note)
     for place, (arm, one) in enumerate(rows if cells else ()):
-        latency.add(arm, f"{one.rate:g}", *(figure(values[place], figures.fixed(3)) for values in cells.values()))
+        latency.add(arm, f"{one.rate:g}", *(figure(values[place], figures.fixed(4)) for values in cells.values()))
     return [table for table in (served, latency) if table.rows]
 
 

@@ -30,10 +30,11 @@ def _method(summary: Summary, run_record: RunRecord) -> Page:
     return Page("method", "Method", "What was measured and how it is read, from this run's protocol.", sections)
 
 
-def _card(card: Card, plot: Plot | None) -> Page:
+def _card(card: Card, plot: Plot | None, caveats: list[str]) -> Page:
     shown = Section("Size and precision", lead=[card.table], sentences=card.conclusions, plots=[plot] if plot else [])
-    sections = [shown, Section("Measured", facts=card.facts)]
-    return Page("card", card.table.title, f"To paste elsewhere, take {layout.CARD} and {layout.CARD_PLOT}.", sections)
+    sections = [shown, Section("Measured", facts=card.facts), Section("Caveats", sentences=caveats)]
+    about = f"To paste elsewhere, take {layout.CARD} and {layout.CARD_PLOT}."
+    return Page("card", card.table.title, about, sections, template="card")
 
 
 def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> list[Page]:
@@ -43,7 +44,7 @@ def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
         overview = _overview(summary.records, blocks)
     return [
         overview,
-        *([_card(summary.card, card_plot)] if summary.card else []),
+        *([_card(summary.card, card_plot, summary.caveats)] if summary.card else []),
         *blocks,
         Page("findings", "Findings", "What the audit of this run's records shows.", template="findings"),
         _method(summary, run_record),

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from enginecompare.base.text import printable
+from enginecompare.display.card import CARD_TABLE
 from enginecompare.display.markdown import CODE_SPAN
 from enginecompare.display.page import Plot
 from enginecompare.report.summary import EXPLORATORY, Summary
@@ -27,7 +28,7 @@ def site_files(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals["table_csv"] = layout.table_csv
+    templates.globals.update(table_csv=layout.table_csv, card_table=CARD_TABLE)
     templates.filters["with_code"] = _with_code
     pages = site_pages(summary, run_record, card_plot)
     shared = {"pages": pages, "summary": summary, "run": run_record, "exploratory": EXPLORATORY}
