@@ -134,6 +134,7 @@ def test_two_urls_need_no_weights_and_a_server_30_percent_slower_fails_on_speed(
         ec("init", "mine", "--arm", f"quick={quick.url}", "--arm", f"slow={slow.url}/v1/")
         assert "slow against quick, decode rate: differs, worse" in ec("run", "--protocol", "mine").out
     assert statuses(ec("gate", "--json", status=1))["t.decode"] == "regression"
-    reverse = ec("gate", "--baseline", "slow", "--candidate", "quick", "--measures", "decode,errors", "--json")
-    assert statuses(reverse) == {"t.decode": "pass", "t.errors": "pass"}
+    reverse = ec("gate", "--baseline", "slow", "--candidate", "quick", "--json", status=4)
+    # The rounds stopped at the regression, with too few requests to bound the share that fails.
+    assert {"t.decode": "pass", "t.errors": "inconclusive"}.items() <= statuses(reverse).items()
     assert [path.name for path in (ec.folder / "cache").iterdir()] == ["origins"]
