@@ -25,9 +25,9 @@ def command(
     names = add_arms(choice, arms)
     note(f"Amended the protocol with {', '.join(names)}. If this is interrupted, `ec run` goes on with it.")
     run_command.command(
-        run,
-        protocol,
-        discard_rows,
+        run=run,
+        protocol=protocol,
+        discard_rows=discard_rows,
         as_json=as_json,
         cache_dir=cache_dir,
         data_dir=data_dir,

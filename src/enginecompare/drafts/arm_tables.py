@@ -15,7 +15,7 @@ from enginecompare.engines.registry import engine_class
 from enginecompare.protocol.sources import CondaSource
 from enginecompare.runs.settings import Settings
 from enginecompare.sources.conda import lock_package
-from enginecompare.sources.gguf_conversion import CONVERTER
+from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, CONVERTER
 from enginecompare.sources.image_pins import pinned_reference
 
 MODEL = "model"
@@ -80,7 +80,7 @@ class ArmTables:
         if not self._is_new(key):
             return key
         is_from_gguf = MODEL in self.files.values()
-        is_direct = is_from_gguf or name in ("F16", "F32")
+        is_direct = is_from_gguf or name in CONVERTED_TYPES
         origin = self._the_model(arm) if is_direct else self._quantisation(arm, "F16")
         converter = self._converter() if origin == MODEL and not is_from_gguf else None
         self.draft.table("sources", key, kind="gguf", of=origin, quantisation=name, converter=converter)

@@ -59,6 +59,11 @@ def filled(arguments: Iterable[str], *, port: int, model: object = None, host: s
     return arguments
 
 
+def with_drafter(arguments: Iterable[str], folders: Mapping[str, str]) -> list[str]:
+    """`folders` are by role, as the server sees them."""
+    return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
+
+
 def with_paths(machine: Settings, word: str) -> str:
     """A protocol is published, so it names this machine's paths as `{path:NAME}`."""
 

@@ -131,7 +131,7 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
         return [], SourceFacts(build=source.build and f"{this_platform()}/{source.build.file_name}")
     origin = source_record(run, source.of)
     if isinstance(source, kinds.GgufSource):
-        return [GGUF_FILE], _derive_gguf(run, source, path / GGUF_FILE)
+        return [GGUF_FILE], _derive_gguf(run, source, origin.identity, path / GGUF_FILE)
     if isinstance(source, kinds.TeacherSetSource):
         return lay_out_teacher(source, source_path(run, source.of), path), SourceFacts()
     if origin.facts.reference is None:
@@ -139,8 +139,9 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
     return copy_from_image(source, origin.facts.reference, path), SourceFacts()
 
 
-def _derive_gguf(run: Run, source: kinds.GgufSource, target: Path) -> SourceFacts:
-    model, identity = model_path(run, source.of), source_record(run, source.of).identity
+def _derive_gguf(run: Run, source: kinds.GgufSource, identity: str, target: Path) -> SourceFacts:
+    """`identity` is that of the source which it is made of."""
+    model = model_path(run, source.of)
     if model.is_file():
         maker, tool = run.protocol.llama_cpp, quantiser(run)
     else:

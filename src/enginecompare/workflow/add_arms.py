@@ -19,6 +19,7 @@ from enginecompare.engines.registry import engine_class
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.sources import CondaSource, LocalSource
+from enginecompare.protocol.toml_file import MAX_TOML_BYTES
 from enginecompare.runs import layout
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE, load_settings
@@ -27,7 +28,6 @@ from enginecompare.sources.places import source_path
 from enginecompare.workflow.freeze import freeze_protocol
 from enginecompare.workflow.opening import RunChoice, planned_run, read_record
 
-_MAX_BYTES = 4_000_000
 _Toml = MutableMapping[str, Any]
 
 
@@ -43,7 +43,7 @@ def add_arms(choice: RunChoice, forms: list[str]) -> list[str]:
 
     paths = folder / PROTOCOL_FILE, folder / SETTINGS_FILE
     earlier = {path: path.read_bytes() for path in paths if path.is_file()}
-    protocol, settings = (tomlkit.parse(read_text(path, _MAX_BYTES) if path in earlier else "") for path in paths)
+    protocol, settings = (tomlkit.parse(read_text(path, MAX_TOML_BYTES) if path in earlier else "") for path in paths)
     _merge(settings, tables.draft.places)
     _enter(protocol, run.protocol, arms)
     try:

@@ -54,7 +54,7 @@ def _window_tokens(study: Study) -> int:
     wishes = study.wishes
     if wishes.like_llama_perplexity and not wishes.window_tokens:
         return min(_LLAMA_PERPLEXITY_TOKENS, (study.model and study.model.context_tokens) or _LLAMA_PERPLEXITY_TOKENS)
-    return wishes.window_tokens or study.preset.window_tokens
+    return study.preset.window_tokens
 
 
 def _joint(path: Path, texts: Sequence[Text], window_characters: int) -> str | None:

@@ -13,7 +13,7 @@ from enginecompare.engines.containers import (
     docker_needs,
 )
 from enginecompare.engines.external import given_url, server_at_url
-from enginecompare.engines.options import as_flags, filled
+from enginecompare.engines.options import as_flags, filled, with_drafter
 from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.engines.sglang.info import describe
 from enginecompare.engines.sglang.scorer import SglangScorer
@@ -83,4 +83,4 @@ class SglangEngine(Engine):
         fixed: Json = {"model-path": model, "host": host, "port": port}
         flags = as_flags({**defaults, **own, **fixed})
         arguments = filled([*(setup.arm.command or program), *flags], port=port, model=model, host=host)
-        return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
+        return with_drafter(arguments, folders)

@@ -14,7 +14,7 @@ from enginecompare.engines.containers import (
     docker_needs,
 )
 from enginecompare.engines.http import call
-from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled
+from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled, with_drafter
 from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.engines.prompt_logprobs import server_version
 from enginecompare.engines.vllm.capture import PLUGIN_NAME, VllmCapturingEngine
@@ -104,7 +104,7 @@ class VllmEngine(VllmCapturingEngine):
         defaults = {"served-model-name": setup.arm.served_model or setup.name, "enable-prompt-tokens-details": True}
         flags = as_flags({**defaults, **setup.settings(capture), "host": host, "port": port}, _switch)
         arguments = filled([*start, *flags], port=port, model=folders.get("model") or setup.model, host=host)
-        return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
+        return with_drafter(arguments, folders)
 
     def _describe(self, with_plugin: bool, endpoint: Endpoint) -> Json:
         context = call(endpoint, "/v1/models")["data"][0].get("max_model_len")
