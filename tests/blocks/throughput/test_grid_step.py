@@ -36,7 +36,7 @@ def replying(**usage):
         call.delta(content="a")
         call.at(0.02)
         call.delta(content="b")
-        call.finish_reply("length", completion_tokens=8, **usage)
+        call.finish_reply("length", completion_tokens=2, **usage)
 
     return script
 
