@@ -5,6 +5,7 @@ import pty
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -150,6 +151,7 @@ def test_a_terminal_that_closes_is_an_interruption(ec):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
 
     def take_the_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Tests that run under nohup would pass on SIG_IGN.
         os.close(os.open(os.ttyname(theirs), os.O_RDWR))
 
     with subprocess.Popen(
