@@ -1,6 +1,7 @@
 """Hold a model card against `llama-perplexity --kl-divergence`: its figures, and its time by the clock.
 
-    python tools/bench_card.py TEACHER.gguf QUANTISED.gguf... --text FILE [--chunks 16] [--tokens 512] [--discard-rows]
+    python tools/bench_card.py TEACHER.gguf QUANTISED.gguf... --text FILE
+        [--chunks 16] [--tokens 512] [--discard-rows] [--repeats 4]
 
 Both use the build of llama.cpp that is on PATH, the same rows and the same threads. ec is timed from `ec init` to the
 table, with an empty cache. Exits with 1 if a perplexity is more than 0.1% off, or a mean KL more than 1%.
@@ -72,17 +73,26 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--discard-rows", action="store_true")
+    parser.add_argument("--repeats", type=int, default=4)
     given = parser.parse_args()
     job = Job(given.teacher, given.files, given.text, given.chunks, given.tokens)
-    with TemporaryDirectory() as scratch:
-        started = time.monotonic()
-        theirs, between = by_llama_perplexity(job, Path(scratch)), time.monotonic()
-        ours = by_ec(job, Path(scratch), *(["--discard-rows"] if given.discard_rows else []))
-        their_s, our_s = between - started, time.monotonic() - between
+    flags = ["--discard-rows"] if given.discard_rows else []
+    programs = {"llama-perplexity": by_llama_perplexity, "ec": lambda job, scratch: by_ec(job, scratch, *flags)}
+    figures, seconds = {}, {name: [] for name in programs}
+    for repeat in range(given.repeats):
+        # They take turns to go first, since a machine's speed wanders by more than they differ.
+        for name in sorted(programs, reverse=repeat % 2 == 1):
+            with TemporaryDirectory() as scratch:
+                started = time.monotonic()
+                figures[name] = programs[name](job, Path(scratch))
+                seconds[name].append(time.monotonic() - started)
+    theirs, ours = figures["llama-perplexity"], figures["ec"]
     print("| File | Perplexity, llama-perplexity | `ec` | Mean KL, llama-perplexity | `ec` |\n|---|--:|--:|--:|--:|")
     for file, their, our in zip(job.files, theirs, ours, strict=True):
         print(f"| {file.stem} | {their.perplexity:.4f} | {our.perplexity:.4f} | {their.kl:.6f} | {our.kl:.6f} |")
-    print(f"llama-perplexity {their_s:.1f} s, ec {our_s:.1f} s: {our_s / their_s:.2f} times its time")
+    for name, times in seconds.items():
+        print(f"{name}: {', '.join(f'{one:.0f}' for one in times)} s")
+    print(f"ec takes {sum(seconds['ec']) / sum(seconds['llama-perplexity']):.2f} times as long.")
     sys.exit(not all(map(Figures.agree_with, ours, theirs)))
 
 
