@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -35,25 +36,35 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def render_chat(template: str, owner: str, messages: Sequence[Json], variables: Mapping[str, object]) -> str:
-    """The prompt for the next reply. `owner` names the template in an error."""
+@cache
+def _compiled(template: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": _DATE.strftime}
+    return environment.from_string(template)
+
+
+def render_chat(template: str, owner: str, messages: Sequence[Json], variables: Mapping[str, object]) -> str:
+    """The prompt for the next reply. `owner` names the template in an error."""
     given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
     try:
-        return environment.from_string(template).render(given | dict(variables))
+        return _compiled(template).render(given | dict(variables))
     except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise InputError(f"The chat template of {owner} cannot be rendered: {error}") from error
+
+
+def template_variables(special_tokens: Mapping[str, str], thinking: bool | None) -> dict[str, object]:
+    return {**special_tokens, **({} if thinking is None else {"enable_thinking": thinking})}
 
 
 def chat_frame(template: str, owner: str, special_tokens: Mapping[str, str], thinking: bool | None) -> tuple[str, str]:
     """What the template puts before and after a single user message."""
     marker = "MESSAGE0MARKER"
-    variables = {**special_tokens, **({} if thinking is None else {"enable_thinking": thinking})}
-    text = render_chat(template, owner, [{"role": "user", "content": marker}], variables)
+    text = render_chat(
+        template, owner, [{"role": "user", "content": marker}], template_variables(special_tokens, thinking)
+    )
     if text.count(marker) != 1:
         raise InputError(f"The chat template of {owner} does not hold the user's message exactly once.")
     before, _, after = text.partition(marker)

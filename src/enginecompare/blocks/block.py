@@ -52,6 +52,11 @@ class Block(ABC):
     drafter: ClassVar[Drafter | None] = None
     """How `ec init` writes it into a protocol."""
 
+    @property
+    def letter(self) -> str:
+        """The block that a user knows it by."""
+        return self.name
+
     def parts(self, protocol: Protocol) -> list[str]:
         return [self.name] if self.name in protocol.parts else []
 

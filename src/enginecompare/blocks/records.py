@@ -118,7 +118,8 @@ class Records:
             return absence
         repeats = [name for name, other in self.protocol.arms.items() if other.relaunch_of == arm]
         own = (tally for tally in self.tallies if tally.part == part and tally.arm in (arm, *repeats))
-        return next((tally.in_words() for tally in own if not tally.can_stand), None)
+        gap = next((tally.in_words() for tally in own if not tally.can_stand), None)
+        return gap or self.results_of(part).objection(part, arm)
 
     def launches_of(self, arm: str) -> dict[str, LaunchRecord]:
         """Those that made its records, or any if there are none. Others are of engines that have been replaced."""
@@ -176,7 +177,7 @@ class Records:
         return measure.compare(self.side(measure, pair[0]), self.side(measure, pair[1]), question)
 
     def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
-        absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in pair)))
+        absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in dict.fromkeys(pair))))
         return judge(pair, measure, self.difference(measure, pair, question), absence, is_strict=self.is_strict)
 
     @cached_property
@@ -184,7 +185,7 @@ class Records:
         """One for each measure of each declared comparison."""
         return [
             self.verdict(self.measures[name], comparison.pair, Question(comparison.unit))
-            for comparison in self.protocol.comparisons
+            for comparison in self.protocol.questions
             for name in comparison.measures
         ]
 

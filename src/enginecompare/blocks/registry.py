@@ -9,6 +9,7 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.text import unknown_name
 from enginecompare.base.version import ANALYSIS_VERSION
 from enginecompare.blocks.block import Block
+from enginecompare.blocks.generated.block import GeneratedText
 from enginecompare.blocks.long_output.block import LongOutput
 from enginecompare.blocks.precision.block import Precision
 from enginecompare.blocks.records import Records
@@ -22,7 +23,7 @@ from enginecompare.runs import layout
 from enginecompare.runs.run import Run
 
 ENTRY_POINT_GROUP = "enginecompare.blocks"
-BUILT_IN_BLOCKS: tuple[Block, ...] = (Precision(), Throughput(), LongOutput())
+BUILT_IN_BLOCKS: tuple[Block, ...] = (Precision(), GeneratedText(), Throughput(), LongOutput())
 
 
 def _added_block(name: str) -> Block:
@@ -60,7 +61,7 @@ def load_protocol(folder: Path, *, alone: bool = False) -> Bundle:
 
 
 def _block_problems(protocol: Protocol) -> Iterator[Problem]:
-    taken = [*(block.name for block in BUILT_IN_BLOCKS), *layout.FOLDERS, *protocol.panels]
+    taken = [*(block.letter for block in BUILT_IN_BLOCKS), *layout.FOLDERS, *protocol.panels]
     for name in protocol.blocks:
         if name.casefold() in map(str.casefold, taken):
             yield ("blocks", name), f"The name {name!r} is taken by a block, a panel or a folder of the run."
@@ -73,7 +74,8 @@ def _block_problems(protocol: Protocol) -> Iterator[Problem]:
 
 def _measure_problems(protocol: Protocol) -> Iterator[Problem]:
     measures = [measure for block in blocks_of(protocol) for measure in block.measures(protocol)]
-    arms_of = {measure.name: protocol.parts[measure.part].measured_arms for measure in measures}
+    asked_anyway = {name for question in protocol.own_questions for name in question.measures}
+    arms_of = {one.name: protocol.parts[one.part].measured_arms for one in measures if one.name not in asked_anyway}
     for index, comparison in enumerate(protocol.comparisons):
         key = "comparisons", index, "measures"
         yield from unknown_names(key, "measure", comparison.measures, arms_of)

@@ -79,6 +79,10 @@ class Results(ABC):
                 elif not self.is_complete(part, label):
                     yield unmeasured(part, label, f"the rest of {subject}")
 
+    def objection(self, part: str, arm: str) -> str | None:
+        """Why an arm's figures would mislead, whole as they are, so that it gets no verdict."""
+        return None
+
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         """Why this arm's results and another's may not be compared, if they may not."""
         return None

@@ -54,6 +54,13 @@ def command(
     like_llama_perplexity: Annotated[
         bool, typer.Option("--like-llama-perplexity", help="Score the rows that llama-perplexity scores.")
     ] = False,
+    generated: Annotated[
+        bool, typer.Option("--generated", help="Score the arms' greedy replies, even where they give rows.")
+    ] = False,
+    conditions: Annotated[
+        list[str] | None,
+        typer.Option(metavar="cache,load,long", help="Ask whether these change the precision of generated text."),
+    ] = None,
     rates: Annotated[
         list[str] | None, typer.Option(metavar="N,N", help="Also send requests at random, at these rates a second.")
     ] = None,
@@ -92,6 +99,8 @@ def command(
         whole_text=is_whole,
         window_tokens=window_tokens,
         like_llama_perplexity=like_llama_perplexity,
+        generated=generated,
+        conditions=options.names(conditions),
     )
     made = init(folder.expanduser(), wishes)
     what = f"arms {', '.join(made.arms)}; Block {', '.join(made.blocks).upper()}"

@@ -19,8 +19,9 @@ from enginecompare.base.version import __version__
 from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
-    "init", "run", "add-arm", "status", "fetch", "build-prompts", "serve", "capture", "score", "block-t", "block-l",
-    "summarize", "verify", "gate", "freeze", "doctor", "selfcheck", "checkpoints", "make-reference", "prune",
+    "init", "run", "add-arm", "status", "fetch", "build-prompts", "serve", "capture", "score", "generate",
+    "block-t", "block-l", "summarize", "verify", "gate", "freeze", "doctor", "selfcheck", "checkpoints",
+    "make-reference", "prune",
 )  # fmt: skip
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 

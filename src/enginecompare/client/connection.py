@@ -10,6 +10,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.urls import parse_server_url, shown_url
 from enginecompare.client.attempts import Attempts
 from enginecompare.client.conversation import Conversation
+from enginecompare.client.exchange import Exchange
 from enginecompare.client.ollama import OllamaFacts, inspect_ollama
 from enginecompare.client.probe import ProbeRecord, probe_server, short_reply
 from enginecompare.client.rate_limits import RateLimit
@@ -163,6 +164,12 @@ class Connection:
         if any(reply.is_rate_limited for reply in replies):
             self.telemetry.stop_asking()
         return self.rate_limit.wait_out(replies)
+
+    def patiently(self, prepare: Callable[[], Exchange]) -> Reply:
+        """Send one request, and again for as long as a rate limit refuses it."""
+        while self.wait_out([reply := prepare().send()]) is not None:
+            pass
+        return reply
 
     def _looks_down(self, reply: Reply) -> bool:
         """A server that has sent errors from the start is a result, which the block counts."""

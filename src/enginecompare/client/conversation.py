@@ -1,7 +1,8 @@
 """Turning prompts into requests."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from enginecompare.base.chats import Chat
 from enginecompare.base.jsonio import Json
 from enginecompare.client.exchange import CHAT_ROUTE, Exchange
 from enginecompare.engines.adapter import Endpoint
@@ -25,14 +26,18 @@ class Conversation:
     thinks_by_effort: bool = False
     """Ollama passes nothing on to a template. It thinks where it can, unless it is asked for no effort."""
 
-    def exchange(self, message: str, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
-        body = self.body(message, max_tokens, seed)
+    def exchange(self, chat: Chat, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
+        body = self.body(chat, max_tokens, seed)
         return Exchange(self.endpoint, CHAT_ROUTE, body, self.sampling.idle_timeout_s, max_chunks)
 
-    def body(self, message: str, max_tokens: int, seed: int) -> Json:
+    def adding(self, fields: Json) -> "Conversation":
+        """With more fields in every request. Those of the protocol come first."""
+        return replace(self, extra_body=fields | self.extra_body)
+
+    def body(self, chat: Chat, max_tokens: int, seed: int) -> Json:
         body = {
             "model": self.model,
-            "messages": [{"role": "user", "content": message}],
+            **chat.as_json(),
             "max_tokens": max_tokens,
             "temperature": self.sampling.temperature,
             "top_p": self.sampling.top_p,

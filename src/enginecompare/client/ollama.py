@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from enginecompare.base.chats import Chat
 from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Stored
@@ -119,7 +120,7 @@ def _samplers(shown: Json, version: str, conversation: Conversation) -> dict[str
 
 def _rendered(conversation: Conversation) -> str | None:
     """The prompt that it makes of a message."""
-    body = conversation.body(_MESSAGE, 1, 1) | {"stream": False, "_debug_render_only": True}
+    body = conversation.body(Chat.of(_MESSAGE), 1, 1) | {"stream": False, "_debug_render_only": True}
     with suppress(MachineError, LookupError, TypeError):
         return str(call(conversation.endpoint, CHAT_ROUTE, body, _LOAD_S)["_debug_info"]["rendered_template"])
     return None

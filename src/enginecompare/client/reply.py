@@ -64,6 +64,9 @@ class Reply:
     """Usage that comes once, after all text, says that the reply is whole. A running count does not."""
     pieces: list[tuple[float, str, str]] = field(default_factory=list)
     """When, of which kind, and what. A chunk with both kinds makes two, reasoning first."""
+    logprobs: list[object] = field(default_factory=list)
+    token_ids: list[object] = field(default_factory=list)
+    """This and the log-probs are as the server sent them, where they were asked for."""
 
     def fail(self, kind: str, text: str = "") -> None:
         cause = cause_of(text)
@@ -116,6 +119,9 @@ class Reply:
                 self.pieces += pieces
                 self.chunk_ends.append(len(self.pieces))
                 self.chunks, self.has_closing_usage = self.chunks + 1, False
+            if isinstance(logprobs := choice.get("logprobs"), dict):
+                self.logprobs += logprobs.get("content") or ()
+            self.token_ids += choice.get("token_ids") or ()
             if choice.get("finish_reason"):
                 self.finish_reason = known_finish_reason(choice["finish_reason"])
                 self.stop_reason = known_stop_reason(choice.get("stop_reason"))

@@ -25,8 +25,8 @@ def samplers_for(dialect: Dialect, server: Identity, *, is_probed: bool) -> Samp
         return Samplers({}, True)
     if OLLAMA_VERSION in server.says:  # it takes none with a request
         return Samplers({}, False)
-    if "total_slots" in server.says:
+    if server.is_llama_server:
         return Samplers(dict(LLAMA_CPP_NEUTRAL), True)
-    if "max_model_len" in server.says:
+    if server.is_like_vllm:
         return Samplers(dict(_VLLM_NEUTRAL), True)
     return Samplers(dict(_ANY_NEUTRAL) if is_probed else {}, False)

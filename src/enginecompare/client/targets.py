@@ -18,6 +18,7 @@ from enginecompare.runs.run import Run
 
 # The released protocol that every repeat of the study extends. It cannot change, so it cannot say this of itself.
 _STUDY_PROTOCOL_SHA256 = "ce09fef54692559004203a01ae1f5e163afd906581e994e81698ac61ce321f37"
+_GREEDY = {"temperature": 0.0, "top_p": 1.0, "as_in_study": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Target:
     """Whether its block times it in capture mode."""
     frozen_idle_s: float | None = None
     """What its block allows it, in place of the protocol's idle timeout."""
+    greedy: bool = False
+    """Whether its block asks for temperature 0, whatever the protocol's sampling."""
 
     def checked(self, run: Run) -> "Target":
         if self.base_url is None:
@@ -59,11 +62,14 @@ class Target:
 
     def request_settings(self, run: Run) -> list[object]:
         """What the fingerprint of any request begins with."""
-        sampling = run.protocol.sampling.declared("temperature", "top_p", "thinking", "as_in_study")
+        sampling = self._frozen_sampling(run).declared("temperature", "top_p", "thinking", "as_in_study")
         return [self.fingerprint(run), sampling, *["in capture mode"] * self.capture]
 
+    def _frozen_sampling(self, run: Run) -> Sampling:
+        return run.protocol.sampling.model_copy(update=_GREEDY if self.greedy else {})
+
     def sampling(self, run: Run) -> Sampling:
-        sampling = run.protocol.sampling
+        sampling = self._frozen_sampling(run)
         idle_s = self.idle_timeout_s or self.frozen_idle_s or sampling.idle_timeout_s
         extends_study = any(sha256_bytes(file.data) == _STUDY_PROTOCOL_SHA256 for file in run.bundle.chain)
         as_in_study = extends_study if sampling.as_in_study is None else sampling.as_in_study

@@ -74,6 +74,8 @@ def _draw_open_ends(canvas: Canvas, looks: Looks, factor: float, rows: Sequence[
 
 
 def _row_text(verdict: Verdict, result: str) -> str:
+    if verdict.baseline == verdict.candidate:
+        return f"{shortened(verdict.candidate, _ROW_CHARACTERS - len(f': {result}'))}: {result}"
     room = _ROW_CHARACTERS - len(f" against : {result}")
     baseline = shortened(verdict.baseline, max(room // 2, room - len(verdict.candidate)))
     return f"{shortened(verdict.candidate, room - len(baseline))} against {baseline}: {result}"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name
 from enginecompare.drafts.arm_engines import LLAMA_SERVER, with_abilities, with_weights_it_takes
@@ -41,13 +42,36 @@ def cast(wishes: Wishes, machine: Settings) -> Study:
     study = Study(replace(wishes, arms=arms), model, _fitted(wishes, model), list(arms))
     if any(arm.is_made_from_model for arm in everyone):
         study.require_weights()
+    can_teach = wishes.teacher is None and bool(wishes.model) and study.has_weights
+    study.generates = _generates(study, has_teacher=bool(asked) or can_teach)
     if asked:
         study.teacher = next((arm for arm in arms if arm.name == asked.name), None) or placed(asked)
-        if not study.teacher.gives_rows:
+        # For generated text, a server's top log-probs of a prompt will do.
+        if not (study.teacher.gives_rows or (study.generates and study.teacher.is_served)):
             raise InputError(f"{asked.name} gives no full rows of logits, so it cannot be the teacher.")
-    elif wishes.teacher is None and wishes.model and study.has_weights and any(arm.gives_rows for arm in arms):
+    elif can_teach and (study.generates or any(arm.gives_rows for arm in arms)):
         study.teacher = _default_teacher(study, placed)
     return study
+
+
+def _generates(study: Study, has_teacher: bool) -> bool:
+    """Whether Block Q is to have a panel of generated text. Unasked, it is for arms that give no rows."""
+    wishes, is_possible = study.wishes, has_teacher and bool(study.model and study.model.has_chat_template)
+    if wishes.generated or wishes.conditions:
+        if not is_possible:
+            raise InputError(
+                "Generated text is scored by a teacher, through the model's chat template. Give --model with its"
+                " weights and template, or its tokenizer and --teacher."
+            )
+        return True
+    if not is_possible or all(arm.gives_rows for arm in study.served):
+        return False
+    if wishes.blocks:
+        return "q" in map(str.casefold, wishes.blocks)
+    if study.is_small or wishes.teacher or any(arm.gives_rows for arm in wishes.arms):
+        return True
+    note("To measure precision too, with the whole model on this machine as the teacher, add --blocks q,t.")
+    return False
 
 
 def seat_teacher(study: Study) -> None:
@@ -100,7 +124,9 @@ def _default_teacher(study: Study, placed: Callable[[ArmSpec], ArmSpec]) -> ArmS
     version = like.version if like else None
     if file := study.model.file:
         teacher = ArmSpec(safe_name(checkpoint_name(file)), "gguf", str(file), engine=LLAMA_SERVER, version=version)
-    elif all(arm.engine == LLAMA_SERVER for arm in with_rows):
+    elif all(arm.engine == LLAMA_SERVER for arm in with_rows) and (
+        with_rows or not study.model.why_not_converted_here()
+    ):
         teacher = ArmSpec("F32", "quantisation", "F32", _EXACT_CACHE, engine=LLAMA_SERVER, version=version)
     else:
         teacher = ArmSpec("float32", "dtype", "float32")
@@ -130,5 +156,6 @@ def _fitted(wishes: Wishes, model: ModelFacts | None) -> Preset:
         window_tokens=wishes.window_tokens or min(preset.window_tokens, context),
         lengths=lengths,
         caps=tuple(dict.fromkeys(min(cap, context * 3 // 4) for cap in preset.caps)),
+        generated_tokens=min(preset.generated_tokens, context // 2),
         max_tokens=min(preset.max_tokens, context // 2),
     )

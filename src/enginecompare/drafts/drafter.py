@@ -15,6 +15,8 @@ from enginecompare.prompts.texts import Text
 from enginecompare.sources.patterns import visible_files
 
 _DEFAULT_PROMPTS = "stage0/varied/prompts.toml"
+_DEFAULT_COUNT = 64
+_SMALL_WEIGHTS = 2e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,9 @@ class Wishes:
     whole_text: bool = False
     like_llama_perplexity: bool = False
     window_tokens: int | None = None
+    generated: bool = False
+    conditions: tuple[str, ...] = ()
+    take: int | None = None
 
 
 @dataclass
@@ -54,6 +59,13 @@ class Study:
     """Those that were asked for, and the teacher."""
     teacher: ArmSpec | None = None
     """Of Block Q. Without one, arms are held against each other."""
+    generates: bool = False
+    """Whether Block Q has a panel of generated text."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the model is soon downloaded and loaded."""
+        return bool(self.model and self.model.weights and self.model.weights <= _SMALL_WEIGHTS)
 
     @property
     def has_weights(self) -> bool:
@@ -87,7 +99,9 @@ class Study:
     def write_prompts(self, draft: Draft) -> None:
         """The selection `prompts`. The preset then counts the user's own prompts, and has lengths that they fit in."""
         wishes, preset = self.wishes, self.preset
-        draft.section("The prompts of Blocks T and L.")
+        draft.section("The prompts that are sent to the arms.")
+        if self.generates:
+            self.preset = preset = replace(preset, prompts=_DEFAULT_COUNT)
         if wishes.prompts is None:
             draft.table("tasks", "prompts", file=_DEFAULT_PROMPTS, take=preset.prompts)
             return
@@ -121,6 +135,11 @@ class Cost(NamedTuple):
 class Drafter(ABC):
     reads: ClassVar[Literal["text", "prompts"]]
     """Which of the user's files it takes."""
+    has_teacher: ClassVar[bool] = False
+
+    def suits(self, study: Study) -> bool:
+        """Whether to include it when its block is asked for."""
+        return True
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
         """Whether to include it unasked. It `is_alone` if no block before it is included."""

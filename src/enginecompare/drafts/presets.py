@@ -22,13 +22,17 @@ class Preset:
     caps: tuple[int, ...]
     long_prompts: int
     """How many of them Block L sends, once in each stage."""
+    generated_prompts: int
+    generated_tokens: int
+    long_tokens: int
+    """This and the two before it are those of the panel of generated text."""
 
 
 # With these counts of long prompts, an arm whose loops lie at the margin passes in under 3% of trials.
 PRESETS = {
-    "small": Preset(8, 256, 32, (256,), (1, 2), 32, (192,), 24),
-    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 256, (2048,), 36),
-    "large": Preset(64, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 1024, (8192, 32_768), 64),
+    "small": Preset(8, 256, 32, (256,), (1, 2), 32, (192,), 24, 64, 64, 1024),
+    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 256, (2048,), 36, 128, 256, 4096),
+    "large": Preset(64, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 1024, (8192, 32_768), 64, 256, 512, 32_768),
 }
 
 # The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.

@@ -53,6 +53,15 @@ class Identity(Stored):
     def digest(self) -> str:
         return short_hash(self.model_dump(exclude_defaults=True))
 
+    @property
+    def is_llama_server(self) -> bool:
+        return "total_slots" in self.says
+
+    @property
+    def is_like_vllm(self) -> bool:
+        """SGLang is too."""
+        return "max_model_len" in self.says
+
     def adding(self, **facts: object) -> "Identity":
         return self.model_copy(update={name: value for name, value in facts.items() if value is not None})
 

@@ -1,19 +1,38 @@
 """Tasks as chat prompts: selected, counted with template and nonce, and stored."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from enginecompare.base.chats import Chat
+from enginecompare.base.console import progress
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import strict
 from enginecompare.base.reasoning import THINK_CLOSE, THINK_OPEN
+from enginecompare.prompts.contexts import cut_context
+from enginecompare.prompts.documents import Document
 from enginecompare.prompts.index import IndexedPrompt, NonceRule, PromptIndex
 from enginecompare.prompts.nonces import choose_nonces
 from enginecompare.prompts.tasks import Task, TaskSelector, filler_of
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.bundle import Bundle
-from enginecompare.protocol.tasks import Content
+from enginecompare.protocol.tasks import NoncePlace
 from enginecompare.sources.fetching import Fetched
+
+_AT_ONCE = 2000
+
+
+class Wanted(NamedTuple):
+    """A prompt that is to be stored."""
+
+    file: str
+    entry: IndexedPrompt
+    chat: Chat
+    details: Mapping[str, object]
+    """What else its file holds."""
 
 
 @dataclass
@@ -30,10 +49,14 @@ class ChatPrompts:
         protocol, wrapping = self.bundle.protocol, self.bundle.protocol.prompts
         self._frame = self.tokenizer.chat_frame(protocol.sampling.thinking)
         self._nonces = choose_nonces(self.tokenizer, wrapping.nonce_line, self._frame, wrapping.nonce_seed)
+        # Engines disagree on whether the think tags are text or control tokens, whatever the tokenizer says.
+        self._controls = sorted({*self.tokenizer.control_strings, THINK_OPEN, THINK_CLOSE})
+        self._any_control = re.compile("|".join(map(re.escape, self._controls)))
+        self._openings: set[str] = set()
         framing = self.bundle.text(wrapping.frame) if protocol.frames_tasks else "{{ task }}"
-        self.framed = filler_of(framing, wrapping.frame)
+        self._framing = filler_of(framing, wrapping.frame)
         selector = TaskSelector(
-            self.bundle, self.tokenizer, self.locate, lambda task: self.count(self.framed(context="", task=task))
+            self.bundle, self.tokenizer, self.locate, lambda chat: self.count(self.framed(chat, ""))
         )
         self._tasks = selector.select_all()
         self.selection = {name: [task.item.id for task in tasks] for name, tasks in self._tasks.items()}
@@ -41,35 +64,77 @@ class ChatPrompts:
             if (expected := list(protocol.tasks[name].expect)) and expected != ids:
                 self.warnings.append(f"The selection {name} gives {ids}, where the protocol expects {expected}.")
 
-    def count(self, message: str) -> int:
-        """The tokens that an engine sees of a message."""
-        before, after = self._frame
-        return self.tokenizer.count(before + self._nonces.prepend(self._nonces.reference, message) + after)
+    def framed(self, chat: Chat, context: str) -> Chat:
+        """With a context before its question."""
+        return chat.asking(self._framing(context=context, task=chat.question))
+
+    def _as_read(self, chat: Chat, place: NoncePlace) -> str:
+        sent = self._nonces.placed(self._nonces.reference, chat, place)
+        if sent.is_plain:
+            return sent.question.join(self._frame)
+        return self.tokenizer.render(sent, self.bundle.protocol.sampling.thinking)
+
+    def count(self, chat: Chat, place: NoncePlace = "start") -> int:
+        """The tokens that an engine sees of a chat."""
+        return self.tokenizer.count(self._as_read(chat, place))
 
     def keeps_counts(self, messages: Sequence[str]) -> bool:
         """Whether these messages have the same count under any nonce."""
         return self._nonces.keep_count(self.tokenizer, self._frame, messages, self.bundle.protocol.prompts.nonce_seed)
 
-    def tasks_of(self, content: Content) -> list[Task]:
-        return [task for name in content.tasks for task in self._tasks[name]]
+    def tasks_of(self, selections: Sequence[str]) -> list[Task]:
+        return [task for name in selections for task in self._tasks[name]]
 
-    def empty_index(self) -> PromptIndex:
-        opening = self._frame[0] + self._nonces.prepend(self._nonces.reference, "")
+    def index(self) -> PromptIndex:
+        """For the prompts that were stored since the last one."""
+        openings, self._openings = self._openings, set()
         return PromptIndex(
             tokenizer=self.tokenizer.name,
             chat_template=self.tokenizer.has_template,
             nonce=NonceRule.of(self._nonces),
-            # A cache may hold the template's prefix, and the first digits of a nonce can agree by chance.
-            cacheable_tokens=self.tokenizer.count(opening) if self.tokenizer.has_template else None,
+            cacheable_tokens=max(self.tokenizer.counts(list(openings))) if self.tokenizer.has_template else None,
         )
 
-    def store(self, file: str, entry: IndexedPrompt, message: str, tokens: int, **details: object) -> None:
+    def add(self, wanted: Sequence[Wanted]) -> list[IndexedPrompt]:
+        """Store prompts at their own length."""
+        with progress("Building the prompts", len(wanted)) if len(wanted) > _AT_ONCE else nullcontext() as advance:
+            for start in range(0, len(wanted), _AT_ONCE):
+                some = wanted[start : start + _AT_ONCE]
+                texts = [self._as_read(one.chat, one.entry.nonce_place) for one in some]
+                for one, text, tokens in zip(some, texts, self.tokenizer.counts(texts), strict=True):
+                    self._store(one, text, tokens)
+                if advance:
+                    advance(len(some))
+        entries, room = [one.entry for one in wanted], self.bundle.protocol.prompts.longest
+        if (longest := max((entry.prompt_tokens or 0 for entry in entries), default=0)) > room:
+            self.warnings.append(
+                f"A prompt has {longest:,} tokens, and the servers that ec starts are sized for {room:,}. Raise"
+                " `longest` under [prompts]."
+            )
+        return entries
+
+    def add_filled(self, wanted: Wanted, context: Document, length: int) -> Chat:
+        """Store a prompt after as much of a context as fills it to a length."""
+        entry, place = wanted.entry, wanted.entry.nonce_place
+        cut = cut_context(
+            context, lambda text: self.count(self.framed(wanted.chat, text), place), length, f"The prompt {entry.id}"
+        )
+        used = {"document": context.id, "chars_used": len(cut.text), "cut": "rstrip" if cut.trimmed else "raw"}
+        filled = wanted._replace(chat=self.framed(wanted.chat, cut.text), details={"context": used, **wanted.details})
+        self._store(filled, self._as_read(filled.chat, place), cut.tokens)
+        entry.deviation = cut.tokens - length
+        return filled.chat
+
+    def _store(self, wanted: Wanted, as_read: str, tokens: int) -> None:
         """Keep one prompt's file, and complete its entry."""
-        # Engines disagree on whether the think tags are text or control tokens, whatever the tokenizer says.
-        controls = sorted({*self.tokenizer.control_strings, THINK_OPEN, THINK_CLOSE})
-        if held := [f"{text} ({message.count(text)}x)" for text in controls if text in message]:
+        file, entry, chat, details = wanted
+        text = "\n".join(message.text for message in chat.messages)
+        if self._any_control.search(text):
+            held = [f"{control} ({text.count(control)}x)" for control in self._controls if control in text]
             self.warnings.append(f"{entry.id} holds {', '.join(held)}, which engines may tokenize differently.")
-        exact = tokens if self.tokenizer.has_template else None
-        body = {**entry.as_json(), "messages": [{"role": "user", "content": message}], "prompt_tokens": exact}
-        self.files[file] = (json.dumps(strict(body | details), indent=1) + "\n").encode()
+        # A cache may hold all that comes before the nonce, whose first digits can agree by chance.
+        self._openings.add("".join(as_read.partition(self._nonces.prepend(self._nonces.reference, ""))[:2]))
+        exact = tokens if self.tokenizer.has_template and chat.is_text else None
+        body = {**entry.as_json(), **chat.as_json(), "prompt_tokens": exact, **details}
+        self.files[file] = (json.dumps(strict(body), indent=1) + "\n").encode()
         entry.prompt_tokens, entry.file, entry.sha256 = exact, file, sha256_bytes(self.files[file])

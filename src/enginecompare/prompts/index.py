@@ -4,6 +4,7 @@ from pydantic import JsonValue
 
 from enginecompare.base.stored import Stored
 from enginecompare.prompts.nonces import Nonces
+from enginecompare.protocol.tasks import NoncePlace
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
 
@@ -55,6 +56,7 @@ class IndexedPrompt(Stored):
     deviation: int | None = None
     """Its tokens beyond that length."""
     checker: str | None = None
+    nonce_place: NoncePlace = "start"
 
 
 class PromptIndex(Artifact):

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
 from enginecompare.prompts.tokenizer import Tokenizer
+from enginecompare.protocol.tasks import NoncePlace
 
 _GROUPS = 4
 _TRIALS = 500
@@ -32,6 +34,11 @@ class Nonces:
 
     def prepend(self, nonce: str, message: str) -> str:
         return f"{self.line_format.replace('{nonce}', nonce)}\n{message}"
+
+    def placed(self, nonce: str, chat: Chat, place: NoncePlace) -> Chat:
+        if place == "none":
+            return chat
+        return chat.around(0 if place == "start" else chat.last_of_user, self.prepend(nonce, ""))
 
     def keep_count(self, tokenizer: Tokenizer, frame: tuple[str, str], messages: Sequence[str], seed: int) -> bool:
         generator = random.Random(seed)

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import sha256_bytes
@@ -25,8 +27,11 @@ from enginecompare.sources.programs import llama_cpp_program
 @dataclass(frozen=True)
 class Prompt:
     entry: IndexedPrompt
-    message: str
+    chat: Chat
     checker: Checker | None
+
+    def with_nonce(self, nonces: Nonces, nonce: str) -> Chat:
+        return nonces.placed(nonce, self.chat, self.entry.nonce_place)
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,15 @@ class BlockPrompts:
     nonces: Nonces
     cacheable_tokens: int | None
 
+    @cached_property
+    def _by_cell(self) -> dict[tuple[str, int | None], list[Prompt]]:
+        cells: dict[tuple[str, int | None], list[Prompt]] = {}
+        for prompt in self.prompts:
+            cells.setdefault((prompt.entry.content, prompt.entry.input_length), []).append(prompt)
+        return cells
+
     def of(self, content: str, length: int | None = None) -> list[Prompt]:
-        return [one for one in self.prompts if (one.entry.content, one.entry.input_length) == (content, length)]
+        return self._by_cell.get((content, length), [])
 
 
 def prompts_folder(run: Run) -> Path:
@@ -80,7 +92,8 @@ def load_prompts(run: Run, block: str) -> BlockPrompts:
     for entry in index.entries:
         body = read_object(checked_file(run, entry.file, entry.sha256))
         checker = Checker.model_validate(body["checker"]) if "checker" in body else None
-        prompts.append(Prompt(entry, body["messages"][0]["content"], checker))
+        chat = Chat.model_validate({name: body[name] for name in Chat.model_fields if name in body})
+        prompts.append(Prompt(entry, chat, checker))
     return BlockPrompts(prompts, index.nonce.nonces, index.cacheable_tokens)
 
 

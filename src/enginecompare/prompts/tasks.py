@@ -13,6 +13,7 @@ from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import Field, JsonValue
 
+from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, parse_json
@@ -55,7 +56,7 @@ class TaskOrigin:
 
 @dataclass(frozen=True)
 class Task:
-    text: str
+    chat: Chat
     item: TaskOrigin
     checker: Checker
 
@@ -81,7 +82,7 @@ class TaskSelector:
     bundle: Bundle
     tokenizer: Tokenizer
     locate: Callable[[str], Fetched]
-    prompt_tokens: Callable[[str], int]
+    prompt_tokens: Callable[[Chat], int]
     """Of a task with template, nonce line and an empty context."""
 
     def select_all(self) -> dict[str, list[Task]]:
@@ -91,7 +92,7 @@ class TaskSelector:
             taken = [task.item for task in selected[spec.without]] if spec.without else []
             tasks = (self._task(spec, record) for record in self._candidates(spec, taken))
             fitting = (
-                task for task in tasks if not spec.max_tokens or self.prompt_tokens(task.text) <= spec.max_tokens
+                task for task in tasks if not spec.max_tokens or self.prompt_tokens(task.chat) <= spec.max_tokens
             )
             selected[name] = list(islice(fitting, spec.skip, spec.take and spec.skip + spec.take))
             if len(selected[name]) < (spec.take or 1):
@@ -134,7 +135,7 @@ class TaskSelector:
             text = record.text(spec.field)
         identity = record.get(spec.id_field) if spec.id_field else record.index
         item = TaskOrigin(spec.source, record.file, record.index, identity)
-        return Task(text.strip(), item, self._checker(spec, record, fields))
+        return Task(Chat.of(text.strip()), item, self._checker(spec, record, fields))
 
     def _derived_fields(self, record: TextRecord, spec: Tasks) -> Json:
         if spec.check == "code":

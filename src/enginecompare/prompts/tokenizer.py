@@ -1,14 +1,18 @@
 """The model's tokenizer and chat template."""
 
+import json
 import math
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 
-from enginecompare.base.chat_templates import chat_frame
+from enginecompare.base.chat_templates import chat_frame, render_chat, template_variables
+from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Array
 from enginecompare.libllama.process import LibraryProcess
@@ -55,6 +59,19 @@ class Tokenizer:
             return "", ""
         return chat_frame(self._template, str(self.name), self._special_tokens, thinking)
 
+    def render(self, chat: Chat, thinking: bool | None, *, day: date | None = None, is_prompt: bool = True) -> str:
+        """A chat as the model reads it. Unless it `is_prompt`, it ends without the opening of a next reply."""
+        if self._template is None:
+            return "\n".join(message.text for message in chat.messages)
+        variables = template_variables(self._special_tokens, thinking)
+        variables |= {"tools": chat.tools or None, "add_generation_prompt": is_prompt}
+        variables |= {"strftime_now": day.strftime} if day else {}
+        return render_chat(self._template, str(self.name), [one.for_template() for one in chat.messages], variables)
+
+    def pieces(self) -> list[bytes]:
+        """The bytes that each id stands for."""
+        return []
+
 
 class ModelTokenizer(Tokenizer):
     def __init__(self, name: str, folder: Path) -> None:
@@ -85,6 +102,28 @@ class ModelTokenizer(Tokenizer):
         encodings = self._tokenizer.encode_batch_fast(list(map(_whole_characters, texts)), add_special_tokens=False)
         return [len(encoding) for encoding in encodings]
 
+    def pieces(self) -> list[bytes]:
+        is_byte_level = "ByteLevel" in json.dumps(json.loads(self._tokenizer.to_str())["decoder"])
+        spell, pieces = _byte_level_piece if is_byte_level else _sentence_piece, [b""] * self.size
+        added = self._tokenizer.get_added_tokens_decoder()
+        for text, token in self._tokenizer.get_vocab().items():
+            pieces[token] = text.encode() if token in added else spell(text)
+        return pieces
+
+
+# A byte-level vocabulary writes a visible byte as its Latin-1 character, and the others in order from U+0100.
+_VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte not in _VISIBLE_BYTES), 256))
+
+
+def _byte_level_piece(text: str) -> bytes:
+    return text.translate(_HIDDEN_BYTES).encode("latin-1", errors="replace")
+
+
+def _sentence_piece(text: str) -> bytes:
+    byte = re.fullmatch(r"<0x([0-9A-F]{2})>", text)
+    return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()
+
 
 class GgufTokenizer(Tokenizer):
     """The tokenizer inside a GGUF, as the library of this llama-server reads it."""
@@ -110,6 +149,10 @@ class GgufTokenizer(Tokenizer):
     def counts(self, texts: Sequence[str]) -> list[int]:
         with self._turn:
             return list(self._process.ask("count", list(map(_whole_characters, texts))))
+
+    def pieces(self) -> list[bytes]:
+        with self._turn:
+            return list(map(bytes.fromhex, self._process.ask("pieces", self.size)))
 
 
 def _whole_characters(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from enginecompare.protocol.fields import Count, Name, Record, Scalar
+from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.grid import BlockT
 from enginecompare.protocol.panels import Documents, Panel, Pool
 from enginecompare.protocol.part import AddedBlock, Part
@@ -84,7 +85,8 @@ class Comparison(Record):
     candidate: Name
     """Differences are candidate minus baseline, and ratios candidate over baseline."""
     measures: tuple[str, ...] = Field(min_length=1)
-    """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`,
+    """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `gen.regret`, `.blunders`, `.top-kl`;
+    `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`,
     `.goodput`; a speed in one cell, as `t.decode-in-<content>-<length>x<streams>`; `t.goodput-at-<rate>`;
     `l.passed`, `.loops`, `.errors`. In a pair panel, `.kl` and `.top1` are those between the two arms."""
     unit: Literal["document", "window"] = "document"
@@ -102,11 +104,13 @@ class Margins(Record):
     """The largest change for the worse that does not matter, for verdicts and for `ec gate`."""
 
     kl: float = Field(0.005, gt=0)
-    """Nats."""
+    """Nats of KL, or of regret."""
     nll: float = Field(0.01, gt=0)
     """Nats."""
     top1: float = Field(0.02, gt=0)
     """Share of rows."""
+    blunders: float = Field(0.005, gt=0)
+    """Share of generated tokens whose regret is above 1 nat."""
     speed: float = Field(0.10, gt=0, lt=1)
     """Share of the baseline's rate or time."""
     goodput: float = Field(0.05, gt=0)
@@ -153,8 +157,10 @@ class Protocol(Record):
     """Texts for windows and contexts."""
     panels: dict[Name, Panel] = {}
     """Block Q."""
+    generated: Generated | None = None
+    """Block Q's panel of generated text."""
     tasks: dict[Name, Tasks] = {}
-    """Tasks for Blocks T and L."""
+    """The tasks that are sent to the arms as prompts."""
     prompts: Prompts = Prompts()
     """Nonce line and context frame."""
     sampling: Sampling = Sampling()
@@ -187,6 +193,8 @@ class Protocol(Record):
 
     def named_parts(self) -> Iterator[tuple[str, Part]]:
         yield from self.panels.items()
+        if self.generated:
+            yield GENERATED, self.generated
         if self.block_t:
             yield "t", self.block_t
         if self.block_l:
@@ -197,6 +205,21 @@ class Protocol(Record):
     def parts(self) -> dict[str, Part]:
         """The panels and blocks, by the name that their measures begin with."""
         return dict(self.named_parts())
+
+    @property
+    def own_questions(self) -> list[Comparison]:
+        """Each holds an arm under some condition against itself."""
+        return [
+            Comparison(baseline=arm, candidate=arm, measures=tuple(measures))
+            for name, part in self.named_parts()
+            if (measures := part.own_measures(name))
+            for arm in part.arms
+        ]
+
+    @property
+    def questions(self) -> list[Comparison]:
+        """All that gets a verdict."""
+        return [*self.comparisons, *self.own_questions]
 
     def declared_pairs(self, part: str, among: Collection[str]) -> list[Pair]:
         return [c.pair for c in self.comparisons if c.metrics_of(part) and set(c.pair) <= set(among)]

@@ -31,6 +31,8 @@ class Load(NamedTuple):
     """The longest sequence."""
     streams: int = 1
     full_rows: bool = False
+    reply_tokens: int = 0
+    """The longest reply to a prompt of its own length."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,10 @@ class Part(Record):
 
     def title(self, name: str) -> str:
         return f"Block {name.upper()}"
+
+    def own_measures(self, name: str) -> list[str]:
+        """Those in which each of its arms is held against itself. They need no declared comparison."""
+        return []
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         """What it refers to that is not there."""

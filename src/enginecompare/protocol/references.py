@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.part import Names, unknown_names
 from enginecompare.protocol.toml_file import Problem
@@ -21,8 +22,10 @@ def reference_problems(protocol: Protocol) -> Iterator[Problem]:
         yield from part.problems(name, names)
     for index, comparison in enumerate(protocol.comparisons):
         yield from unknown_names(("comparisons", index, "candidate"), "arm", comparison.pair, protocol.arms)
+    if protocol.generated and GENERATED in map(str.casefold, [*protocol.panels, *protocol.blocks]):
+        yield ("generated",), f"This panel is named {GENERATED!r}, and so is another panel or block. Rename that one."
     if not protocol.parts:
-        yield ("arms",), "There is nothing to measure: add [panels], [block_t] or [block_l]."
+        yield ("arms",), "There is nothing to measure: add [panels], [generated], [block_t] or [block_l]."
 
 
 def _images(protocol: Protocol) -> list[str]:

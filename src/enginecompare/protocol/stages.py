@@ -7,7 +7,7 @@ from pydantic import Field
 
 from enginecompare.protocol.fields import Count, Name, Record, Seed
 from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
-from enginecompare.protocol.tasks import MAX_STREAMS, PROMPT_ROOM_TOKENS, Content, content_problems, tasks_of
+from enginecompare.protocol.tasks import MAX_STREAMS, Content, content_problems, tasks_of
 from enginecompare.protocol.toml_file import Problem
 
 StopCondition = Literal["errors", "log", "memory", "host"]
@@ -72,7 +72,7 @@ class BlockL(Part):
 
     def load(self, arm: str) -> Load:
         stages = self.stages.values()
-        return Load(max(stage.cap for stage in stages) + PROMPT_ROOM_TOKENS, max(stage.workers for stage in stages))
+        return Load(streams=max(stage.workers for stage in stages), reply_tokens=max(stage.cap for stage in stages))
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         yield from unknown_names(("block_l", "arms"), "arm", self.arms, names.arms)

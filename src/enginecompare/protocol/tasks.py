@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from enginecompare.base.text import MAX_COUNT
 from enginecompare.protocol.fields import Count, Name, Record, Scalar, Seed
 from enginecompare.protocol.part import Names, unknown_names
 from enginecompare.protocol.toml_file import Problem
@@ -12,6 +13,9 @@ from enginecompare.protocol.toml_file import Problem
 MAX_STREAMS = 4096
 # Room for a prompt whose length is not declared.
 PROMPT_ROOM_TOKENS = 2048
+
+
+NoncePlace = Literal["start", "last-message", "none"]
 
 
 class Tasks(Record):
@@ -61,7 +65,9 @@ class Prompts(Record):
     nonce_seed: Seed = 261006
     """Seeds the trial nonces with which the build checks that a nonce keeps a prompt's token count."""
     frame: str = "stage0/wrappers/context.jinja"
-    """The template that puts a context before a Block T task."""
+    """The template that puts a context before a task."""
+    longest: int = Field(PROMPT_ROOM_TOKENS, ge=PROMPT_ROOM_TOKENS, le=MAX_COUNT)
+    """The servers that ec starts are sized for prompts of this many tokens, where no length is declared."""
 
 
 class Sampling(Record):

@@ -11,7 +11,7 @@ from enginecompare.report.first_wording import in_first_wording
 from enginecompare.runs.private import hide_private
 from enginecompare.stats.finding import Audit, Finding, Findings
 from enginecompare.stats.measure import Question
-from enginecompare.stats.verdicts import result_of
+from enginecompare.stats.verdicts import in_words, result_of
 
 _LEVEL_SPENT = 0.05
 _GAPS_NAMED = 4
@@ -112,7 +112,7 @@ def multiplicity(records: Records) -> Findings:
     if len(verdicts) < 2:
         return
     level, weak = 1 - _LEVEL_SPENT / len(verdicts), []
-    clusters = {(c.pair, measure): c.unit for c in records.protocol.comparisons for measure in c.measures}
+    clusters = {(c.pair, measure): c.unit for c in records.protocol.questions for measure in c.measures}
     for verdict in (verdict for verdict in verdicts if verdict.verdict == "differs"):
         measure, pair = records.measures[verdict.measure], (verdict.baseline, verdict.candidate)
         stricter = records.difference(measure, pair, Question(clusters[pair, measure.name], level))
@@ -120,7 +120,7 @@ def multiplicity(records: Records) -> Findings:
             continue
         is_lost = stricter.is_never_zero and result_of(measure, stricter, records.is_strict) != "differs"
         if is_lost or not stricter.widest.excludes_zero:
-            weak.append(f"{pair[1]} against {pair[0]} in {measure.title}, {measure.spell_interval(stricter.widest)}")
+            weak.append(f"{in_words(pair)} in {measure.title}, {measure.spell_interval(stricter.widest)}")
     text = f"The protocol declares {len(verdicts)} comparisons, each judged at 95%; every other figure is descriptive. "
     text += f"At {level:.2%}, which allows for their number, "
     text += (

@@ -37,7 +37,8 @@ _SETTING_FLAGS = {
     "fetch": ("cache_dir", "data_dir"),
     "verify": ("data_dir",),
     **dict.fromkeys(
-        ("run", "serve", "capture", "block-t", "block-l", "doctor"), ("cache_dir", "data_dir", "port", "api_key_file")
+        ("run", "serve", "capture", "generate", "block-t", "block-l", "doctor"),
+        ("cache_dir", "data_dir", "port", "api_key_file"),
     ),
 }
 

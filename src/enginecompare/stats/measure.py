@@ -67,10 +67,13 @@ class Measure:
     """The largest change for the worse that does not matter. For a ratio, a share of the baseline."""
     compare: Callable[[Side[Any], Side[Any], Question], Difference | None]
     """Candidate minus baseline, given the baseline first. It is called only if both have been measured."""
-    gating: Literal["by default", "on request", "by name", "never"] = "on request"
-    """One that is gated `by name` is not among those that the name of its block or panel selects."""
+    gating: Literal["by default", "on request", "where measured", "by name", "never"] = "on request"
+    """One that is gated `by name` is not among those that the name of its block or panel selects. One that is gated
+    `where measured` counts as a default if both arms have it, and is not missed otherwise."""
     figure: Callable[[Side[Any]], str | None] | None = None
     """An arm's own value, with its unit."""
+    baseline_figure: Callable[[Side[Any]], str | None] | None = None
+    """The baseline's, where that is another value than the candidate's."""
     why_no_difference: str = ""
     """Why `compare` can give nothing of two arms that have both been measured."""
     belongs_to_its_run: bool = False

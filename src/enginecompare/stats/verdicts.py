@@ -29,6 +29,11 @@ class Verdict:
     """Ratios for speed, differences for the rest."""
 
 
+def in_words(pair: Pair) -> str:
+    baseline, candidate = pair
+    return f"{candidate} against {'itself' if baseline == candidate else baseline}"
+
+
 def is_told_from_zero(difference: Difference) -> bool:
     """Where the declared interval is the bootstrap's, which runs narrow, the t-interval must agree."""
     return difference.widest.excludes_zero and abs(difference.estimate) > (difference.floor or 0)
@@ -55,7 +60,7 @@ def judge(
     """`absence` says why there is no difference to judge. `is_strict` is that of `Records`."""
     (baseline, candidate), result = pair, result_of(measure, difference, is_strict)
     head = f"{measure.name}:{baseline}-vs-{candidate}", baseline, candidate, measure.name, result
-    subject = f"{candidate} against {baseline}, {measure.title}"
+    subject = f"{in_words(pair)}, {measure.title}"
     if difference is None:
         absence = absence or (measure.why_no_difference if is_strict else "")
         return Verdict(*head, f"{subject}: inconclusive, since {absence or 'it has not been measured on both'}.")

@@ -17,6 +17,7 @@ from enginecompare.drafts.arm_tables import MODEL, ArmTables
 from enginecompare.drafts.draft import Draft
 from enginecompare.engines.registry import engine_class
 from enginecompare.protocol.bundle import PROTOCOL_FILE
+from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.sources import CondaSource, LocalSource
 from enginecompare.protocol.toml_file import MAX_TOML_BYTES
@@ -112,7 +113,10 @@ def _parts_of(protocol: Protocol, arm: ArmSpec) -> Iterator[tuple[str, tuple[str
         if arm.gives_rows or panel.engine_top_k:
             yield name, ("panels", name)
     for name in (name for name in protocol.parts if name not in protocol.panels and arm.is_served):
-        yield name, ("blocks", name) if name in protocol.blocks else (f"block_{name}",)
+        if name in protocol.blocks:
+            yield name, ("blocks", name)
+        else:
+            yield name, ("generated" if name == GENERATED else f"block_{name}",)
 
 
 def _enter(document: _Toml, protocol: Protocol, arms: Sequence[ArmSpec]) -> None:

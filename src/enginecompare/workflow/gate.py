@@ -37,10 +37,26 @@ def _pairs(records: Records, earlier: Records, choice: GateChoice) -> list[Pair]
         pairs = [comparison.pair for comparison in records.protocol.comparisons]
     else:
         pairs = [(arm, arm) for arm in records.labels if arm in earlier.labels]
-    pairs = [pair for pair in dict.fromkeys(pairs) if baseline in (None, pair[0]) and candidate in (None, pair[1])]
-    if not pairs:
-        raise InputError("No comparison fits. Name the arms with --baseline and --candidate.")
-    return pairs
+    return [pair for pair in dict.fromkeys(pairs) if baseline in (None, pair[0]) and candidate in (None, pair[1])]
+
+
+def _names_of(records: Records, measure: Measure) -> set[str]:
+    """What selects a measure in `--measures`."""
+    if measure.gating == "by name":
+        return {measure.name}
+    return {measure.name, measure.part, measure.metric, records.results_of(measure.part).block.letter}
+
+
+def _own_questions(records: Records, choice: GateChoice) -> list[tuple[Pair, Measure]]:
+    """Each arm under a condition, against itself."""
+    candidate = choice.candidate and resolve_name("candidate arm", choice.candidate, records.labels)
+    wanted = {name.casefold() for name in choice.measures}
+    return [
+        (question.pair, measure)
+        for question in records.protocol.own_questions
+        for measure in map(records.measures.__getitem__, question.measures)
+        if candidate in (None, question.candidate) and (not wanted or wanted & _names_of(records, measure))
+    ]
 
 
 def _parts(records: Records, arm: str) -> set[str]:
@@ -66,17 +82,27 @@ def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[s
     if not wanted:
         declared = {name for one in records.protocol.comparisons if pair[1] in one.pair for name in one.measures}
         first_parts = {block: part for part, block in reversed(block_of.items())}.values()
-        return [m for m in possible if m.name in declared or (m.gating == "by default" and m.part in first_parts)]
-    names = {
-        m.name: {m.name} if m.gating == "by name" else {m.name, m.part, m.metric, block_of[m.part]} for m in possible
-    }
-    chosen = {resolve_name("measure", name, sorted(set().union(*names.values()))) for name in wanted}
-    return [measure for measure in possible if chosen & names[measure.name]]
+        defaults = [m for m in possible if m.gating in ("by default", "where measured") and m.part in first_parts]
+        named = declared
+        chosen = [measure for measure in possible if measure.name in declared or measure in defaults]
+    else:
+        names = {measure.name: _names_of(records, measure) for measure in possible}
+        words = {resolve_name("measure", name, sorted(set().union(*names.values()))) for name in wanted}
+        named = {measure.name for measure in possible if words & {measure.name, measure.metric}}
+        chosen = [measure for measure in possible if words & names[measure.name]]
+    return [
+        measure
+        for measure in chosen
+        if measure.gating != "where measured"
+        or measure.name in named
+        or _check(earlier, records, pair, measure).difference
+    ]
 
 
 def _hindrance(part: str, baseline: Side[Results], candidate: Side[Results]) -> str:
     """Why the two cannot be compared in a panel or block, if they cannot."""
-    reasons = list(filter(None, (side.results.records.hindrance(part, side.arm) for side in (baseline, candidate))))
+    found = (side.results.records.hindrance(part, side.arm) for side in (baseline, candidate))
+    reasons = list(dict.fromkeys(filter(None, found)))
     if not reasons and (unlike := baseline.results.unlike(part, baseline.arm, candidate)):
         return f"not comparable, since {unlike}"
     return " and ".join(reasons)
@@ -104,7 +130,9 @@ def _check(earlier: Records, records: Records, pair: Pair, measure: Measure) -> 
         hindrance = "; ".join(filter(None, [hindrance, measure.why_its_run]))
     difference = None if hindrance else measure.compare(*sides, question)
     check = apply_margin(_names(earlier, records, pair), measure, difference, hindrance)
-    return replace(check, baseline_value=_own_figure(measure, sides[0]), candidate_value=_own_figure(measure, sides[1]))
+    at_baseline = replace(measure, figure=measure.baseline_figure or measure.figure)
+    values = _own_figure(at_baseline, sides[0]), _own_figure(measure, sides[1])
+    return replace(check, baseline_value=values[0], candidate_value=values[1])
 
 
 def gate(run: RunChoice, choice: GateChoice) -> Gated:
@@ -115,29 +143,36 @@ def gate(run: RunChoice, choice: GateChoice) -> Gated:
 
 def gate_records(earlier: Records, records: Records, choice: GateChoice) -> Gated:
     """`earlier` holds the baselines, and is `records` itself unless they are of another run."""
-    pairs = _pairs(records, earlier, choice)
+    pairs, own = _pairs(records, earlier, choice), _own_questions(records, choice)
+    if not (pairs or own):
+        raise InputError("No comparison fits. Name the arms with --baseline and --candidate.")
+    only_own = {name for _, measure in own for name in (measure.name, measure.metric)}
+    wanted = [name for name in choice.measures if name.casefold() not in only_own]
     checks: list[GateCheck] = []
     beside: list[GateCheck] = []
-    for pair in pairs:
-        for measure in _measures(earlier, records, pair, choice.measures):
+    for pair in pairs if wanted or not choice.measures else ():
+        for measure in _measures(earlier, records, pair, wanted):
             kept = checks if _can_be_judged(earlier, records, measure) else beside
             kept.append(_check(earlier, records, pair, measure))
+    checks += [_check(records, records, pair, measure) for pair, measure in own]
     if not checks:  # then nothing else can give an answer, and so the answer is that there is none
         checks, beside = beside, []
     if not checks:
         raise InputError(
             "The two arms share no panel with a teacher or a reference, and no block, so there is nothing to gate."
         )
+    compared = [(earlier, pair) for pair in pairs] + [(records, pair) for pair, _ in own]
     gaps = [
         gap.text
-        for side, source in enumerate((earlier, records))
+        for first, pair in compared
+        for source, arm in zip((first, records), pair, strict=True)
         for gap in source.gaps
-        if any(pair[side] == gap.arm for pair in pairs)
+        if gap.arm == arm
     ]
     arms = {
         name: GatedArm.of(name, source, arm)
-        for pair in pairs
-        for name, source, arm in zip(_names(earlier, records, pair), (earlier, records), pair, strict=True)
+        for first, pair in compared
+        for name, source, arm in zip(_names(first, records, pair), (first, records), pair, strict=True)
     }
     return Gated(
         checks, beside, list(arms.values()), bool(records.deviations or earlier.deviations), list(dict.fromkeys(gaps))

@@ -60,20 +60,20 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
     machine = load_settings({})
     study = cast(wishes, machine)
     drafters = _drafters(study)
-    if any(drafter.reads == "text" for drafter in drafters.values()):
+    if any(drafter.has_teacher for drafter in drafters):
         seat_teacher(study)
 
-    draft = _draft(folder, machine, study, list(drafters.values()))
+    draft = _draft(folder, machine, study, list(drafters))
     _validate(draft)
     draft.write_secrets()
     write_atomic(folder / PROTOCOL_FILE, draft.text.encode())
     write_json(folder / SCHEMA_FILE, editor_schema())
     if any(draft.places.values()):
         write_atomic(folder / SETTINGS_FILE, draft.settings().encode())
-    seconds, row_bytes = map(sum, zip(*(drafter.cost(study) for drafter in drafters.values()), strict=True))
+    seconds, row_bytes = map(sum, zip(*(drafter.cost(study) for drafter in drafters), strict=True))
     estimate = CostEstimate(round(seconds), study.rates.assumes, row_bytes)
-    arms, reach = [arm.name for arm in study.arms], [line for one in drafters.values() for line in one.reach(study)]
-    return Drafted(folder / PROTOCOL_FILE, arms, list(drafters), wishes.size, estimate, reach)
+    arms, reach = [arm.name for arm in study.arms], [line for one in drafters for line in one.reach(study)]
+    return Drafted(folder / PROTOCOL_FILE, arms, list(dict.fromkeys(drafters.values())), wishes.size, estimate, reach)
 
 
 def _validate(draft: Draft) -> None:
@@ -87,26 +87,29 @@ def _validate(draft: Draft) -> None:
             raise InputError(f"These flags give no valid protocol, so nothing was written.\n{problem}") from None
 
 
-def _drafters(study: Study) -> dict[str, Drafter]:
-    """By block: those that were asked for, or else those that suit the arms."""
-    known = {block.name: block.drafter for block in BUILT_IN_BLOCKS if block.drafter}
-    asked = [resolve_name("block", name, known) for name in study.wishes.blocks]
-    chosen: dict[str, Drafter] = {}
-    for name, drafter in known.items():
-        if name in asked or (not asked and drafter.is_default(study, is_alone=not chosen)):
-            chosen[name] = drafter
-    reads = {drafter.reads for drafter in chosen.values()}
-    wishes = study.wishes
+def _drafters(study: Study) -> dict[Drafter, str]:
+    """Each with its block: those that were asked for, or else those that suit the arms."""
+    known, wishes = {block.drafter: block.letter for block in BUILT_IN_BLOCKS if block.drafter}, study.wishes
+    asked = [resolve_name("block", name, dict.fromkeys(known.values())) for name in wishes.blocks]
+    chosen: dict[Drafter, str] = {}
+    for drafter, letter in known.items():
+        is_alone = not any(one.reads == "text" for one in chosen)
+        if (letter in asked and drafter.suits(study)) if asked else drafter.is_default(study, is_alone):
+            chosen[drafter] = letter
+    reads = {drafter.reads for drafter in chosen}
+    if (wishes.teacher or study.generates) and "q" not in chosen.values():
+        raise InputError("The teacher and generated text are those of Block Q, which this study lacks.")
+    lacking = "Block Q, which this study lacks" if "q" not in chosen.values() else "arms that give rows, and none does"
     if wishes.text and "text" not in reads:
-        raise InputError("--text is for Block Q, which this study lacks. Prompts go in with --prompts.")
+        raise InputError(f"--text is for {lacking}. Prompts go in with --prompts.")
     of_windows = wishes.windows or wishes.window_tokens or wishes.whole_text or wishes.like_llama_perplexity
-    if (wishes.teacher or of_windows) and "text" not in reads:
-        raise InputError("The teacher and the windows are those of Block Q, which this study lacks.")
+    if of_windows and "text" not in reads:
+        raise InputError(f"Windows are for {lacking}.")
     if study.wishes.prompts and "prompts" not in reads:
         raise InputError(
             "--prompts is for Blocks T and L, which this study lacks. Text for Block Q goes in with --text."
         )
-    if study.wishes.load and "t" not in chosen:
+    if study.wishes.load and "t" not in chosen.values():
         raise InputError("--rates is for Block T, which this study lacks.")
     return chosen
 
@@ -161,7 +164,7 @@ def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> N
     for drafter in drafters:
         pairs = [(baseline, candidate) for candidate in candidates]
         # The first file that a pattern found is nobody's choice of a baseline.
-        if drafter.reads == "text" and study.teacher and baseline.is_one_of_many:
+        if drafter.has_teacher and study.teacher and baseline.is_one_of_many:
             pairs = [(study.teacher, arm) for arm in study.arms if arm != study.teacher]
         for first, second in pairs:
             declared.setdefault((first.name, second.name), []).extend(drafter.measures(study, first, second))

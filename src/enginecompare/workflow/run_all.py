@@ -108,7 +108,7 @@ def _measure(
     _fetch_and_build(run)
     require_publishable_run(run)
     for block in declared_blocks(run.protocol):
-        heading(f"Block {block.name.upper()}: {block.title.lower()}")
+        heading(f"Block {block.letter.upper()}: {block.title.lower()}")
         block.prepare(run, options)
         steps = block.steps(run, options)
         for number, step in enumerate(steps, 1):

@@ -27,6 +27,7 @@ from enginecompare.engines.arms import able_arms, reason_not_served
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.limits import MAX_REQUESTS, require_within
 from enginecompare.prompts.building import PromptBuild
+from enginecompare.prompts.chat_prompts import Wanted
 from enginecompare.prompts.index import IndexedPrompt
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.stages import Stage
@@ -65,13 +66,16 @@ class LongOutput(Block):
     def build_prompts(self, build: PromptBuild) -> None:
         chat, entries = build.chat, []
         for name, content in declared_stages(build.protocol).contents.items():
-            for number, task in enumerate(chat.tasks_of(content)):
+            tasks, wanted = chat.tasks_of(content.tasks), []
+            for number, task in enumerate(tasks):
                 entry = IndexedPrompt(id=f"L-{name}-p{number}", content=name, prompt_index=number)
-                file, tokens = f"L/{name}/p{number}.json", chat.count(task.text)
-                chat.store(file, entry, task.text, tokens, checker=task.checker, item=task.item)
+                wanted.append(
+                    Wanted(f"L/{name}/p{number}.json", entry, task.chat, {"checker": task.checker, "item": task.item})
+                )
+            for entry, task in zip(chat.add(wanted), tasks, strict=True):
                 entry.checker = task.checker.kind
                 entries.append(entry)
-        index = chat.empty_index()
+        index = chat.index()
         index.prompts = entries
         build.add_index("l", index)
 

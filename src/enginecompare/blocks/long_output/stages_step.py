@@ -23,7 +23,7 @@ from enginecompare.blocks.long_output.receipt import (
 )
 from enginecompare.blocks.long_output.reply_judging import analyse_replies
 from enginecompare.blocks.long_output.reply_texts import ReplyText, write_reply_text
-from enginecompare.blocks.long_output.stages import declared_stages, run_queue
+from enginecompare.blocks.long_output.stages import declared_stages
 from enginecompare.blocks.long_output.stop_reasons import host_reasons, stop_reasons
 from enginecompare.blocks.step import Measuring, Use
 from enginecompare.blocks.tally import Tally
@@ -32,6 +32,7 @@ from enginecompare.client.exchange import Exchange
 from enginecompare.client.reply import Reply
 from enginecompare.client.request import failed_requests
 from enginecompare.client.targets import Target
+from enginecompare.client.workers import run_queue
 from enginecompare.engines.arms import awaits_sources, require_sources
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import BlockPrompts, Prompt, load_prompts
@@ -258,7 +259,7 @@ class StagesStep(Measuring):
         def prepare(slot: StageSlot) -> Exchange:
             if slot.key not in attempts:  # what a rate limit refused never reached the model, and keeps its nonce
                 attempts[slot.key] = connection.attempts.next(f"L/{slot.key}")
-            return conversation.exchange(prompts.nonces.prepend(nonce(slot), prompt(slot).message), plan.cap, slot.seed)
+            return conversation.exchange(prompt(slot).with_nonce(prompts.nonces, nonce(slot)), plan.cap, slot.seed)
 
         def record(slot: StageSlot, reply: Reply) -> LongRequest:
             request_id, attempt = f"{label}-{slot.key}", attempts[slot.key]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 
 from enginecompare.base.console import progress
@@ -38,16 +38,13 @@ from enginecompare.blocks.tally import Tally
 from enginecompare.client.server_fields import cause_of
 from enginecompare.engines.adapter import CaptureJob, Endpoint, Engine, Scorer
 from enginecompare.engines.arms import arm_engine, awaits_sources, require_sources
-from enginecompare.engines.external import ExternalServer
 from enginecompare.engines.http import Refused
 from enginecompare.engines.identity import Identity
-from enginecompare.engines.launches import Launch, meet, running_at, serving
-from enginecompare.engines.unstarted import WillNotStart
+from enginecompare.engines.launches import Launch
+from enginecompare.engines.scorers import open_scorer, scorer_identity
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.afresh import AnotherEngine, Attic
-from enginecompare.runs.door import short_hash
 from enginecompare.runs.redo import Redo
-from enginecompare.sources.fetching import locate
 from enginecompare.study.reference_files import write_reference_manifest
 from enginecompare.study.row_sources import RowFile
 from enginecompare.study.teacher_files import describe_captured_teacher
@@ -90,42 +87,15 @@ class CaptureStep(Measuring):
                 if label == TEACHER and redo is not Redo.ALL:
                     take_teacher_from_other_panels(state)
                 if (planned := Pass.of(state, label, redo)).window_ids:
-                    opened = opened or stack.enter_context(self._open_scorer(engine))
+                    opened = opened or stack.enter_context(open_scorer(self.run, engine, self._endpoint))
                     yield from self._capture(planned, windows, engine, *opened)
                 self._finish(state, label, windows)
-
-    @contextmanager
-    def _open_scorer(self, engine: Engine) -> Iterator[tuple[Scorer, Launch | None]]:
-        if not engine.captures_through_server:
-            if self._endpoint:
-                raise InputError(f"Arm {self._arm} is captured in this process, so --base-url does not apply.")
-            for key in engine.setup.arm.sources:
-                locate(self.run, key)
-            with ExitStack() as stack:
-                try:
-                    scorer = stack.enter_context(engine.scorer(None))
-                except MachineError as error:
-                    raise WillNotStart(str(error), "its model could not be loaded") from error
-                yield scorer, None
-            return
-        with self._reach() as launch, engine.scorer(self._endpoint or launch.server.endpoint) as scorer:
-            try:
-                yield scorer, launch
-            except MachineError as error:
-                raise launch.failure() or error from error
-
-    def _reach(self) -> AbstractContextManager[Launch]:
-        if self._endpoint is None:
-            return serving(self.run, self._arm, capture=True)
-        ours = running_at(self.run, self._endpoint.url, self._arm)
-        return nullcontext(ours or meet(self.run, self._arm, ExternalServer(self._endpoint)))
 
     def _take_up(self, planned: Pass, scorer: Scorer, launch: Launch | None) -> Identity:
         """Enter the engine in the pass's record, unless windows of another would stay there."""
         state, label, facts = planned.state, planned.label, self.run.door.apply(scorer.facts())
         record, stated = state.record(label), Identity.stated_in(facts)
-        identity = launch.identity(self.run) if launch else stated.adding(settings=short_hash(facts.get("settings")))
-        identity = identity.adding(model=facts.get("model") if launch else None)
+        identity = scorer_identity(self.run, facts, launch)
         changes = state.engine(label).identity.changes(identity) or Identity.stated_in(record.engine or {}).changes(
             stated
         )

@@ -71,9 +71,14 @@ def _panel_name(study: Study) -> str:
 
 class PanelDrafter(Drafter):
     reads = "text"
+    has_teacher = True
+
+    def suits(self, study: Study) -> bool:
+        has_rows = any(arm.gives_rows for arm in study.wishes.arms if arm != study.teacher)
+        return not study.generates or bool(has_rows and study.teacher and study.teacher.gives_rows)
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
-        return study.has_weights and any(arm.gives_rows for arm in study.arms)
+        return study.has_weights and any(arm.gives_rows for arm in study.arms) and self.suits(study)
 
     def write(self, draft: Draft, study: Study) -> None:
         wishes, teacher, cut = study.wishes, study.teacher, _Cut.of(study)
@@ -83,7 +88,8 @@ class PanelDrafter(Drafter):
             f"Block Q: each arm's next-token distributions against {against}. Add `passes = {{ ARM = 2 }}` for a noise"
             " floor."
         )
-        arms = [arm for arm in study.arms if arm != teacher and (teacher or arm.gives_rows)]
+        takes_all = teacher and not study.generates  # a run then says why an arm cannot do it
+        arms = [arm for arm in study.arms if arm != teacher and (takes_all or arm.gives_rows)]
         draft.table(
             "panels",
             _panel_name(study),

@@ -232,6 +232,8 @@ class PrecisionResults(Results):
         return "that the per-row results follow from the engines' rows, which needs --deep" if self.panels else None
 
     def check_deeply(self, inspection: Inspection, run: Run) -> None:
+        if not self.parts:
+            return
         with inspection.check("rows") as check:
             scored = sum(Rescoring(inspection, run, self.records, panel).check(check) for panel in self.panels.values())
             check.detail = f"{counted(scored, 'row')} scored again"

@@ -90,7 +90,7 @@ class BatchSender:
         sent.nonces = [nonce_of(nonces, salt, slot.kind, request.seed, sent.renewals) for request in sent.requests]
         exchanges = [
             self.connection.conversation.exchange(
-                nonces.prepend(nonce, prompts[request.prompt_index].message), self.plan.max_tokens, request.seed
+                prompts[request.prompt_index].with_nonce(nonces, nonce), self.plan.max_tokens, request.seed
             )
             for request, nonce in zip(sent.requests, sent.nonces, strict=True)
         ]

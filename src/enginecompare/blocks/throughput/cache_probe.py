@@ -42,10 +42,8 @@ def probe_length(connection: Connection, spec: CacheProbe, text: str, length: in
 
 
 def _takes_ids(connection: Connection, body: Json) -> bool:
-    while True:
-        reply = Exchange(connection.conversation.endpoint, _ROUTE, body, _TRIAL_S).send()
-        if connection.wait_out([reply]) is None:
-            return reply.http_status == 200
+    endpoint = connection.conversation.endpoint
+    return connection.patiently(lambda: Exchange(endpoint, _ROUTE, body, _TRIAL_S)).http_status == 200
 
 
 def _first_tokens(tokenizer: Tokenizer, text: str, length: int) -> tuple[list[int], str]:

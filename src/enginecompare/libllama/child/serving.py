@@ -40,6 +40,9 @@ class Session:
     def count(self, texts: list[str]) -> list[int]:
         return [len(self._vocabulary.tokenize(text.encode())) for text in texts]
 
+    def pieces(self, size: int) -> list[str]:
+        return [self._vocabulary.piece(token).hex() for token in range(size)]
+
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")

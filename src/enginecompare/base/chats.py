@@ -1,0 +1,117 @@
+"""A prompt: the messages of a conversation, with its tools, as the chat API takes them."""
+
+import json
+from contextlib import suppress
+
+from typing_extensions import Self
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.stored import Stored
+
+
+class ToolFunction(Stored):
+    """What a tool call asks for."""
+
+    name: str = ""
+    arguments: str = ""
+    """JSON, as text."""
+
+
+class ToolCall(Stored):
+    """One call of a tool."""
+
+    id: str = ""
+    type: str = "function"
+    function: ToolFunction
+
+
+class Message(Stored):
+    """One turn. Its other fields, such as `name` and `tool_call_id`, are sent as they are."""
+
+    role: str
+    content: str | list[Json] | None = None
+    """Text, or parts in the API's own shapes."""
+    tool_calls: list[ToolCall] | None = None
+
+    @property
+    def text(self) -> str:
+        """Servers join text parts with a line break."""
+        if isinstance(self.content, list):
+            return "\n".join(part["text"] for part in self.content if part.get("type") == "text")
+        return self.content or ""
+
+    @property
+    def is_text(self) -> bool:
+        return not isinstance(self.content, list) or all(part.get("type") == "text" for part in self.content)
+
+    def between(self, before: str, after: str = "") -> Self:
+        """With more text around its own."""
+        if not isinstance(self.content, list):
+            return self.model_copy(update={"content": before + self.text + after})
+        parts = [dict(part) for part in self.content]
+        texts = [part for part in parts if part.get("type") == "text"]
+        if not texts:
+            parts.insert(0, {"type": "text", "text": ""})
+            texts = parts[:1]
+        texts[0]["text"] = before + texts[0]["text"]
+        texts[-1]["text"] += after
+        return self.model_copy(update={"content": parts})
+
+    def for_template(self) -> Json:
+        """Templates take plain text, and arguments as objects."""
+        message: Json = self.as_json() | {"content": self.text}
+        for call in message.get("tool_calls") or ():
+            with suppress(ValueError, KeyError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        return message
+
+
+class Chat(Stored):
+    """What is sent for one reply."""
+
+    messages: list[Message]
+    tools: list[Json] = []
+    tool_choice: object = None
+    response_format: Json | None = None
+
+    @classmethod
+    def of(cls, text: str) -> "Chat":
+        return cls(messages=[Message(role="user", content=text)])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one text of the user's, and nothing else."""
+        first = self.messages[0]
+        return len(self.messages) == 1 and first.role == "user" and isinstance(first.content, str) and not self.tools
+
+    @property
+    def is_text(self) -> bool:
+        """Whether its tokens follow from the chat template, which those of an image do not."""
+        return all(message.is_text for message in self.messages)
+
+    @property
+    def last_of_user(self) -> int:
+        """The index of the user's last message."""
+        return max((index for index, message in enumerate(self.messages) if message.role == "user"), default=0)
+
+    @property
+    def question(self) -> str:
+        return self.messages[self.last_of_user].text
+
+    def with_message(self, index: int, message: Message) -> Self:
+        return self.model_copy(update={"messages": [*self.messages[:index], message, *self.messages[index + 1 :]]})
+
+    def around(self, index: int, before: str, after: str = "") -> Self:
+        """With more text around that of one message."""
+        return self.with_message(index, self.messages[index].between(before, after))
+
+    def asking(self, question: str) -> Self:
+        """With other text in the user's last message."""
+        index = self.last_of_user
+        before, found, after = question.rpartition(self.question) if self.question else (question, "", "")
+        if found or not self.question:  # parts that are not text then stay where they are
+            return self.around(index, before, after)
+        return self.with_message(index, self.messages[index].model_copy(update={"content": question}))
+
+    def followed_by(self, *messages: Message) -> Self:
+        return self.model_copy(update={"messages": [*self.messages, *messages]})

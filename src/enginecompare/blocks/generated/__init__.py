@@ -1,0 +1,1 @@
+"""Block Q's panel of generated text: the precision of any endpoint, from the replies that it sends."""

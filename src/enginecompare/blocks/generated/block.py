@@ -1,0 +1,94 @@
+"""The panel of generated text, as the rest of ec meets it."""
+
+from enginecompare.blocks.block import Block, Outline, Unable
+from enginecompare.blocks.generated.drafting import GeneratedDrafter
+from enginecompare.blocks.generated.measures import contrasts
+from enginecompare.blocks.generated.panel_step import PanelStep
+from enginecompare.blocks.generated.plan import PanelPlan, declared_panel
+from enginecompare.blocks.generated.prompts import build_panel_prompts
+from enginecompare.blocks.generated.records import CONDITIONS, GENERATED_RECEIPT, SCORES
+from enginecompare.blocks.generated.reply_step import ReplyStep
+from enginecompare.blocks.generated.results import GeneratedResults
+from enginecompare.blocks.generated.saved import FOLDER
+from enginecompare.blocks.generated.score_step import TEACHER_TOP_K, ScoreStep
+from enginecompare.blocks.records import Records
+from enginecompare.blocks.results import Results
+from enginecompare.blocks.step import RunOptions, Step
+from enginecompare.display.page import Facts, listed
+from enginecompare.engines.adapter import Engine
+from enginecompare.engines.arms import reason_not_served
+from enginecompare.inspection.inspection import Inspection
+from enginecompare.inspection.limits import MAX_REQUESTS, require_within
+from enginecompare.prompts.building import PromptBuild
+from enginecompare.prompts.index import PROMPT_INDEX
+from enginecompare.protocol.generated import GENERATED
+from enginecompare.protocol.model import Protocol
+from enginecompare.runs.run import Run
+from enginecompare.stats.measure import Measure
+
+
+class GeneratedText(Block):
+    name = GENERATED
+    title = "Generated text"
+    records = (GENERATED_RECEIPT, SCORES)
+    bulk_data = {FOLDER: "generated replies cannot be shown, scored again or set beside those of a new arm"}
+    drafter = GeneratedDrafter()
+
+    @property
+    def letter(self) -> str:
+        return "q"
+
+    def parts(self, protocol: Protocol) -> list[str]:
+        return [GENERATED] if protocol.generated else []
+
+    def measures(self, protocol: Protocol) -> list[Measure]:
+        panel = protocol.generated
+        return [contrast.measure(protocol.margins) for contrast in contrasts(panel)] if panel else []
+
+    def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
+        panel, arm = declared_panel(run.protocol), engine.setup.name
+        if arm == panel.teacher and (reason := engine.cannot_capture(TEACHER_TOP_K)):
+            raise run.bundle.error(("generated", "teacher"), f"Arm {arm} cannot be the teacher: {reason}.")
+        return reason_not_served(engine) if arm in panel.arms else None
+
+    def prompt_settings(self, protocol: Protocol) -> object:
+        if (panel := protocol.generated) is None:
+            return None
+        return panel.declared("tasks", "prompts", "seed", "long_tokens", "context"), "long" in panel.conditions
+
+    def build_prompts(self, build: PromptBuild) -> None:
+        build_panel_prompts(build, declared_panel(build.protocol))
+
+    def outline(self, run: Run, unable: Unable) -> Outline:
+        if (panel := run.protocol.generated) is None:
+            return Outline()
+        each = [f"generate {arm}" for arm in panel.arms if arm not in unable[GENERATED]]
+        commands = ["generate"] if panel.stop_early else [*each, "generate --score"]
+        return Outline(commands, {"generating": commands})
+
+    def steps(self, run: Run, options: RunOptions) -> list[Step]:
+        plan = PanelPlan(run)
+        if plan.panel.stop_early:
+            return [PanelStep(plan, options.redo)]
+        return [*(ReplyStep(plan, arm, options.redo) for arm in plan.arms), ScoreStep(plan, options.redo)]
+
+    def read(self, records: Records) -> Results:
+        return GeneratedResults(self, records)
+
+    def method(self, protocol: Protocol) -> dict[str, Facts]:
+        panel = declared_panel(protocol)
+        ways = {"load": f" ({panel.streams} at once)", "long": f" ({panel.long_tokens:,} tokens)"}
+        conditions = listed(CONDITIONS[name] + ways.get(name, "") for name in panel.conditions)
+        facts = [
+            ("Arms", f"{listed(panel.arms)}, scored by {panel.teacher}"),
+            ("Replies", f"Temperature 0, no penalties, and at most {panel.max_tokens:,} tokens"),
+            ("Also sent", conditions),
+            ("Stopping", "At the first planned look that decides every verdict" if panel.stop_early else ""),
+            ("Margins", f"Regret {protocol.margins.kl:g} nats, blunders {100 * protocol.margins.blunders:g} points"),
+        ]
+        return {self.title: facts}
+
+    def require_small(self, inspection: Inspection) -> None:
+        if (panel := inspection.protocol.generated) and (index := inspection.run.find(PROMPT_INDEX, GENERATED)):
+            replies = len(index.prompts) * len(panel.arms) * (1 + len(panel.conditions))
+            require_within(self.title, "planned requests", replies, MAX_REQUESTS)

@@ -1,0 +1,141 @@
+"""How far the panel has come: which replies and scores are good, and after how many prompts it ends."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from enginecompare.blocks.generated import causes
+from enginecompare.blocks.generated.causes import Cause
+from enginecompare.blocks.generated.differences import TOP_KL, ByPrompt, Quantity, difference
+from enginecompare.blocks.generated.measures import contrasts
+from enginecompare.blocks.generated.plan import PanelPlan
+from enginecompare.blocks.generated.records import (
+    ALONE,
+    GENERATED_RECEIPT,
+    SCORES,
+    GeneratedReceipt,
+    GeneratedRequest,
+    ReplyScore,
+    Scores,
+    Signs,
+    Slot,
+)
+from enginecompare.blocks.tally import Tally
+from enginecompare.engines.arms import awaits_sources
+from enginecompare.protocol.generated import GENERATED
+from enginecompare.stats.difference import Difference
+from enginecompare.stats.gate import status_of
+from enginecompare.stats.intervals import LEVEL, Interval
+
+
+class Course:
+    """A pure function of the records, so that the steps, the summary and `ec verify` agree on it."""
+
+    def __init__(self, plan: PanelPlan, receipts: Mapping[str, GeneratedReceipt], stored: Scores | None) -> None:
+        self.plan, self.receipts, self.stored = plan, receipts, stored
+        self.requests = {arm: self._usable(arm) for arm in plan.arms}
+        by_key = {(score.arm, score.key): score for score in stored.results} if stored else {}
+        self.scored: dict[str, dict[Slot, ReplyScore]] = {arm: {} for arm in plan.arms}
+        for arm, requests in self.requests.items():
+            for slot in requests:
+                if (score := by_key.get((arm, slot.key))) and score.fingerprint == self.score_fingerprint(arm, slot):
+                    self.scored[arm][slot] = score
+
+    @classmethod
+    def on_disk(cls, plan: PanelPlan) -> "Course":
+        run = plan.run
+        found = {arm: run.find(GENERATED_RECEIPT, arm) for arm in plan.arms if not awaits_sources(run, arm)}
+        scores = None if awaits_sources(run, plan.panel.teacher) else run.find(SCORES)
+        return cls(plan, {arm: receipt for arm, receipt in found.items() if receipt}, scores)
+
+    def _usable(self, arm: str) -> dict[Slot, GeneratedRequest]:
+        if (receipt := self.receipts.get(arm)) is None:
+            return {}
+        tally = self.plan.tally(arm, receipt, 0)
+        return {request.slot: request for request in receipt.without({*tally.unusable, *tally.surplus}).replies}
+
+    def beside(self, arm: str, slot: Slot) -> GeneratedRequest | None:
+        other = self.plan.beside(arm, slot)
+        request = other and self.requests[other[0]].get(other[1])
+        return request if request and not request.failed else None
+
+    def score_fingerprint(self, arm: str, slot: Slot) -> str:
+        return self.plan.score_fingerprint(self.requests[arm][slot], self.beside(arm, slot))
+
+    def scores(self, arm: str, condition: str, size: int | None = None) -> ByPrompt | None:
+        """Of the prompts that count. The teacher has none."""
+        if arm not in self.scored:
+            return None
+        slots = (Slot(condition, index) for index in range(size or self.size))
+        return {slot.prompt_index: self.scored[arm][slot] for slot in slots if slot in self.scored[arm]}
+
+    def signs(self, arm: str, size: int | None = None) -> Signs:
+        return causes.total([score.signs for score in (self.scores(arm, ALONE, size) or {}).values() if score.signs])
+
+    def causes(self, arm: str, size: int | None = None) -> list[Cause]:
+        if arm not in self.receipts or not self.requests.get(arm):
+            return []
+        slots = (Slot(ALONE, index) for index in range(size or self.size))
+        sent = [request for request in map(self.requests[arm].get, slots) if request and not request.failed]
+        sampling = causes.ignored_temperature(self.receipts[arm]) or causes.penalty(self.signs(arm, size))
+        return list(filter(None, [causes.other_template(sent), sampling]))
+
+    def own(self, quantity: Quantity, arm: str, condition: str) -> Interval | None:
+        """An arm's own rate, by evidence that all the arms have. Both ends are the rate if there is no interval."""
+        if not (scores := self.scores(arm, condition)) or self.causes(arm):
+            return None
+        everyone = [self.scores(other, each) or {} for other in self.scored for each in self.plan.conditions]
+        level = self.plan.level(self.size, LEVEL)
+        if (found := difference(quantity, None, scores, level, () if quantity is TOP_KL else everyone)) is None:
+            return None
+        interval = found.for_quoting.declared or Interval(*[found.estimate] * 3)
+        return replace(interval, low=max(0.0, interval.low))
+
+    @cached_property
+    def size(self) -> int:
+        """The prompts that count: those of the first look that decides every verdict, or else all."""
+        for size in self.plan.looks[:-1]:
+            if not all(slot in self.scored[arm] for arm in self.participants for slot in self.plan.slots(size)):
+                break
+            if (decided := list(self._decisions(size))) and all(decided):
+                return size
+        return self.plan.cap
+
+    @property
+    def participants(self) -> list[str]:
+        """An arm that would not start keeps no other from ending."""
+        return [arm for arm in self.plan.arms if self.requests[arm]]
+
+    def _decisions(self, size: int) -> Iterator[bool]:
+        protocol, level = self.plan.run.protocol, self.plan.level(size, LEVEL)
+        for contrast in contrasts(self.plan.panel):
+            measure = contrast.measure(protocol.margins)
+            for question in (one for one in protocol.questions if measure.name in one.measures):
+                first, second = question.pair
+                found: Difference | None = None
+                if (scores := self.scores(second, contrast.condition, size)) and not any(
+                    self.causes(arm, size) for arm in question.pair
+                ):
+                    found = difference(contrast.quantity, self.scores(first, ALONE, size), scores, level)
+                # More prompts would not help where there is no difference to judge.
+                if scores is None or {first, second} & set(self.participants):
+                    yield found is None or status_of(measure, found) != "inconclusive"
+
+    def reply_tally(self, arm: str) -> Tally:
+        return self.plan.tally(arm, self.receipts.get(arm), self.size)
+
+    def score_tally(self, arm: str) -> Tally:
+        """Scores follow from the replies, so one that is out of date is only missing."""
+        slots = self.plan.slots(self.size)
+        times = Counter(score.key for score in self.stored.results if score.arm == arm) if self.stored else {}
+        return Tally(
+            part=GENERATED,
+            arm=arm,
+            subject=f"the teacher's scoring of {arm}",
+            command=self.plan.command(None),
+            items="replies",
+            planned=[slot.key for slot in slots],
+            missing=[slot.key for slot in slots if slot not in self.scored[arm]],
+            faults={key: "is scored twice" for key, count in times.items() if count > 1},
+        )

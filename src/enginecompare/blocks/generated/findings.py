@@ -1,0 +1,116 @@
+"""What the panel's records show beside the regret."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from enginecompare.base.text import counted
+from enginecompare.blocks.generated.course import Course
+from enginecompare.blocks.generated.records import ALONE, GeneratedRequest, ServerChecks, Slot
+from enginecompare.stats.finding import Finding, Findings, NotRun
+
+UNSCORED = {
+    "failed": "the request failed",
+    "empty": "the reply was empty",
+    "other-prompt": "the server counted other prompt tokens than the model's template gives",
+    "not-text": "the prompt is not all text",
+    "hidden": "the server generated more tokens than it sent, such as hidden reasoning",
+    "reasoning": "the reasoning came without its tags and token ids (set `thinking = false` under [sampling])",
+    "tool-call": "a tool call came as JSON, and not as the model wrote it",
+}
+_FEWEST_PASSED_OVER = 5
+
+
+def template_differences(checks: ServerChecks) -> str:
+    differing = (one for one in checks.templates if one.differs)
+    return "; ".join(f"with {one.case} it counts {one.theirs} tokens, not {one.ours}" for one in differing)
+
+
+def arm_findings(course: Course, arm: str) -> Findings:
+    checks, found = course.receipts[arm].checks, course.causes(arm)
+    for cause in found:
+        text = f"{arm} {cause.evidence}. That would pass for lost precision, so its regret gets no verdict. {cause.remedy}."
+        yield Finding(f"gen-{cause.name}:{arm}", "caveat", text)
+    names = {cause.name for cause in found}
+    if checks and "template" not in names:
+        yield from _template_findings(arm, checks)
+        yield from _unscored(course, arm)
+    if checks and not names:
+        yield from _doubts(course, arm, checks)
+    sent = [course.requests[arm][slot] for slot in course.plan.slots(course.size) if slot in course.requests[arm]]
+    yield from _condition_findings(arm, [request for request in sent if not request.failed])
+
+
+def _template_findings(arm: str, checks: ServerChecks) -> Findings:
+    if differences := template_differences(checks):
+        text = (
+            f"{arm} renders some chats otherwise than the model's own template does: {differences}. Its regret speaks"
+            " only for prompts like the panel's."
+        )
+        yield Finding(f"gen-awkward-chats:{arm}", "caveat", text)
+    if refused := [one.case for one in checks.templates if one.refused]:
+        text = f"{arm} refuses a chat with {', or with '.join(refused)}, which the model's own template takes."
+        yield Finding(f"gen-refused-chats:{arm}", "note", text)
+    if all(one.theirs is None for one in checks.templates):
+        text = f"{arm} reports no prompt tokens, so another chat template would pass for lost precision."
+        yield Finding(f"gen-no-usage:{arm}", "caveat", text)
+
+
+def _unscored(course: Course, arm: str) -> Findings:
+    scores = [score for each in course.plan.conditions for score in (course.scores(arm, each) or {}).values()]
+    if reasons := Counter(score.unscored for score in scores if score.unscored):
+        why = " ".join(f"In {count:,}, {UNSCORED[reason]}." for reason, count in reasons.most_common())
+        text = (
+            f"{counted(reasons.total(), 'reply', 'replies')} of {len(scores):,} from {arm} could not be scored. {why}"
+        )
+        yield Finding(f"gen-unscored:{arm}", "caveat", text, {"replies": reasons.total()})
+    if loops := sum(score.loop_onset is not None for score in scores):
+        text = f"{counted(loops, 'reply', 'replies')} from {arm} ended in a loop. Each is scored up to its onset."
+        yield Finding(f"gen-loops:{arm}", "note", text, {"replies": loops})
+
+
+def _doubts(course: Course, arm: str, checks: ServerChecks) -> Findings:
+    repeats, signs = checks.repeats, course.signs(arm)
+    if repeats.parted:
+        text = (
+            f"{arm} gave two different replies to {repeats.parted} of {repeats.prompts} prompts that were sent twice."
+            " Rounding does that, but so does a temperature a little above 0, which would count as regret."
+        )
+        yield Finding(f"gen-unsteady:{arm}", "caveat", text, {"parted": repeats.parted})
+    if signs.passed_over >= _FEWEST_PASSED_OVER:
+        text = (
+            f"In {signs.passed_over:,} of {signs.tokens:,} tokens, {arm} sent another token than its own log-probs"
+            " favour. Look at its sampler and its drafts, not at its weights."
+        )
+        yield Finding(f"gen-passed-over:{arm}", "caveat", text, {"tokens": signs.passed_over})
+
+
+def _is_hit(request: GeneratedRequest) -> bool:
+    return 2 * (request.cached_tokens or 0) > (request.prompt_tokens or 0)
+
+
+def _condition_findings(arm: str, requests: Sequence[GeneratedRequest]) -> Findings:
+    """A condition that was not met would pass for lossless."""
+    by_slot = {request.slot: request for request in requests}
+    if again := [request for request in requests if request.condition == "cache"]:
+        firsts = [by_slot.get(Slot(ALONE, request.prompt_index)) for request in again]
+        gains = sum(
+            _is_hit(request) and (request.cached_tokens or 0) > ((first and first.cached_tokens) or 0)
+            for request, first in zip(again, firsts, strict=True)
+        )
+        if all(request.cached_tokens is None for request in again):
+            yield NotRun(f"gen-cache:{arm}", "the server reports no cached tokens, so a cache hit is not confirmed")
+        elif 2 * gains <= len(again):
+            text = (
+                f"Only {gains} of {len(again)} prompts that {arm} was sent again came from its cache when the first had"
+                " not, so the verdict on a cache hit says little."
+            )
+            yield Finding(f"gen-cache:{arm}", "caveat", text, {"hits": gains})
+    spans = sorted(request.span for request in requests if request.condition == "load")
+    overlapping = sum(later[0] < earlier[1] for earlier, later in pairwise(spans))
+    if 4 * overlapping < len(spans) - 1:
+        text = (
+            f"Under load, {arm} streamed its replies one after another, so they may never have shared a batch. Give it"
+            " room for more requests at once."
+        )
+        yield Finding(f"gen-load:{arm}", "caveat", text, {"overlapping": overlapping})

@@ -1,0 +1,220 @@
+"""What a run keeps of the panel of generated text: requests, checks of the servers, and sums. Never a word."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+from typing_extensions import Self
+
+from enginecompare.base.jsonio import Json
+from enginecompare.base.stored import Stored
+from enginecompare.client.origins import Origin
+from enginecompare.client.receipt import Receipt
+from enginecompare.client.request import Request
+from enginecompare.engines.identity import Identity
+from enginecompare.runs.artifacts import Place
+from enginecompare.runs.journal import Growing
+
+ALONE = "alone"
+CONDITIONS = {ALONE: "alone", "cache": "on a cache hit", "load": "under load", "long": "after a long context"}
+BLUNDER_NATS = 1.0
+Evidence = Literal["ids", "log-probs", "chunks", "text"]
+Unscored = Literal["failed", "empty", "other-prompt", "not-text", "hidden", "reasoning", "tool-call"]
+
+
+class Slot(NamedTuple):
+    """One prompt under one condition."""
+
+    condition: str
+    prompt_index: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.condition}-p{self.prompt_index}"
+
+    @property
+    def content(self) -> str:
+        """Its kind of prompt in the index."""
+        return "long" if self.condition == "long" else "short"
+
+
+class GeneratedRequest(Request):
+    """One greedy request."""
+
+    condition: str
+    """`alone`, or one of the panel's conditions."""
+    reply_sha256: str
+    """The hash of the saved reply, which is also its name in the data folder."""
+    launch: str | None
+    build: str | None
+    fingerprint: str
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.condition, self.prompt_index)
+
+    @property
+    def has_other_prompt(self) -> bool:
+        """Whether the server counted other prompt tokens than the model's own template gives."""
+        return self.expected_prompt_tokens is not None and self.reported("prompt_tokens") not in (
+            None,
+            self.expected_prompt_tokens,
+        )
+
+
+class TemplateCheck(Stored):
+    """The prompt tokens of one awkward conversation."""
+
+    case: str
+    ours: int
+    """By the model's own template."""
+    theirs: int | None
+    """By the server's usage. It is null if the server gave none, or refused the conversation."""
+    refused: bool
+
+    @property
+    def differs(self) -> bool:
+        return self.theirs not in (None, self.ours)
+
+
+class RepeatCheck(Stored):
+    """Open-ended prompts, each sent twice at temperature 0."""
+
+    prompts: int
+    parted: int
+    """How many got two different replies."""
+    tokens: int
+    """The tokens up to and with the first difference, over all prompts."""
+
+
+class ServerChecks(Stored):
+    """What was found out before the panel's prompts were sent."""
+
+    fields: Json
+    """What the server took of the fields that ask for log-probs, ids and no penalties."""
+    templates: list[TemplateCheck]
+    repeats: RepeatCheck
+
+
+class GeneratedReceipt(Receipt):
+    """Every greedy request of one arm."""
+
+    format_name = "generated"
+    item_kind = GeneratedRequest
+    written_last = ("replies", "finished", "gpu_after", "provenance")
+
+    checks: ServerChecks | None = None
+    replies: list[GeneratedRequest]
+
+    @property
+    def requests(self) -> list[GeneratedRequest]:
+        return self.replies
+
+    @property
+    def origins(self) -> dict[str, list[Origin]]:
+        return {request.slot.key: [request.origin(request.launch, request.build)] for request in self.replies}
+
+    def without(self, keys: Collection[str]) -> Self:
+        return self.model_copy(update={"replies": [one for one in self.replies if one.slot.key not in keys]})
+
+    def take_in(self, items: Sequence[GeneratedRequest]) -> None:
+        self.replies += items
+
+    def recompute(self) -> list[str]:
+        return [f"{one.slot.key}: {problem}" for one in self.replies for problem in one.recompute(is_ours=True)]
+
+
+class Regrets(Stored):
+    """Sums over the tokens of one reply."""
+
+    tokens: int
+    regret: float
+    """In nats."""
+    blunders: int
+    """The tokens with a regret above 1 nat."""
+    blunder_regret: float
+    """Their part of the regret."""
+
+
+class Signs(Stored):
+    """Counts of tokens that tell a penalty from noise. A token is seen if the prompt or the reply had it before."""
+
+    tokens: int
+    best_seen: int
+    """Where the teacher's best token is a seen one."""
+    misses: int
+    """Where the regret is clearly above that of a near tie."""
+    misses_seen: int
+    """Misses where the teacher's best token is a seen one."""
+    passed_over: int
+    """Where the server's own log-probs favour another token than it sent."""
+    passed_over_seen: int
+    """Those where that token is a seen one."""
+
+
+class ReplyScore(Stored):
+    """What the teacher makes of one reply."""
+
+    arm: str
+    key: str
+    fingerprint: str
+    unscored: Unscored | None = None
+    """Why it has no figures."""
+    evidence: Evidence | None = None
+    """The best that the server gave of its tokens."""
+    known: Regrets | None = None
+    """Of the tokens that the server is known to have sent."""
+    from_text: Regrets | None = None
+    """Of the tokens that a search finds in the text alone."""
+    top_kl: float | None = None
+    """Summed over the known tokens: KL from the teacher, over the server's top tokens and one cell for the rest."""
+    signs: Signs | None = None
+    loop_onset: int | None = None
+    """The token at which the reply was cut, because it loops from there."""
+    parts_at: int | None = None
+    """The first token in which it differs from the reply that it is set beside."""
+    is_same: bool | None = None
+    """Whether the two have the same text."""
+    rows_sha256: str | None = None
+    """The hash of the teacher's saved rows."""
+
+    def disagreements(self, request: GeneratedRequest) -> list[str]:
+        """What no reply can have given."""
+        problems = []
+        for name, sums in (("known", self.known), ("from_text", self.from_text)):
+            if sums is None:
+                continue
+            rest = sums.regret - sums.blunder_regret
+            if not (
+                0 <= sums.blunders <= sums.tokens > 0
+                and sums.blunder_regret >= sums.blunders * BLUNDER_NATS
+                and (sums.blunders or not sums.blunder_regret)
+                and -1e-9 <= rest <= (sums.tokens - sums.blunders) * BLUNDER_NATS + 1e-9
+            ):
+                problems.append(f"the sums of {name} contradict each other")
+        if self.known and self.known.tokens > (request.reported("completion_tokens") or self.known.tokens):
+            problems.append("it scores more tokens than the reply had")
+        if (self.unscored is None) != bool(self.known or self.from_text) or request.failed != (
+            self.unscored == "failed"
+        ):
+            problems.append("whether it has figures does not follow from its request")
+        return problems
+
+
+class Scores(Growing):
+    """The teacher's scores of every arm's replies."""
+
+    format_name = "generated-scores"
+    item_kind = ReplyScore
+
+    teacher: str
+    identity: Identity | None = None
+    engine: Json = {}
+    """What the teacher's adapter says of itself."""
+    results: list[ReplyScore]
+
+    def take_in(self, items: Sequence[ReplyScore]) -> None:
+        self.results += items
+
+
+GENERATED_RECEIPT = Place("gen/<arm>-replies.json", GeneratedReceipt)
+SCORES = Place("gen/scores.json", Scores)

@@ -1,0 +1,172 @@
+"""Scoring one reply. It is a pure function of the reply and of the rows that the teacher gives for it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from enginecompare.base.windows import Array
+from enginecompare.blocks.generated.records import BLUNDER_NATS, GeneratedRequest, Regrets, ReplyScore, Signs, Unscored
+from enginecompare.blocks.generated.saved import SavedReply, SavedRows, SentToken, TeacherPass
+from enginecompare.blocks.generated.spelling import Speller, shared_tokens
+from enginecompare.stats.repeats import periodic_ending
+
+Teacher = Callable[[Sequence[int]], TeacherPass]
+"""Gives the rows of some tokens after one prompt."""
+
+# For a token to which the teacher gives no probability at all.
+_MOST_NATS = 100.0
+_LOOP_TOKENS, _LOOP_COPIES = 24, 3
+# A wrong split shows in the regret of the next few tokens, and each try costs a pass of the teacher.
+_SUSPECT_NATS, _SUSPECT_TOKENS, _MOST_TRIES = 0.1, 4, 6
+_MISS_NATS, _OWN_TIE_NATS = 0.25, 0.05
+_HIDDEN_TOKENS, _HIDDEN_SHARE = 4, 0.15
+_LEAST_REST = 1e-6
+# vLLM writes minus infinity as -9999.
+_NO_PROBABILITY = -9000.0
+
+
+def regrets_of(rows: TeacherPass) -> Array:
+    """For each token: the teacher's log-prob of its own best token, less that of the one that was sent."""
+    best = np.array([top[0] for top in rows.top_logprobs])
+    return np.asarray(np.clip(best - np.array(rows.logprobs), 0, _MOST_NATS))
+
+
+def _sums(rows: TeacherPass) -> Regrets:
+    regrets = regrets_of(rows)
+    blunders = regrets[regrets > BLUNDER_NATS]
+    return Regrets(
+        tokens=len(regrets), regret=math.fsum(regrets), blunders=len(blunders), blunder_regret=math.fsum(blunders)
+    )
+
+
+def _loop_onset(tokens: Sequence[int]) -> int | None:
+    """A loop has no regret, and would dilute that of the rest. Its first copy is kept."""
+    ending = periodic_ending(np.array(tokens), _LOOP_TOKENS, _LOOP_COPIES)
+    return ending and len(tokens) - ending[0] + ending[1]
+
+
+def _other_splits(rows: TeacherPass, speller: Speller) -> Iterator[list[int]]:
+    """Those in which a token that the teacher likes better spells the same text."""
+    regrets = regrets_of(rows)
+    for place in np.flatnonzero(regrets).tolist():
+        if regrets[place : place + _SUSPECT_TOKENS].sum() > _SUSPECT_NATS:
+            ranked = zip(rows.top_ids[place], rows.top_logprobs[place], strict=True)
+            likelier = (token for token, logprob in ranked if logprob > rows.logprobs[place])
+            yield from filter(None, (speller.with_token(rows.tokens, place, token) for token in likelier))
+
+
+def likeliest_split(tokens: list[int], teacher: Teacher, speller: Speller) -> TeacherPass:
+    """The split of a text with the least regret that a short search finds, starting from this one."""
+    best, tried = teacher(tokens), [tokens]
+    while len(tried) <= _MOST_TRIES:
+        if (other := next((one for one in _other_splits(best, speller) if one not in tried), None)) is None:
+            break
+        tried.append(other)
+        best = min(best, teacher(other), key=lambda rows: regrets_of(rows).sum())
+    return best
+
+
+def _raw_tops(entries: Sequence[SentToken], speller: Speller) -> list[dict[int, float]] | None:
+    """The server's top log-probs by token. None if some are missing, as for accepted drafts, or follow sampling."""
+    tops = [
+        {
+            token: candidate.logprob
+            for candidate in entry.top_logprobs or ()
+            if (token := speller.token_of(candidate)) is not None and candidate.logprob > _NO_PROBABILITY
+        }
+        for entry in entries
+    ]
+    is_raw = all(tops) and any(len(top) > 1 for top in tops)
+    return tops if is_raw and all(sum(map(math.exp, top.values())) < 1.01 for top in tops) else None
+
+
+def top_kl(teacher_top: dict[int, float], server_top: dict[int, float]) -> float:
+    """Over the tokens that both have, and one cell for the rest."""
+    shared = [token for token in server_top if token in teacher_top]
+    cells = [(math.exp(teacher_top[token]), math.exp(server_top[token])) for token in shared]
+    rest = tuple(max(_LEAST_REST, 1 - sum(cell[side] for cell in cells)) for side in (0, 1))
+    return max(0.0, math.fsum(p * math.log(p / max(q, 1e-300)) for p, q in [*cells, rest] if p))
+
+
+def _signs(prompt: Sequence[int], rows: TeacherPass, tops: Sequence[dict[int, float]] | None) -> Signs:
+    seen, regrets = set(prompt), regrets_of(rows)
+    signs = Signs(tokens=len(regrets), best_seen=0, misses=0, misses_seen=0, passed_over=0, passed_over_seen=0)
+    for place, token in enumerate(rows.tokens):
+        is_seen, is_miss = rows.top_ids[place][0] in seen, bool(regrets[place] > _MISS_NATS)
+        signs.best_seen += is_seen
+        signs.misses += is_miss
+        signs.misses_seen += is_miss and is_seen
+        if tops:
+            favourite = max(tops[place], key=tops[place].__getitem__)
+            if tops[place][favourite] - tops[place].get(token, -math.inf) > _OWN_TIE_NATS:
+                signs.passed_over += 1
+                signs.passed_over_seen += favourite in seen
+        seen.add(token)
+    return signs
+
+
+def _why_unscored(request: GeneratedRequest) -> Unscored | None:
+    if request.failed:
+        return "failed"
+    if request.expected_prompt_tokens is None:
+        return "not-text"
+    return "other-prompt" if request.has_other_prompt else None
+
+
+def _why_not_from_text(request: GeneratedRequest, reply: SavedReply, tokens: Sequence[int]) -> Unscored | None:
+    """The teacher has to read all that the model wrote, in the model's own words."""
+    if reply.has_tool_call:
+        return "tool-call"
+    if reply.reasoning:
+        return "reasoning"
+    generated, whole = request.completion_tokens or 0, len(tokens) if "\ufffd" not in reply.content else math.inf
+    if request.reasoning_tokens or generated - whole > max(_HIDDEN_TOKENS, _HIDDEN_SHARE * generated):
+        return "hidden"
+    return None if tokens else "empty"
+
+
+def score_reply(
+    score: ReplyScore,
+    request: GeneratedRequest,
+    reply: SavedReply,
+    beside: SavedReply | None,
+    prompt: Sequence[int],
+    teacher: Teacher,
+    speller: Speller,
+) -> SavedRows | None:
+    """Fill in a score, and return the rows that it rests on.
+
+    The text is searched even where the tokens are known, so that the reply can be held against that of a server which
+    gives only text. A search on one side alone would call equal arms different.
+    """
+    if reason := _why_unscored(request):
+        score.unscored = reason
+        return None
+    passes: dict[tuple[int, ...], TeacherPass] = {}
+
+    def noting(tokens: Sequence[int]) -> TeacherPass:
+        return passes.setdefault(tuple(tokens), teacher(tokens))
+
+    scored, tops, split = None, None, speller.split(reply.content)
+    if not (reason := _why_not_from_text(request, reply, split)):
+        onset = _loop_onset(split)
+        scored = likeliest_split(split[:onset], noting, speller)
+        score.evidence, score.from_text, score.loop_onset = "text", _sums(scored), onset
+    if known := speller.known_tokens(reply, request.reported("completion_tokens")):
+        score.evidence, tokens = known
+        score.loop_onset = _loop_onset(tokens)
+        scored = noting(tokens[: score.loop_onset])
+        score.known, entries = _sums(scored), reply.logprobs[: len(scored.tokens)]
+        if list(map(speller.token_of, entries)) == scored.tokens and (tops := _raw_tops(entries, speller)):
+            theirs = (dict(zip(*row, strict=True)) for row in zip(scored.top_ids, scored.top_logprobs, strict=True))
+            score.top_kl = math.fsum(map(top_kl, theirs, tops))
+    if scored is None:
+        score.unscored = reason
+        return None
+    score.signs = _signs(prompt, scored, tops)
+    if beside:
+        score.is_same = reply.text == beside.text
+        if not score.is_same:
+            score.parts_at = shared_tokens(speller.tokenizer, reply.text, beside.text) + 1
+    return SavedRows(passes=list(passes.values()), scored=list(passes).index(tuple(scored.tokens)))

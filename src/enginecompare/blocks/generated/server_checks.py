@@ -1,0 +1,130 @@
+"""A few requests before the panel's own: what the server takes, how it renders a chat, and whether it is greedy."""
+
+from collections.abc import Iterator
+from datetime import date
+
+from enginecompare.base.chats import Chat
+from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import Json
+from enginecompare.blocks.generated.records import RepeatCheck, ServerChecks, TemplateCheck
+from enginecompare.blocks.generated.spelling import shared_tokens
+from enginecompare.client.connection import Connection
+from enginecompare.client.conversation import Conversation
+from enginecompare.client.reply import CONTENT, REASONING, Reply
+from enginecompare.protocol.generated import Generated
+
+_TOKENS = 16  # some APIs refuse to give fewer
+_LOGPROB_FIELDS = ("logprobs", "top_logprobs")
+_QUESTION = {"role": "user", "content": "Is it warm in Lima?"}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The weather in a city",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Lima"}'}}
+_AWKWARD: dict[str, Json] = {
+    "one message": {"messages": [_QUESTION]},
+    "a system prompt": {"messages": [{"role": "system", "content": "Answer briefly."}, _QUESTION]},
+    "earlier turns": {
+        "messages": [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Good day."}, _QUESTION]
+    },
+    "empty content": {
+        "messages": [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": ""}, _QUESTION]
+    },
+    "tools": {"messages": [_QUESTION], "tools": [_TOOL]},
+    "a tool's result": {
+        "messages": [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+            {"role": "tool", "tool_call_id": _CALL["id"], "content": "24 degrees"},
+        ],
+        "tools": [_TOOL],
+    },
+}
+# Their replies can begin in very many ways.
+_OPEN_ENDED = [
+    f"Begin at once, with no introduction: {wish}."
+    for wish in (
+        "a line from an odd poem",
+        "a strange sentence about a cat",
+        "the middle of a ghost story",
+        "a sailor's diary",
+        "a silly riddle",
+        "gossip from a village",
+        "a dream, told by a child",
+        "a villain's boast",
+    )
+]
+
+
+def cache_fields(connection: Connection, condition: str) -> Json:
+    """What keeps a server's prompt cache out of all conditions but one, on servers that have a field for it."""
+    if connection.identity.is_llama_server:
+        return {"cache_prompt": condition == "cache"}
+    if connection.identity.is_like_vllm:
+        occasion = "alone" if condition == "cache" else condition
+        return {"cache_salt": f"{connection.run.uid}-{connection.target.label}-{occasion}"}
+    return {}
+
+
+def conversation_for(connection: Connection, fields: Json, chat: Chat, condition: str) -> Conversation:
+    if chat.tools:  # llama-server refuses to stream log-probs with them
+        fields = {name: value for name, value in fields.items() if name not in _LOGPROB_FIELDS}
+    return connection.conversation.adding(fields | cache_fields(connection, condition))
+
+
+def _wishes(connection: Connection, panel: Generated) -> Iterator[Json]:
+    """Fields that a server may refuse, in groups that go together."""
+    yield {"presence_penalty": 0, "frequency_penalty": 0}
+    if panel.top_logprobs:
+        yield dict(zip(_LOGPROB_FIELDS, (True, panel.top_logprobs), strict=True))
+    if connection.identity.is_llama_server:
+        yield {"dry_multiplier": 0, "xtc_probability": 0, "reasoning_format": "none"}
+    if connection.identity.is_like_vllm:
+        yield {"return_token_ids": True}
+
+
+def check_server(connection: Connection, panel: Generated) -> ServerChecks:
+    def ask(fields: Json, chat: Chat, seed: int = 1) -> Reply:
+        conversation = conversation_for(connection, fields, chat, "checks")
+        return connection.patiently(lambda: conversation.exchange(chat, _TOKENS, seed, 3 * _TOKENS))
+
+    wishes, plain = list(_wishes(connection, panel)), Chat.model_validate(_AWKWARD["one message"])
+    fields = {name: value for wish in wishes for name, value in wish.items()}
+    if ask(fields, plain).error:
+        fields = {name: value for wish in wishes if not ask(wish, plain).error for name, value in wish.items()}
+    sober = {name: value for name, value in fields.items() if name not in _LOGPROB_FIELDS}
+
+    templates = []
+    for case, chat, ours in _awkward_chats(connection):
+        reply = ask(sober, chat)
+        theirs = (reply.usage or {}).get("prompt_tokens") or None
+        templates.append(TemplateCheck(case=case, ours=ours, theirs=theirs, refused=bool(reply.error)))
+
+    repeats = RepeatCheck(prompts=0, parted=0, tokens=0)
+    for number, chat in enumerate(map(Chat.of, _OPEN_ENDED)):
+        replies = [ask(sober, chat, seed) for seed in (2 * number + 1, 2 * number + 2)]
+        if not any(reply.error for reply in replies):
+            texts = [reply.text(REASONING) + reply.text(CONTENT) for reply in replies]
+            repeats.prompts += 1
+            repeats.parted += texts[0] != texts[1]
+            repeats.tokens += shared_tokens(connection.conversation.tokenizer, *texts) + (texts[0] != texts[1])
+        if repeats.prompts == len(_OPEN_ENDED) // 2 and not repeats.parted:  # the rest could not make it a sampler
+            break
+    return ServerChecks(fields=fields, templates=templates, repeats=repeats)
+
+
+def _awkward_chats(connection: Connection) -> Iterator[tuple[str, Chat, int]]:
+    """Those that the model's own template has a form for, each with its tokens."""
+    tokenizer, thinking = connection.conversation.tokenizer, connection.conversation.sampling.thinking
+    for case, content in _AWKWARD.items():
+        chat = Chat.model_validate(content)
+        try:
+            text = tokenizer.render(chat, thinking, day=date.today())
+        except InputError:
+            continue
+        if not chat.tools or "The weather in a city" in text:
+            yield case, chat, tokenizer.count(text)

@@ -1,0 +1,223 @@
+"""The panel of generated text through the command, on a toy model whose true regret is known."""
+
+import gzip
+import json
+import signal
+
+import numpy as np
+import pytest
+from generated_support import findings, gate_checks, generated_study, scores_of, statuses
+from scipy.special import log_softmax, rel_entr, softmax
+from scripted_server import ScriptedServer, rate_limited
+from support import edit, read, wait_for
+from toy_model import TEMPLATE, ToyChat, logits_after, toy_tokenizer
+from verify_support import repair
+
+ROUNDING, ROUGH = 0.05, 0.8
+FEW = "prompts = 8\nmax_tokens = 16"
+
+
+def test_regret_and_top_kl_equal_plain_scipy(ec):
+    chat = ToyChat(noise=ROUGH)
+    with generated_study(ec, FEW, rough=chat) as servers:
+        ec("run", "--protocol", "study")
+    asked = [call.message for call in servers["rough"].calls[-8:]]
+    for number, message in enumerate(asked):
+        tokens, regrets, kl = toy_tokenizer().encode(f"<s>Be kind.<u>{message}<a>").ids, [], 0
+        for token, own in chat.generate(tuple(tokens), 16):
+            exact = log_softmax(logits_after(tokens))
+            regrets.append(exact.max() - exact[token])
+            cells = [one for one in np.argsort(-own)[:5] if one in np.argsort(-exact)[:20]]
+            p, q = softmax(exact)[cells], np.exp(own)[cells]
+            kl += rel_entr([*p, 1 - p.sum()], [*q, 1 - q.sum()]).sum()
+            tokens.append(token)
+        score = scores_of(ec, "rough")[f"alone-p{number}"]
+        assert score["known"]["regret"] == pytest.approx(sum(regrets), abs=1e-4)
+        assert score["known"]["blunders"] == sum(regret > 1 for regret in regrets)
+        assert score["top_kl"] == pytest.approx(kl, abs=1e-4) and kl > 0.1
+    assert len(set(asked)) == 8
+
+
+@pytest.mark.parametrize("gives", ["ids", "log-probs", "chunks", "text"])
+def test_a_rough_arm_fails_and_another_rounding_passes_on_any_evidence(ec, gives):
+    arms = {"mine": ToyChat(ROUNDING, 1), "same": ToyChat(ROUNDING, 2, gives), "rough": ToyChat(ROUGH, 3, gives)}
+    with generated_study(ec, "prompts = 40\nmax_tokens = 48", **arms):
+        ec("run", "--protocol", "study")
+    assert {score["evidence"] for score in scores_of(ec, "same").values()} == {gives}
+    measures = ["gen.regret", "gen.blunders", *["gen.top-kl"] * (gives in ("ids", "log-probs"))]
+    expected = {(arm, name): status for arm, status in (("same", "pass"), ("rough", "regression")) for name in measures}
+    checks = gate_checks(ec, status=1)
+    assert statuses(checks) == expected
+    assert ("from the text alone" in checks["same", "gen.regret"]["reason"]) == (gives == "text")
+    assert not [name for name in findings(ec) if name.startswith("gen-") and name != "gen-reach"]
+    assert "120 replies scored again" in ec("verify", "--deep", "--strict").out
+
+
+def test_an_exact_arm_has_no_regret_from_text_alone_though_it_splits_its_text_otherwise(ec):
+    with generated_study(ec, ids=ToyChat(), text=ToyChat(gives="text")):
+        ec("run", "--protocol", "study")
+    replies = [json.loads(gzip.decompress(path.read_bytes())) for path in (ec.data / "generated").iterdir()]
+    sent = [([entry["id"] for entry in one["logprobs"]], one["content"]) for one in replies if one.get("logprobs")]
+    assert sum(ids != toy_tokenizer().encode(text).ids for ids, text in sent) >= 3
+    assert [score["from_text"]["regret"] for score in scores_of(ec, "text").values()] == [0] * 24
+
+
+def test_a_cheaper_explanation_is_named_and_is_no_regression(ec):
+    arms = {
+        "mine": ToyChat(ROUNDING),
+        "template": ToyChat(ROUNDING, template=TEMPLATE.replace("<s>Be kind.", "")),
+        "hot": ToyChat(ROUNDING, temperature=1.0),
+        "penalty": ToyChat(ROUNDING, penalty=2.0),
+        "quiet-penalty": ToyChat(ROUNDING, gives="text", penalty=2.0),
+    }
+    with generated_study(ec, **arms):
+        err = ec("run", "--protocol", "study").err
+    assert "with earlier turns it counts" in err and "hot does not honour temperature 0" in err
+    checks = gate_checks(ec, "--measures", "gen.regret", status=4)
+    assert set(statuses(checks).values()) == {"inconclusive"}
+    reasons = {arm: check["reason"] for (arm, _), check in checks.items()}
+    assert "another chat template" in reasons["template"] and "prompt tokens where" in reasons["template"]
+    assert "does not honour temperature 0" in reasons["hot"]
+    assert "repetition penalty: it passed over" in reasons["penalty"]
+    assert "repetition penalty: in" in reasons["quiet-penalty"]
+    named = {"gen-template:template", "gen-temperature:hot", "gen-penalty:penalty", "gen-penalty:quiet-penalty"}
+    assert findings(ec).keys() >= named
+    assert "| template | other template |" in (ec.run / "SUMMARY.md").read_text()
+
+
+def test_a_template_that_differs_only_with_tools_is_a_caveat_and_the_verdict_stands(ec):
+    other = ToyChat(ROUNDING, template=TEMPLATE.replace("tool.function.description", "tool"))
+    with generated_study(ec, "prompts = 32\nmax_tokens = 48", mine=ToyChat(ROUNDING), other=other):
+        ec("run", "--protocol", "study")
+    text = findings(ec)["gen-awkward-chats:other"]
+    assert "with tools it counts" in text and "a tool's result" in text and "system" not in text
+    gate_checks(ec, status=0)
+
+
+@pytest.mark.parametrize("gives", ["ids", "text"])
+def test_wrong_drafts_are_caught_and_not_explained_away(ec, gives):
+    arms = {"plain": ToyChat(ROUNDING), "drafts": ToyChat(ROUNDING, gives=gives, wrong_drafts=0.02)}
+    with generated_study(ec, "max_tokens = 64", **arms):
+        ec("run", "--protocol", "study")
+    assert "regression" in statuses(gate_checks(ec, status=1)).values()
+    assert ("gen-passed-over:drafts" in findings(ec)) == (gives == "ids")
+
+
+def test_each_condition_gets_a_verdict_against_alone(ec):
+    panel = 'prompts = 32\nmax_tokens = 40\nconditions = ["cache", "load", "long"]\nlong_tokens = 320'
+    arms = {name: ToyChat(ROUNDING, noise_when={name: ROUGH}) for name in ("cache", "long")}
+    with generated_study(ec, panel, load=ToyChat(ROUNDING, noise_when={"load": ROUGH}, gap_s=0.0005), **arms):
+        ec("run", "--protocol", "study")
+    checks = statuses(gate_checks(ec, "--measures", "gen.regret-cache,gen.regret-load,regret-long", status=1))
+    assert len(checks) == 9
+    assert {key for key, status in checks.items() if status == "regression"} == {
+        ("cache", "gen.regret-cache"),
+        ("cache", "gen.regret-load"),  # it has seen those prompts too
+        ("load", "gen.regret-load"),
+        ("long", "gen.regret-long"),
+    }
+    assert checks["long", "gen.regret-cache"] == "pass"
+    assert {arm for arm, _ in gate_checks(ec, "--candidate", "long")} == {"long"}
+    summary = (ec.run / "SUMMARY.md").read_text()
+    assert "load against itself, regret under load: differs, worse" in summary
+    assert "| long | on a cache hit | 32 of 32 |" in summary
+    assert (ec.run / "site/plots/difference-gen-regret-load.svg").is_file()
+
+
+def test_a_condition_that_was_not_met_is_said(ec):
+    def forgetful(call):
+        ToyChat(gives="text")(call)
+
+    with generated_study(ec, FEW + '\nconditions = ["cache", "load"]', one=forgetful):
+        ec("run", "--protocol", "study")
+    assert (
+        "Only 0 of 8 prompts" in findings(ec)["gen-cache:one"] and "one after another" in findings(ec)["gen-load:one"]
+    )
+
+
+def test_it_stops_at_the_first_look_that_decides_and_goes_on_for_a_new_arm(ec):
+    with generated_study(ec, "max_tokens = 48\nstop_early = true", mine=ToyChat(ROUNDING), rough=ToyChat(2 * ROUGH)):
+        assert "decided after 16 of 64 prompts" in ec("run", "--protocol", "study").err
+        assert len(scores_of(ec, "rough")) == 16 and ec("status", "--json").json["complete"]
+        with ScriptedServer(ToyChat(ROUNDING)) as same:
+            ec("add-arm", f"same={same.url}")
+            assert not ec("status", "--json").json["complete"]
+            ec("run")
+    # 16 prompts cannot rule out blunders at the margin, however alike the replies are.
+    assert len(scores_of(ec, "rough")) == len(scores_of(ec, "same")) > 16
+    assert statuses(gate_checks(ec, "--candidate", "same", status=0))["same", "gen.regret"] == "pass"
+
+
+def test_replies_that_cannot_be_scored_give_no_verdict(ec):
+    def thinks(call):
+        call.delta(reasoning_content=" bal")
+        ToyChat(gives="text", hidden_tokens=1)(call)
+
+    with generated_study(ec, FEW, mine=ToyChat(), hides=ToyChat(gives="text", hidden_tokens=40), thinks=thinks):
+        ec("run", "--protocol", "study")
+    assert set(statuses(gate_checks(ec, status=4)).values()) == {"inconclusive"}
+    assert "In 8, the server generated more tokens than it sent" in findings(ec)["gen-unscored:hides"]
+    assert "thinking = false" in findings(ec)["gen-unscored:thinks"]
+
+
+def test_a_server_that_refuses_log_probs_and_limits_its_rate_is_scored_from_its_chunks(ec):
+    def strict(call):
+        call.answer(400, {"error": "logprobs is not supported"}) if "logprobs" in call.body else ToyChat()(call)
+
+    with generated_study(ec, FEW, hosted=rate_limited(strict, 24, 1)):
+        assert "rate limit" in ec("run", "--protocol", "study").err
+    assert [score["evidence"] for score in scores_of(ec, "hosted").values()] == ["chunks"] * 8
+    assert read(ec.run / "gen/hosted-replies.json")["checks"]["fields"] == {
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+    }
+
+
+def test_a_killed_step_resumes_and_the_run_holds_no_text(ec):
+    with generated_study(ec, FEW, slow=ToyChat(ROUGH, gap_s=0.002)) as servers:
+        ec("fetch", "--protocol", "study")
+        ec("build-prompts")
+        with ec.start("generate", "slow") as process:
+            journal = ec.run / "gen/slow-replies.json.journal"
+            wait_for(lambda: journal.exists() and journal.read_text().count("\n") >= 3)
+            process.send_signal(signal.SIGKILL)
+        assert ec("status").err.strip().endswith(f"ec generate slow --run {ec.run}")
+        before = len(servers["slow"].calls)
+        assert "generate --score" in ec("generate", "slow").err
+        assert len(servers["slow"].calls) - before <= 7  # with the probe
+        ec("generate", "--score")
+        ec("run")
+    published = "".join(path.read_text() for path in ec.run.rglob("*.json"))
+    saved = [json.loads(gzip.decompress(path.read_bytes())) for path in (ec.data / "generated").iterdir()]
+    texts = [one["content"].strip()[:12] for one in saved if "content" in one]
+    assert len(texts) >= 8 and not any(text in published for text in texts)
+
+
+def test_an_amendment_and_another_teacher_are_not_mixed_in(ec):
+    with generated_study(ec, FEW, one=ToyChat(ROUGH)):
+        ec("run", "--protocol", "study")
+        edit(ec.folder / "study/protocol.toml", "prompts = 8", "prompts = 10")
+        ec("freeze", "study", "--amend", "more prompts")
+        assert "first scored by another build" in ec("run", status=2, env={"TOY_VERSION": "toy 2"}).err
+        ec("run")
+        assert len(scores_of(ec, "one")) == 10
+        edit(ec.folder / "study/protocol.toml", "max_tokens = 16", "max_tokens = 12")
+        ec("freeze", "study", "--amend", "shorter")
+        assert "--redo stale" in ec("run", status=2).err
+        ec("run", "--redo", "stale")
+        assert {score["known"]["tokens"] for score in scores_of(ec, "one").values()} == {12}
+        ec("run", "--redo", "all")
+
+
+def test_a_forged_regret_is_found_by_deep_and_an_impossible_one_without(ec):
+    with generated_study(ec, FEW, one=ToyChat(ROUGH)):
+        ec("run", "--protocol", "study")
+    path = ec.run / "gen/scores.json"
+    scores = read(path)
+    sums = next(one["known"] for one in scores["results"] if one["known"]["regret"] > one["known"]["blunder_regret"])
+    for regret, flags, complaint in ((sums["blunder_regret"], ["--deep"], "known.regret"), (-1.0, [], "contradict")):
+        sums["regret"] = regret
+        path.write_text(json.dumps(scores))
+        repair(ec.run)
+        ec("summarize")
+        assert complaint in ec("verify", *flags, status=1).out
