@@ -1,5 +1,5 @@
 from enginecompare.blocks.long_output.checkers.judge import Judge
-from enginecompare.prompts.tasks import Checker
+from enginecompare.prompts.grading import Checker
 
 
 def judging(*arguments):

@@ -9,12 +9,11 @@ import bench_card
 import numpy as np
 import platformdirs
 import pytest
-from huggingface_hub import snapshot_download
+from real_support import smol_snapshot, write_smol_ggufs
 from support import Ec, edit, needs_cpu_extra, needs_program, read
 
 from enginecompare.libllama.finding import find_library
 from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer
-from enginecompare.sources.gguf_conversion import convert_to_gguf
 
 pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
 
@@ -24,18 +23,14 @@ FEW_ROWS = "--text", "text.txt", "--windows", 4, "--window-tokens", 64
 
 @pytest.fixture(scope="module")
 def snapshot():
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    return smol_snapshot()
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory, snapshot):
+def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ggufs")
-    (folder / "quants").mkdir()
     (folder / "text.txt").write_text("\n".join(topics.values()))
-    convert_to_gguf(snapshot, folder / "F16.gguf", "F16")
-    for name in ("Q8_0", "Q4_0"):
-        command = ["llama-quantize", "F16.gguf", f"quants/{name}.gguf", name]
-        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+    write_smol_ggufs(folder)
     yield folder
     shutil.rmtree(folder)
 

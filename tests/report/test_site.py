@@ -1,17 +1,14 @@
 """The site of a toy run: as files, and as Chromium shows it."""
 
-import html
-import json
-import os
 import re
 import shutil
-import subprocess
 from html.parser import HTMLParser
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from browser_support import measured_in_chromium
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program, prepared, read, records_in, toy_study
 
 from enginecompare.blocks.precision.scored_panel import Series
@@ -231,40 +228,10 @@ def test_one_arm_in_one_cell_gets_only_its_blocks_page(ec):
     assert "fine" in plot_texts(files["plots/t-prose-aggregate-streams.svg"])
 
 
-MEASURING_SCRIPT = """
-addEventListener("load", () => {
-  const found = {};
-  for (const frame of document.querySelectorAll("iframe")) {
-    const page = frame.contentDocument, root = page.documentElement;
-    page.querySelectorAll("details").forEach(details => details.open = true);
-    found[frame.name] = {
-      heading: page.querySelector("h1").textContent,
-      overflow: root.scrollWidth - root.clientWidth,
-      loaded: [...page.images].map(image => image.complete && image.naturalWidth > 0),
-    };
-  }
-  document.querySelector("pre").textContent = JSON.stringify(found);
-});
-"""
-
-
 @needs_program("chromium", "chromium")
 def test_in_a_browser_every_page_fits_a_phone_and_its_images_load(study, site, tmp_path):
-    frames = "".join(
-        f'<iframe name="{name}" width="{PHONE_WIDTH}" src="{(study.run / "site" / name).as_uri()}.html"></iframe>'
-        for name in PAGES
-    )
-    wrapper = tmp_path / "wrapper.html"
-    wrapper.write_text(f"<!doctype html><pre></pre>{frames}<script>{MEASURING_SCRIPT}</script>")
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-        *("--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"),
-        *["--no-sandbox"] * (os.geteuid() == 0),
-        "--allow-file-access-from-files",  # lets the wrapper measure its frames
-    ]
-    command = [shutil.which("chromium"), *flags, "--dump-dom", wrapper.as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    found = json.loads(html.unescape(re.search(r"<pre>(.*?)</pre>", shown)[1]))
+    pages = {name: study.run / f"site/{name}.html" for name in PAGES}
+    found = measured_in_chromium(pages, tmp_path, PHONE_WIDTH)
     for name, page in pages_of(site).items():
         assert found[name]["heading"] in page.text
         assert found[name]["overflow"] == 0, name

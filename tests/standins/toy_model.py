@@ -44,14 +44,18 @@ def _tables():
     size = tokenizer.get_vocab_size()
     bias = np.full(size, -30.0)
     bias[[tokenizer.token_to_id(f"Ġ{word}") for word in _WORDS]] = 0
-    bias[[tokenizer.token_to_id(text) for text in ("Ċ", "ĊĊ")]] = 3
-    return bias, generator.normal(scale=2.5, size=(size, size)), generator.normal(scale=2.5, size=(1009, size))
+    by_token, line_break = generator.normal(scale=2.5, size=(size, size)), tokenizer.token_to_id("Ċ")
+    np.fill_diagonal(by_token, -30)
+    bias[line_break], by_token[line_break, line_break] = 4, 4
+    return bias, by_token, generator.normal(scale=2.5, size=(1009, size))
 
 
 def logits_after(tokens):
     """They depend on the last token, and a little on all before it."""
     bias, by_token, by_sum = _tables()
-    return bias + by_token[tokens[-1]] + by_sum[(sum(tokens) + len(tokens)) % len(by_sum)]
+    row = bias + by_token[tokens[-1]] + by_sum[(sum(tokens) + len(tokens)) % len(by_sum)]
+    row[tokens[-1]] -= 30 * (tokens[-2:-1] == tokens[-1:])
+    return row
 
 
 def log_softmax(row):

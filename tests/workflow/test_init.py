@@ -108,20 +108,9 @@ def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
         (ec.folder / "é texts" / f"{index}.txt").write_text(toy_text(index))
     (ec.folder / "prompts.csv").write_text('\ufeffId;Prompt\r\n\r\n1;"Name a tree; any"\r\n')
     server = f"cmd=command:{sys.executable} {shutil.copy(STANDINS / 'scripted_server.py', ec.folder)} --port {{port}}"
-    ec(
-        "init",
-        "study",
-        "--model",
-        model,
-        "--arm",
-        "float16",
-        "--arm",
-        server,
-        "--text",
-        "é texts",
-        "--prompts",
-        "prompts.csv",
-    )
+    (model / "chat_template.jinja").unlink()  # or its generated text would be scored
+    files = "--text", "é texts", "--prompts", "prompts.csv"
+    ec("init", "study", "--model", model, "--arm", "float16", "--arm", server, *files, "--blocks", "q,t")
     protocol = ec.folder / "study/protocol.toml"
     assert '["{path:command-cmd-0}", "{path:command-cmd-1}", "--port", "{port}"]' in protocol.read_text()
     protocol.write_text(
@@ -137,3 +126,27 @@ def test_the_published_schema_accepts_the_built_in_protocols_and_no_misspelt_key
     jsonschema.validate(values, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(values | {"sampling": {"temprature": 1}}, schema)
+
+
+@pytest.mark.parametrize(
+    "arms, wishes, parts, generating",
+    [
+        (["a=127.0.0.1:8", "b=127.0.0.1:9"], {"blocks": ("q",)}, ["gen"], ("a", "b")),
+        (["a=127.0.0.1:8", "b=127.0.0.1:9"], {}, ["gen", "t"], ("a", "b")),
+        (["a=127.0.0.1:8", "b=127.0.0.1:9"], {"blocks": ("t",)}, ["t"], None),
+        (["a=127.0.0.1:8"], {"teacher": "big=127.0.0.1:9", "blocks": ("q",)}, ["gen"], ("a",)),
+        (["float16", "b=127.0.0.1:9"], {"blocks": ("q",)}, ["pa", "gen"], ("float16", "b")),
+        (["float16", "bf16"], {"blocks": ("q",)}, ["pa"], None),
+        (["float16"], {"blocks": ("q",), "conditions": ("LOAD",)}, ["pa", "gen"], ("float16",)),
+    ],
+)
+def test_generated_text_is_chosen_for_arms_that_give_no_rows(tmp_path, model, arms, wishes, parts, generating):
+    protocol = written(tmp_path, arms, model=str(model), **wishes)
+    assert list(protocol.parts) == parts and (protocol.generated and protocol.generated.arms) == generating
+    assert not generating or (protocol.generated.prompts == 64 and "gen.regret" in protocol.comparisons[0].measures)
+
+
+def test_a_large_model_becomes_the_teacher_of_servers_only_when_asked(tmp_path, model, capsys):
+    (model / "config.json").write_text(json.dumps({"hidden_size": 8192, "num_hidden_layers": 80, "vocab_size": 400}))
+    assert list(written(tmp_path, ["127.0.0.1:8", "127.0.0.1:9"], model=str(model)).parts) == ["t"]
+    assert "add --blocks q,t" in capsys.readouterr().err

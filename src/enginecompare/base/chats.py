@@ -16,6 +16,9 @@ class ToolFunction(Stored):
     arguments: str = ""
     """JSON, as text."""
 
+    def in_words(self) -> str:
+        return f"{self.name}({self.arguments})"
+
 
 class ToolCall(Stored):
     """One call of a tool."""
@@ -97,6 +100,17 @@ class Chat(Stored):
     @property
     def question(self) -> str:
         return self.messages[self.last_of_user].text
+
+    def in_words(self) -> str:
+        if self.is_plain:
+            return self.question
+        tools = [str((tool.get("function") or tool).get("name")) for tool in self.tools]
+        lines = [f"tools: {', '.join(tools)}"] if tools else []
+        for message in self.messages:
+            calls = [call.function.in_words() for call in message.tool_calls or ()]
+            others = [] if message.is_text else ["(and parts that are not text)"]
+            lines.append(" ".join(filter(None, [f"{message.role}:", message.text, *calls, *others])))
+        return "\n".join(lines)
 
     def with_message(self, index: int, message: Message) -> Self:
         return self.model_copy(update={"messages": [*self.messages[:index], message, *self.messages[index + 1 :]]})

@@ -57,6 +57,13 @@ def write_atomic(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def write_unsynced(path: Path, data: bytes) -> None:
+    """For very many small files that can be made again."""
+    with _explaining_a_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
 def append_durably(path: Path, data: bytes) -> None:
     with _explaining_a_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)

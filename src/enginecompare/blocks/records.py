@@ -1,6 +1,7 @@
 """A run's raw records, read once. Summaries, findings and pages are pure functions of them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -86,6 +87,11 @@ class Records:
     def is_strict(self) -> bool:
         """Whether intervals allow for skew and shared prompts, and no figure is shown that its count cannot carry."""
         return self.analysis >= 3
+
+    @property
+    def shows_changes(self) -> bool:
+        """Whether answers that changed are counted both ways, and a grading that found none gives no verdict."""
+        return self.analysis >= 4
 
     @cached_property
     def tallies(self) -> list[Tally]:
@@ -178,6 +184,8 @@ class Records:
 
     def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
         absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in dict.fromkeys(pair))))
+        if self.analysis < measure.reason_since:
+            measure = replace(measure, why_no_difference="")
         return judge(pair, measure, self.difference(measure, pair, question), absence, is_strict=self.is_strict)
 
     @cached_property

@@ -11,6 +11,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.tally import Tally, unmeasured
 from enginecompare.display.card import Card
+from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
@@ -130,6 +131,10 @@ class Results(ABC):
         """Its page of the site, which shows each of its tables."""
         plots = [plot for part in self.parts for plot in self.records.difference_plots(part)]
         return Page(self.block.name, self.block.title, sections=[Section("Results", plots=plots, tables=tables)])
+
+    def exhibits(self, run: Run, choice: Choice) -> Exhibits:
+        """For `ec show`: examples from the bulk data, which `run` places on this machine."""
+        return Exhibits()
 
     def check(self, inspection: Inspection) -> None:  # noqa: B027
         """Recompute what it derives outside the summary, and follow its links to the prompts and the protocol."""

@@ -33,12 +33,37 @@ def command(
         typer.Option(metavar="ID|DIR", help="A Hub id, with @REVISION if you like; a folder; or a .gguf file."),
     ] = None,
     text: Annotated[
-        Path | None, options.path_option("--text", "PATH", "For Block Q: a folder, or a text, JSON Lines or CSV file.")
+        Path | None,
+        options.path_option("--text", "PATH", "Text or conversations to score: a file, a folder, or hf:OWNER/DATASET."),
     ] = None,
     prompts: Annotated[
-        Path | None, options.path_option("--prompts", "PATH", "For Blocks T and L, in the same forms.")
+        Path | None,
+        options.path_option("--prompts", "PATH", "Prompts to send, in the same forms. Any answers in them are graded."),
     ] = None,
     field: Annotated[str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")] = None,
+    answer_field: Annotated[str | None, typer.Option(metavar="NAME", help="The one that holds the answer.")] = None,
+    check: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOW", help="exact, contains, pattern, number, choice, tools or none. Default: by the answer."
+        ),
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="HOW", help="What is one prompt of a text file: lines, paragraphs or whole.")
+    ] = None,
+    take: Annotated[
+        int | None, options.count_option("--take", "Send this many prompts. Default: by --size, or all graded ones.")
+    ] = None,
+    nonce: Annotated[
+        str | None, typer.Option(metavar="PLACE", help="start, or last-message to keep a shared prefix cacheable.")
+    ] = None,
+    lengths: Annotated[
+        list[str] | None, typer.Option(metavar="N,N", help="Time the prompts after filler, at these lengths in tokens.")
+    ] = None,
+    recall: Annotated[
+        list[str] | None,
+        typer.Option(metavar="N,N", help="Ask for facts that are planted in prompts of these lengths."),
+    ] = None,
     size: Annotated[str, typer.Option(metavar="PRESET", help="small, medium or large.")] = "small",
     blocks: Annotated[
         list[str] | None, typer.Option(metavar="q,t,l", help="Default: Q and T, as far as the arms allow.")
@@ -100,9 +125,16 @@ def command(
         window_tokens=window_tokens,
         like_llama_perplexity=like_llama_perplexity,
         generated=generated,
+        answer_field=answer_field,
+        check=check,
+        split=split,
+        take=take,
+        nonce=nonce,
+        lengths=tuple(sorted(set(options.counts("--lengths", lengths)))),
+        recall=tuple(sorted(set(options.counts("--recall", recall)))),
         conditions=options.names(conditions),
     )
     made = init(folder.expanduser(), wishes)
     what = f"arms {', '.join(made.arms)}; Block {', '.join(made.blocks).upper()}"
-    emit(as_json, made, [f"Wrote {made.protocol}: {what}.", made.cost_in_words(), *made.reach])
+    emit(as_json, made, [*made.understood, f"Wrote {made.protocol}: {what}.", made.cost_in_words(), *made.reach])
     note(f"Next: {ec_command('run', '--protocol', folder)}")

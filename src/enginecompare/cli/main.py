@@ -20,8 +20,8 @@ from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
     "init", "run", "add-arm", "status", "fetch", "build-prompts", "serve", "capture", "score", "generate",
-    "block-t", "block-l", "summarize", "verify", "gate", "freeze", "doctor", "selfcheck", "checkpoints",
-    "make-reference", "prune",
+    "block-t", "block-l", "summarize", "show", "verify", "gate", "freeze", "doctor", "selfcheck",
+    "checkpoints", "make-reference", "prune",
 )  # fmt: skip
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 

@@ -1,12 +1,16 @@
 """Turning prompts into requests."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from enginecompare.base.chats import Chat
+from enginecompare.base.chats import Chat, ToolFunction
+from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.client.exchange import CHAT_ROUTE, Exchange
+from enginecompare.client.tool_calls import assembled, call_pieces
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.http import call
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.tasks import Sampling
 
@@ -26,9 +30,18 @@ class Conversation:
     thinks_by_effort: bool = False
     """Ollama passes nothing on to a template. It thinks where it can, unless it is asked for no effort."""
 
-    def exchange(self, chat: Chat, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
-        body = self.body(chat, max_tokens, seed)
+    def exchange(self, chat: Chat | str, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
+        body = self.body(Chat.of(chat) if isinstance(chat, str) else chat, max_tokens, seed)
         return Exchange(self.endpoint, CHAT_ROUTE, body, self.sampling.idle_timeout_s, max_chunks)
+
+    def unstreamed_calls(self, chat: Chat, max_tokens: int, seed: int) -> list[ToolFunction] | None:
+        """The tool calls of a reply that comes whole, or None if none comes."""
+        body = {name: value for name, value in self.body(chat, max_tokens, seed).items() if name != "stream_options"}
+        with suppress(MachineError, LookupError, TypeError, AttributeError):
+            reply = call(self.endpoint, CHAT_ROUTE, body | {"stream": False}, self.sampling.idle_timeout_s)
+            pieces = call_pieces(reply["choices"][0]["message"])
+            return assembled(piece | {"index": index} for index, piece in enumerate(pieces))
+        return None
 
     def adding(self, fields: Json) -> "Conversation":
         """With more fields in every request. Those of the protocol come first."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import urljoin
 
-from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.reasoning import THINK_CLOSE
 from enginecompare.base.stored import Stored
@@ -40,7 +39,7 @@ class ProbeRecord(Stored):
 class _Probe:
     def __init__(self, conversation: Conversation, limit: RateLimit | None = None) -> None:
         self.conversation, self._given, self._limit = conversation, conversation, limit
-        self._chat = Chat.of(f"{secrets.randbelow(10**12)}.\nInvent twenty odd names for a cat.")
+        self._message = f"{secrets.randbelow(10**12)}.\nInvent twenty odd names for a cat."
         self._tokens = _TOKENS
 
     @property
@@ -51,7 +50,9 @@ class _Probe:
         chosen = conversation or self.conversation
         patient = chosen.sampling.model_copy(update={"idle_timeout_s": min(_IDLE_S, chosen.sampling.idle_timeout_s)})
         while True:
-            reply = replace(chosen, sampling=patient).exchange(self._chat, self._tokens, seed, self.max_chunks).send()
+            reply = (
+                replace(chosen, sampling=patient).exchange(self._message, self._tokens, seed, self.max_chunks).send()
+            )
             if not self._limit or self._limit.wait_out([reply]) is None:
                 return reply
 

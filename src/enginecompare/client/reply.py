@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any, TypeVar
 
+from enginecompare.base.chats import ToolFunction
 from enginecompare.base.jsonio import Json
 from enginecompare.base.reasoning import THINK_CLOSE, split_reasoning
 from enginecompare.base.secrets import mask
@@ -18,6 +19,7 @@ from enginecompare.client.server_fields import (
     known_timings,
     known_usage,
 )
+from enginecompare.client.tool_calls import assembled, call_pieces, piece_text
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.runs.run import Run
 
@@ -64,6 +66,7 @@ class Reply:
     """Usage that comes once, after all text, says that the reply is whole. A running count does not."""
     pieces: list[tuple[float, str, str]] = field(default_factory=list)
     """When, of which kind, and what. A chunk with both kinds makes two, reasoning first."""
+    call_pieces: list[Json] = field(default_factory=list)
     logprobs: list[object] = field(default_factory=list)
     token_ids: list[object] = field(default_factory=list)
     """This and the log-probs are as the server sent them, where they were asked for."""
@@ -119,6 +122,7 @@ class Reply:
                 self.pieces += pieces
                 self.chunk_ends.append(len(self.pieces))
                 self.chunks, self.has_closing_usage = self.chunks + 1, False
+            self.call_pieces += call_pieces(choice.get("delta") or {})
             if isinstance(logprobs := choice.get("logprobs"), dict):
                 self.logprobs += logprobs.get("content") or ()
             self.token_ids += choice.get("token_ids") or ()
@@ -142,6 +146,10 @@ class Reply:
 
     def text(self, kind: str) -> str:
         return "".join(text for _, its_kind, text in self.pieces if its_kind == kind)
+
+    @property
+    def tool_calls(self) -> list[ToolFunction]:
+        return assembled(self.call_pieces)
 
     def _answer_time(self, content: str) -> float | None:
         """When the answer began, also where the reasoning came as content."""
@@ -183,7 +191,7 @@ class Reply:
             chunks=self.chunks,
             content_chars=len(content),
             reasoning_chars=len(self.text(REASONING)),
-            content_has_think_close=THINK_CLOSE in content,
+            content_has_think_close=THINK_CLOSE in content or bool(all(split_reasoning(content))),
             http_status=self.http_status,
             error=self.error or (None if times else NO_TEXT),
             connect_s=self.connect_s,
@@ -222,10 +230,8 @@ def _texts(choice: Json) -> list[tuple[str, str]]:
         reasoning += _joined(thoughts)
         content = [part for part in content if part not in thoughts]
     texts = [(REASONING, reasoning), (CONTENT, _joined(content) + _joined(delta.get("refusal")))]
-    if "tool_calls" in delta or "function_call" in delta:
-        calls = [call.get("function") for call in delta.get("tool_calls") or ()] + [delta.get("function_call")]
-        parts = (call.get(name) or "" for call in filter(None, calls) for name in ("name", "arguments"))
-        texts.append((TOOL_CALL, "".join(part if isinstance(part, str) else json.dumps(part) for part in parts)))
+    if pieces := call_pieces(delta):
+        texts.append((TOOL_CALL, "".join(piece_text(one, name) for one in pieces for name in ("name", "arguments"))))
     return texts
 
 

@@ -149,6 +149,10 @@ def _fitted(wishes: Wishes, model: ModelFacts | None) -> Preset:
     preset, context = PRESETS[resolve_name("size", wishes.size, PRESETS)], (model and model.context_tokens) or 2**20
     if (wishes.window_tokens or 0) > context:
         raise InputError(f"--window-tokens is {wishes.window_tokens:,}, and the model's context {context:,}.")
+    if (longest := max((*wishes.recall, *wishes.lengths), default=0)) >= context:
+        raise InputError(
+            f"A prompt of {longest:,} tokens leaves no room for a reply in the model's context of {context:,}."
+        )
     lengths = tuple(length for length in preset.lengths if length + preset.max_tokens <= context) or (context // 2,)
     return replace(
         preset,

@@ -1,18 +1,21 @@
 """How a block takes part in `ec init`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 from enginecompare.base.errors import InputError
+from enginecompare.base.text import resolve_name
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import WEIGHT_FILES, ModelFacts
 from enginecompare.drafts.presets import Preset, Rates
-from enginecompare.prompts.documents import texts_of_file
-from enginecompare.prompts.texts import Text
-from enginecompare.sources.patterns import visible_files
+from enginecompare.drafts.user_files import UserFiles
+from enginecompare.drafts.user_prompts import Reading, UserPrompts
+from enginecompare.drafts.user_text import UserText
+from enginecompare.protocol.tasks import PROMPT_ROOM_TOKENS
 
 _DEFAULT_PROMPTS = "stage0/varied/prompts.toml"
 _DEFAULT_COUNT = 64
@@ -46,6 +49,12 @@ class Wishes:
     generated: bool = False
     conditions: tuple[str, ...] = ()
     take: int | None = None
+    answer_field: str | None = None
+    check: str | None = None
+    split: str | None = None
+    nonce: str | None = None
+    lengths: tuple[int, ...] = ()
+    recall: tuple[int, ...] = ()
 
 
 @dataclass
@@ -96,35 +105,64 @@ class Study:
                 " files."
             )
 
+    @cached_property
+    def own_text(self) -> UserText | None:
+        return UserText.read(UserFiles.at(self.wishes.text), self.wishes.text_field) if self.wishes.text else None
+
+    @cached_property
+    def own_prompts(self) -> UserPrompts | None:
+        wishes = self.wishes
+        reading = Reading(
+            field=wishes.text_field, answer_field=wishes.answer_field, check=wishes.check, split=wishes.split
+        )
+        return UserPrompts.read(UserFiles.at(wishes.prompts), reading) if wishes.prompts else None
+
+    @property
+    def is_graded(self) -> bool:
+        return bool(self.own_prompts and self.own_prompts.check)
+
+    @property
+    def prompt_count(self) -> int:
+        """Of the selection `prompts`."""
+        built_in = _DEFAULT_COUNT if self.generates else self.preset.prompts
+        count = len(self.own_prompts.examples) if self.own_prompts else built_in
+        return min(count, self.wishes.take or count)
+
+    def sent_of_all(self, what: str, sent: int) -> list[str]:
+        """A sentence, if some of the user's prompts are not sent."""
+        total = len(self.own_prompts.examples) if self.own_prompts else 0
+        return (
+            [f"{what} sends {sent:,} of the {total:,} prompts. For all, give --take {total}."] if sent < total else []
+        )
+
+    @property
+    def nonce_place(self) -> str | None:
+        return self.wishes.nonce and resolve_name("place for the nonce", self.wishes.nonce, ["start", "last-message"])
+
     def write_prompts(self, draft: Draft) -> None:
-        """The selection `prompts`. The preset then counts the user's own prompts, and has lengths that they fit in."""
-        wishes, preset = self.wishes, self.preset
+        """The selection `prompts`."""
+        own, wishes = self.own_prompts, self.wishes
         draft.section("The prompts that are sent to the arms.")
-        if self.generates:
-            self.preset = preset = replace(preset, prompts=_DEFAULT_COUNT)
-        if wishes.prompts is None:
-            draft.table("tasks", "prompts", file=_DEFAULT_PROMPTS, take=preset.prompts)
+        if own is None:
+            draft.table("tasks", "prompts", file=_DEFAULT_PROMPTS, take=self.prompt_count)
             return
-        texts = [
-            text.head(text.length).strip() for text in texts_in(wishes.prompts, wishes.text_field)[: preset.prompts]
-        ]
-        draft.local_source("prompts", wishes.prompts)
-        draft.table("tasks", "prompts", source="prompts", field=wishes.text_field, take=len(texts))
-        # Room for the longest prompt with its frame, at a cautious three bytes a token.
-        longest = 128 * (2 + max(len(text.encode()) for text in texts) // (3 * 128))
-        lengths = tuple(dict.fromkeys(max(length, longest) for length in preset.lengths))
-        self.preset = replace(preset, prompts=len(texts), lengths=lengths)
-
-
-def texts_in(path: Path, text_field: str | None) -> list[Text]:
-    """Reads every file now, so that a fault in one shows before anything is written."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    files = [path / name for name in visible_files(path)] if path.is_dir() else [path]
-    found = (text for file in files for _, text in texts_of_file(file, str(file), text_field))
-    if not (texts := [text for text in found if not text.is_blank]):
-        raise InputError(f"{path} holds no text.")
-    return texts
+        own.files.declare(draft, "prompts")
+        draft.table(
+            "tasks",
+            "prompts",
+            source="prompts",
+            split=own.split,
+            field=wishes.text_field,
+            take=self.prompt_count if self.prompt_count < len(own.examples) else None,
+            check=own.check,
+            answer_field=wishes.answer_field,
+            first_choice=own.first_choice or None,
+        )
+        # Room for the longest prompt with its template, at a cautious three bytes a token.
+        longest = 256 * (2 + own.longest_bytes // (3 * 256))
+        if longest > PROMPT_ROOM_TOKENS:
+            context = (self.model and self.model.context_tokens) or longest
+            draft.table("prompts", longest=max(PROMPT_ROOM_TOKENS, min(longest, context)))
 
 
 class Cost(NamedTuple):
@@ -136,6 +174,10 @@ class Drafter(ABC):
     reads: ClassVar[Literal["text", "prompts"]]
     """Which of the user's files it takes."""
     has_teacher: ClassVar[bool] = False
+
+    def reads_prompts(self, study: Study) -> bool:
+        """Whether it needs the selection `prompts`."""
+        return self.reads == "prompts"
 
     def suits(self, study: Study) -> bool:
         """Whether to include it when its block is asked for."""
@@ -151,6 +193,10 @@ class Drafter(ABC):
     @abstractmethod
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
         """Those to declare for a pair."""
+
+    def sends(self, study: Study) -> list[str]:
+        """A sentence each on what it does with the user's files."""
+        return []
 
     def reach(self, study: Study) -> list[str]:
         """A sentence each on what its gates can and cannot decide at this size."""

@@ -29,9 +29,7 @@ _MAY_NAME_PATHS = ("settings", "capture_settings")
 def arm_load(protocol: Protocol, name: str) -> Load:
     """The most that any panel or block asks of an arm, with room to spare in its context."""
     loads = [Load(), *(part.load(name) for part in protocol.parts.values() if name in part.measured_arms)]
-    longest = max(
-        max(load.tokens, load.reply_tokens and load.reply_tokens + protocol.prompts.longest) for load in loads
-    )
+    longest = max(max(load.tokens, load.reply_tokens and load.reply_tokens + protocol.longest_prompt) for load in loads)
     tokens = max(2 * PROMPT_ROOM_TOKENS, 256 * math.ceil(longest / 256))
     return Load(tokens, max(load.streams for load in loads), any(load.full_rows for load in loads))
 

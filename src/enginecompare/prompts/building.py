@@ -28,7 +28,7 @@ class PromptBuild:
 
     @cached_property
     def chat(self) -> ChatPrompts:
-        return ChatPrompts(self._bundle, self.tokenizer, self.locate, self.files, self.warnings)
+        return ChatPrompts(self._bundle, self.tokenizer, self.locate, self.library, self.files, self.warnings)
 
     def add_index(self, part: str, index: PromptIndex) -> None:
         self.records[PROMPT_INDEX.path(part)] = index

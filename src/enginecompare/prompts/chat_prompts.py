@@ -13,7 +13,7 @@ from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import strict
 from enginecompare.base.reasoning import THINK_CLOSE, THINK_OPEN
 from enginecompare.prompts.contexts import cut_context
-from enginecompare.prompts.documents import Document
+from enginecompare.prompts.documents import Document, Library
 from enginecompare.prompts.index import IndexedPrompt, NonceRule, PromptIndex
 from enginecompare.prompts.nonces import choose_nonces
 from enginecompare.prompts.tasks import Task, TaskSelector, filler_of
@@ -42,6 +42,7 @@ class ChatPrompts:
     bundle: Bundle
     tokenizer: Tokenizer
     locate: Callable[[str], Fetched]
+    library: Library
     files: dict[str, bytes]
     warnings: list[str]
 
@@ -55,9 +56,7 @@ class ChatPrompts:
         self._openings: set[str] = set()
         framing = self.bundle.text(wrapping.frame) if protocol.frames_tasks else "{{ task }}"
         self._framing = filler_of(framing, wrapping.frame)
-        selector = TaskSelector(
-            self.bundle, self.tokenizer, self.locate, lambda chat: self.count(self.framed(chat, ""))
-        )
+        selector = TaskSelector(self.bundle, self.tokenizer, self.locate, self.library, self)
         self._tasks = selector.select_all()
         self.selection = {name: [task.item.id for task in tasks] for name, tasks in self._tasks.items()}
         for name, ids in self.selection.items():
@@ -105,7 +104,7 @@ class ChatPrompts:
                     self._store(one, text, tokens)
                 if advance:
                     advance(len(some))
-        entries, room = [one.entry for one in wanted], self.bundle.protocol.prompts.longest
+        entries, room = [one.entry for one in wanted], self.bundle.protocol.longest_prompt
         if (longest := max((entry.prompt_tokens or 0 for entry in entries), default=0)) > room:
             self.warnings.append(
                 f"A prompt has {longest:,} tokens, and the servers that ec starts are sized for {room:,}. Raise"

@@ -2,16 +2,20 @@
 
 import random
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from enginecompare.base.compression import is_compressed
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.text import decode_text, read_bytes
+from enginecompare.prompts.chat_documents import assistant_spans, domains_of
+from enginecompare.prompts.examples import example_of, prompt_records
 from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, holds_records, read_records
 from enginecompare.prompts.texts import Text, text_file
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
@@ -37,6 +41,8 @@ class Document:
     origin: Origin
     """Where the text came from, in the keys and order of the study's window files."""
     tokenizer: Tokenizer
+    turns: Sequence[tuple[int, int]] | None = None
+    """Of a conversation: the characters at which each of the assistant's turns begins and ends."""
 
     def __post_init__(self) -> None:
         self._characters, self._settled = 0, 0
@@ -76,9 +82,9 @@ def matching_files(source: Fetched, patterns: tuple[str, ...]) -> Iterator[tuple
 
 def texts_of_file(path: Path, name: str, field: str | None) -> Iterator[tuple[int | None, Text]]:
     """That of each record with its number, or the whole file as one."""
-    if holds_records(name):
+    if holds_records(name) or is_compressed(name):
         for record in read_records(name, read_bytes(path, MAX_RECORD_FILE_BYTES), field):
-            yield record.index, Text.of(record.text(field))
+            yield record.index if holds_records(name) else None, Text.of(record.text(field))
     else:
         yield None, text_file(path, name)
 
@@ -96,7 +102,7 @@ class Library:
         if name not in self._documents and spec.pool:
             self._join_pool(spec.pool, self._protocol.pools[spec.pool])
         elif name not in self._documents:
-            self._documents[name] = self._from_files(name, spec)
+            self._documents[name] = self._from_chats(name, spec) if spec.chat else self._from_files(name, spec)
         return self._documents[name]
 
     def joined(self, name: str) -> Document:
@@ -127,6 +133,32 @@ class Library:
             Document(name if len(texts) == 1 else f"{name}-{own_id}", spec.kind, text, origin, self._tokenizer)
             for own_id, (text, origin) in texts.items()
         ]
+
+    def _from_chats(self, name: str, spec: Documents) -> list[Document]:
+        """The domains take turns, so that any first few conversations cover them all."""
+        assert spec.source
+        if not self._tokenizer.has_template:
+            raise InputError(f"The documents {name} are conversations, and the tokenizer has no chat template.")
+        examples = [
+            example
+            for file, data in matching_files(self._locate(spec.source), spec.files)
+            for record in prompt_records(file, data, spec.field, None)
+            if (example := example_of(record, spec.field, is_graded=False))
+        ]
+        by_domain: dict[str, list[Document]] = {}
+        for number, (example, domain) in enumerate(zip(examples, domains_of(examples, spec.kind), strict=True)):
+            text, turns = assistant_spans(example.whole, self._tokenizer, self._protocol.sampling.thinking)
+            # An image is more tokens than the template shows, and those are not known.
+            document = Document(
+                f"{name}-{number:04d}",
+                domain,
+                Text.of(text),
+                {},
+                self._tokenizer,
+                turns if example.whole.is_text else [],
+            )
+            by_domain.setdefault(domain, []).append(document)
+        return [document for turn in zip_longest(*by_domain.values()) for document in turn if document]
 
     def _join_pool(self, pool_name: str, pool: Pool) -> None:
         source = self._locate(pool.source)

@@ -57,6 +57,8 @@ class IndexedPrompt(Stored):
     """Its tokens beyond that length."""
     checker: str | None = None
     nonce_place: NoncePlace = "start"
+    depth: float | None = None
+    """How far into its context a recall task's fact stands, from 0 to 1."""
 
 
 class PromptIndex(Artifact):

@@ -1,5 +1,6 @@
 """Reading a run's built prompt set, checked against its indexes."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +10,10 @@ from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.jsonio import read_object
 from enginecompare.libllama.finding import find_library
+from enginecompare.prompts.grading import Checker
 from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt
 from enginecompare.prompts.nonces import Nonces
-from enginecompare.prompts.tasks import Checker
 from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer, Tokenizer
 from enginecompare.protocol.tasks import Content
 from enginecompare.runs.artifacts import ArtifactT, Place
@@ -29,9 +29,10 @@ class Prompt:
     entry: IndexedPrompt
     chat: Chat
     checker: Checker | None
+    later_turns: list[str]
 
-    def with_nonce(self, nonces: Nonces, nonce: str) -> Chat:
-        return nonces.placed(nonce, self.chat, self.entry.nonce_place)
+    def with_nonce(self, nonces: Nonces, nonce: str | None) -> Chat:
+        return nonces.placed(nonce, self.chat, self.entry.nonce_place) if nonce else self.chat
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,10 @@ def checked_file(run: Run, name: str, sha256: str) -> Path:
 def load_prompts(run: Run, block: str) -> BlockPrompts:
     index, prompts = built(run, PROMPT_INDEX, block), []
     for entry in index.entries:
-        body = read_object(checked_file(run, entry.file, entry.sha256))
+        body = json.loads(checked_file(run, entry.file, entry.sha256).read_bytes())
         checker = Checker.model_validate(body["checker"]) if "checker" in body else None
         chat = Chat.model_validate({name: body[name] for name in Chat.model_fields if name in body})
-        prompts.append(Prompt(entry, chat, checker))
+        prompts.append(Prompt(entry, chat, checker, body.get("later_turns", [])))
     return BlockPrompts(prompts, index.nonce.nonces, index.cacheable_tokens)
 
 

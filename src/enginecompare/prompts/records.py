@@ -2,19 +2,25 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 
+from enginecompare.base.compression import plain_suffix, unpacked
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, parse_json
 from enginecompare.base.text import decode_text, unknown_name
+from enginecompare.protocol.tasks import Split
 from enginecompare.protocol.toml_file import parse_toml
 
 MAX_RECORD_FILE_BYTES = 1_000_000_000
 
-TEXT_FIELDS = ("text", "prompt", "content", "question", "instruction", "problem", "input", "body", "messages")
+QUESTION_FIELDS = ("text", "prompt", "content", "question", "instruction", "problem", "input", "body", "query")
+CHAT_FIELDS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "contents", "turns")
+TEXT_FIELDS = (*QUESTION_FIELDS[:-1], CHAT_FIELDS[0])
+"""Those that may hold a document."""
+_LIST_FIELDS = ("data", "rows", "records", "items", "examples", "prompts", "questions")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _MAX_TITLE_LINES = 20
@@ -31,9 +37,9 @@ class TextRecord:
     """File and line, for messages."""
 
     def get(self, name: str) -> Any:
-        if _key(name) not in self.fields:
+        if field_key(name) not in self.fields:
             raise InputError(f"{self.place}: {unknown_name('field', name, self.fields)}")
-        return self.fields[_key(name)]
+        return self.fields[field_key(name)]
 
     def text(self, field: str | None) -> str:
         """A plain text file has only its text, whatever field is asked for."""
@@ -53,24 +59,38 @@ class TextRecord:
         return value.replace("\r\n", "\n")
 
 
-def _key(name: object) -> str:
+def field_key(name: object) -> str:
     return str(name).strip().lower()
 
 
+def split_text(record: TextRecord, split: Split) -> list[TextRecord]:
+    """A plain text file as a record for each of its lines or paragraphs."""
+    parts = re.split(r"\n\s*\n" if split == "paragraphs" else r"\n", record.text(None))
+    return [
+        TextRecord({"text": part}, record.file, index, f"{record.file}, {split[:-1]} {index + 1}")
+        for index, part in enumerate(parts)
+        if part.strip()
+    ]
+
+
 def holds_records(name: str) -> bool:
-    return PurePosixPath(name).suffix.lower() in _READERS
+    return plain_suffix(name) in _READERS
 
 
 def read_records(name: str, data: bytes, field: str | None = None) -> list[TextRecord]:
     """A record for each row or entry; any other file is one record with the field `text`."""
-    reader = _READERS.get(PurePosixPath(name).suffix.lower())
+    reader, data = _READERS.get(plain_suffix(name)), unpacked(name, data, MAX_RECORD_FILE_BYTES)
     if reader is None:
         return [TextRecord({"text": decode_text(data, name)}, name, 0, name)]
     records = []
     for index, (place, entry) in enumerate(reader(name, data, field)):
+        if isinstance(entry, list) and entry and all(isinstance(message, dict) for message in entry):
+            entry = {"messages": entry}
         if not isinstance(entry, dict | str):
-            raise InputError(f"{name}, {place}: a record is an object or a string, not {entry!r:.60}.")
-        fields = {_key(key): value for key, value in entry.items()} if isinstance(entry, dict) else {"text": entry}
+            raise InputError(
+                f"{name}, {place}: a record is an object, a string or a list of messages, not {entry!r:.60}."
+            )
+        fields = {field_key(key): value for key, value in entry.items()} if isinstance(entry, dict) else {"text": entry}
         records.append(TextRecord(fields, name, index, f"{name}, {place}"))
     return records
 
@@ -83,14 +103,35 @@ def _numbered(entries: list[Any]) -> Entries:
 
 
 def _json_entries(name: str, data: bytes, field: str | None) -> Entries:
-    """One array, or a value on each line, whichever the file's ending claims."""
+    """A value on each line, or one for the whole file, whichever the file's ending claims."""
     text = decode_text(data, name)
-    if text.lstrip().startswith("["):
-        yield from _numbered(parse_json(text, name))
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    # Where one value is spread over the lines, the first only opens it.
+    if len(lines) != 1 and not (lines and lines[0][1].rstrip().endswith(("[", "{", ",", ":"))) and not _is_array(text):
+        yield from ((f"line {number}", parse_json(line, f"{name}, line {number}")) for number, line in lines)
         return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", parse_json(line, f"{name}, line {number}")
+    whole = parse_json(text, name)
+    listed = _list_in(name, whole, field) if isinstance(whole, dict) else whole
+    yield from _numbered(listed) if isinstance(listed, list) else [(f"line {lines[0][0]}", whole)]
+
+
+def _is_array(text: str) -> bool:
+    """Whether it is one array, and not one on each line."""
+    first, _, rest = text.strip().partition("\n")
+    return first.startswith("[") and not (first.rstrip().endswith("]") and rest.lstrip().startswith("["))
+
+
+def _list_in(name: str, whole: Json, field: str | None) -> list[Any] | None:
+    """The records of an object that only wraps them. One that has a text or messages is a record itself."""
+    lists = {field_key(key): value for key, value in whole.items() if isinstance(value, list)}
+    if not lists or set(map(field_key, whole)) & {*QUESTION_FIELDS, *CHAT_FIELDS, field_key(field)}:
+        return None
+    names = [key for key in lists if key in _LIST_FIELDS] or list(lists)
+    if len(names) > 1:
+        raise InputError(f"{name} holds several lists ({', '.join(names)}). Save the one with the records by itself.")
+    shared = {key: value for key, value in whole.items() if not isinstance(value, list | dict)}
+    entries = ({"text": entry} if isinstance(entry, str) else entry for entry in lists[names[0]])
+    return [shared | entry if isinstance(entry, dict) else entry for entry in entries]
 
 
 def _toml_entries(name: str, data: bytes, field: str | None) -> Entries:
@@ -113,20 +154,21 @@ def _parquet_entries(name: str, data: bytes, field: str | None) -> Entries:
 
 def _find_header(name: str, lines: list[str], field: str | None) -> tuple[int, str]:
     """The header's index and the separator: the first line that names a text column, below any titles."""
-    wanted = {_key(field)} if field else set(TEXT_FIELDS)
+    wanted = {field_key(field)} if field else {*QUESTION_FIELDS, *CHAT_FIELDS}
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         cells = {
             separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             for separator in _SEPARATORS
         }
-        named = [separator for separator in _SEPARATORS if wanted & set(map(_key, cells[separator]))]
+        named = [separator for separator in _SEPARATORS if wanted & set(map(field_key, cells[separator]))]
         if named:
             separator = max(named, key=lambda separator: len(cells[separator]))
             # With one column, nothing separates: a comma in a line is part of its text.
             return index, separator if len(cells[separator]) > 1 else _NO_SEPARATOR
     first = next((line for line in lines if line.strip()), "")
     raise InputError(
-        f"{name} has no header line with a column named {' or '.join(sorted(wanted))}; it begins {first[:60]!r}. "
+        f"{name} has no header line with a column named {field or 'text, prompt, question, messages or the like'};"
+        f" it begins {first[:60]!r}. "
         "Add a header, or name the column with `field`."
     )
 
@@ -138,7 +180,7 @@ def _csv_entries(name: str, data: bytes, field: str | None) -> Entries:
     rows = csv.reader((line + "\n" for line in lines[start:]), delimiter=separator, skipinitialspace=True, strict=True)
     line = start + 1
     try:
-        header = [_key(cell) for cell in next(rows)]
+        header = [field_key(cell) for cell in next(rows)]
         if doubled := [cell for cell in header if cell and header.count(cell) > 1]:
             raise InputError(f"{name}, line {line}: two columns are named {doubled[0]!r}.")
         line = start + rows.line_num + 1
@@ -149,7 +191,7 @@ def _csv_entries(name: str, data: bytes, field: str | None) -> Entries:
                     f"{name}, line {line}: {len(cells)} cells under {len(header)} columns. Put text that holds "
                     f"{separator!r} in double quotes."
                 )
-            if any(cells) and list(map(_key, cells)) != header:
+            if any(cells) and list(map(field_key, cells)) != header:
                 padded = cells + [""] * len(header)
                 yield f"line {line}", {column: cell for column, cell in zip(header, padded, strict=False) if column}
             line = start + rows.line_num + 1

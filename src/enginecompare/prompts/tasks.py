@@ -3,45 +3,35 @@
 import json
 import random
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Protocol
 
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import Field, JsonValue
+from pydantic import JsonValue
 
-from enginecompare.base.chats import Chat
+from enginecompare.base.chats import Chat, Message
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, parse_json
-from enginecompare.base.stored import Stored
 from enginecompare.prompts.answers.boxes import is_answer, last_boxed
-from enginecompare.prompts.documents import matching_files
-from enginecompare.prompts.records import TextRecord, read_records
+from enginecompare.prompts.contexts import filler_document
+from enginecompare.prompts.documents import Library, matching_files
+from enginecompare.prompts.examples import Example, example_of, prompt_records
+from enginecompare.prompts.grading import UNGRADED, Checker, checker_for, end_of_solution
+from enginecompare.prompts.recall import recall_tasks
+from enginecompare.prompts.records import TextRecord
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.bundle import Bundle
-from enginecompare.protocol.tasks import Tasks
+from enginecompare.protocol.tasks import NoncePlace, Recall, Tasks
 from enginecompare.sources.fetching import Fetched
 from enginecompare.sources.patterns import matching
 
 _TEMPLATES = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
 _TEMPLATES.filters["json"] = json.dumps
-
-
-class Checker(Stored):
-    """How a reply to a task is judged. Each kind sets its own fields."""
-
-    kind: str
-    answer: str = ""
-    n: int = 0
-    json_schema: Json = Field(default_factory=dict, alias="schema")
-    project: str = ""
-    package: str = ""
-    tests_sha256: dict[str, str] = {}
-    required_words: int | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +49,15 @@ class Task:
     chat: Chat
     item: TaskOrigin
     checker: Checker
+    later_turns: Sequence[str] = ()
+    depth: float | None = None
+    """Of the fact that a recall task asks for."""
+
+
+class Counting(Protocol):
+    def count(self, chat: Chat, place: NoncePlace = "start") -> int: ...
+
+    def framed(self, chat: Chat, context: str) -> Chat: ...
 
 
 def filler_of(template: str, name: str) -> Callable[..., str]:
@@ -82,30 +81,49 @@ class TaskSelector:
     bundle: Bundle
     tokenizer: Tokenizer
     locate: Callable[[str], Fetched]
-    prompt_tokens: Callable[[Chat], int]
-    """Of a task with template, nonce line and an empty context."""
+    library: Library
+    counting: Counting
 
     def select_all(self) -> dict[str, list[Task]]:
         selected: dict[str, list[Task]] = {}
         for name in self.bundle.protocol.used_tasks:
             spec = self.bundle.protocol.tasks[name]
             taken = [task.item for task in selected[spec.without]] if spec.without else []
-            tasks = (self._task(spec, record) for record in self._candidates(spec, taken))
-            fitting = (
-                task for task in tasks if not spec.max_tokens or self.prompt_tokens(task.chat) <= spec.max_tokens
-            )
+            tasks = self._recalling(spec.recall) if spec.recall else self._from_records(spec, taken)
+            fitting = (task for task in tasks if not spec.max_tokens or self._tokens(task) <= spec.max_tokens)
             selected[name] = list(islice(fitting, spec.skip, spec.take and spec.skip + spec.take))
             if len(selected[name]) < (spec.take or 1):
                 problem = f"{len(selected[name])} records pass this selection, which needs {spec.take or 1}."
                 raise self.bundle.error(("tasks", name), problem)
         return selected
 
+    def _tokens(self, task: Task) -> int:
+        """With template, nonce line and an empty context."""
+        return self.counting.count(self.counting.framed(task.chat, ""))
+
+    def _recalling(self, recall: Recall) -> Iterator[Task]:
+        context = (
+            self.library.joined(recall.context) if recall.context else filler_document(self.tokenizer, recall.length)
+        )
+        for index, planted in enumerate(recall_tasks(recall, context, lambda chat: self.counting.count(chat, "none"))):
+            checker = Checker(kind="contains", answer=planted.answer)
+            yield Task(planted.chat, TaskOrigin(None, "recall", index, index), checker, depth=planted.depth)
+
+    def _from_records(self, spec: Tasks, taken: list[TaskOrigin]) -> Iterator[Task]:
+        for record in self._candidates(spec, taken):
+            fields = record.fields | self._derived_fields(record, spec)
+            if example := self._example(spec, record, fields):
+                item = TaskOrigin(
+                    spec.source, record.file, record.index, record.get(spec.id_field) if spec.id_field else record.index
+                )
+                yield Task(example.chat, item, self._checker(spec, record, fields, example), example.later_turns)
+
     def _candidates(self, spec: Tasks, taken: list[TaskOrigin]) -> Iterator[TextRecord]:
         if spec.source:
             files = list(matching_files(self.locate(spec.source), (spec.file,)))
         else:
             files = [(name, self.bundle.files[name]) for name in matching(self.bundle.files, [spec.file])]
-        records = [record for name, data in files for record in read_records(name, data, spec.field)]
+        records = [record for name, data in files for record in prompt_records(name, data, spec.field, spec.split)]
         left_out = {(item.file, item.index) for item in taken}
         with expecting_layout(spec.file, "a file whose records can be filtered and sorted as the protocol says"):
             records = [
@@ -114,12 +132,14 @@ class TaskSelector:
                 if all(str(record.get(name)) == str(value) for name, value in spec.where.items())
                 and all(float(record.get(name)) >= least for name, least in spec.at_least.items())
                 and (record.file, record.index) not in left_out
-                and (spec.wrapper or record.text(spec.field).strip())
             ]
             if field := spec.order_by:
                 key = _number_in if spec.order == "number" else lambda value: value
                 records.sort(key=lambda record: key(record.get(field)), reverse=spec.order == "descending")
         if spec.seed is not None:
+            records = [
+                one for one in records if spec.wrapper or example_of(one, spec.field)
+            ]  # blank ones take no place
             random.Random(spec.seed).shuffle(records)
         for record in records:
             if not spec.solution_field or is_answer(
@@ -127,15 +147,18 @@ class TaskSelector:
             ):
                 yield record
 
-    def _task(self, spec: Tasks, record: TextRecord) -> Task:
-        fields = record.fields | self._derived_fields(record, spec)
-        if spec.wrapper:
-            text = filler_of(self.bundle.text(spec.wrapper), f"{spec.wrapper} from {record.place}")(**fields)
-        else:
-            text = record.text(spec.field)
-        identity = record.get(spec.id_field) if spec.id_field else record.index
-        item = TaskOrigin(spec.source, record.file, record.index, identity)
-        return Task(Chat.of(text.strip()), item, self._checker(spec, record, fields))
+    def _example(self, spec: Tasks, record: TextRecord, fields: Json) -> Example | None:
+        if not spec.wrapper:
+            return example_of(record, spec.field, spec.answer_field, is_graded=spec.has_answers)
+        text = filler_of(self.bundle.text(spec.wrapper), f"{spec.wrapper} from {record.place}")(**fields)
+        if not spec.has_answers:
+            return Example(Chat.of(text.strip()))
+        # The wrapper has put the question together. The rest of the record still says what is right.
+        example = example_of(replace(record, fields=record.fields | {"text": text}), "text", spec.answer_field)
+        return example and replace(
+            example,
+            chat=example.chat.with_message(example.chat.last_of_user, Message(role="user", content=text.strip())),
+        )
 
     def _derived_fields(self, record: TextRecord, spec: Tasks) -> Json:
         if spec.check == "code":
@@ -154,10 +177,10 @@ class TaskSelector:
         per_record = 2 + self.tokenizer.count(json.dumps(parse_json(record.get("example"), record.place)))
         return {"schema": schema, "n": 10 * max(1, round(record.get("cap") * record.get("fraction") / per_record / 10))}
 
-    def _checker(self, spec: Tasks, record: TextRecord, fields: Json) -> Checker:
+    def _checker(self, spec: Tasks, record: TextRecord, fields: Json, example: Example) -> Checker:
         match spec.check:
             case "math":
-                return Checker(kind="math", answer=str(record.get("answer")))
+                return Checker(kind="math", answer=end_of_solution(str(record.get(spec.answer_field or "answer"))))
             case "json":
                 if not isinstance(fields["schema"], dict):
                     raise InputError(f"{record.place}: the field 'schema' should hold a JSON Schema.")
@@ -168,7 +191,7 @@ class TaskSelector:
                 return Checker(kind="code", project=fields["project"], package=fields["package"], tests_sha256=hashes)
             case "prose":
                 return Checker(kind="prose", required_words=int(record.get("length")))
-        return Checker(kind="prose", required_words=None)
+        return checker_for(example, spec.check, spec.first_choice, record.place) if spec.check else UNGRADED
 
 
 def _number_in(value: Any) -> Any:

@@ -189,7 +189,7 @@ def _named_material(protocol: Protocol) -> Iterator[tuple[Key, str]]:
         yield ("prompts", "frame"), protocol.prompts.frame
     for name in protocol.used_tasks:
         tasks = protocol.tasks[name]
-        if tasks.source is None:
+        if tasks.source is None and tasks.recall is None:
             # A pattern freezes the whole folder that it searches.
             yield ("tasks", name, "file"), re.sub(r"/[^/]*[*?].*", "", tasks.file)
         if tasks.wrapper:

@@ -12,6 +12,7 @@ from enginecompare.protocol.toml_file import Key, Problem
 
 MAX_REPLICATES = 100
 MAX_ARRIVALS = 50_000
+OWN_LENGTH = 0
 
 
 class Cells(Record):
@@ -54,8 +55,8 @@ class Drift(Cells):
 class Warmup(Record):
     """One unmeasured batch before the grid."""
 
-    length: Count
-    """Prompt length."""
+    length: Count = OWN_LENGTH
+    """Prompt length, if the grid has lengths."""
     content: Name
     """Content."""
     level: Count = 1
@@ -67,8 +68,8 @@ class Warmup(Record):
 class CachedCell(Record):
     """One prompt sent several times with one nonce, after the grid. The first send is the primer."""
 
-    length: Count
-    """Prompt length."""
+    length: Count = OWN_LENGTH
+    """Prompt length, if the grid has lengths."""
     content: Name
     """Content."""
     requests: int = Field(4, ge=2, le=100)
@@ -109,8 +110,8 @@ class SustainedLoad(Record):
 
     rates: tuple[Annotated[float, Field(ge=0.001)], ...] = Field(min_length=1, max_length=10)
     """Mean requests a second. Each round sends each rate once."""
-    length: Count
-    """Prompt length."""
+    length: Count = OWN_LENGTH
+    """Prompt length, if the grid has lengths."""
     content: Name
     """Content."""
     seconds: float = Field(20, gt=0)
@@ -136,8 +137,9 @@ class SustainedLoad(Record):
 class BlockT(Part):
     """Throughput."""
 
-    lengths: tuple[Count, ...] = Field(min_length=1, max_length=8)
-    """Prompt lengths in tokens, counting everything that the engine sees."""
+    lengths: tuple[Count, ...] = Field((OWN_LENGTH,), min_length=1, max_length=8)
+    """Prompts are filled up to each of these numbers of tokens, counting everything that the engine sees. Default:
+    each prompt is sent at its own length, which records write as 0."""
     contents: dict[Name, Content] = Field(min_length=1, max_length=10)
     """Kinds of request."""
     levels: tuple[Count, ...] = Field(min_length=1, max_length=10)
@@ -187,7 +189,8 @@ class BlockT(Part):
         probed = self.cache_probe.lengths if self.cache_probe else ()
         # Without a tokenizer, a length is only an estimate.
         tokens = max((*self.lengths, *probed)) + self.max_tokens + PROMPT_ROOM_TOKENS // 4
-        return Load(tokens, max(*self.levels, self.sustained.streams if self.sustained else 1))
+        streams = max(*self.levels, self.sustained.streams if self.sustained else 1)
+        return Load(tokens, streams, reply_tokens=self.max_tokens if OWN_LENGTH in self.lengths else 0)
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         yield from unknown_names(("block_t", "arms"), "arm", self.arms, names.arms)
@@ -196,6 +199,13 @@ class BlockT(Part):
         yield from unknown_names(("block_t", "levels"), "level", self.levels, self.levels)
         for key, content in self.contents.items():
             yield from unknown_names(("block_t", "contents", key, "lengths"), "length", content.lengths, self.lengths)
+            if content.nonce == "none":
+                yield ("block_t", "contents", key, "nonce"), "Without a nonce, Block T would time the server's cache."
+            if content.context and OWN_LENGTH in self.lengths:
+                yield (
+                    ("block_t", "contents", key, "context"),
+                    "A context fills a prompt up to a length: give `lengths`.",
+                )
         selections: dict[Key, Cells] = {("block_t", "skips", index): skip for index, skip in enumerate(self.skips)}
         if self.drift:
             selections["block_t", "drift"] = self.drift
@@ -215,7 +225,9 @@ class BlockT(Part):
         for key, cell in (("warmup", self.warmup), ("cached", self.cached), ("sustained", self.sustained)):
             if cell:
                 yield from unknown_names(("block_t", key, "content"), "content", [cell.content], self.contents)
-            if cell and cell.content in self.contents:
+            if cell and cell.length == OWN_LENGTH and OWN_LENGTH not in self.lengths:
+                yield ("block_t", key), "Give it a `length`, one of the grid's."
+            elif cell and cell.content in self.contents:
                 lengths = self.lengths_of(cell.content)
                 yield from unknown_names(("block_t", key, "length"), "length", [cell.length], lengths)
         if probe := self.cache_probe:

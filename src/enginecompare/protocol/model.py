@@ -12,7 +12,7 @@ from enginecompare.protocol.panels import Documents, Panel, Pool
 from enginecompare.protocol.part import AddedBlock, Part
 from enginecompare.protocol.sources import Source
 from enginecompare.protocol.stages import BlockL
-from enginecompare.protocol.tasks import Prompts, Sampling, Tasks
+from enginecompare.protocol.tasks import Prompts, Recall, Sampling, Tasks
 
 Pair = tuple[str, str]
 """A baseline and a candidate."""
@@ -88,7 +88,8 @@ class Comparison(Record):
     """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `gen.regret`, `.blunders`, `.top-kl`;
     `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`,
     `.goodput`; a speed in one cell, as `t.decode-in-<content>-<length>x<streams>`; `t.goodput-at-<rate>`;
-    `l.passed`, `.loops`, `.errors`. In a pair panel, `.kl` and `.top1` are those between the two arms."""
+    `l.passed`, `.loops`, `.errors`, `.length`, `.reasoning`. In a pair panel,
+    `.kl` and `.top1` are those between the two arms."""
     unit: Literal["document", "window"] = "document"
     """What a precision interval treats as independent."""
 
@@ -121,6 +122,8 @@ class Margins(Record):
     """Share of replies that loop."""
     passed: float = Field(0.15, gt=0)
     """Share of checked replies that are correct."""
+    length: float = Field(0.25, gt=0)
+    """Share by which replies, or their reasoning, may grow."""
 
 
 class Protocol(Record):
@@ -243,6 +246,15 @@ class Protocol(Record):
         return [name for name in self.tasks if name in used]
 
     @property
+    def _recalls(self) -> list[Recall]:
+        return [recall for name in self.used_tasks if (recall := self.tasks[name].recall)]
+
+    @property
+    def longest_prompt(self) -> int:
+        """Of those that are sent at their own length."""
+        return max([self.prompts.longest, *(recall.length for recall in self._recalls)])
+
+    @property
     def used_arms(self) -> list[str]:
         used = {arm for part in self.parts.values() for arm in part.measured_arms}
         return [name for name in self.arms if name in used]
@@ -251,6 +263,7 @@ class Protocol(Record):
     def prompt_sources(self) -> list[str]:
         """The sources that `ec build-prompts` reads."""
         used = {name for part in self.parts.values() for name in part.needs.documents}
+        used |= {recall.context for recall in self._recalls if recall.context}
         documents = [spec for name, spec in self.documents.items() if name in used]
         keys = [
             self.tokenizer and self.llama_cpp,

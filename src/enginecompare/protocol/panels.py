@@ -39,6 +39,9 @@ class Documents(Record):
     """Patterns. A JSON Lines, JSON, CSV or Parquet file gives a document for each record."""
     field: str | None = None
     """The field or column of a record that holds the text. Found by its name if left out."""
+    chat: bool = False
+    """Each record is a conversation. It is rendered by the chat template, and only the assistant's turns are scored.
+    Its `category` or `domain`, if it has one, takes the place of `kind`."""
     skip_chars: int = Field(0, ge=0)
     """Start after the first blank line at or beyond this character, to leave front matter out."""
     join: str | None = None
@@ -52,6 +55,8 @@ class Documents(Record):
     def _one_origin(self) -> "Documents":
         if (self.source is None) == (self.pool is None) or (self.pool is None) != (self.tokens is None):
             raise ValueError("give either source, or pool and tokens")
+        if self.chat and (self.pool or self.join is not None or self.skip_chars):
+            raise ValueError("conversations are taken whole from a source, so pool, join and skip_chars do not apply")
         if self.join is not None and self.pool:
             raise ValueError("join is for a source; a pool's files are joined anyway")
         return self
@@ -187,6 +192,11 @@ class Panel(Part):
         yield from unknown_names((*key, "repeat_documents"), "document of this panel", repeated, self.documents)
         if name.casefold() in ("t", "l", "rows", "tails", "captures"):
             yield key, f"The name {name!r} is taken by a block or a folder of the run."
+        is_plain = self.kind != "reference" and not (
+            self.takes_prefixes or self.scored_rows or self.cut == "llama-perplexity"
+        )
+        if not is_plain and any(name in names.chats for name in self.documents):
+            yield key, "Conversations choose their own rows. Score them in a teacher panel, or a pair panel with `cut`."
         if self.source is None and not names.has_tokenizer:
             yield key, "Windows are cut with the model's tokenizer: set `tokenizer`."
         for label, times in Counter(label.casefold() for arm in self.arms for label in self.labels(arm)).items():

@@ -43,6 +43,8 @@ class Names:
     sources: Collection[str]
     images: Collection[str]
     documents: Collection[str]
+    chats: Collection[str]
+    """The documents that are conversations."""
     tasks: Collection[str]
     has_tokenizer: bool
 

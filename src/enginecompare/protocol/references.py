@@ -15,6 +15,7 @@ def reference_problems(protocol: Protocol) -> Iterator[Problem]:
         sources=protocol.sources,
         images=_images(protocol),
         documents=protocol.documents,
+        chats=[name for name, documents in protocol.documents.items() if documents.chat],
         tasks=protocol.tasks,
         has_tokenizer=protocol.tokenizer is not None,
     )
@@ -62,6 +63,8 @@ def _source_problems(protocol: Protocol) -> Iterator[Problem]:
         yield from unknown_names(("documents", name, "pool"), "pool", [documents.pool], protocol.pools)
     for index, (name, tasks) in enumerate(protocol.tasks.items()):
         yield from unknown_names(("tasks", name, "source"), "source", [tasks.source], sources)
+        context = tasks.recall.context if tasks.recall else None
+        yield from unknown_names(("tasks", name, "recall", "context"), "document", [context], protocol.documents)
         yield from unknown_names(
             ("tasks", name, "without"), "earlier selection", [tasks.without], list(protocol.tasks)[:index]
         )

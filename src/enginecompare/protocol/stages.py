@@ -55,6 +55,8 @@ class BlockL(Part):
     """In the order in which they run."""
     seed: Seed = 740_000_000
     """A request's seed is this + 10^6 stage + 10^5 content (as indexes) + 1,000 prompt + replicate."""
+    greedy: bool = False
+    """Send temperature 0, whatever `[sampling]` says. Graded answers then change only where the arms differ."""
     extra_body: dict[str, Any] = {}
     """More fields for every request."""
     min_host_memory_gib: float = Field(10, gt=0)

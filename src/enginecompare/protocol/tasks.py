@@ -1,9 +1,9 @@
 """What is sent to a server: tasks, what they are wrapped in, and how replies are sampled."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from enginecompare.base.text import MAX_COUNT
 from enginecompare.protocol.fields import Count, Name, Record, Scalar, Seed
@@ -16,6 +16,25 @@ PROMPT_ROOM_TOKENS = 2048
 
 
 NoncePlace = Literal["start", "last-message", "none"]
+Split = Literal["lines", "paragraphs"]
+AnswerCheck = Literal["auto", "exact", "contains", "pattern", "number", "choice", "tools"]
+
+
+class Recall(Record):
+    """Tasks that are made up: facts are planted in a context, and one of them is asked for."""
+
+    length: Count
+    """The tokens of each prompt."""
+    depths: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field((0, 0.25, 0.5, 0.75, 1), min_length=1)
+    """Where the fact that is asked for stands, from 0 at the start of the context to 1 at its end."""
+    per_depth: int = Field(4, ge=1, le=1000)
+    """How many tasks there are for each depth."""
+    facts: int = Field(4, ge=1, le=64)
+    """How many facts each context holds. The others stand at random depths."""
+    context: Name | None = None
+    """The document that the context is cut from. Default: seeded filler words."""
+    seed: Seed = 0
+    """Seeds the facts and their places."""
 
 
 class Tasks(Record):
@@ -24,9 +43,14 @@ class Tasks(Record):
     source: Name | None = None
     """Where `file` is. Without it, `file` is material of the protocol, frozen with it."""
     file: str = "**"
-    """JSON Lines, JSON, CSV, Parquet or TOML records; or text files, one task each. May be a pattern."""
+    """JSON Lines, JSON, CSV, Parquet or TOML records, or text files. It may be a pattern, and files may be
+    compressed."""
+    recall: Recall | None = None
+    """Recall tasks, in place of records from a file."""
+    split: Split | None = None
+    """What makes one task of a text file. Default: the whole file."""
     field: str | None = None
-    """The field that holds the task, where there is no wrapper. Found by its name if left out."""
+    """The field that holds the question or the messages, where there is no wrapper. Found by its name if left out."""
     wrapper: str | None = None
     """A Jinja template, among the protocol's material, that is filled with the record's fields."""
     id_field: str | None = None
@@ -51,17 +75,33 @@ class Tasks(Record):
     """Pass over this many."""
     take: Count | None = None
     """Take this many. Default: all."""
-    check: Literal["prose", "math", "json", "code"] | None = None
-    """How a Block L reply is judged; the record supplies what the checker needs."""
+    check: Literal["prose", "math", "json", "code", AnswerCheck] | None = None
+    """How a Block L reply is judged; the record supplies what the checker needs. With `auto`, each record's answer
+    decides, and one without an answer is not graded."""
+    answer_field: str | None = None
+    """The field that holds the right answer. Found by its name if left out."""
+    first_choice: Literal[0, 1] = 0
+    """The number of the first choice, where an answer is a choice's number."""
     expect: tuple[int | str, ...] = ()
     """The ids that should come out. A difference is reported."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "Tasks":
+        if self.recall and (others := sorted(self.model_fields_set - {"recall", "skip", "take"})):
+            raise ValueError(f"recall tasks are made up, so {', '.join(others)} does not apply")
+        return self
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether its replies are graded as short answers."""
+        return self.recall is not None or self.check in get_args(AnswerCheck)
 
 
 class Prompts(Record):
     """What every prompt is wrapped in."""
 
     nonce_line: str = Field("{nonce}.", pattern=r"\{nonce\}")
-    """The first line of every request."""
+    """The line that opens a request's prompt, so that no cache has seen it. A content's `nonce` says where it goes."""
     nonce_seed: Seed = 261006
     """Seeds the trial nonces with which the build checks that a nonce keeps a prompt's token count."""
     frame: str = "stage0/wrappers/context.jinja"
@@ -95,6 +135,9 @@ class Content(Record):
     """Block T: the document whose start fills the prompt to its length. Default: seeded filler words."""
     lengths: tuple[Count, ...] = ()
     """Block T: the lengths of this content, where it has fewer than the grid."""
+    nonce: NoncePlace | None = None
+    """Where the nonce goes: at the `start` of the first message, or of the user's `last-message`, which keeps a shared
+    prefix cacheable. Block L may have `none`. Default: `start`, but `none` for Block L's short answers."""
 
 
 def tasks_of(contents: Mapping[str, Content]) -> list[str]:

@@ -76,6 +76,8 @@ class Measure:
     """The baseline's, where that is another value than the candidate's."""
     why_no_difference: str = ""
     """Why `compare` can give nothing of two arms that have both been measured."""
+    reason_since: int = 1
+    """The first version of the analysis that gives this reason."""
     belongs_to_its_run: bool = False
     """Whether it depends on the machine and the hour, so that arms of two runs get no verdict."""
     why_its_run: str = "speeds of two runs get no verdict; to gate speed, make the old build an arm of the same run"

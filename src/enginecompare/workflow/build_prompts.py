@@ -2,7 +2,7 @@
 
 from enginecompare.base.console import note, warn
 from enginecompare.base.errors import InputError
-from enginecompare.base.files import write_atomic
+from enginecompare.base.files import write_unsynced
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.text import listing
 from enginecompare.blocks.prompt_state import has_current_prompts, prompts_fingerprint
@@ -77,9 +77,9 @@ def _is_intact(run: Run) -> bool:
 
 
 def _build(run: Run) -> None:
-    build = _built(PromptBuild(run))
+    build, folder = _built(PromptBuild(run)), prompts_folder(run)
     for name, data in build.files.items():
-        write_atomic(prompts_folder(run) / name, data)
+        write_unsynced(folder / name, data)  # each is checked against its hash whenever it is read
     for name, record in build.records.items():
         run.write(name, record, {})
     manifest = PromptsManifest(

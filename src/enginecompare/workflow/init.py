@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from enginecompare.base.console import format_duration
+from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes, write_atomic
 from enginecompare.base.jsonio import write_json
@@ -43,6 +43,8 @@ class Drafted:
     estimate: CostEstimate
     reach: list[str]
     """What its gates can decide, in sentences."""
+    understood: list[str]
+    """What was read of the user's files, and what is done with it."""
 
     def cost_in_words(self) -> str:
         cost = self.estimate
@@ -72,8 +74,14 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
         write_atomic(folder / SETTINGS_FILE, draft.settings().encode())
     seconds, row_bytes = map(sum, zip(*(drafter.cost(study) for drafter in drafters), strict=True))
     estimate = CostEstimate(round(seconds), study.rates.assumes, row_bytes)
+    understood = [
+        *(study.own_prompts.in_words() if study.own_prompts else ()),
+        *(line for one in drafters for line in one.sends(study)),
+    ]
     arms, reach = [arm.name for arm in study.arms], [line for one in drafters for line in one.reach(study)]
-    return Drafted(folder / PROTOCOL_FILE, arms, list(dict.fromkeys(drafters.values())), wishes.size, estimate, reach)
+    return Drafted(
+        folder / PROTOCOL_FILE, arms, list(dict.fromkeys(drafters.values())), wishes.size, estimate, reach, understood
+    )
 
 
 def _validate(draft: Draft) -> None:
@@ -109,8 +117,17 @@ def _drafters(study: Study) -> dict[Drafter, str]:
         raise InputError(
             "--prompts is for Blocks T and L, which this study lacks. Text for Block Q goes in with --text."
         )
-    if study.wishes.load and "t" not in chosen.values():
-        raise InputError("--rates is for Block T, which this study lacks.")
+    for flag, value, letter in (
+        ("--rates", wishes.load, "t"),
+        ("--lengths", wishes.lengths, "t"),
+        ("--recall", wishes.recall, "l"),
+    ):
+        if value and letter not in chosen.values():
+            raise InputError(f"{flag} is for Block {letter.upper()}, which this study lacks.")
+    if (wishes.answer_field or wishes.check or wishes.split) and not wishes.prompts:
+        raise InputError("--answer-field, --check and --split say how to read --prompts, which is not given.")
+    if study.is_graded and "l" not in chosen.values():
+        note(f"{wishes.prompts} has answers, but only Block L grades them, and this study lacks it.")
     return chosen
 
 
@@ -122,7 +139,7 @@ def _draft(folder: Path, machine: Settings, study: Study, drafters: list[Drafter
     draft.section("What `ec fetch` brings or makes. The place of each local source is in ec.toml.")
     tokenizer = tables.tokenizer() if model else None
     tables.write(study.arms)
-    first_with_prompts = next((drafter for drafter in drafters if drafter.reads == "prompts"), None)
+    first_with_prompts = next((drafter for drafter in drafters if drafter.reads_prompts(study)), None)
     for drafter in drafters:
         if drafter is first_with_prompts:
             study.write_prompts(draft)
@@ -172,4 +189,5 @@ def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> N
         if measures:
             draft.list_entry("comparisons", baseline=first_name, candidate=second_name, measures=measures, unit=unit)
     shown = {"kl", "top1", "speed", "errors", *(["goodput"] if study.wishes.load else [])}
+    shown |= {"passed"} if study.is_graded or study.wishes.recall else set()
     draft.table("margins", **MARGINS.model_dump(include=shown))

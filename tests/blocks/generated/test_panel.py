@@ -141,7 +141,6 @@ def test_it_stops_at_the_first_look_that_decides_and_goes_on_for_a_new_arm(ec):
         assert len(scores_of(ec, "rough")) == 16 and ec("status", "--json").json["complete"]
         with ScriptedServer(ToyChat(ROUNDING)) as same:
             ec("add-arm", f"same={same.url}")
-            assert not ec("status", "--json").json["complete"]
             ec("run")
     # 16 prompts cannot rule out blunders at the margin, however alike the replies are.
     assert len(scores_of(ec, "rough")) == len(scores_of(ec, "same")) > 16
@@ -181,7 +180,7 @@ def test_a_killed_step_resumes_and_the_run_holds_no_text(ec):
             journal = ec.run / "gen/slow-replies.json.journal"
             wait_for(lambda: journal.exists() and journal.read_text().count("\n") >= 3)
             process.send_signal(signal.SIGKILL)
-        assert ec("status").err.strip().endswith(f"ec generate slow --run {ec.run}")
+        assert ec("status").out.strip().endswith(f"ec generate slow --run {ec.run}")
         before = len(servers["slow"].calls)
         assert "generate --score" in ec("generate", "slow").err
         assert len(servers["slow"].calls) - before <= 7  # with the probe

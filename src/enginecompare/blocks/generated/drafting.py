@@ -28,7 +28,7 @@ def _arms(study: Study) -> list[ArmSpec]:
 
 
 def _prompts(study: Study) -> int:
-    return min(study.preset.prompts, study.wishes.take or study.preset.generated_prompts)
+    return min(study.prompt_count, study.wishes.take or study.preset.generated_prompts)
 
 
 def _long_tokens(study: Study) -> int:
@@ -75,6 +75,9 @@ class GeneratedDrafter(Drafter):
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
         is_measured = candidate in _arms(study) and baseline in (study.teacher, *_arms(study))
         return [f"{GENERATED}.regret", f"{GENERATED}.blunders"] if is_measured else []
+
+    def sends(self, study: Study) -> list[str]:
+        return study.sent_of_all("The panel of generated text", _prompts(study))
 
     def reach(self, study: Study) -> list[str]:
         prompts, tokens, name = _prompts(study), study.preset.generated_tokens, f"{GENERATED}.regret"

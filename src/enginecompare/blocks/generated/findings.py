@@ -29,7 +29,8 @@ def template_differences(checks: ServerChecks) -> str:
 def arm_findings(course: Course, arm: str) -> Findings:
     checks, found = course.receipts[arm].checks, course.causes(arm)
     for cause in found:
-        text = f"{arm} {cause.evidence}. That would pass for lost precision, so its regret gets no verdict. {cause.remedy}."
+        withheld = "That would pass for lost precision, so its regret gets no verdict"
+        text = f"{arm} {cause.evidence}. {withheld}. {cause.remedy}."
         yield Finding(f"gen-{cause.name}:{arm}", "caveat", text)
     names = {cause.name for cause in found}
     if checks and "template" not in names:

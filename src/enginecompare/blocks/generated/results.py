@@ -12,6 +12,7 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.generated.course import Course
 from enginecompare.blocks.generated.differences import REGRET
+from enginecompare.blocks.generated.exhibits import regret_exhibits
 from enginecompare.blocks.generated.findings import arm_findings
 from enginecompare.blocks.generated.plan import PanelPlan, declared_panel
 from enginecompare.blocks.generated.records import ALONE, GENERATED_RECEIPT, SCORES, GeneratedReceipt, ReplyScore, Slot
@@ -21,6 +22,7 @@ from enginecompare.blocks.generated.tables import is_from_text, own_cell, regret
 from enginecompare.blocks.receipt_results import ReceiptResults
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Headline
+from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
@@ -114,6 +116,9 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             " Regret is in nats and of the size of KL, but it is not KL: do not set the two side by side."
         )
         return Page("generated-text", self.block.title, about, [Section("Regret", "", tables[:1], plots, tables[1:])])
+
+    def exhibits(self, run: Run, choice: Choice) -> Exhibits:
+        return regret_exhibits(run, self.course, choice) if self.course else Exhibits()
 
     def frozen_and_used(self, receipt: GeneratedReceipt) -> Iterator[tuple[str, object, object]]:
         yield "the temperature", 0, receipt.temperature

@@ -1,6 +1,6 @@
 """A few requests before the panel's own: what the server takes, how it renders a chat, and whether it is greedy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 
 from enginecompare.base.chats import Chat
@@ -104,17 +104,26 @@ def check_server(connection: Connection, panel: Generated) -> ServerChecks:
         theirs = (reply.usage or {}).get("prompt_tokens") or None
         templates.append(TemplateCheck(case=case, ours=ours, theirs=theirs, refused=bool(reply.error)))
 
+    repeats = _repeats(connection, lambda chat, seed: ask(sober, chat, seed))
+    return ServerChecks(fields=fields, templates=templates, repeats=repeats)
+
+
+def _repeats(connection: Connection, ask: Callable[[Chat, int], Reply]) -> RepeatCheck:
+    def text(chat: Chat, seed: int) -> str | None:
+        return None if (reply := ask(chat, seed)).error else reply.text(REASONING) + reply.text(CONTENT)
+
     repeats = RepeatCheck(prompts=0, parted=0, tokens=0)
     for number, chat in enumerate(map(Chat.of, _OPEN_ENDED)):
-        replies = [ask(sober, chat, seed) for seed in (2 * number + 1, 2 * number + 2)]
-        if not any(reply.error for reply in replies):
-            texts = [reply.text(REASONING) + reply.text(CONTENT) for reply in replies]
+        first, second = text(chat, 3 * number + 1), text(chat, 3 * number + 2)
+        if first != second:  # only the second can have been a cache hit, and a faulty cache is no sampler
+            first = text(chat, 3 * number + 3)
+        if first is not None and second is not None:
             repeats.prompts += 1
-            repeats.parted += texts[0] != texts[1]
-            repeats.tokens += shared_tokens(connection.conversation.tokenizer, *texts) + (texts[0] != texts[1])
+            repeats.parted += first != second
+            repeats.tokens += shared_tokens(connection.conversation.tokenizer, first, second) + (first != second)
         if repeats.prompts == len(_OPEN_ENDED) // 2 and not repeats.parted:  # the rest could not make it a sampler
             break
-    return ServerChecks(fields=fields, templates=templates, repeats=repeats)
+    return repeats
 
 
 def _awkward_chats(connection: Connection) -> Iterator[tuple[str, Chat, int]]:

@@ -15,7 +15,7 @@ class Loop(Stored):
     """The repetition in which a reply ends."""
 
     kind: str
-    """`exact`, `near`, or `broken-off` for one token that repeated until the server ended the reply."""
+    """`exact`, `near`, `blank`, or `broken-off` for one token that repeated until the server ended the reply."""
     onset: int
     """The token at which it begins."""
     period: int | None

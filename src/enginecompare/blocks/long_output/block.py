@@ -6,11 +6,20 @@ from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block, Outline, Unable
 from enginecompare.blocks.long_output.analysis_record import ANALYSES
+from enginecompare.blocks.long_output.changes import LENGTHS, Length
 from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
 from enginecompare.blocks.long_output.drafting import StagesDrafter
 from enginecompare.blocks.long_output.loose import summarize_stage_files
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT
-from enginecompare.blocks.long_output.replies import FAILED, LOOPED, PASSED, ReplyRate, paired_replies
+from enginecompare.blocks.long_output.replies import (
+    FAILED,
+    LOOPED,
+    PASSED,
+    ReplyPairs,
+    ReplyRate,
+    is_broken_evaluation,
+    paired_replies,
+)
 from enginecompare.blocks.long_output.reply_judging import sandbox_image
 from enginecompare.blocks.long_output.results import LongOutputResults
 from enginecompare.blocks.long_output.stages import declared_stages
@@ -29,14 +38,19 @@ from enginecompare.inspection.limits import MAX_REQUESTS, require_within
 from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.chat_prompts import Wanted
 from enginecompare.prompts.index import IndexedPrompt
+from enginecompare.prompts.tasks import Task
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.stages import Stage
-from enginecompare.protocol.tasks import tasks_of
+from enginecompare.protocol.tasks import Content, NoncePlace, tasks_of
 from enginecompare.runs.run import Run
 from enginecompare.stats.difference import Difference
-from enginecompare.stats.measure import POINTS, Measure, Question, Side
+from enginecompare.stats.measure import POINTS, RATIO, Measure, Question, Side
 
 _Arm = Side[LongOutputResults]
+_WHY_NO_DIFFERENCE = {
+    LOOPED.metric: "in every pair a reply failed or was too short to loop",
+    PASSED.metric: "no reply passed, or no answer could be found in most replies of both arms",
+}
 
 
 class LongOutput(Block):
@@ -48,7 +62,13 @@ class LongOutput(Block):
     drafter = StagesDrafter()
 
     def measures(self, protocol: Protocol) -> list[Measure]:
-        return [_measure(rate, protocol.margins) for rate in (PASSED, LOOPED, FAILED)] if protocol.block_l else []
+        if protocol.block_l is None:
+            return []
+        # Short answers have no room to loop in, and one that does loop has not passed.
+        are_answers = all(_has_answers(protocol, content) for content in protocol.block_l.contents.values())
+        on_request = LOOPED if are_answers else PASSED
+        rates = [_measure(rate, protocol.margins, rate is not on_request) for rate in (PASSED, LOOPED, FAILED)]
+        return rates + [_length_measure(length, protocol.margins) for length in LENGTHS]
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
         return reason_not_served(engine)
@@ -64,16 +84,15 @@ class LongOutput(Block):
         return protocol.block_l and protocol.block_l.declared("contents")
 
     def build_prompts(self, build: PromptBuild) -> None:
-        chat, entries = build.chat, []
-        for name, content in declared_stages(build.protocol).contents.items():
-            tasks, wanted = chat.tasks_of(content.tasks), []
-            for number, task in enumerate(tasks):
-                entry = IndexedPrompt(id=f"L-{name}-p{number}", content=name, prompt_index=number)
-                wanted.append(
-                    Wanted(f"L/{name}/p{number}.json", entry, task.chat, {"checker": task.checker, "item": task.item})
-                )
+        protocol, chat, entries = build.protocol, build.chat, []
+        for name, content in declared_stages(protocol).contents.items():
+            tasks = chat.tasks_of(content.tasks)
+            place = content.nonce or ("none" if _has_answers(protocol, content) else "start")
+            wanted = [_wanted(name, number, task, place) for number, task in enumerate(tasks)]
             for entry, task in zip(chat.add(wanted), tasks, strict=True):
                 entry.checker = task.checker.kind
+                if task.later_turns:  # the last turn follows replies that are not known yet
+                    entry.prompt_tokens = None
                 entries.append(entry)
         index = chat.index()
         index.prompts = entries
@@ -93,6 +112,7 @@ class LongOutput(Block):
     def method(self, protocol: Protocol) -> dict[str, Facts]:
         block = declared_stages(protocol)
         facts = [("Arms, in order", listed(block.arms)), ("Contents", listed(block.contents))]
+        facts += [("Temperature", "0, whatever the sampling below")] if block.greedy else []
         return {
             "Long-output stages": facts + [(f"Stage {name}", _in_words(stage)) for name, stage in block.stages.items()]
         }
@@ -114,12 +134,46 @@ class LongOutput(Block):
         return {"checkers": checks()}
 
 
-def _measure(rate: ReplyRate, margins: Margins) -> Measure:
+def _has_answers(protocol: Protocol, content: Content) -> bool:
+    return all(protocol.tasks[name].has_answers for name in content.tasks)
+
+
+def _wanted(content: str, number: int, task: Task, place: NoncePlace) -> Wanted:
+    entry = IndexedPrompt(id=f"L-{content}-p{number}", content=content, prompt_index=number)
+    if place != "start":
+        entry.nonce_place = place
+    if task.depth is not None:
+        entry.depth = task.depth
+    details = {"checker": task.checker, "item": task.item} | (
+        {"later_turns": task.later_turns} if task.later_turns else {}
+    )
+    return Wanted(f"L/{content}/p{number}.json", entry, task.chat, details)
+
+
+def _pairs(baseline: _Arm, candidate: _Arm) -> ReplyPairs:
+    return paired_replies(baseline.results.replies[baseline.arm], candidate.results.replies[candidate.arm])
+
+
+def _length_measure(length: Length, margins: Margins) -> Measure:
+    return Measure(
+        part="l",
+        metric=length.metric,
+        title=f"{length.title} in Block L",
+        scale=RATIO,
+        higher_is_better=False,
+        tolerance=margins.length,
+        compare=lambda baseline, candidate, question: length.difference(_pairs(baseline, candidate), question.level),
+        why_no_difference=f"no pair of replies has a {length.title}",
+        gating="by name",
+    )
+
+
+def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
     def compare(baseline: _Arm, candidate: _Arm, question: Question) -> Difference | None:
-        first, second = (side.results.replies[side.arm] for side in (baseline, candidate))
-        return rate.difference(
-            paired_replies(first, second), question.level, is_strict=candidate.results.records.is_strict
-        )
+        pairs, records = _pairs(baseline, candidate), candidate.results.records
+        if rate is PASSED and records.shows_changes and is_broken_evaluation(pairs):
+            return None
+        return rate.difference(pairs, question.level, is_strict=records.is_strict)
 
     def figure(side: _Arm) -> str | None:
         share = side.results.summary.side_by_side[side.arm].rates[rate.metric]
@@ -134,8 +188,9 @@ def _measure(rate: ReplyRate, margins: Margins) -> Measure:
         tolerance=getattr(margins, rate.metric),
         compare=compare,
         figure=figure,
-        why_no_difference="in every pair a reply failed or was too short to loop" if rate is LOOPED else "",
-        gating="on request" if rate is PASSED else "by default",
+        why_no_difference=_WHY_NO_DIFFERENCE.get(rate.metric, ""),
+        reason_since=4 if rate is PASSED else 1,
+        gating="by default" if is_default else "on request",
     )
 
 

@@ -39,13 +39,41 @@ def reply_findings(
         "think-tags": sum(request.content_has_think_close for request in requests),
         "unchecked": sum(reply.outcome == "unchecked" for reply in replies),
         "failed": sum(request.failed for request in requests) + abandoned,
-        "shared-nonces": sum(request.nonce in other_nonces for request in requests),
+        "shared-nonces": sum(request.nonce in other_nonces for request in requests if request.nonce),
     }
     for check, number in counts.items():
         if number:
             subject = f"Block L, {label}: {counted(number, 'reply', 'replies')} of {len(replies)}"
             text = f"{subject} {_REPLY_TEXTS[check].format(label=label)}"
             yield Finding(f"l-{check}:{label}", "note" if check == "restated" else "caveat", text, {"count": number})
+
+
+def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
+    """What makes a score say less about the arm than it seems to."""
+    graded = [reply for reply in replies if reply.passed is not None]
+    subject = f"Block L, {label}"
+    if lacking := sum(reply.lacks_answer and reply.outcome == "wrong" for reply in graded):
+        text = (
+            f"{subject}: no answer could be found in {lacking:,} of {len(graded):,} graded replies,"
+            " and they count as wrong. `ec show` prints them; ask in the prompt for the form that the checker reads."
+        )
+        yield Finding(
+            f"l-no-answer:{label}", "caveat" if 10 * lacking > len(graded) else "note", text, {"count": lacking}
+        )
+    if cut := sum(
+        reply.outcome == "truncated" and bool(reply.analysis and reply.analysis.check.passed) for reply in graded
+    ):
+        text = (
+            f"{subject}: {counted(cut, 'reply', 'replies')} had the right answer so far, but went on to the cap, and"
+            f" so {'has' if cut == 1 else 'have'} not passed."
+        )
+        yield Finding(f"l-right-but-cut:{label}", "caveat" if 10 * cut > len(graded) else "note", text, {"count": cut})
+    if mended := sum(bool(reply.request.is_right_unstreamed) for reply in replies):
+        text = (
+            f"{subject}: {counted(mended, 'tool call')} came wrong in the stream, and right when asked for without"
+            " streaming. Look at the server's parser of streamed calls, and not at the model."
+        )
+        yield Finding(f"l-streamed-calls:{label}", "caveat", text, {"count": mended})
 
 
 def server_findings(label: str, receipt: StagesReceipt) -> Findings:

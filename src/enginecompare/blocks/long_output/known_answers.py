@@ -9,7 +9,7 @@ from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.blocks.long_output.checkers.code_files import as_reply
 from enginecompare.blocks.long_output.checkers.judge import Judge
 from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
-from enginecompare.prompts.tasks import Checker
+from enginecompare.prompts.grading import Checker
 from enginecompare.protocol.bundle import builtin_root
 
 _EQUAL = (

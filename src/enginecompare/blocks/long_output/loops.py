@@ -1,12 +1,13 @@
 """Whether a reply ends in a loop.
 
 Only the part in which the reply ended is looked at, so an answer that restates its reasoning is no loop. There are
-two ways to be one:
+three ways to be one:
 
 - exact: the ending is three or more copies of one stretch;
+- blank: the reply was cut off in a long stretch of white space;
 - near: the ending is prose in which, with numbers ignored, nearly every phrase has been said twice before.
 
-Tables and arrays repeat by nature, so only the first applies to them.
+Tables and arrays repeat by nature, so the last does not apply to them.
 """
 
 import re
@@ -37,6 +38,11 @@ def find_loop(text: str, encoding: Encoding, sizes: AnalysisSizes, *, cut_off: b
         if ending := periodic_ending(ids[:end], sizes.min_loop, _COPIES):
             length, period = ending
             return Loop(kind="exact", onset=end - length, period=period)
+    # A tokenizer packs white space into few tokens, and words and marks leave it out.
+    if cut_off and len(text) - len(text.rstrip()) >= sizes.min_loop:
+        return Loop(
+            kind="blank", onset=int(np.searchsorted(encoding.ends, len(text.rstrip()), side="right")), period=None
+        )
     # A near loop has to go on for longer than an exact one before it can be told from a refrain.
     start = _near_loop_start(text, max(sizes.min_loop, sizes.window // _SPANS_IN_WINDOW))
     if start is None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from enginecompare.base.hashing import fingerprint
@@ -12,7 +12,7 @@ from enginecompare.blocks.long_output.stages import declared_stages, plan_stage,
 from enginecompare.blocks.tally import Tally
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import is_sized_otherwise
-from enginecompare.prompts.index import PROMPT_INDEX, PromptIndex
+from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt, PromptIndex
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.prompt_set import built, prompt_counts
 from enginecompare.protocol.stages import StopCondition
@@ -30,7 +30,11 @@ class StagePlan:
     requests: list[StageSlot]
 
 
-def nonce_of(nonces: Nonces, receipt: StagesReceipt, slot: StageSlot, attempt: int) -> str:
+def nonce_of(
+    nonces: Nonces, receipt: StagesReceipt, slot: StageSlot, attempt: int, prompt: IndexedPrompt
+) -> str | None:
+    if prompt.nonce_place == "none":
+        return None
     return nonces.nonce(f"{receipt.nonce_salt}:{slot.stage}:{attempt}", slot.seed)
 
 
@@ -39,7 +43,8 @@ class StagesPlan:
 
     def __init__(self, run: Run, target: Target, caps: dict[str, int] | None = None) -> None:
         """`caps` holds those that deviate from the protocol."""
-        self.run, self.target, self.block = run, target, declared_stages(run.protocol)
+        self.run, self.block = run, declared_stages(run.protocol)
+        self.target = replace(target, greedy=self.block.greedy)
         self.command = f"block-l {target.label}"
         counts = prompt_counts(run, "l", self.block.contents)
         self.stages = {
@@ -59,15 +64,15 @@ class StagesPlan:
         return built(self.run, PROMPT_INDEX, "l")
 
     @cached_property
-    def _prompts(self) -> dict[tuple[str, int], str]:
-        return {(entry.content, entry.prompt_index): entry.sha256 for entry in self._index.prompts}
+    def _prompts(self) -> dict[tuple[str, int], IndexedPrompt]:
+        return {(entry.content, entry.prompt_index): entry for entry in self._index.prompts}
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         common = [*self.target.request_settings(self.run), self.block.extra_body, self._index.nonce.as_json()]
         return {
             slot.key: fingerprint(
-                common, self._prompts[slot.content, slot.prompt_index], slot.seed, plan.cap, plan.workers
+                common, self._prompts[slot.content, slot.prompt_index].sha256, slot.seed, plan.cap, plan.workers
             )
             for plan in self.stages.values()
             for slot in plan.requests
@@ -114,8 +119,9 @@ class StagesPlan:
         planned = f"{receipt.label}-{slot.key}", slot.seed, self.stages[slot.stage].cap
         if (request.request_id, request.seed, request.cap) != planned:
             yield "has another name, seed or cap than is planned"
-        nonce = nonce_of(self._index.nonce.nonces, receipt, slot, request.attempt)
-        if (request.prompt_sha256, request.nonce) != (self._prompts[slot.content, slot.prompt_index], nonce):
+        prompt = self._prompts[slot.content, slot.prompt_index]
+        nonce = nonce_of(self._index.nonce.nonces, receipt, slot, request.attempt, prompt)
+        if (request.prompt_sha256, request.nonce) != (prompt.sha256, nonce):
             yield "has the prompt or nonce of another request"
 
 

@@ -1,10 +1,12 @@
 """Block L's plots."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from matplotlib.artist import Artist
 
 from enginecompare.base.text import counted
+from enginecompare.blocks.long_output.answer_tables import Recalled
 from enginecompare.blocks.long_output.summary import LongOutputSummary, ReplyGroup, StageSummary
 from enginecompare.display.canvas import Canvas, Looks, shortened
 from enginecompare.display.line_plots import draw_lines
@@ -12,6 +14,7 @@ from enginecompare.display.page import Plot
 from enginecompare.display.scales import linear_ticks
 
 _MOST_BARS = 12
+_SHIFT = 0.015
 # Warm is bad and cool is good. None is an arm's colour, and each can carry a dark figure on either page.
 _OUTCOME_COLOURS = {
     "correct": "#77aadd",
@@ -89,3 +92,23 @@ def outcome_plots(summary: LongOutputSummary) -> Iterator[Plot]:
         f"A bar for {scope}. The figures count replies.",
         legend,
     )
+
+
+def recall_plots(looks: Looks, recalled: Recalled) -> Iterator[Plot]:
+    for content, arms in recalled.items():
+        canvas = Canvas(f"Recall by depth: {content}", "Depth of the fact in the context", "Recalled")
+        axes, texts = canvas.axes, []
+        legend: dict[str, Artist] = {}
+        for place, (arm, own) in enumerate(arms.items()):
+            depths = sorted(own)
+            shares = [fmean(own[depth]) for depth in depths]
+            # Arms that recall alike would hide each other.
+            shifted = [depth + _SHIFT * (place - (len(arms) - 1) / 2) for depth in depths]
+            (legend[arm],) = axes.plot(shifted, shares, clip_on=False, **looks(arm))
+            texts.append(f"{arm}, {sum(map(sum, own.values()))} of {sum(map(len, own.values()))}")
+        axes.set(xlim=(-0.06, 1.06), ylim=(-0.04, 1.04))
+        axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["start", "25%", "50%", "75%", "end"])
+        axes.set_yticks([0, 0.5, 1], ["0", "50%", "100%"])
+        facts = counted(max(len(hits) for own in arms.values() for hits in own.values()), "fact")
+        alt = f"The share of facts recalled at each depth. In all: {'; '.join(texts)}."
+        yield canvas.finish(f"l-recall-{content}", alt, f"Each point is of {facts}, and has no interval.", legend)

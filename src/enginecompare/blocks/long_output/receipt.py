@@ -70,6 +70,8 @@ class LongRequest(Request, _Sent):
     build: str | None = None
     """The digest of the receipt's identity."""
     fingerprint: str = ""
+    is_right_unstreamed: bool | None = None
+    """Of a tool call that was wrong: whether it was right when asked for again without streaming."""
     position_rates: PositionRates | None = None
     """Only in the study's receipts; ours are in the analysis."""
 

@@ -14,7 +14,7 @@ from enginecompare.stats.intervals import LEVEL, Interval, clustered_rate_interv
 
 OUTCOMES = ("failed", "looped", "truncated", "unchecked", "correct", "wrong", "finished")
 _PAIRED_REPLY = Unit("paired reply", "paired replies", has_floor=False)
-_PROMPT = Unit("prompt", has_floor=False)
+PROMPT = Unit("prompt", has_floor=False)
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,19 @@ class LongReply:
         return self.outcome == "looped" if self.analysis and not self.request.failed else None
 
     @property
+    def lacks_answer(self) -> bool:
+        """Whether its checker found nothing to grade."""
+        return bool(self.analysis and self.analysis.check.status == "no_answer" and not self.request.failed)
+
+    @property
     def passed(self) -> bool | None:
         """A reply that was cut or looped has not passed; one whose task has no pass mark does not count."""
         if not self.analysis or self.analysis.check.kind == "prose" or self.analysis.check.is_unchecked:
             return None
         return self.outcome == "correct"
+
+
+ReplyPairs = Sequence[tuple[LongReply, LongReply]]
 
 
 def replies_of(receipt: StagesReceipt, analyses: Iterable[ReplyAnalysis], min_loop: int = 0) -> list[LongReply]:
@@ -107,7 +115,7 @@ class ReplyRate:
             return _difference_by_reply(prompts, level)
         interval = clustered_rate_interval(prompts, level)
         remark = f"without {counted(left_out, 'pair')} in which a reply was too short to loop"
-        return Difference(interval.estimate, len(prompts), _PROMPT, interval, remarks=(remark,) if left_out else ())
+        return Difference(interval.estimate, len(prompts), PROMPT, interval, remarks=(remark,) if left_out else ())
 
 
 def _difference_by_reply(prompts: Sequence[Sequence[tuple[bool, bool]]], level: float) -> Difference:
@@ -130,3 +138,10 @@ LOOPED = ReplyRate(
 )
 PASSED = ReplyRate("passed", "share of passed tasks", "Passed", lambda reply: reply.passed, higher_is_better=True)
 RATES = (FAILED, LOOPED, PASSED)
+
+
+def is_broken_evaluation(pairs: ReplyPairs) -> bool:
+    """Whether equal scores would only show that the grading does not fit these replies."""
+    graded = [(a, b) for a, b in pairs if None not in (a.passed, b.passed)]
+    lacking = [sum(pair[side].lacks_answer for pair in graded) for side in (0, 1)]
+    return not any(a.passed or b.passed for a, b in graded) or 2 * min(lacking) > len(graded)

@@ -25,7 +25,7 @@ def analyse_reply(
     reasoning = text.reasoning + leaked
     thought, said = encode(reasoning), encode(answer)
     total, cut_off = len(thought.ids) + len(said.ids), finish_reason != "stop"
-    ends_in_answer = bool(answer.strip())
+    ends_in_answer = bool(answer.strip()) or len(answer) >= sizes.min_loop
     ending, encoding = (answer, said) if ends_in_answer else (reasoning, thought)
     loop = find_loop(ending, encoding, sizes, cut_off=cut_off)
     if not loop and finish_reason == REPEAT_LIMIT:

@@ -40,7 +40,8 @@ class ReplyJudging:
         checker = self._checkers[request.prompt_id]
         assert checker
         # What came before an error is not an answer: it is judged as empty, so no code of it runs.
-        analysis.check = self._judge.judge(checker, "" if request.error else text.content, text.reasoning)
+        content, calls = ("", []) if request.error else (text.content, text.tool_calls)
+        analysis.check = self._judge.judge(checker, content, text.reasoning, calls)
         return analysis
 
 

@@ -3,13 +3,15 @@
 import gzip
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginecompare.base.chats import ToolFunction
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.hashing import sha256_bytes
-from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, parse_json
+from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, parse_json, strict
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import read_bytes
 from enginecompare.client.reply import CONTENT, REASONING, Reply
@@ -26,6 +28,7 @@ class ReplyText:
     chunk_kind: str
     timed_tokens: int | None = None
     """The tokens that were streamed, or 0 if their times give no true rate. None keeps the study's way."""
+    tool_calls: Sequence[ToolFunction] = ()
 
     @classmethod
     def of(cls, reply: Reply, request: Request | None = None) -> "ReplyText":
@@ -38,6 +41,7 @@ class ReplyText:
             sizes,
             kinds,
             _timed_tokens(request),
+            [ToolFunction(name=mask(call.name), arguments=mask(call.arguments)) for call in reply.tool_calls],
         )
 
 
@@ -49,7 +53,7 @@ def _timed_tokens(request: Request | None) -> int | None:
 
 def write_reply_text(path: Path, request_id: str, text: ReplyText) -> str:
     """Returns the hash of the compressed bytes."""
-    data = gzip.compress(json.dumps({"request_id": request_id, **vars(text)}).encode(), compresslevel=6, mtime=0)
+    data = gzip.compress(json.dumps({"request_id": request_id, **strict(text)}).encode(), compresslevel=6, mtime=0)
     write_atomic(path, data)
     return sha256_bytes(data)
 
@@ -65,6 +69,7 @@ def read_reply_text(path: Path, sha256: str | None) -> ReplyText:
     with expecting_layout(path, "a saved reply"):
         saved = parse_json(text, path)
         content, reasoning, times = saved["content"], saved["reasoning"], saved["chunk_t"]
+        calls = list(map(ToolFunction.model_validate, saved.get("tool_calls", ())))
         return ReplyText(
-            content, reasoning, times, saved["chunk_chars"], saved["chunk_kind"], saved.get("timed_tokens")
+            content, reasoning, times, saved["chunk_chars"], saved["chunk_kind"], saved.get("timed_tokens"), calls
         )

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 
+from typing_extensions import Self
+
 from enginecompare.base.console import progress
 from enginecompare.base.errors import EcError
 from enginecompare.base.files import inside
@@ -10,7 +12,9 @@ from enginecompare.base.jsonio import strict
 from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.long_output.analysis_record import ANALYSES, ReplyAnalysis
-from enginecompare.blocks.long_output.findings import pairing_findings, reply_findings, server_findings
+from enginecompare.blocks.long_output.answer_tables import Recalled, calls_table, changes_table, recall_table, recalled
+from enginecompare.blocks.long_output.exhibits import reply_exhibits
+from enginecompare.blocks.long_output.findings import answer_findings, pairing_findings, reply_findings, server_findings
 from enginecompare.blocks.long_output.plan import StagesPlan
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest, StagesReceipt
 from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
@@ -22,13 +26,16 @@ from enginecompare.blocks.receipt_results import ReceiptResults
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Headline
 from enginecompare.client.targets import Target
+from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.outcome import Check
+from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.runs.run import Run
 from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.measure import Side
 
 
 class LongOutputResults(ReceiptResults[StagesReceipt]):
@@ -64,6 +71,15 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
     def totals(self) -> Mapping[str, object]:
         return {"outcomes": self.summary.outcomes}
 
+    def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
+        """Within a run, a stage that is only for some arms keeps no pair apart."""
+        receipts = [self.receipts[arm], other.results.receipts[other.arm]]
+        if other.results is self:
+            block = declared_stages(self.protocol)
+            shared = set(stages_of(block, arm)) & set(stages_of(block, other.arm))
+            receipts = [one.without({r.key for r in one.requests if r.stage not in shared}) for one in receipts]
+        return receipts[0].unlike(receipts[1])
+
     def findings(self) -> Findings:
         if not self.receipts:
             yield NotRun("long-output", "Block L has not been measured")
@@ -72,6 +88,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             yield from reply_findings(label, self.replies[label], len(receipt.abandoned), nonces)
             if self.records.is_strict:
                 yield from server_findings(label, receipt)
+            if self.records.shows_changes:
+                yield from answer_findings(label, self.replies[label])
             if short := sum(reply.is_too_short_to_loop for reply in self.replies[label]):
                 text = (
                     f"Block L, {label}: {counted(short, 'reply', 'replies')} of {len(self.replies[label])} had fewer"
@@ -103,16 +121,31 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             closed = (f"not run: the gate of {name} is closed" for name, stage in stages.items() if stage.gate_reasons)
             reason = next(closed, self.records.remark_on_absent("l", label))
             absent |= {(label, name): reason for name in stages_of(block, label) if name not in stages}
-        return long_output_tables(self.summary, absent)
+        tables = long_output_tables(self.summary, absent)
+        if self.records.shows_changes:
+            more = changes_table(self.replies, self.pairs), calls_table(self.replies), recall_table(self._recalled)
+            tables += [table for table in more if table.rows]
+        return tables
+
+    @cached_property
+    def _recalled(self) -> Recalled:
+        index = self.records.run.find(PROMPT_INDEX, "l") if self.records.has_plan else None
+        depths = {entry.id: entry.depth for entry in index.prompts if entry.depth is not None} if index else {}
+        return recalled(self.replies, depths)
+
+    def exhibits(self, run: Run, choice: Choice) -> Exhibits:
+        return reply_exhibits(run, self.receipts, self.replies, self.pairs, choice)
 
     def page(self, tables: list[Table]) -> Page:
-        from enginecompare.blocks.long_output.plots import outcome_plots, position_plots
+        from enginecompare.blocks.long_output.plots import outcome_plots, position_plots, recall_plots
 
         outcomes = [*outcome_plots(self.summary), *self.records.difference_plots("l")]
         positions = list(position_plots(self.records.look, self.summary))
-        main = [table for table in tables if not table.detail]
+        answers = [table for table in tables if table.id in ("l-changes", "l-calls", "l-recall")]
+        main = [table for table in tables if not table.detail and table not in answers]
         sections = [
             Section("Outcomes", plots=outcomes, tables=main[:1]),
+            Section("What changed", lead=answers, plots=list(recall_plots(self.records.look, self._recalled))),
             Section("Decode rate by position", plots=positions, tables=main[1:]),
             Section("In detail", tables=[table for table in tables if table.detail]),
         ]

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from enginecompare.base.chats import Chat
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import timestamp
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.long_output.analysis_record import Analyses, analyses_beside
+from enginecompare.blocks.long_output.checkers.tool_calls import call_status
 from enginecompare.blocks.long_output.plan import StagePlan, StagesPlan, nonce_of
 from enginecompare.blocks.long_output.receipt import (
     STAGES_RECEIPT,
@@ -28,12 +30,14 @@ from enginecompare.blocks.long_output.stop_reasons import host_reasons, stop_rea
 from enginecompare.blocks.step import Measuring, Use
 from enginecompare.blocks.tally import Tally
 from enginecompare.client.connection import Connection, connect
-from enginecompare.client.exchange import Exchange
+from enginecompare.client.conversation import Conversation
+from enginecompare.client.dialogue import Dialogue
 from enginecompare.client.reply import Reply
 from enginecompare.client.request import failed_requests
 from enginecompare.client.targets import Target
-from enginecompare.client.workers import run_queue
+from enginecompare.client.workers import Sendable, run_queue
 from enginecompare.engines.arms import awaits_sources, require_sources
+from enginecompare.prompts.grading import Checker
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import BlockPrompts, Prompt, load_prompts
 from enginecompare.runs.afresh import Attic
@@ -47,12 +51,21 @@ def _tokens_at_once(plan: StagePlan, slots: list[StageSlot], prompts: BlockPromp
     return sum(length + plan.cap for length in lengths[-plan.workers :])
 
 
+def _may_be_the_stream(request: LongRequest, reply: Reply, checker: Checker, conversation: Conversation) -> bool:
+    """Whether a tool call is wrong in a way that the server's parser of streams may have caused."""
+    if checker.kind != "tools" or request.failed or request.was_cut:
+        return False
+    status = call_status(reply.tool_calls, checker)
+    # With sampling, a second reply could be right by chance.
+    return status == "broken_arguments" or (status != "correct" and conversation.sampling.temperature == 0)
+
+
 class StagesStep(Measuring):
     def __init__(self, run: Run, target: Target, stages: Sequence[str] = (), ignore_gates: bool = False) -> None:
         self.run, self.ignore_gates, self.block = run, ignore_gates, declared_stages(run.protocol)
         target = target.checked(run)
-        self.target = replace(target, frozen_idle_s=self.block.idle_timeout_s.get(target.label))
-        self.plan = StagesPlan(run, self.target)
+        self.plan = StagesPlan(run, replace(target, frozen_idle_s=self.block.idle_timeout_s.get(target.label)))
+        self.target = self.plan.target
         self.command, self.uses = self.plan.command, Use(target.label)
         self.name = self.target.receipt_name(STAGES_RECEIPT.path(self.target.label))
         names = [resolve_name("stage", name, self.plan.stages) for name in stages]
@@ -250,16 +263,21 @@ class StagesStep(Measuring):
         label, conversation = self.target.label, connection.conversation
         attempts: dict[str, int] = {}
 
-        def nonce(slot: StageSlot) -> str:
-            return nonce_of(prompts.nonces, self.receipt, slot, attempts[slot.key])
+        def nonce(slot: StageSlot) -> str | None:
+            return nonce_of(prompts.nonces, self.receipt, slot, attempts[slot.key], prompt(slot).entry)
 
         def prompt(slot: StageSlot) -> Prompt:
             return prompts.of(slot.content)[slot.prompt_index]
 
-        def prepare(slot: StageSlot) -> Exchange:
+        def chat(slot: StageSlot) -> Chat:
+            return prompt(slot).with_nonce(prompts.nonces, nonce(slot))
+
+        def prepare(slot: StageSlot) -> Sendable:
             if slot.key not in attempts:  # what a rate limit refused never reached the model, and keeps its nonce
                 attempts[slot.key] = connection.attempts.next(f"L/{slot.key}")
-            return conversation.exchange(prompt(slot).with_nonce(prompts.nonces, nonce(slot)), plan.cap, slot.seed)
+            exchange = partial(conversation.exchange, max_tokens=plan.cap, seed=slot.seed)
+            later_turns = prompt(slot).later_turns
+            return Dialogue(chat(slot), later_turns, exchange) if later_turns else exchange(chat(slot))
 
         def record(slot: StageSlot, reply: Reply) -> LongRequest:
             request_id, attempt = f"{label}-{slot.key}", attempts[slot.key]
@@ -277,6 +295,9 @@ class StagesStep(Measuring):
                 build=self.receipt.build,
                 fingerprint=self.plan.fingerprints[slot.key],
             )
+            if (checker := prompt(slot).checker) and _may_be_the_stream(request, reply, checker, conversation):
+                calls = conversation.unstreamed_calls(chat(slot), plan.cap, slot.seed)
+                request.is_right_unstreamed = None if calls is None else call_status(calls, checker) == "correct"
             text = ReplyText.of(reply, request)
             request.text_file_sha256 = write_reply_text(self.text_folder / request.text_file, request_id, text)
             return request

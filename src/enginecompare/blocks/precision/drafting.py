@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 from enginecompare.base.console import note
@@ -10,17 +9,17 @@ from enginecompare.base.errors import InputError
 from enginecompare.blocks.precision.differences import MIN_CLUSTERS, what_documents_miss
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Cost, Drafter, Study, texts_in
+from enginecompare.drafts.drafter import Cost, Drafter, Study
 from enginecompare.drafts.presets import START_S
-from enginecompare.prompts.records import holds_records
 from enginecompare.prompts.texts import Text
 from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, find_protocol, load_bundle
 from enginecompare.protocol.sources import Source
-from enginecompare.sources.patterns import visible_files
 
 _LLAMA_PERPLEXITY_TOKENS = 512
 # The tokenizer is not at hand yet.
 _CHARACTERS_PER_TOKEN = 4
+# A conversation is one window, of which only a part is scored.
+_CHAT_TOKENS, _CHATS_A_WINDOW = 1024, 4
 
 
 def _default_text() -> Source:
@@ -39,12 +38,19 @@ class _Cut:
     @classmethod
     def of(cls, study: Study) -> "_Cut":
         wishes, preset, tokens = study.wishes, study.preset, _window_tokens(study)
-        if wishes.text is None:
+        if (own := study.own_text) is None:
             if wishes.whole_text:
                 raise InputError("--windows all scores the whole of your text: give it with --text.")
             return cls(tokens, preset.windows, len(_default_text().model_dump()["include"]))
-        texts, characters = texts_in(wishes.text, wishes.text_field), tokens * _CHARACTERS_PER_TOKEN
-        join = _joint(wishes.text, texts, characters)
+        if own.chats:
+            most = len(own.answered)
+            return cls(
+                tokens,
+                most if wishes.whole_text else min(most, wishes.windows or _CHATS_A_WINDOW * preset.windows),
+                most,
+            )
+        texts, characters = own.texts, tokens * _CHARACTERS_PER_TOKEN
+        join = _joint(texts, characters) if own.has_records else None
         lengths = [text.length for text in texts] if join is None else [sum(text.length for text in texts)]
         windows = sum(max(1, length // characters) for length in lengths) if wishes.whole_text else preset.windows
         return cls(tokens, windows, len(lengths), join)
@@ -54,13 +60,16 @@ def _window_tokens(study: Study) -> int:
     wishes = study.wishes
     if wishes.like_llama_perplexity and not wishes.window_tokens:
         return min(_LLAMA_PERPLEXITY_TOKENS, (study.model and study.model.context_tokens) or _LLAMA_PERPLEXITY_TOKENS)
+    if study.own_text and study.own_text.chats and not wishes.window_tokens:
+        return min(
+            max(study.preset.window_tokens, _CHAT_TOKENS), (study.model and study.model.context_tokens) or _CHAT_TOKENS
+        )
     return study.preset.window_tokens
 
 
-def _joint(path: Path, texts: Sequence[Text], window_characters: int) -> str | None:
+def _joint(texts: Sequence[Text], window_characters: int) -> str | None:
     """What to join records with, if most are too short for a window: they are then lines, and not documents."""
-    has_records = any(map(holds_records, visible_files(path) if path.is_dir() else [path.name]))
-    if not has_records or len(texts) == 1 or median(text.length for text in texts) >= window_characters:
+    if len(texts) == 1 or median(text.length for text in texts) >= window_characters:
         return None
     return "" if all(text.head(text.length).endswith("\n") for text in texts) else "\n\n"
 
@@ -107,6 +116,16 @@ class PanelDrafter(Drafter):
         can_compare = baseline.gives_rows and candidate.gives_rows
         return [f"{_panel_name(study)}.{metric}" for metric in ("kl", "top1") if can_compare]
 
+    def sends(self, study: Study) -> list[str]:
+        if not (study.own_text and study.own_text.chats):
+            return []
+        cut = _Cut.of(study)
+        more = " For all, give --windows all." if cut.windows < cut.documents else ""
+        return [
+            *study.own_text.in_words(),
+            f"Block Q takes up to {cut.tokens:,} tokens of {cut.windows:,} of them.{more}",
+        ]
+
     def reach(self, study: Study) -> list[str]:
         cut, panel = _Cut.of(study), _panel_name(study)
         measures, documents = f"{panel}.kl and {panel}.top1", min(cut.windows, cut.documents)
@@ -130,7 +149,7 @@ class PanelDrafter(Drafter):
 
 def _write_documents(draft: Draft, study: Study, cut: _Cut) -> None:
     wishes = study.wishes
-    if wishes.text is None:
+    if (own := study.own_text) is None:
         draft.section(
             "Public-domain prose and code. Your own text would say more about your own use: see `ec init --text`."
         )
@@ -138,6 +157,11 @@ def _write_documents(draft: Draft, study: Study, cut: _Cut) -> None:
         draft.table("documents", "text", source="text", skip_chars=4096)
         return
     draft.few_documents = cut.documents < MIN_CLUSTERS
+    if own.chats:
+        draft.section("Your conversations. Each is one window, in which the assistant's turns are scored.")
+        own.files.declare(draft, "text")
+        draft.table("documents", "text", kind="other", source="text", field=wishes.text_field, chat=True)
+        return
     if cut.join is not None:
         note(
             f"Most records of {wishes.text} are shorter than a window of {cut.tokens} tokens, so they are joined into"
@@ -146,5 +170,5 @@ def _write_documents(draft: Draft, study: Study, cut: _Cut) -> None:
     elif draft.few_documents:
         note(f"{wishes.text} holds fewer than four documents, so intervals are by window and speak for this text only.")
     draft.section("Your text: a document for each file or record, unless `join` makes one of them all.")
-    draft.local_source("text", wishes.text)
+    own.files.declare(draft, "text")
     draft.table("documents", "text", source="text", field=wishes.text_field, join=cut.join)

@@ -18,18 +18,20 @@ from enginecompare.blocks.precision.clusters import is_broken
 from enginecompare.blocks.precision.contexts import context_table
 from enginecompare.blocks.precision.deep_check import Rescoring
 from enginecompare.blocks.precision.differences import PanelSide
+from enginecompare.blocks.precision.exhibits import kl_exhibits
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.panel_state import panel_states
 from enginecompare.blocks.precision.plan import capture_tally, score_tallies
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
-from enginecompare.blocks.precision.tables import describe_kl, panel_tables
+from enginecompare.blocks.precision.tables import describe_kl, domain_table, panel_tables
 from enginecompare.blocks.precision.verifying import check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Divergences, Headline, Results
 from enginecompare.blocks.tally import Tally
 from enginecompare.display.card import Card
+from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Page, Plot, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
@@ -128,7 +130,9 @@ class PrecisionResults(Results):
         if plan is None or plan.text is None:
             return
         yield Finding(f"text-share:{name}", "note", f"The windows of panel {name} hold {describe_share(plan.text)}.")
-        if short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths)):
+        if not self._has_chats(name) and (
+            short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths))
+        ):
             text = (
                 f"In panel {name}, {len(short)} of {counted(len(plan.windows), 'window')} have under {min(lengths):,}"
                 f" tokens, and one only {short[0]:,}, since their documents end there. To make one text of short"
@@ -185,11 +189,17 @@ class PrecisionResults(Results):
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
                 tables += panel_tables(self.derived[name], absent, is_strict=self.records.is_strict)
-                tables += filter(None, [self._by_context(name)])
+                tables += filter(None, [self._by_domain(name) if self._has_chats(name) else self._by_context(name)])
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
                 tables.append(Table(f"{name}-arms", f"Panel {name}", ["Arm", "Remark"], rows=rows))
         return tables
+
+    def _has_chats(self, name: str) -> bool:
+        return any(self.protocol.documents[key].chat for key in self.protocol.panels[name].documents)
+
+    def _by_domain(self, name: str) -> Table | None:
+        return domain_table(self.derived[name].against_one, self.derived[name].unit() or "document")
 
     def _by_context(self, name: str) -> Table | None:
         unit = self.derived[name].unit()
@@ -223,6 +233,9 @@ class PrecisionResults(Results):
             unit = self.derived[name].unit
             verdicts = [self.records.verdict(measure, pair, Question(unit(pair) or "document")) for pair in pairs]
             yield from difference_plot(self.records.look, measure, verdicts, declared=False)
+
+    def exhibits(self, run: Run, choice: Choice) -> Exhibits:
+        return kl_exhibits(run, list(self.panels.values()), choice)
 
     def check(self, inspection: Inspection) -> None:
         for name, derived in self.derived.items():

@@ -1,6 +1,7 @@
 """Block Q's tables. Each holds one panel, so that kinds of KL never share a column."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -12,7 +13,9 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.precision.clusters import BROKEN, cluster_interval, is_broken, primary_rows
 from enginecompare.blocks.precision.differences import (
     PanelSide,
+    for_skew,
     panel_difference,
+    row_difference,
 )
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
@@ -187,4 +190,22 @@ def _worst_rows(panel: ScoredPanel) -> Table:
                 count(rows["row"][index] + 1),
                 figure(rows["kl"][index], figures.nats),
             )
+    return table
+
+
+def domain_table(panel: ScoredPanel, unit: str) -> Table | None:
+    """`panel` has a teacher, or is a pair panel as one arm sees it."""
+    domains = Counter(window.domain for window in panel.windows)
+    if len(domains) < 2:
+        return None
+    note = f"Mean KL in nats on the assistant's turns, with 95% intervals by {unit}. No verdict rests on them."
+    arms = [arm for arm in panel.arms if arm not in panel.repeat_labels]
+    table = Table(f"{panel.name}-domains", f"Panel {panel.name}: KL by domain", ["Domain", "Windows", *arms], note)
+    for domain, windows in sorted(domains.items()):
+        cells = []
+        for rows in (panel.table(MEAN_OF.join(panel.in_mean_of(arm))) for arm in arms):
+            chosen = panel.label_of_rows(rows, "domain") == domain
+            mean = row_difference(panel, rows, rows["kl"], unit, chosen, widening=for_skew(rows["kl"]))
+            cells.append(gap_cell(mean and mean.for_quoting, figures.nats, POSITIVE))
+        table.add(domain, count(windows), *cells)
     return table

@@ -29,6 +29,7 @@ class _Span(NamedTuple):
     end: int
     """Both count the document's tokens."""
     tokens: Array
+    rows: Array
 
 
 def _opening(panel: Panel, document: Document) -> Array:
@@ -46,6 +47,14 @@ def _as_llama_perplexity_reads(document: Document) -> Document:
     return replace(document, text=replace(text, head=head))
 
 
+def _assistant_span(document: Document, turns: Sequence[tuple[int, int]], length: int) -> _Span | None:
+    """A conversation's start, with the rows that predict the assistant's tokens. Its template has put any BOS."""
+    encoding = document.opening(length)
+    ends = encoding.ends[1:]
+    rows = np.flatnonzero(np.any([(start < ends) & (ends <= end) for start, end in turns], axis=0))
+    return _Span(document, 0, int(rows[-1]) + 2, encoding.ids[: rows[-1] + 2], rows) if len(rows) else None
+
+
 def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[_Span]:
     """The next stretch of each document, round after round, until all are used up."""
     in_chunks = panel.cut == "llama-perplexity"
@@ -54,13 +63,20 @@ def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[_Spa
     while offsets:
         for document, offset in list(offsets.items()):
             opening, length = _opening(panel, document), panel.lengths[taken % len(panel.lengths)]
+            if document.turns is not None:
+                del offsets[document]
+                if span := _assistant_span(document, document.turns, length):
+                    taken += 1
+                    yield span
+                continue
             own = length - len(opening)
             ids = document.opening(offset + own).ids[offset:]
             if len(ids) == own or (offset == 0 and len(ids) >= MIN_WINDOW_TOKENS and not in_chunks):
                 # llama-perplexity writes the BOS over a chunk's first token, which is then never seen.
                 offsets[document] += length if in_chunks else own
                 taken += 1
-                yield _Span(document, offset, offset + len(ids), np.concatenate([opening, ids]))
+                tokens = np.concatenate([opening, ids])
+                yield _Span(document, offset, offset + len(ids), tokens, _rows(panel, len(tokens)))
             else:
                 del offsets[document]
 
@@ -84,6 +100,10 @@ def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> tuple
     """Windows of which no two overlap."""
     wanted = None if panel.windows == "all" else panel.windows or len(documents)
     spans = list(islice(_spans_in_turn(documents, panel), wanted))
+    if not spans and any(document.turns is not None for document in documents):
+        raise InputError(
+            f"Panel {name} has no window: in no conversation does the assistant speak within a window's length."
+        )
     if not spans:
         fewest = panel.lengths[0] if panel.cut == "llama-perplexity" else MIN_WINDOW_TOKENS
         advice = " To make one text of them, give the documents `join`." if len(documents) > 1 else ""
@@ -91,8 +111,7 @@ def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> tuple
     kinds = list(dict.fromkeys(document.kind for document in documents))
     numbers: Counter[str] = Counter()
     windows = []
-    for index, (document, offset, _, tokens) in enumerate(spans):
-        rows = _rows(panel, len(tokens))
+    for index, (document, offset, _, tokens, rows) in enumerate(spans):
         labels: dict[str, str | int] = {"doc_id": document.id, "domain": document.kind, "token_offset": offset}
         window_id = f"w{index:04d}"
         if panel.kind == "pair":

@@ -35,7 +35,9 @@ class BatchSender:
     prompts: BlockPrompts
 
     def tokens_at_once(self, planned: PlannedBatch) -> int:
-        return planned.slot.level * (planned.slot.length + self.plan.max_tokens)
+        slot, prompts = planned.slot, self.prompts.of(planned.slot.content, planned.slot.length)
+        sent = (prompts[request.prompt_index].entry for group in planned.groups for request in group)
+        return slot.level * ((slot.length or max(entry.prompt_tokens or 0 for entry in sent)) + self.plan.max_tokens)
 
     def require_room(self, batches: list[PlannedBatch]) -> None:
         largest = max(batches, key=self.tokens_at_once)

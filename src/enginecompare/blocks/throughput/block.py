@@ -29,7 +29,7 @@ from enginecompare.engines.arms import able_arms, reason_not_served
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.limits import MAX_REQUESTS, require_within
 from enginecompare.prompts.building import PromptBuild
-from enginecompare.protocol.grid import Cells
+from enginecompare.protocol.grid import OWN_LENGTH, Cells
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs.run import Run
 from enginecompare.stats.measure import Measure
@@ -76,9 +76,10 @@ class Throughput(Block):
         block = declared_grid(protocol)
         rounds, load = block.rounds, block.sustained
         times = f"in up to {rounds.cap} rounds" if rounds else f"{counted(block.replicates, 'replicate')} of each"
+        lengths = " / ".join(f"{length:,}" for length in block.lengths)
         facts = [
             ("Arms, in shuffled order" if rounds else "Arms, in order", listed(block.arms)),
-            ("Prompt lengths", " / ".join(f"{length:,}" for length in block.lengths) + " tokens"),
+            ("Prompt lengths", "Their own" if OWN_LENGTH in block.lengths else f"{lengths} tokens"),
             ("Contents", listed(block.contents)),
             ("Streams", listed(block.levels)),
             ("Size", f"{counted(len(grid_cells(block)), 'cell')}, {times}"),

@@ -6,11 +6,12 @@ import psutil
 
 from enginecompare.base.console import note
 from enginecompare.base.gpus import read_gpus
+from enginecompare.base.text import listing
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import Cost, Drafter, Study
 from enginecompare.drafts.presets import MARGINS, START_S
-from enginecompare.protocol.grid import Rounds
+from enginecompare.protocol.grid import OWN_LENGTH, Rounds
 from enginecompare.stats.intervals import LEVEL, t_quantile, units_to_pass
 from enginecompare.stats.looks import FIRST_LOOK, level_at, looks
 
@@ -34,9 +35,14 @@ def _load_seconds(study: Study) -> float:
     return max(_LEAST_LOAD_S, _LOAD_S_PER_LIMIT * (load.ttft_limit_s or 0))
 
 
+def _lengths(study: Study) -> tuple[int, ...] | None:
+    """The user's own prompts are sent as they are, unless lengths were asked for."""
+    return study.wishes.lengths or (None if study.own_prompts else study.preset.lengths)
+
+
 def _rounds_to_pass(study: Study) -> int:
     """The first look at which there are enough batches to pass on failures."""
-    cells = len(study.preset.lengths) * len(study.preset.levels)
+    cells = len(_lengths(study) or [OWN_LENGTH]) * len(study.preset.levels)
     return next(size for size in looks(_CAP) if size * cells >= units_to_pass(MARGINS.errors, level_at(size, _CAP)))
 
 
@@ -44,7 +50,12 @@ class GridDrafter(Drafter):
     reads = "prompts"
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
-        if is_alone or study.wishes.load or study.model is None:
+        if study.wishes.load or study.wishes.lengths:
+            return True
+        if study.is_graded or study.wishes.recall:
+            note("The answers are graded in Block L. For speed too, which takes far longer, name t among --blocks.")
+            return False
+        if is_alone or study.model is None:
             return True
         if study.model.file and not study.wishes.prompts and all(arm.gives_rows for arm in study.arms):
             note("Only precision is measured. For speed too, which takes far longer, add --blocks q,t.")
@@ -57,18 +68,20 @@ class GridDrafter(Drafter):
     def write(self, draft: Draft, study: Study) -> None:
         preset, is_launched = study.preset, any(arm.kind != "url" for arm in study.sent_to)
         how = "\nSet side_by_side only if the arms fit in memory together, and an idle one costs the others nothing."
+        lengths, nonce = _lengths(study), {"nonce": study.nonce_place} if study.nonce_place else {}
+        filling = "filled up to each length" if lengths else "kept at their own length"
         draft.section(
-            "Block T: prompts are filled up to each length, and sent at each level of concurrency.\nThe arms take"
+            f"Block T: prompts are {filling}, and sent at each level of concurrency.\nThe arms take"
             f" turns in rounds, until every verdict is decided.{how if is_launched else ''}"
         )
         draft.table(
             "block_t",
             arms=[arm.name for arm in study.sent_to],
-            lengths=preset.lengths,
+            lengths=lengths,
             levels=preset.levels,
             max_tokens=preset.max_tokens,
-            contents={"prompts": {"tasks": ["prompts"]}},
-            warmup={"length": preset.lengths[0], "content": "prompts"},
+            contents={"prompts": {"tasks": ["prompts"], **nonce}},
+            warmup=({"length": lengths[0]} if lengths else {}) | {"content": "prompts"},
             rounds={"cap": _CAP, "side_by_side": _fit_side_by_side(study)} if is_launched else {"cap": _CAP},
         )
         if load := study.wishes.load:
@@ -80,7 +93,7 @@ class GridDrafter(Drafter):
                 seconds=_load_seconds(study),
                 ttft_limit_s=load.ttft_limit_s,
                 token_limit_s=load.token_limit_s,
-                length=preset.lengths[0],
+                length=lengths[0] if lengths else None,
                 content="prompts",
             )
 
@@ -88,6 +101,23 @@ class GridDrafter(Drafter):
         if baseline not in study.sent_to or candidate not in study.sent_to:
             return []
         return ["t.decode", "t.ttft", "t.goodput"] if study.wishes.load else ["t.decode", "t.ttft"]
+
+    def sends(self, study: Study) -> list[str]:
+        if (own := study.own_prompts) is None:
+            return []
+        how = (
+            f"after filler up to {listing(study.wishes.lengths)} tokens"
+            if study.wishes.lengths
+            else "at their own length"
+        )
+        if study.nonce_place == "last-message":
+            nonce = "the user's last message, so that a cache can hold only what comes before"
+        else:
+            nonce = "the first message, so that no cache can serve it"
+            nonce += (
+                ". To keep their shared opening cacheable, give --nonce last-message" if own.shares_a_prefix else ""
+            )
+        return [f"Block T takes the prompts in turn, {how}. A line of random digits opens {nonce}."]
 
     def reach(self, study: Study) -> list[str]:
         if len(study.sent_to) < 2:
@@ -102,7 +132,10 @@ class GridDrafter(Drafter):
 
     def cost(self, study: Study) -> Cost:
         preset, rates, rounds = study.preset, study.rates, _rounds_to_pass(study)
-        replies = [length / rates.prefill + preset.max_tokens / rates.decode for length in preset.lengths]
+        replies = [
+            length / rates.prefill + preset.max_tokens / rates.decode
+            for length in _lengths(study) or preset.lengths[:1]
+        ]
         launches = sum(arm.kind != "url" for arm in study.served) * (START_S + replies[0])
         seconds = rounds * (len(study.served) * sum(replies) * sum(preset.levels) + launches)
         if load := study.wishes.load:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from enginecompare.blocks.throughput.percentiles import Percentiles
+from enginecompare.blocks.throughput.receipt import at_length
 from enginecompare.blocks.throughput.speeds import AGGREGATE, DECODE, FIRST_TOKEN, Speed
 from enginecompare.blocks.throughput.summary import CellSummary, ThroughputSummary
 from enginecompare.blocks.throughput.sustained import RateSummary
@@ -30,7 +31,7 @@ def throughput_plots(looks: Looks, summary: ThroughputSummary, content: str) -> 
     if lengths.count(length) > 1 or levels.count(level) == 1:
         chosen = [(arm, cell) for arm, cell in cells if cell.length == length]
         for speed in (AGGREGATE, FIRST_TOKEN):
-            yield from _against(looks, chosen, "streams", speed, f"{content} at {length:,} tokens")
+            yield from _against(looks, chosen, "streams", speed, f"{content} {at_length(length)}")
     if levels.count(level) > 1:
         chosen = [(arm, cell) for arm, cell in cells if cell.level == level]
         for speed in (DECODE, FIRST_TOKEN):

@@ -15,7 +15,16 @@ from enginecompare.client.request import Request, disagreements
 from enginecompare.client.streams import ClientLoad
 from enginecompare.client.telemetry import Watch
 from enginecompare.engines.identity import Identity
+from enginecompare.protocol.grid import OWN_LENGTH
 from enginecompare.runs.artifacts import Artifact, Place
+
+
+def length_text(length: int) -> str:
+    return "own" if length == OWN_LENGTH else f"{length:,}"
+
+
+def at_length(length: int) -> str:
+    return "as written" if length == OWN_LENGTH else f"at {length:,} tokens"
 
 
 class GridCell(NamedTuple):
@@ -25,7 +34,7 @@ class GridCell(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.content} at {self.length:,} tokens x {self.level}"
+        return f"{self.content} {at_length(self.length)} x {self.level}"
 
 
 class BatchSlot(Stored):

@@ -23,6 +23,7 @@ from enginecompare.blocks.throughput.receipt import (
     CacheProbeRecord,
     GridCell,
     GridReceipt,
+    at_length,
 )
 from enginecompare.blocks.throughput.server_checks import server_findings
 from enginecompare.blocks.throughput.speeds import DECODE, FIRST_TOKEN, Speed
@@ -172,7 +173,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
     def _in_primary_cell(self) -> tuple[dict[str, CellSummary], str]:
         """By arm, and the cell in words."""
         cell = self._primary_cell
-        scope = f"{cell.content} at {cell.length:,} tokens, {cell.level} at a time" if cell else ""
+        scope = f"{cell.content} {at_length(cell.length)}, {cell.level} at a time" if cell else ""
         return {label: summary for label, summary in self.summary.cells() if summary.cell == cell}, scope
 
     def headline(self) -> Headline:

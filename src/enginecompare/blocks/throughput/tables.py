@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from enginecompare.base import figures
 from enginecompare.blocks.throughput.ratios import Ratio, SpeedComparison
-from enginecompare.blocks.throughput.receipt import CacheProbeRecord, GridCell
+from enginecompare.blocks.throughput.receipt import CacheProbeRecord, GridCell, length_text
 from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
 from enginecompare.blocks.throughput.summary import ThroughputSummary
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, count, figure, median_and_range
@@ -16,7 +16,7 @@ Absence = Callable[[str, GridCell], str]
 
 
 def _cell_labels(cell: GridCell) -> list[str]:
-    return [f"{cell.length:,}", cell.content, str(cell.level)]
+    return [length_text(cell.length), cell.content, str(cell.level)]
 
 
 def throughput_tables(
@@ -170,7 +170,7 @@ def _cached(summary: ThroughputSummary) -> Table:
         if cached := run.cached_cell:
             times = (figure(seconds, figures.fixed(3)) for seconds in (cached.primer_ttft_s, cached.ttft_median_s))
             tokens = count(max(cached.cached_tokens)) if cached.cached_tokens else "not reported"
-            table.add(label, f"{cached.length:,}", *times, tokens)
+            table.add(label, length_text(cached.length), *times, tokens)
     return table
 
 

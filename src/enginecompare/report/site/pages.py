@@ -16,10 +16,7 @@ def _with_code(text: str) -> Markup:
     return Markup(CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
 
 
-def site_files(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> dict[str, bytes]:
-    # Imported here, since matplotlib takes half a second to load and most commands draw nothing.
-    from enginecompare.report.site.contents import site_pages
-
+def page_templates() -> Environment:
     templates = Environment(
         loader=PackageLoader("enginecompare.report.site"),
         autoescape=True,
@@ -30,6 +27,14 @@ def site_files(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
     )
     templates.globals.update(table_csv=layout.table_csv, card_table=CARD_TABLE)
     templates.filters["with_code"] = _with_code
+    return templates
+
+
+def site_files(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> dict[str, bytes]:
+    # Imported here, since matplotlib takes half a second to load and most commands draw nothing.
+    from enginecompare.report.site.contents import site_pages
+
+    templates = page_templates()
     pages = site_pages(summary, run_record, card_plot)
     shared = {"pages": pages, "summary": summary, "run": run_record, "exploratory": EXPLORATORY}
     files = {plot.path: plot.svg for page in pages for plot in page.plots}

@@ -11,7 +11,7 @@ from enginecompare.blocks.long_output.checkers.hidden_tests import SuiteRun, run
 from enginecompare.blocks.long_output.checkers.reply_check import Details, excerpt
 from enginecompare.blocks.long_output.checkers.sandbox import Limits, Sandbox
 from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
-from enginecompare.prompts.tasks import Checker
+from enginecompare.prompts.grading import Checker
 
 _NOT_RUN = SuiteRun(outcomes={}, exceptions=[], finished=False, limit=None)
 _IGNORED_SHOWN = 4

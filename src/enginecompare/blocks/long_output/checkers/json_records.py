@@ -29,7 +29,7 @@ def check_json(final_text: str, n: int, schema: Json) -> Details:
     if not isinstance(records, list):
         return result | {"status": "not_array", "first_error": "The reply is not an array."}
 
-    errors = _schema_errors(records, schema)
+    errors = schema_errors(records, schema)
     fields = schema.get("properties", {})
     flags = {
         "count_ok": len(records) == n,
@@ -46,7 +46,7 @@ def _refuse_constant(name: str) -> None:
     raise InputError(f"The reply: not valid JSON ({name} is not a JSON number).")
 
 
-def _schema_errors(records: list[Any], schema: Json) -> list[str]:
+def schema_errors(records: list[Any], schema: Json) -> list[str]:
     """The first error of each record that has one."""
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry

@@ -1,0 +1,1 @@
+"""What `ec show` prints and writes."""

@@ -1,0 +1,69 @@
+"""Exhibits on a terminal. Every text is printed as it is, and never read as markup or obeyed."""
+
+import json
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from enginecompare.base import figures
+from enginecompare.base.text import printable
+from enginecompare.display.exhibits import HEADINGS, Case, Exhibits, Passage
+from enginecompare.display.table import Table, figure
+from enginecompare.display.terminal import print_tables
+
+_MOST_CHARACTERS, _MOST_LINES = 420, 10
+_CONTEXT_CHARACTERS = 40
+_WIDEST = 120
+
+
+def _abridged(text: str) -> str:
+    """Its start and its end, which is where an answer or a loop is."""
+    lines = text.strip().split("\n")
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[: _MOST_LINES // 2], "[...]", *lines[-_MOST_LINES // 2 :]]
+    text, half = "\n".join(lines), _MOST_CHARACTERS // 2
+    return printable(text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}").expandtabs(4)
+
+
+def _print_case(case: Case, console: Console) -> None:
+    console.print(Text(f"\n{printable(case.title)}", "bold"))
+    console.print(Text(_abridged(case.prompt)))
+    if case.wanted:
+        console.print(Text.assemble(("Wanted: ", "dim"), _abridged(case.wanted)))
+    grid = Grid(box=box.SQUARE, width=min(console.width, _WIDEST))
+    for reply in case.replies:
+        heading = Text(printable(f"{reply.arm}: {reply.outcome}"), "green" if reply.is_good else "red")
+        grid.add_column(heading, ratio=1, overflow="fold")
+    grid.add_row(*(Text(_abridged(reply.text)) for reply in case.replies))
+    console.print(grid)
+
+
+def quoted(token: str) -> str:
+    """So that white space can be seen."""
+    return json.dumps(token, ensure_ascii=False)
+
+
+def _token_table(measure: str, passages: list[Passage]) -> Table:
+    own = "The arm expected" if measure == "KL" else "The arm sent"
+    next_token = ["The text goes on"] if measure == "KL" else []
+    table = Table(
+        "", f"{HEADINGS['tokens']} by {measure}", ["Arm", "Nats", "After", "The teacher expected", own, *next_token]
+    )
+    for passage in passages:
+        token, before = passage.tokens[passage.worst], "".join(one.text for one in passage.tokens[: passage.worst])
+        texts = [before[-_CONTEXT_CHARACTERS:], token.teachers, token.arms, *([token.text] if next_token else [])]
+        table.add(passage.arm, figure(token.value, figures.nats), *map(quoted, texts))
+    return table
+
+
+def print_exhibits(exhibits: Exhibits, console: Console) -> None:
+    for kind, total in exhibits.totals.items():
+        cases = [case for case in exhibits.cases if case.kind == kind]
+        share = f"{len(cases)} of {total:,}" if len(cases) < total else str(total)
+        console.print(Text(f"\n{HEADINGS[kind]}: {share}", "bold underline"))
+        for case in cases:
+            _print_case(case, console)
+    for measure in dict.fromkeys(passage.measure for passage in exhibits.passages):
+        print_tables([_token_table(measure, [one for one in exhibits.passages if one.measure == measure])], console)

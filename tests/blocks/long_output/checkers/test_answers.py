@@ -1,0 +1,166 @@
+"""Short answers and tool calls."""
+
+import json
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import needs_shared, recorded_exchange
+
+from enginecompare.base.chats import ToolFunction
+from enginecompare.blocks.long_output.checkers.judge import Judge
+from enginecompare.client.reply import Reply
+from enginecompare.client.tool_calls import assembled
+from enginecompare.prompts.answers.numerals import as_number
+from enginecompare.prompts.grading import Checker
+
+TREES = {"A": "ash", "B": "birch", "C": "silver fir"}
+YES_NO = {"yes": "yes", "no": "no"}
+
+
+def status(reply, made=(), **checker):
+    return Judge(lambda _: {}, None).judge(Checker(**checker), reply, "", made).status
+
+
+@pytest.mark.parametrize(
+    "kind, answer, reply, expected",
+    [
+        ("exact", "Paris", " **paris**.\n", "correct"),
+        ("exact", "Paris", "It is Paris.", "wrong"),
+        ("contains", "Paris", "The capital is PARIS, of course.", "correct"),
+        ("contains", "art", "Let us start.", "wrong"),
+        ("contains", "2 m", "It is 1.2 m long.", "wrong"),
+        ("contains", "12345", "It is 123456.", "wrong"),
+        ("contains", "O\u2019Neill", "Eugene O'Neill", "correct"),
+        ("contains", "北京", "首都是北京市", "correct"),
+        ("contains", "C++", "Use C++.", "correct"),
+        ("contains", "Paris", "  ", "no_answer"),
+        ("pattern", r"^\d{4}-\d\d$", "2026-12\n", "correct"),
+        ("pattern", r"^\d{4}-\d\d$", "In 2026-12", "wrong"),
+        ("number", "28", "6 x 8 = 48, and 48-20 leaves 28.", "correct"),
+        ("number", "28", "The answer is 28, since 6 trays hold 48.", "correct"),
+        ("number", "28", "Answer: 48 - 20 = 28 rolls from 6 trays", "correct"),
+        ("number", "28", "It was 28, and now it is 280.", "wrong"),
+        ("number", "1,500", "They hold $\\boxed{1{,}500}$ litres in 3 tanks.", "correct"),
+        ("number", "24", "It costs $24.00.", "correct"),
+        ("number", "-3", "It falls to \u22123 degrees.", "correct"),
+        ("number", "3", "It falls to -3.", "wrong"),
+        ("number", "0,5", "That is \\frac{1}{2}.", "correct"),
+        ("number", "1.6E-19", "It is 1.6 \\times 10^{-19}", "correct"),
+        ("number", "1.6e-19", "It is 3.2 x 10^-19", "wrong"),
+        ("number", "2", "It is H2O.", "no_answer"),
+        ("math", "1.6 \\times 10^{-19}", "\\boxed{3.2 \\times 10^{-19}}", "wrong"),
+        ("math", "1.6 \\times 10^{-19}", "\\boxed{16 \\cdot 10^{-20}}", "correct"),
+        ("math", "\\frac{\\pi}{10^{9}}", "\\boxed{\\frac{2\\pi}{10^{9}}}", "wrong"),
+        ("math", "5 \\text{ cm}", "\\boxed{5 \\text{ km}}", "wrong"),
+        ("math", "5 \\text{ cm}", "\\boxed{5 \\text{ centimeters}}", "correct"),
+    ],
+)
+def test_a_short_answer(kind, answer, reply, expected):
+    assert status(reply, kind=kind, answer=answer) == expected
+
+
+@pytest.mark.parametrize(
+    "choices, answer, reply, expected",
+    [
+        (TREES, "B", "B", "correct"),
+        (TREES, "B", "**(B)** birch, not ash", "correct"),
+        (TREES, "B", "A tree with white bark is a birch.", "correct"),
+        (TREES, "A", "A tree with white bark is a birch.", "wrong"),
+        (TREES, "C", "Not ash. The answer is C because firs have needles.", "correct"),
+        (TREES, "C", "I pick option C. It has needles.", "correct"),
+        (TREES, "C", "Either ash or birch.", "no_answer"),
+        (YES_NO, "no", "No, though many say yes.", "correct"),
+        (YES_NO, "no", "Nobody knows.", "no_answer"),
+    ],
+)
+def test_a_choice(choices, answer, reply, expected):
+    assert status(reply, kind="choice", answer=answer, choices=choices) == expected
+
+
+@given(st.integers(-(10**12), 10**12), st.integers(0, 3))
+def test_a_number_is_read_however_it_is_written(whole, places):
+    value = Fraction(whole, 10**places)
+    assert {as_number(f"{whole / 10**places:{comma}.{places}f}") for comma in ("", ",")} == {value}
+    assert as_number(f"{whole}e-{places}") == value
+
+
+@pytest.mark.parametrize(
+    "opening, closing",
+    [
+        ("[THINK]", "[/THINK]"),
+        ("<seed:think>", "</seed:think>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("analysis", "assistantfinal"),
+    ],
+)
+def test_reasoning_is_not_graded_whatever_marks_it(opening, closing):
+    assert status(f"{opening}Maybe Paris.{closing}Lyon", kind="contains", answer="Paris") == "wrong"
+    assert status(f"{opening}Say [1].{closing}[{{}}]<|return|>", kind="json", n=1, json_schema={}) == "valid"
+    if opening != "analysis":
+        assert status(f"{opening}Maybe \\boxed{{4}}", kind="math", answer="4") == "no_answer"
+
+
+def call(name="weather", **arguments):
+    return ToolFunction(name=name, arguments=json.dumps(arguments))
+
+
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "number", "default": 1}, "wind": {}}
+SCHEMAS = {"weather": {"type": "object", "properties": PROPERTIES, "required": ["city"]}, "clock": {}}
+LIMA, OSLO = call(city="Lima"), call(city="Oslo")
+
+
+@pytest.mark.parametrize(
+    "wanted, made, expected",
+    [
+        ([LIMA], [call(days=1.0, city="Lima")], "correct"),
+        ([LIMA, OSLO], [OSLO, LIMA], "correct"),
+        ([call("clock")], [ToolFunction(name="clock", arguments="")], "correct"),
+        ([], [], "correct"),
+        ([], [LIMA], "unwanted_call"),
+        ([LIMA], [], "no_call"),
+        ([LIMA], [call("clock")], "wrong_function"),
+        ([LIMA], [LIMA, LIMA], "wrong_function"),
+        ([LIMA], [ToolFunction(name="weather", arguments='{"city": "Lima"')], "broken_arguments"),
+        ([LIMA], [call(city="Lima", days="1")], "invalid_arguments"),
+        ([LIMA], [OSLO], "wrong_arguments"),
+        ([call(city="Lima", wind=True)], [call(city="Lima", wind=1)], "wrong_arguments"),
+    ],
+)
+def test_tool_calls(wanted, made, expected):
+    assert status("", made, kind="tools", calls=wanted, schemas=SCHEMAS) == expected
+
+
+@given(st.randoms(use_true_random=False), st.booleans())
+def test_interleaved_pieces_are_put_together_by_index(generator, repeats_name):
+    queues = [
+        [{"index": index, "id": f"c{index}", "function": {"name": "weather"}}]
+        + [
+            {"index": index, "function": {"arguments": part, "name": "weather" * repeats_name}}
+            for part in one.arguments
+        ]
+        for index, one in enumerate((LIMA, OSLO))
+    ]
+    pieces = [queues[0].pop(0)]
+    while any(queues):
+        pieces.append(generator.choice([queue for queue in queues if queue]).pop(0))
+    assert assembled(pieces) == [LIMA, OSLO]
+
+
+def test_whole_calls_that_share_an_index_stay_apart():
+    pieces = [
+        {"index": 0, "id": city, "function": {"name": "weather", "arguments": {"city": city}}}
+        for city in ("Lima", "Oslo")
+    ]
+    assert assembled(pieces) == [LIMA, OSLO]
+
+
+@needs_shared
+@pytest.mark.parametrize("server", ["llama-server", "ollama"])
+def test_the_streamed_calls_of_real_servers(server):
+    reply = Reply()
+    for line in recorded_exchange(f"{server}-tool-call-stream")[1].splitlines():
+        if line.startswith("data: "):
+            reply.take(line[6:].encode(), 0)
+    assert [(one.name, json.loads(one.arguments)) for one in reply.tool_calls] == [("get_weather", {"city": "Paris"})]

@@ -1,0 +1,47 @@
+"""Real llama-servers that a test starts itself, and that ec knows only by their URLs."""
+
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import requests
+from huggingface_hub import snapshot_download
+from support import free_port, wait_for
+
+from enginecompare.sources.gguf_conversion import convert_to_gguf
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+
+
+def smol_snapshot():
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]))
+
+
+def write_smol_ggufs(folder):
+    """F16.gguf, and under quants/ its Q8_0 and Q4_0."""
+    (folder / "quants").mkdir()
+    convert_to_gguf(smol_snapshot(), folder / "F16.gguf", "F16")
+    for name in ("Q8_0", "Q4_0"):
+        command = ["llama-quantize", "F16.gguf", f"quants/{name}.gguf", name]
+        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+
+
+@contextmanager
+def llama_server(gguf, *flags):
+    """Gives its URL. Whatever it serves, it calls Q8_0."""
+    port = free_port()
+    fixed = "--alias", "Q8_0", "--host", "127.0.0.1", "--port", port, "--ctx-size", 8192, "--no-webui"
+    command = list(map(str, ["llama-server", "--model", gguf, *fixed, *flags]))
+
+    def is_ready():
+        assert process.poll() is None, f"{command} has ended"
+        with suppress(requests.ConnectionError):
+            return requests.get(f"http://127.0.0.1:{port}/health", timeout=10).ok
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(is_ready)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
