@@ -2,16 +2,20 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import printable
 
 Advance = Callable[[float], None]
 
+_ItemT = TypeVar("_ItemT")
+
 _LINE_INTERVAL_S = 10.0
+_ITEMS_A_STEP = 2000
 _is_hushed = ContextVar("is_hushed", default=False)
 
 
@@ -50,6 +54,18 @@ def progress(title: str, total: float) -> Iterator[Advance]:
     with _bar(title, total) if sys.stderr.isatty() else _lines(title, total) as advance:
         yield advance
     note(f"{title}: done in {format_duration(time.monotonic() - started)}")
+
+
+def tracked(title: str, items: Collection[_ItemT]) -> Iterator[_ItemT]:
+    """Items that are each quick, with progress if there are very many."""
+    if len(items) <= 2 * _ITEMS_A_STEP:
+        yield from items
+        return
+    with progress(title, len(items)) as advance:
+        for number, item in enumerate(items, 1):
+            yield item
+            if number % _ITEMS_A_STEP == 0:
+                advance(_ITEMS_A_STEP)
 
 
 @contextmanager

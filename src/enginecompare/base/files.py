@@ -60,7 +60,8 @@ def write_atomic(path: Path, data: bytes) -> None:
 def write_unsynced(path: Path, data: bytes) -> None:
     """For very many small files that can be made again."""
     with _explaining_a_full_disk(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True)
         path.write_bytes(data)
 
 

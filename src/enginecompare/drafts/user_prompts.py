@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast, get_args
 
 from enginecompare.base.compression import unpacked
+from enginecompare.base.console import tracked
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, decode_text, listing, resolve_name
 from enginecompare.drafts.user_files import UserFiles
@@ -61,7 +62,7 @@ class UserPrompts:
             one for name, data in files.contents() for one in prompt_records(name, data, reading.field, found.split)
         ]
         places = []
-        for record in records:
+        for record in tracked("Reading the prompts", records):
             if example := example_of(record, reading.field, reading.answer_field, is_graded=check != NO_CHECK):
                 found.examples.append(example)
                 places.append(record.place)

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from enginecompare.base.chats import Chat
-from enginecompare.base.console import progress
+from enginecompare.base.console import tracked
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import strict
 from enginecompare.base.reasoning import THINK_CLOSE, THINK_OPEN
@@ -19,6 +19,7 @@ from enginecompare.prompts.nonces import choose_nonces
 from enginecompare.prompts.tasks import Task, TaskSelector, filler_of
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.bundle import Bundle
+from enginecompare.protocol.grid import OWN_LENGTH
 from enginecompare.protocol.tasks import NoncePlace
 from enginecompare.sources.fetching import Fetched
 
@@ -91,19 +92,18 @@ class ChatPrompts:
             tokenizer=self.tokenizer.name,
             chat_template=self.tokenizer.has_template,
             nonce=NonceRule.of(self._nonces),
-            cacheable_tokens=max(self.tokenizer.counts(list(openings))) if self.tokenizer.has_template else None,
+            cacheable_tokens=max(self.tokenizer.counts(list(openings)))
+            if openings and self.tokenizer.has_template
+            else None,
         )
 
     def add(self, wanted: Sequence[Wanted]) -> list[IndexedPrompt]:
         """Store prompts at their own length."""
-        with progress("Building the prompts", len(wanted)) if len(wanted) > _AT_ONCE else nullcontext() as advance:
-            for start in range(0, len(wanted), _AT_ONCE):
-                some = wanted[start : start + _AT_ONCE]
-                texts = [self._as_read(one.chat, one.entry.nonce_place) for one in some]
-                for one, text, tokens in zip(some, texts, self.tokenizer.counts(texts), strict=True):
-                    self._store(one, text, tokens)
-                if advance:
-                    advance(len(some))
+        coming = tracked("Counting the prompts' tokens", wanted)
+        while some := list(islice(coming, _AT_ONCE)):
+            texts = [self._as_read(one.chat, one.entry.nonce_place) for one in some]
+            for one, text, tokens in zip(some, texts, self.tokenizer.counts(texts), strict=True):
+                self._store(one, text, tokens)
         entries, room = [one.entry for one in wanted], self.bundle.protocol.longest_prompt
         if (longest := max((entry.prompt_tokens or 0 for entry in entries), default=0)) > room:
             self.warnings.append(
@@ -131,9 +131,11 @@ class ChatPrompts:
         if self._any_control.search(text):
             held = [f"{control} ({text.count(control)}x)" for control in self._controls if control in text]
             self.warnings.append(f"{entry.id} holds {', '.join(held)}, which engines may tokenize differently.")
-        # A cache may hold all that comes before the nonce, whose first digits can agree by chance.
-        self._openings.add("".join(as_read.partition(self._nonces.prepend(self._nonces.reference, ""))[:2]))
+        if entry.nonce_place != "none":  # a cache may hold all before the nonce, whose first digits can agree by chance
+            self._openings.add("".join(as_read.partition(self._nonces.prepend(self._nonces.reference, ""))[:2]))
         exact = tokens if self.tokenizer.has_template and chat.is_text else None
         body = {**entry.as_json(), **chat.as_json(), "prompt_tokens": exact, **details}
-        self.files[file] = (json.dumps(strict(body), indent=1) + "\n").encode()
+        # Indenting is slow, and is only for prompts that release 1.0.0 could build, which keep their hashes.
+        is_of_first_kind = chat.is_plain and entry.nonce_place == "start" and entry.input_length != OWN_LENGTH
+        self.files[file] = (json.dumps(strict(body), indent=1 if is_of_first_kind else None) + "\n").encode()
         entry.prompt_tokens, entry.file, entry.sha256 = exact, file, sha256_bytes(self.files[file])

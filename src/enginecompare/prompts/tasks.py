@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import JsonValue
 
 from enginecompare.base.chats import Chat, Message
+from enginecompare.base.console import tracked
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, parse_json
@@ -141,7 +142,7 @@ class TaskSelector:
                 one for one in records if spec.wrapper or example_of(one, spec.field)
             ]  # blank ones take no place
             random.Random(spec.seed).shuffle(records)
-        for record in records:
+        for record in records if spec.take else tracked("Reading the prompts", records):
             if not spec.solution_field or is_answer(
                 last_boxed(record.get(spec.solution_field)), str(record.get("answer"))
             ):

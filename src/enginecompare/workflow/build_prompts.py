@@ -1,6 +1,6 @@
 """`ec build-prompts`: every panel's windows and every block's prompts."""
 
-from enginecompare.base.console import note, warn
+from enginecompare.base.console import note, tracked, warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_unsynced
 from enginecompare.base.hashing import sha256_bytes, sha256_file
@@ -78,7 +78,7 @@ def _is_intact(run: Run) -> bool:
 
 def _build(run: Run) -> None:
     build, folder = _built(PromptBuild(run)), prompts_folder(run)
-    for name, data in build.files.items():
+    for name, data in tracked("Saving the prompts", build.files.items()):
         write_unsynced(folder / name, data)  # each is checked against its hash whenever it is read
     for name, record in build.records.items():
         run.write(name, record, {})

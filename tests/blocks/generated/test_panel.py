@@ -49,7 +49,7 @@ def test_a_rough_arm_fails_and_another_rounding_passes_on_any_evidence(ec, gives
     checks = gate_checks(ec, status=1)
     assert statuses(checks) == expected
     assert ("from the text alone" in checks["same", "gen.regret"]["reason"]) == (gives == "text")
-    assert not [name for name in findings(ec) if name.startswith("gen-") and name != "gen-reach"]
+    assert {name.partition(":")[0] for name in findings(ec) if name.startswith("gen-")} <= {"gen-reach", "gen-loops"}
     assert "120 replies scored again" in ec("verify", "--deep", "--strict").out
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -46,25 +47,38 @@ def _loop_onset(tokens: Sequence[int]) -> int | None:
     return ending and len(tokens) - ending[0] + ending[1]
 
 
-def _other_splits(rows: TeacherPass, speller: Speller) -> Iterator[list[int]]:
-    """Those in which a token that the teacher likes better spells the same text."""
+def _other_splits(rows: TeacherPass, speller: Speller) -> Iterator[tuple[list[int], int]]:
+    """Those in which a token that the teacher likes better spells the same text.
+
+    With each comes the number of tokens at the end that lie too far on to tell for or against it.
+    """
     regrets = regrets_of(rows)
     for place in np.flatnonzero(regrets).tolist():
         if regrets[place : place + _SUSPECT_TOKENS].sum() > _SUSPECT_NATS:
             ranked = zip(rows.top_ids[place], rows.top_logprobs[place], strict=True)
             likelier = (token for token, logprob in ranked if logprob > rows.logprobs[place])
-            yield from filter(None, (speller.with_token(rows.tokens, place, token) for token in likelier))
+            others = filter(None, (speller.with_token(rows.tokens, place, token) for token in likelier))
+            later_tokens = max(0, len(rows.tokens) - place - _SUSPECT_TOKENS)
+            yield from ((other, later_tokens) for other in others)
+
+
+def _regret_before(rows: TeacherPass, later_tokens: int = 0) -> float:
+    return math.fsum(regrets_of(rows)[: len(rows.tokens) - later_tokens])
 
 
 def likeliest_split(tokens: list[int], teacher: Teacher, speller: Speller) -> TeacherPass:
-    """The split of a text with the least regret that a short search finds, starting from this one."""
-    best, tried = teacher(tokens), [tokens]
-    while len(tried) <= _MOST_TRIES:
-        if (other := next((one for one in _other_splits(best, speller) if one not in tried), None)) is None:
+    """The split of a text with the least regret that a short search finds, starting from this one.
+
+    It goes on from any split that is better where it was changed, since a later wrong split can hide that in the sum.
+    """
+    passes = [current := teacher(tokens)]
+    while len(passes) <= _MOST_TRIES:
+        tried = [rows.tokens for rows in passes]
+        if (found := next((one for one in _other_splits(current, speller) if one[0] not in tried), None)) is None:
             break
-        tried.append(other)
-        best = min(best, teacher(other), key=lambda rows: regrets_of(rows).sum())
-    return best
+        passes.append(teacher(found[0]))
+        current = min(current, passes[-1], key=partial(_regret_before, later_tokens=found[1]))
+    return min(passes, key=_regret_before)
 
 
 def _raw_tops(entries: Sequence[SentToken], speller: Speller) -> list[dict[int, float]] | None:
