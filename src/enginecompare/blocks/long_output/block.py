@@ -22,7 +22,7 @@ from enginecompare.blocks.long_output.replies import (
 )
 from enginecompare.blocks.long_output.reply_judging import sandbox_image
 from enginecompare.blocks.long_output.results import LongOutputResults
-from enginecompare.blocks.long_output.stages import declared_stages
+from enginecompare.blocks.long_output.stages import declared_stages, has_answers
 from enginecompare.blocks.long_output.stages_step import StagesStep
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY
 from enginecompare.blocks.loose import FileSummary, LooseFiles
@@ -41,7 +41,7 @@ from enginecompare.prompts.index import IndexedPrompt
 from enginecompare.prompts.tasks import Task
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.stages import Stage
-from enginecompare.protocol.tasks import Content, NoncePlace, tasks_of
+from enginecompare.protocol.tasks import NoncePlace, tasks_of
 from enginecompare.runs.run import Run
 from enginecompare.stats.difference import Difference
 from enginecompare.stats.measure import POINTS, RATIO, Measure, Question, Side
@@ -65,8 +65,7 @@ class LongOutput(Block):
         if protocol.block_l is None:
             return []
         # Short answers have no room to loop in, and one that does loop has not passed.
-        are_answers = all(_has_answers(protocol, content) for content in protocol.block_l.contents.values())
-        on_request = LOOPED if are_answers else PASSED
+        on_request = LOOPED if has_answers(protocol, *protocol.block_l.contents.values()) else PASSED
         rates = [_measure(rate, protocol.margins, rate is not on_request) for rate in (PASSED, LOOPED, FAILED)]
         return rates + [_length_measure(length, protocol.margins) for length in LENGTHS]
 
@@ -87,7 +86,7 @@ class LongOutput(Block):
         protocol, chat, entries = build.protocol, build.chat, []
         for name, content in declared_stages(protocol).contents.items():
             tasks = chat.tasks_of(content.tasks)
-            place = content.nonce or ("none" if _has_answers(protocol, content) else "start")
+            place = content.nonce or ("none" if has_answers(protocol, content) else "start")
             wanted = [_wanted(name, number, task, place) for number, task in enumerate(tasks)]
             for entry, task in zip(chat.add(wanted), tasks, strict=True):
                 entry.checker = task.checker.kind
@@ -132,10 +131,6 @@ class LongOutput(Block):
         from enginecompare.blocks.long_output.known_answers import checks
 
         return {"checkers": checks()}
-
-
-def _has_answers(protocol: Protocol, content: Content) -> bool:
-    return all(protocol.tasks[name].has_answers for name in content.tasks)
 
 
 def _wanted(content: str, number: int, task: Task, place: NoncePlace) -> Wanted:

@@ -19,7 +19,7 @@ from enginecompare.blocks.long_output.plan import StagesPlan
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest, StagesReceipt
 from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
 from enginecompare.blocks.long_output.reply_judging import ReplyJudging
-from enginecompare.blocks.long_output.stages import declared_stages, stages_of
+from enginecompare.blocks.long_output.stages import declared_stages, has_answers, stages_of
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY, LongOutputSummary
 from enginecompare.blocks.long_output.tables import long_output_tables
 from enginecompare.blocks.receipt_results import ReceiptResults
@@ -111,7 +111,9 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
         if shared := self.summary.shared:
             note = f"Long output: {shared.scope}{', as far as they are measured' if is_partial else ''}."
-        return Headline({rate.column: partial(cell, rate) for rate in (LOOPED, PASSED)}, note, "l")
+        are_answers = has_answers(self.protocol, *declared_stages(self.protocol).contents.values())
+        rates = [PASSED] if are_answers else [LOOPED, PASSED]
+        return Headline({rate.column: partial(cell, rate) for rate in rates}, note, "l")
 
     def tables(self) -> list[Table]:
         block = declared_stages(self.protocol)

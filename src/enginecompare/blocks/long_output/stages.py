@@ -6,12 +6,18 @@ from enginecompare.base.errors import InputError
 from enginecompare.blocks.long_output.receipt import StageSlot
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.stages import BlockL
+from enginecompare.protocol.tasks import Content
 
 
 def declared_stages(protocol: Protocol) -> BlockL:
     if protocol.block_l is None:
         raise InputError("This protocol has no Block L.")
     return protocol.block_l
+
+
+def has_answers(protocol: Protocol, *contents: Content) -> bool:
+    """Whether all their tasks are graded as short answers."""
+    return all(protocol.tasks[name].has_answers for content in contents for name in content.tasks)
 
 
 def stages_of(block: BlockL, arm: str) -> list[str]:

@@ -24,7 +24,9 @@ def _abridged(text: str) -> str:
     if len(lines) > _MOST_LINES:
         lines = [*lines[: _MOST_LINES // 2], "[...]", *lines[-_MOST_LINES // 2 :]]
     text, half = "\n".join(lines), _MOST_CHARACTERS // 2
-    return printable(text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}").expandtabs(4)
+    if len(text) > _MOST_CHARACTERS:
+        text = f"{text[:half].rsplit(' ', 1)[0]} [...] {text[-half:].split(' ', 1)[-1]}"
+    return printable(text).expandtabs(4)
 
 
 def _print_case(case: Case, console: Console) -> None:
