@@ -126,6 +126,19 @@ def test_parquet_gives_every_message_every_field_and_they_are_not_sent(tmp_path)
     assert example.chat.as_json() == {"messages": AFTER_A_CALL}
 
 
+def test_a_log_with_a_message_a_row_is_grouped_by_conversation():
+    log = b"conversation_id,role,content\n1,system,Be brief.\n2,user,How?\n1,user,Why?\n1,assistant,So.\n"
+    assert [one.chat.as_json()["messages"] for one in examples(log, "log.csv")] == [
+        [SYSTEM, user("Why?")],
+        [user("How?")],
+    ]
+
+
+def test_one_record_that_has_a_list_is_no_wrapper():
+    [record] = prompt_records("p.json", b'{"theme": "trees", "test_list": ["a", "b"]}', None, None)
+    assert record.fields == {"theme": "trees", "test_list": ["a", "b"]}
+
+
 TEXTS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r"), min_size=1, max_size=12)
 
 

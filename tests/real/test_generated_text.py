@@ -62,13 +62,17 @@ def test_each_cheaper_explanation_is_named(ec, quants, q8):
 
 def test_real_drafting_is_lossless_also_under_load(ec, quants, q8):
     drafting = "--model-draft", quants / "Q8_0.gguf", "--spec-type", "draft-simple", "--spec-draft-n-max", 4
-    with llama_server(quants / "Q8_0.gguf", *drafting) as drafts:
+    # With its keys in four bits, the drafter is often wrong.
+    with llama_server(
+        quants / "Q8_0.gguf", *drafting, "--cache-type-k-draft", "q4_0", "--spec-draft-p-min", 0
+    ) as drafts:
         protocol = init(ec, "--conditions", "load", "--take", 24, plain=q8, drafts=drafts)
         edit(protocol, "stop_early = true", "stop_early = false")
         ec("run", "--protocol", protocol)
     assert len(gate_checks(ec, status=0)) >= 6 and not {"gen-load:plain", "gen-load:drafts"} & findings(ec).keys()
     timings = [reply["server_timings"] for reply in read(ec.run / "gen/drafts-replies.json")["replies"]]
-    assert sum(one.get("draft_n_accepted", 0) for one in timings) > 500
+    drafted, accepted = (sum(one.get(name, 0) for one in timings) for name in ("draft_n", "draft_n_accepted"))
+    assert 500 < accepted < 0.95 * drafted
 
 
 def test_wrong_drafts_are_caught(ec, q8):

@@ -40,6 +40,7 @@ _ANSWER_FIELDS = (
 )  # fmt: skip
 _REPLY_FIELDS = ("response", "output", "completion")
 _DOMAIN_FIELDS = ("domain", "category", "subject", "topic", "kind")
+_CONVERSATION_IDS = ("conversation_id", "conv_id", "chat_id", "thread_id", "session_id", "dialog_id", "dialogue_id")
 _CHOOSE = "Answer with the {} of the right choice."
 
 
@@ -99,11 +100,20 @@ class _Fields:
 
 
 def _as_conversations(records: list[TextRecord]) -> list[TextRecord]:
-    """The records of a file that is itself one conversation, a message each, are one record."""
-    roles = {role_of(record.fields) for record in records}
-    if None in roles or roles <= {"user"} or any(name in record.fields for record in records for name in CHAT_FIELDS):
+    """Where each record is a message, those of one conversation become one record. Without ids, all are of one."""
+    if not all(role_of(record.fields) and record.fields.keys().isdisjoint(CHAT_FIELDS) for record in records):
         return records
-    return [replace(records[0], fields={"messages": [record.fields for record in records]}, place=records[0].file)]
+    name = next((name for name in _CONVERSATION_IDS if records and name in records[0].fields), None)
+    if name is None and all(role_of(record.fields) == "user" for record in records):
+        return records
+    if "parent_id" in records[0].fields:
+        raise InputError(
+            f"{records[0].file} holds trees of messages. Save each path through them as a list of messages."
+        )
+    groups: dict[str, list[TextRecord]] = {}
+    for record in records:
+        groups.setdefault(str(record.get(name)) if name else "", []).append(record)
+    return [replace(group[0], fields={"messages": [one.fields for one in group]}) for group in groups.values()]
 
 
 def _listed(value: Any) -> list[Any] | None:
@@ -172,7 +182,7 @@ def _answers(value: Any) -> list[str | int]:
         value = [*filter(None, [value.get("value")]), *(value.get("text") or value.get("aliases") or ())]
     values = value if isinstance(value, list) else [] if value is None else [value]
     if any(isinstance(one, dict | list) for one in values):
-        raise ValueError(f"an answer is a text, a number or a list of such, not {value!r:.60}")
+        raise ValueError(f"an answer is a text, a number or a list of such, not {value!r:.60}; see --check none")
     return [one if type(one) is int else str(one).strip() for one in values]
 
 

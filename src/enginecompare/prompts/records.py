@@ -124,9 +124,11 @@ def _is_array(text: str) -> bool:
 def _list_in(name: str, whole: Json, field: str | None) -> list[Any] | None:
     """The records of an object that only wraps them. One that has a text or messages is a record itself."""
     lists = {field_key(key): value for key, value in whole.items() if isinstance(value, list)}
-    if not lists or set(map(field_key, whole)) & {*QUESTION_FIELDS, *CHAT_FIELDS, field_key(field)}:
+    if set(map(field_key, whole)) & {*QUESTION_FIELDS, *CHAT_FIELDS, field_key(field)}:
         return None
-    names = [key for key in lists if key in _LIST_FIELDS] or list(lists)
+    names = [key for key in lists if key in _LIST_FIELDS] or list(lists if len(lists) == len(whole) else ())
+    if not names:
+        return None
     if len(names) > 1:
         raise InputError(f"{name} holds several lists ({', '.join(names)}). Save the one with the records by itself.")
     shared = {key: value for key, value in whole.items() if not isinstance(value, list | dict)}

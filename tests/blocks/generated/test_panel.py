@@ -172,6 +172,38 @@ def test_a_server_that_refuses_log_probs_and_limits_its_rate_is_scored_from_its_
     }
 
 
+def test_a_server_like_vllm_gives_its_ids_and_another_is_the_teacher(ec):
+    def prompt_logprobs(call):
+        tokens, entries = call.body["prompt"], [None]
+        for place in range(1, len(tokens)):
+            row = log_softmax(logits_after(tokens[:place]))
+            chosen = [*np.argsort(-row)[: call.body["prompt_logprobs"]].tolist(), tokens[place]]
+            entries.append({token: {"logprob": row[token]} for token in chosen})
+        call.answer(200, {"choices": [{"prompt_logprobs": entries}]})
+
+    def with_ids(call):
+        if "cache_salt" in call.body:
+            call.answer(400, {"error": "extra fields are not permitted"})
+            return
+        prompt = toy_tokenizer().encode(f"<s>Be kind.<u>{call.message}<a>").ids
+        tokens = [token for token, _ in ToyChat(ROUGH).generate(prompt, call.body["max_tokens"])]
+        ids = {"token_ids": tokens} if call.body.get("return_token_ids") else {}
+        call.event({"choices": [{"index": 0, "delta": {"content": toy_tokenizer().decode(tokens)}, **ids}]})
+        call.finish_reply("length", prompt_tokens=len(prompt), completion_tokens=len(tokens))
+
+    with ScriptedServer(prompt_logprobs) as teacher, generated_study(ec, FEW, vllm=with_ids) as servers:
+        servers["vllm"].pages["/v1/models"] = {"data": [{"id": "toy", "max_model_len": 4096}]}
+        ec("run", "--protocol", "study")
+        in_process = scores_of(ec, "vllm")
+        edit(ec.folder / "study/protocol.toml", '"toy-model"', '"url"')
+        edit(ec.folder / "study/ec.toml", "[urls]", f'[urls]\nexact = "{teacher.url}"')
+        ec("freeze", "study", "--amend", "a served teacher")
+        ec("run")
+    assert len(teacher.calls) >= 8
+    for key, score in scores_of(ec, "vllm").items():
+        assert score["evidence"] == "ids" and score["known"] == pytest.approx(in_process[key]["known"], abs=1e-4)
+
+
 def test_a_killed_step_resumes_and_the_run_holds_no_text(ec):
     with generated_study(ec, FEW, slow=ToyChat(ROUGH, gap_s=0.002)) as servers:
         ec("fetch", "--protocol", "study")

@@ -24,7 +24,6 @@ from enginecompare.blocks.generated.records import (
 from enginecompare.blocks.tally import Tally
 from enginecompare.engines.arms import awaits_sources
 from enginecompare.protocol.generated import GENERATED
-from enginecompare.stats.difference import Difference
 from enginecompare.stats.gate import status_of
 from enginecompare.stats.intervals import LEVEL, Interval
 
@@ -95,7 +94,7 @@ class Course:
     @cached_property
     def size(self) -> int:
         """The prompts that count: those of the first look that decides every verdict, or else all."""
-        for size in self.plan.looks[:-1]:
+        for size in self.plan.looks[:-1] if self.participants else ():
             if not all(slot in self.scored[arm] for arm in self.participants for slot in self.plan.slots(size)):
                 break
             if (decided := list(self._decisions(size))) and all(decided):
@@ -108,19 +107,18 @@ class Course:
         return [arm for arm in self.plan.arms if self.requests[arm]]
 
     def _decisions(self, size: int) -> Iterator[bool]:
+        """For all that the gate would look at. Where there is no difference to judge, more prompts would not help."""
         protocol, level = self.plan.run.protocol, self.plan.level(size, LEVEL)
         for contrast in contrasts(self.plan.panel):
             measure = contrast.measure(protocol.margins)
-            for question in (one for one in protocol.questions if measure.name in one.measures):
-                first, second = question.pair
-                found: Difference | None = None
-                if (scores := self.scores(second, contrast.condition, size)) and not any(
-                    self.causes(arm, size) for arm in question.pair
-                ):
-                    found = difference(contrast.quantity, self.scores(first, ALONE, size), scores, level)
-                # More prompts would not help where there is no difference to judge.
-                if scores is None or {first, second} & set(self.participants):
-                    yield found is None or status_of(measure, found) != "inconclusive"
+            own = [(arm, arm) for arm in self.plan.arms]
+            for pair in protocol.declared_pairs(GENERATED, protocol.arms) if contrast.condition == ALONE else own:
+                baseline, candidate = self.scores(pair[0], ALONE, size), self.scores(pair[1], contrast.condition, size)
+                has_cause = any(self.causes(arm, size) for arm in pair)
+                found = (
+                    difference(contrast.quantity, baseline, candidate, level) if candidate and not has_cause else None
+                )
+                yield found is None or status_of(measure, found) != "inconclusive"
 
     def reply_tally(self, arm: str) -> Tally:
         return self.plan.tally(arm, self.receipts.get(arm), self.size)

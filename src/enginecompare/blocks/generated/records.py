@@ -90,7 +90,7 @@ class ServerChecks(Stored):
     """What was found out before the panel's prompts were sent."""
 
     fields: Json
-    """What the server took of the fields that ask for log-probs, ids and no penalties."""
+    """What the server took of the fields that ask for log-probs, ids, no penalties and no cache."""
     templates: list[TemplateCheck]
     repeats: RepeatCheck
 

@@ -1,12 +1,13 @@
 """A few requests before the panel's own: what the server takes, how it renders a chat, and whether it is greedy."""
 
+import secrets
 from collections.abc import Callable, Iterator
 from datetime import date
 
 from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
-from enginecompare.blocks.generated.records import RepeatCheck, ServerChecks, TemplateCheck
+from enginecompare.blocks.generated.records import ALONE, RepeatCheck, ServerChecks, TemplateCheck
 from enginecompare.blocks.generated.spelling import shared_tokens
 from enginecompare.client.connection import Connection
 from enginecompare.client.conversation import Conversation
@@ -14,6 +15,7 @@ from enginecompare.client.reply import CONTENT, REASONING, Reply
 from enginecompare.protocol.generated import Generated
 
 _TOKENS = 16  # some APIs refuse to give fewer
+_SALT = secrets.token_hex(8)
 _LOGPROB_FIELDS = ("logprobs", "top_logprobs")
 _QUESTION = {"role": "user", "content": "Is it warm in Lima?"}
 _TOOL = {
@@ -60,20 +62,13 @@ _OPEN_ENDED = [
 ]
 
 
-def cache_fields(connection: Connection, condition: str) -> Json:
-    """What keeps a server's prompt cache out of all conditions but one, on servers that have a field for it."""
-    if connection.identity.is_llama_server:
-        return {"cache_prompt": condition == "cache"}
-    if connection.identity.is_like_vllm:
-        occasion = "alone" if condition == "cache" else condition
-        return {"cache_salt": f"{connection.run.uid}-{connection.target.label}-{occasion}"}
-    return {}
-
-
 def conversation_for(connection: Connection, fields: Json, chat: Chat, condition: str) -> Conversation:
-    if chat.tools:  # llama-server refuses to stream log-probs with them
-        fields = {name: value for name, value in fields.items() if name not in _LOGPROB_FIELDS}
-    return connection.conversation.adding(fields | cache_fields(connection, condition))
+    """`fields` are those that the server takes. Any for its prompt cache keep that out of all conditions but one."""
+    occasion = ALONE if condition == "cache" else condition
+    own = {"cache_prompt": condition == "cache", "cache_salt": f"{_SALT}-{connection.target.label}-{occasion}"}
+    # llama-server refuses to stream log-probs with tools.
+    sent = (name for name in fields if not (chat.tools and name in _LOGPROB_FIELDS))
+    return connection.conversation.adding({name: own.get(name, fields[name]) for name in sent})
 
 
 def _wishes(connection: Connection, panel: Generated) -> Iterator[Json]:
@@ -83,8 +78,10 @@ def _wishes(connection: Connection, panel: Generated) -> Iterator[Json]:
         yield dict(zip(_LOGPROB_FIELDS, (True, panel.top_logprobs), strict=True))
     if connection.identity.is_llama_server:
         yield {"dry_multiplier": 0, "xtc_probability": 0, "reasoning_format": "none"}
+        yield {"cache_prompt": False}
     if connection.identity.is_like_vllm:
         yield {"return_token_ids": True}
+        yield {"cache_salt": "new for each condition"}
 
 
 def check_server(connection: Connection, panel: Generated) -> ServerChecks:

@@ -117,7 +117,8 @@ class GridDrafter(Drafter):
             nonce += (
                 ". To keep their shared opening cacheable, give --nonce last-message" if own.shares_a_prefix else ""
             )
-        return [f"Block T takes the prompts in turn, {how}. A line of random digits opens {nonce}."]
+        sentence = f"Block T takes the prompts in turn, {how}. A line of random digits opens {nonce}."
+        return [sentence, *study.sent_of_all("Block T", study.prompt_count)]
 
     def reach(self, study: Study) -> list[str]:
         if len(study.sent_to) < 2:

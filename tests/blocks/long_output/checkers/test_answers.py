@@ -41,6 +41,8 @@ def status(reply, made=(), **checker):
         ("number", "28", "6 x 8 = 48, and 48-20 leaves 28.", "correct"),
         ("number", "28", "The answer is 28, since 6 trays hold 48.", "correct"),
         ("number", "28", "Answer: 48 - 20 = 28 rolls from 6 trays", "correct"),
+        ("number", "8", "The answer to this question is: 8.\n\nEach has 2-3 segments.", "correct"),
+        ("number", "8", "**8**\nThat is 4 on each side.", "correct"),
         ("number", "28", "It was 28, and now it is 280.", "wrong"),
         ("number", "1,500", "They hold $\\boxed{1{,}500}$ litres in 3 tanks.", "correct"),
         ("number", "24", "It costs $24.00.", "correct"),

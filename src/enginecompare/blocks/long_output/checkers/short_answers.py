@@ -8,7 +8,7 @@ from enginecompare.prompts.answers.boxes import last_boxed
 from enginecompare.prompts.answers.numerals import NUMBER, as_number, plain_numbers, value_of
 from enginecompare.prompts.grading import Checker
 
-_STATED = re.compile(r"####|\banswer\b[*_]*(?: is\b:?|:| would be\b| =)", re.IGNORECASE)
+_STATED = re.compile(r"####|\banswer\b[*_]*(?::| =|(?: to [^.:\n]{1,80}?)? (?:is|would be)\b:?)", re.IGNORECASE)
 _EDGES = " \n\t*_`\"'.!"
 _SPACED_LETTER = "0-9a-z\u00c0-\u052f"
 
@@ -52,9 +52,10 @@ def _stated(reply: str) -> str | None:
 
 
 def check_number(reply: str, checker: Checker) -> Details:
-    """The number that is stated as the answer, or else the last one."""
+    """The number that is stated as the answer, or is the whole first line; or else the last one."""
     reply = plain_numbers(reply)
-    stated = NUMBER.search((_stated(reply) or "").rpartition("=")[2])
+    first_line = reply.strip().partition("\n")[0].strip(_EDGES)
+    stated = NUMBER.search((_stated(reply) or "").rpartition("=")[2]) or NUMBER.fullmatch(first_line)
     if (found := stated or next(reversed(list(NUMBER.finditer(reply))), None)) is None:
         return _result(None)
     return _result(value_of(found) in map(as_number, checker.answers), found[0])
