@@ -8,58 +8,77 @@ turns their order, the gap is the token's regret. Prompts differ in how many nea
 
 import sys
 from collections import Counter
+from functools import cache
+from itertools import islice
 
 import numpy as np
+from scipy.integrate import trapezoid
+from scipy.optimize import brentq
+from scipy.stats import norm
 
-from enginecompare.blocks.generated.differences import REGRET, difference
+from enginecompare.blocks.generated.differences import BLUNDERS, REGRET, difference
 from enginecompare.blocks.generated.measures import Contrast
-from enginecompare.blocks.generated.plan import FIRST_LOOK
-from enginecompare.blocks.generated.records import Regrets, ReplyScore
+from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level
+from enginecompare.blocks.generated.records import BLUNDER_NATS, Regrets, ReplyScore
 from enginecompare.protocol.model import Margins
-from enginecompare.stats.gate import status_of
-from enginecompare.stats.looks import level_at, looks
+from enginecompare.stats.gate import status_of, worst_status
+from enginecompare.stats.looks import looks
 from enginecompare.stats.verdicts import result_of
 
-MEASURE = Contrast(REGRET).measure(Margins())
+QUANTITIES = {quantity: Contrast(quantity).measure(Margins()) for quantity in (REGRET, BLUNDERS)}
 _MEAN_GAP, _LOG_SD_OF_PROMPTS, _MOST_TOKENS = 2.0, 0.5, 128
 
 
-def _replies(rng: np.random.Generator, regret: float, ties: np.ndarray, lengths: np.ndarray) -> dict[int, ReplyScore]:
-    # With gaps of density f near zero and errors of variance s^2, the mean regret is f s^2 / 4.
+def _ties(normal: np.ndarray) -> np.ndarray:
+    return np.exp(_LOG_SD_OF_PROMPTS * normal - _LOG_SD_OF_PROMPTS**2 / 2)
+
+
+@cache
+def _error_for(regret: float) -> float:
+    """The standard deviation of errors that gives this mean regret, by integration over prompts and gaps."""
+    density = _ties(norm.ppf(np.arange(0.5, 400) / 400))[:, None] / _MEAN_GAP
+
+    def mean_regret(error: float) -> float:
+        gaps = np.linspace(0, 8 * error, 2000)
+        return trapezoid(gaps * norm.sf(gaps / error) * density * np.exp(-density * gaps), gaps).mean()
+
+    return brentq(lambda error: mean_regret(error) - regret, 1e-3, 10)
+
+
+def _replies(rng: np.random.Generator, regret: float, ties: np.ndarray) -> dict[int, ReplyScore]:
     gaps = rng.exponential(_MEAN_GAP / ties[:, None], (len(ties), _MOST_TOKENS))
-    is_turned = rng.normal(0, np.sqrt(4 * regret * _MEAN_GAP), gaps.shape) > gaps
-    totals = (gaps * is_turned * (np.arange(_MOST_TOKENS) < lengths[:, None])).sum(axis=1)
-    sums = (
-        Regrets(tokens=length, regret=total, blunders=0, blunder_regret=0)
-        for length, total in zip(lengths, totals, strict=True)
-    )
-    return {prompt: ReplyScore(arm="", key="", fingerprint="", known=one) for prompt, one in enumerate(sums)}
+    regrets, scores = gaps * (rng.normal(0, _error_for(regret), gaps.shape) > gaps), {}
+    for prompt, length in enumerate(rng.integers(_MOST_TOKENS // 4, _MOST_TOKENS + 1, len(ties))):
+        own = regrets[prompt, :length]
+        large = own[own > BLUNDER_NATS]
+        sums = Regrets(tokens=length, regret=own.sum(), blunders=len(large), blunder_regret=large.sum())
+        scores[prompt] = ReplyScore(arm="", key="", fingerprint="", known=sums)
+    return scores
 
 
-def shares(baseline: float, candidate: float, prompts: int, trials: int, *, stops_early: bool) -> Counter[str]:
-    """Of each status of the gate, and of the verdict `differs`."""
+def shares(baseline: float, candidate: float, prompts: int, trials: int, *, stops_early: bool) -> dict[str, float]:
+    """Of each result of the gate, and of trials in which regret or blunders get the verdict `differs`."""
     rng, found = np.random.default_rng(1), Counter[str]()
     for _ in range(trials):
-        ties = rng.lognormal(-(_LOG_SD_OF_PROMPTS**2) / 2, _LOG_SD_OF_PROMPTS, prompts)
-        first, second = (
-            _replies(rng, regret, ties, rng.integers(_MOST_TOKENS // 4, _MOST_TOKENS + 1, prompts))
-            for regret in (baseline, candidate)
-        )
+        ties = _ties(rng.normal(size=prompts))
+        first, second = (_replies(rng, regret, ties) for regret in (baseline, candidate))
         for size in looks(prompts, FIRST_LOOK) if stops_early else [prompts]:
-            level = level_at(size, prompts, first=FIRST_LOOK) if stops_early else 0.95
-            gap = difference(REGRET, first, {prompt: second[prompt] for prompt in range(size)}, level)
-            if (status := status_of(MEASURE, gap)) != "inconclusive":
+            level, taken = interval_level(size, prompts if stops_early else None), dict(islice(second.items(), size))
+            gaps = [(measure, difference(quantity, first, taken, level)) for quantity, measure in QUANTITIES.items()]
+            if "inconclusive" not in (statuses := [status_of(*one) for one in gaps]):
                 break
-        found.update([status, *["differs"] * (result_of(MEASURE, gap, True) == "differs")])
-    return Counter({name: count / trials for name, count in found.items()})
+        found[worst_status(statuses)] += 1
+        found["differs"] += any(result_of(*one, True) == "differs" for one in gaps)
+    return {name: found[name] / trials for name in ("differs", "pass", "regression")}
 
 
-def main(trials: int = 4000) -> None:
+def main(trials: int = 2000) -> None:
     print("| Regret of baseline, candidate | Prompts | Called different | Passes | Fails |\n|---|---|--:|--:|--:|")
-    for pair in ((0.0001, 0.0001), (0.004, 0.004), (0.05, 0.05), (0.2, 0.2), (0.004, 0.0096), (0.004, 0.02)):
+    for pair in ((0.004, 0.004), (0.05, 0.05), (0.2, 0.2), (0.004, 0.009), (0.004, 0.02)):
         for prompts, stops_early in ((16, False), (64, False), (64, True)):
-            found = shares(*pair, prompts, trials, stops_early=stops_early)
-            cells = " | ".join(f"{found[name]:.1%}" for name in ("differs", "pass", "regression"))
+            cells = " | ".join(
+                f"{share:.1%}" for share in shares(*pair, prompts, trials, stops_early=stops_early).values()
+            )
             print(f"| {pair[0]}, {pair[1]} | {'up to ' * stops_early}{prompts} | {cells} |", flush=True)
 
 

@@ -66,7 +66,7 @@ def test_real_drafting_is_lossless_also_under_load(ec, quants, q8):
     with llama_server(
         quants / "Q8_0.gguf", *drafting, "--cache-type-k-draft", "q4_0", "--spec-draft-p-min", 0
     ) as drafts:
-        protocol = init(ec, "--conditions", "load", "--take", 24, plain=q8, drafts=drafts)
+        protocol = init(ec, "--conditions", "load", "--take", 32, plain=q8, drafts=drafts)
         edit(protocol, "stop_early = true", "stop_early = false")
         ec("run", "--protocol", protocol)
     assert len(gate_checks(ec, status=0)) >= 6 and not {"gen-load:plain", "gen-load:drafts"} & findings(ec).keys()
@@ -77,7 +77,7 @@ def test_real_drafting_is_lossless_also_under_load(ec, quants, q8):
 
 def test_wrong_drafts_are_caught(ec, q8):
     with ScriptedServer(accepting_wrong_drafts(q8, 0.02)) as drafts:
-        protocol = init(ec, "--take", 32, plain=q8, drafts=drafts.url)
+        protocol = init(ec, "--take", 40, plain=q8, drafts=drafts.url)
         edit(protocol, "stop_early = true", "stop_early = false")
         ec("run", "--protocol", protocol)
     assert gate_checks(ec, status=1)["drafts", "gen.blunders"]["status"] == "regression"

@@ -194,6 +194,9 @@ class Protocol(Record):
         launches = [name for name in spec.arms if arm in (name, self.arms[name].relaunch_of)]
         return [label for name in launches for label in spec.labels(name)]
 
+    def scores_chats(self, panel: str) -> bool:
+        return any(self.documents[name].chat for name in self.panels[panel].documents)
+
     def named_parts(self) -> Iterator[tuple[str, Part]]:
         yield from self.panels.items()
         if self.generated:

@@ -5,7 +5,7 @@ import math
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, resolve_name
 from enginecompare.blocks.generated.differences import PROMPT
-from enginecompare.blocks.generated.plan import FIRST_LOOK
+from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level
 from enginecompare.blocks.generated.records import ALONE, CONDITIONS
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
@@ -83,7 +83,7 @@ class GeneratedDrafter(Drafter):
         prompts, tokens, name = _prompts(study), study.preset.generated_tokens, f"{GENERATED}.regret"
         if prompts < PROMPT.fewest:
             return [f"{name} cannot be decided with {counted(prompts, 'prompt')}: it takes {PROMPT.fewest} or more."]
-        needed = math.ceil(unseen_rate([1] * prompts) / MARGINS.kl)
+        needed = math.ceil(unseen_rate([1] * prompts, interval_level(prompts, prompts)) / MARGINS.kl)
         return [
             f"{name} can pass with {prompts} prompts if their replies have {needed} tokens or more, of at most"
             f" {tokens}. A clear loss shows after {min(prompts, FIRST_LOOK)}."

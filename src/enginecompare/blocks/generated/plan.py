@@ -13,11 +13,18 @@ from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs.run import Run
+from enginecompare.stats.intervals import LEVEL
 from enginecompare.stats.looks import level_at, looks
 
 FIRST_LOOK = 16
 # Raised when a reply would be scored otherwise, so that stored scores are made again.
 _METHOD = 1
+
+
+def interval_level(size: int, cap: int | None, level: float = LEVEL) -> float:
+    """With it, the intervals of regret and of blunders hold at `level` together, and over all looks up to a `cap`."""
+    level = 1 - (1 - level) / 2
+    return level_at(size, cap, level, FIRST_LOOK) if cap else level
 
 
 def declared_panel(protocol: Protocol) -> Generated:
@@ -41,7 +48,7 @@ class PanelPlan:
         return looks(self.cap, FIRST_LOOK) if self.panel.stop_early else [self.cap]
 
     def level(self, size: int, level: float) -> float:
-        return level_at(size, self.cap, level, FIRST_LOOK) if self.panel.stop_early else level
+        return interval_level(size, self.cap if self.panel.stop_early else None, level)
 
     def slots(self, size: int) -> list[Slot]:
         return [Slot(condition, index) for index in range(size) for condition in self.conditions]

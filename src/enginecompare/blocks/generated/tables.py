@@ -37,7 +37,7 @@ def regret_table(course: Course) -> Table:
     note = (
         f"Regret is how much less likely the teacher, {course.plan.panel.teacher}, finds a token than its own best"
         " one. A blunder is a token with a regret above 1 nat. Where any arm's tokens had to be found in its text, all"
-        " arms' are, and regret leaves out the blunders. Intervals are by prompt."
+        " arms' are, and regret leaves out the blunders. Intervals are by prompt, as in the verdicts."
     )
     columns = ["Arm", "Sent", "Tokens", "Regret, nats", "Blunders", "Top-k KL, nats", "Tokens known by"]
     table = Table("gen-regret", "Regret of generated text", columns, note)

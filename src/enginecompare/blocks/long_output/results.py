@@ -147,7 +147,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         main = [table for table in tables if not table.detail and table not in answers]
         sections = [
             Section("Outcomes", plots=outcomes, tables=main[:1]),
-            Section("What changed", lead=answers, plots=list(recall_plots(self.records.look, self._recalled))),
+            Section("Answers", lead=answers, plots=list(recall_plots(self.records.look, self._recalled))),
             Section("Decode rate by position", plots=positions, tables=main[1:]),
             Section("In detail", tables=[table for table in tables if table.detail]),
         ]

@@ -77,7 +77,9 @@ def _rows(records: Records, derived: PanelFigures) -> str:
     shortest, *_, longest = sorted([window.n_tokens for window in panel.windows] * 2)
     tokens = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
     which = f"the last {spec.scored_rows:,} rows are" if spec.scored_rows else "every row is"
-    if spec.cut == "llama-perplexity":
+    if records.protocol.scores_chats(panel.name):
+        which = "in conversations only the assistant's turns are"
+    elif spec.cut == "llama-perplexity":
         which = f"the second half is, as by llama-perplexity -c {longest},"
     return sentences(
         describe_size(panel), f"A window has {tokens} tokens" + f", and {which} scored" * (not spec.source)

@@ -130,7 +130,7 @@ class PrecisionResults(Results):
         if plan is None or plan.text is None:
             return
         yield Finding(f"text-share:{name}", "note", f"The windows of panel {name} hold {describe_share(plan.text)}.")
-        if not self._has_chats(name) and (
+        if not self.protocol.scores_chats(name) and (
             short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths))
         ):
             text = (
@@ -189,14 +189,13 @@ class PrecisionResults(Results):
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
                 tables += panel_tables(self.derived[name], absent, is_strict=self.records.is_strict)
-                tables += filter(None, [self._by_domain(name) if self._has_chats(name) else self._by_context(name)])
+                tables += filter(
+                    None, [self._by_domain(name) if self.protocol.scores_chats(name) else self._by_context(name)]
+                )
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
                 tables.append(Table(f"{name}-arms", f"Panel {name}", ["Arm", "Remark"], rows=rows))
         return tables
-
-    def _has_chats(self, name: str) -> bool:
-        return any(self.protocol.documents[key].chat for key in self.protocol.panels[name].documents)
 
     def _by_domain(self, name: str) -> Table | None:
         return domain_table(self.derived[name].against_one, self.derived[name].unit() or "document")
