@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from scripted_server import ScriptedServer, steady
 from support import SHARED, edit, needs_shared, read, write_toy_tokenizer
+from tokenizers import Tokenizer
 
 NONCE = re.compile(r"^\d{12}\.\n")
 QUESTIONS = [(f"What is {n} and {n}, in numbers?", str(2 * n)) for n in range(490, 510)]
@@ -196,6 +197,25 @@ def test_white_space_to_the_cap_is_a_loop_and_a_tool_call_is_output(ec, has_toke
     with study(ec, *flags, blank=lambda call: say(call, "So" + " \n\t\n\n" * 30, "length"), calls=calls):
         outcomes = ec("run", "--protocol", "study", "--json").json["outcomes"]
     assert {name: count for name, count in outcomes.items() if count} == {"looped": 2, "finished": 2}
+
+
+def test_a_server_that_frames_questions_in_its_own_way_gets_a_caveat(ec):
+    write_toy_tokenizer(ec.folder / "model")
+    tokenizer = Tokenizer.from_file(str(ec.folder / "model/tokenizer.json"))
+
+    def framing(template):
+        def script(call):
+            call.delta(content="Seven.")
+            count = len(tokenizer.encode(template.format(call.message)).ids)
+            call.finish_reply("stop", prompt_tokens=count, completion_tokens=2)
+
+        return script
+
+    scripts = {"right": framing("<u>{}<a>"), "other": framing("You are a helpful assistant.<u>{}<a>")}
+    with study(ec, *write_questions(ec), "--model", "model", "--blocks", "l", **scripts):
+        out = ec("run", "--protocol", "study").out
+    assert "Block L, other: the server read 30 of 30 prompts otherwise" in out
+    assert "Block L, right: the server read" not in out
 
 
 def calling(is_stream_broken):

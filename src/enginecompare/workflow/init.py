@@ -107,7 +107,8 @@ def _drafters(study: Study) -> dict[Drafter, str]:
     reads = {drafter.reads for drafter in chosen}
     if (wishes.teacher or study.generates) and "q" not in chosen.values():
         raise InputError("The teacher and generated text are those of Block Q, which this study lacks.")
-    lacking = "Block Q, which this study lacks" if "q" not in chosen.values() else "arms that give rows, and none does"
+    has_q = "q" in chosen.values()
+    lacking = "arms that give rows, and here only the teacher does" if has_q else "Block Q, which this study lacks"
     if wishes.text and "text" not in reads:
         raise InputError(f"--text is for {lacking}. Prompts go in with --prompts.")
     of_windows = wishes.windows or wishes.window_tokens or wishes.whole_text or wishes.like_llama_perplexity

@@ -74,6 +74,14 @@ def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
             " streaming. Look at the server's parser of streamed calls, and not at the model."
         )
         yield Finding(f"l-streamed-calls:{label}", "caveat", text, {"count": mended})
+    known = [r.request for r in replies if r.request.expected_prompt_tokens and r.request.reported("prompt_tokens")]
+    if other := [request for request in known if not request.prompt_count_agrees]:
+        text = (
+            f"{subject}: the server read {len(other):,} of {counted(len(known), 'prompt')} otherwise than the model's"
+            f" chat template gives them, such as {other[0].reported('prompt_tokens'):,} tokens for"
+            f" {other[0].expected_prompt_tokens:,}. Check its template before you blame the weights."
+        )
+        yield Finding(f"l-prompt-tokens:{label}", "caveat", text, {"count": len(other)})
 
 
 def server_findings(label: str, receipt: StagesReceipt) -> Findings:
