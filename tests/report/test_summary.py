@@ -171,8 +171,9 @@ def test_against_reads_score_files_in_the_studys_layout(finished, tmp_path):
 
 
 def test_a_clean_run_triggers_no_check_of_launches_or_long_replies(records):
-    # The toy server is of no known kind, and on a busy machine its tokens, 1 ms apart, can arrive together.
-    of_the_toy_server = ("l-samplers", "l-bundled")
+    # The toy server is of no known kind, and counts a prompt's words as its tokens. On a busy machine its tokens, 1 ms
+    # apart, can arrive together.
+    of_the_toy_server = ("l-samplers", "l-prompt-tokens", "l-bundled")
     assert not [
         name
         for name in ids(audit_run(records).findings)
