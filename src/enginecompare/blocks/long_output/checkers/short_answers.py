@@ -24,17 +24,24 @@ def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).translate(quotes).casefold().split())
 
 
+def _trimmed(text: str) -> str:
+    """Without quotes, emphasis or a full stop around it. The point of `.5` belongs to the number."""
+    return re.sub(rf"^(?:(?!\.\d)[{_EDGES}])+", "", text).rstrip(_EDGES)
+
+
 def _holds(text: str, wanted: str) -> bool:
     """As whole words, so that `art` is not in `start`, nor `2 m` in `1.2 m`. Chinese has no spaces to go by."""
-    wanted = _folded(wanted).strip(_EDGES) or _folded(wanted)
-    before = rf"(?<![{_SPACED_LETTER}])(?<!\d[.,](?=\d))" if re.match(f"[{_SPACED_LETTER}]", wanted) else ""
+    wanted = _trimmed(_folded(wanted)) or _folded(wanted)
+    before = (
+        rf"(?<![{_SPACED_LETTER}])(?<!\.(?=\d))(?<!\d,(?=\d))" if re.match(rf"\.?[{_SPACED_LETTER}]", wanted) else ""
+    )
     after = rf"(?![{_SPACED_LETTER}])(?!(?<=\d)[.,]\d)" if re.search(f"[{_SPACED_LETTER}]$", wanted) else ""
     return bool(wanted and re.search(before + re.escape(wanted) + after, _folded(text)))
 
 
 def check_exact(reply: str, checker: Checker) -> Details:
-    said = _folded(reply).strip(_EDGES)
-    return _result(said in (_folded(answer).strip(_EDGES) for answer in checker.answers) if said else None)
+    said = _trimmed(_folded(reply))
+    return _result(said in (_trimmed(_folded(answer)) for answer in checker.answers) if said else None)
 
 
 def check_contains(reply: str, checker: Checker) -> Details:
@@ -54,7 +61,7 @@ def _stated(reply: str) -> str | None:
 def check_number(reply: str, checker: Checker) -> Details:
     """The number that is stated as the answer, or is the whole first line; or else the last one."""
     reply = plain_numbers(reply)
-    first_line = reply.strip().partition("\n")[0].strip(_EDGES)
+    first_line = _trimmed(reply.strip().partition("\n")[0])
     stated = NUMBER.search((_stated(reply) or "").rpartition("=")[2]) or NUMBER.fullmatch(first_line)
     if (found := stated or next(reversed(list(NUMBER.finditer(reply))), None)) is None:
         return _result(None)
