@@ -64,9 +64,14 @@ def total(signs: Sequence[Signs]) -> Signs:
     return Signs(**{name: sum(getattr(one, name) for one in signs) for name in Signs.model_fields})
 
 
+def passes_over_its_own(signs: Signs) -> bool:
+    """Whether the server has too often sent another token than its own log-probs favour."""
+    return signs.passed_over >= _FEWEST_PASSED_OVER
+
+
 def penalty(signs: Signs) -> Cause | None:
     """Noise turns near ties, which are mostly between new tokens. A penalty turns only tokens that were seen."""
-    if signs.passed_over >= _FEWEST_PASSED_OVER and signs.passed_over_seen >= _PASSED_OVER_SEEN * signs.passed_over:
+    if passes_over_its_own(signs) and signs.passed_over_seen >= _PASSED_OVER_SEEN * signs.passed_over:
         sign = (
             f"it passed over its own likeliest token {signs.passed_over:,} times, and {signs.passed_over_seen:,} of"
             " those tokens had occurred before"

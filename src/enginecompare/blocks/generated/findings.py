@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from enginecompare.base.text import counted
+from enginecompare.blocks.generated.causes import passes_over_its_own
 from enginecompare.blocks.generated.course import Course
 from enginecompare.blocks.generated.records import ALONE, GeneratedRequest, ServerChecks, Slot
 from enginecompare.stats.finding import Finding, Findings, NotRun
@@ -18,7 +19,6 @@ UNSCORED = {
     "reasoning": "the reasoning came without its tags and token ids (set `thinking = false` under [sampling])",
     "tool-call": "a tool call came as JSON, and not as the model wrote it",
 }
-_FEWEST_PASSED_OVER = 5
 
 
 def template_differences(checks: ServerChecks) -> str:
@@ -78,7 +78,7 @@ def _doubts(course: Course, arm: str, checks: ServerChecks) -> Findings:
             " Rounding does that, but so does a temperature a little above 0, which would count as regret."
         )
         yield Finding(f"gen-unsteady:{arm}", "caveat", text, {"parted": repeats.parted})
-    if signs.passed_over >= _FEWEST_PASSED_OVER:
+    if passes_over_its_own(signs):
         text = (
             f"In {signs.passed_over:,} of {signs.tokens:,} tokens, {arm} sent another token than its own log-probs"
             " favour. Look at its sampler and its drafts, not at its weights."

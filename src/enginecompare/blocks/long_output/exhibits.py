@@ -11,7 +11,7 @@ from enginecompare.blocks.long_output.answer_tables import Replies, compared
 from enginecompare.blocks.long_output.changes import Flips
 from enginecompare.blocks.long_output.receipt import StagesReceipt
 from enginecompare.blocks.long_output.replies import LongReply
-from enginecompare.blocks.long_output.reply_texts import read_reply_text
+from enginecompare.blocks.long_output.reply_texts import in_data_folder, read_reply_text
 from enginecompare.display.exhibits import Case, Choice, Exhibits, Kind, ShownReply
 from enginecompare.prompts.prompt_set import load_prompts
 from enginecompare.protocol.model import Pair
@@ -48,11 +48,11 @@ def _by_outcome(replies: Replies) -> Iterator[_Found]:
 
 def _shown(run: Run, receipt: StagesReceipt, reply: LongReply) -> ShownReply:
     request, analysis = reply.request, reply.analysis
-    folder = inside(run.data, receipt.text_dir.removeprefix("<data>/"))
+    folder = in_data_folder(run.data, receipt.text_dir)
     saved = read_reply_text(inside(folder, request.text_file), request.text_file_sha256)
     parts = [saved.reasoning and f"(reasoning) {saved.reasoning}", saved.content]
     parts += [call.in_words() for call in saved.tool_calls]
-    if request.error_file and (words := inside(run.data, request.error_file.removeprefix("<data>/"))).is_file():
+    if request.error_file and (words := in_data_folder(run.data, request.error_file)).is_file():
         parts.append(f"(the server said) {read_text(words, MAX_JSON_BYTES)}")
     detail = request.failure or ""
     if analysis and analysis.loop and not detail:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from enginecompare.base.chats import ToolFunction
 from enginecompare.base.errors import InputError
-from enginecompare.base.files import write_atomic
+from enginecompare.base.files import inside, write_atomic
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, parse_json, strict
 from enginecompare.base.secrets import mask
@@ -49,6 +49,11 @@ def _timed_tokens(request: Request | None) -> int | None:
     if request is None or request.by_study_formula:
         return None
     return 0 if request.no_rate else (request.completion_tokens or 0) - (request.hidden_tokens or 0)
+
+
+def in_data_folder(data: Path, published: str) -> Path:
+    """Where a path that a receipt gives lies on this machine."""
+    return inside(data, published.removeprefix("<data>/"))
 
 
 def write_reply_text(path: Path, request_id: str, text: ReplyText) -> str:

@@ -19,6 +19,7 @@ from enginecompare.blocks.long_output.plan import StagesPlan
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest, StagesReceipt
 from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
 from enginecompare.blocks.long_output.reply_judging import ReplyJudging
+from enginecompare.blocks.long_output.reply_texts import in_data_folder
 from enginecompare.blocks.long_output.stages import declared_stages, has_answers, stages_of
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY, LongOutputSummary
 from enginecompare.blocks.long_output.tables import long_output_tables
@@ -190,7 +191,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
 
     def _judge_again(self, inspection: Inspection, check: Check, run: Run, judging: ReplyJudging, label: str) -> int:
         name, not_checked = ANALYSES.path(label), inspection.result.not_checked
-        folder = inside(run.data, self.receipts[label].text_dir.removeprefix("<data>/"))
+        folder = in_data_folder(run.data, self.receipts[label].text_dir)
         analysed = self._analysed(label)
         here = [(request, stored) for request, stored in analysed if inside(folder, request.text_file).is_file()]
         if absent := len(analysed) - len(here):
