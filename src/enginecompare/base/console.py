@@ -17,6 +17,7 @@ _ItemT = TypeVar("_ItemT")
 _LINE_INTERVAL_S = 10.0
 _ITEMS_A_STEP = 2000
 _is_hushed = ContextVar("is_hushed", default=False)
+_warned_of: set[str] = set()
 
 
 @contextmanager
@@ -34,8 +35,11 @@ def note(message: str) -> None:
         print(printable(mask(message)), file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    note(f"Warning: {message}")
+def warn(message: str, cause: str = "") -> None:
+    """Once in a command for each cause, which by default is the message itself."""
+    if (cause or message) not in _warned_of and not _is_hushed.get():
+        _warned_of.add(cause or message)
+        note(f"Warning: {message}")
 
 
 def format_duration(seconds: float) -> str:

@@ -30,3 +30,7 @@ def missing_extra(feature: str, package: str) -> MachineError:
         f"{feature} needs {package}, which comes with the cpu extra. "
         "Install it from the checkout with `tools/install`, or with `pip install '.[cpu]'`."
     )
+
+
+INCONCLUSIVE_STATUS = 4
+"""Nothing has failed, and yet the result cannot be taken as a pass."""

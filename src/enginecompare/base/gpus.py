@@ -32,7 +32,7 @@ class Gpu(Stored):
     used_mib: int | None = None
     total_mib: int | None = None
     utilisation: int | None = None
-    """Per cent."""
+    """The GPU was busy for this many per cent of the time."""
     sm_mhz: int | None = None
     memory_mhz: int | None = None
     power_w: float | None = None

@@ -49,6 +49,8 @@ class Block(ABC):
     """Its other JSON files, which follow from those or from the protocol."""
     bulk_data: ClassVar[Mapping[str, str]] = {}
     """Its folders in the data folder, each with what can no longer be done without it."""
+    narrow_checks: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Its checks whose caveats bear on only some of its measures, with how the names of those metrics begin."""
     drafter: ClassVar[Drafter | None] = None
     """How `ec init` writes it into a protocol."""
 

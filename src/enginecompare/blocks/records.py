@@ -12,6 +12,7 @@ from enginecompare.blocks.block import Block
 from enginecompare.blocks.prompt_state import has_current_prompts
 from enginecompare.blocks.results import Results
 from enginecompare.blocks.tally import Gap, Tally, mixed_builds, unmeasured
+from enginecompare.client.receipt import Receipt
 from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE
@@ -25,7 +26,7 @@ from enginecompare.runs.journal import with_journal
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE
 from enginecompare.sources.places import source_path
-from enginecompare.sources.record import SOURCE
+from enginecompare.sources.record import SOURCE, SourceRecord
 from enginecompare.stats.difference import Difference
 from enginecompare.stats.measure import Measure, Question, Side
 from enginecompare.stats.verdicts import Verdict, judge
@@ -50,7 +51,7 @@ class Records:
         self.sources = self.by_name(SOURCE, lambda source: source.key)
         self.launches = self.by_path(LAUNCH)
         self.results = [block.read(self) for block in blocks]
-        self.measures = {measure.name: measure for block in blocks for measure in block.measures(run.protocol)}
+        self.measures = {measure.name: measure for results in self.results for measure in results.measures()}
 
     def find(self, place: Place[ArtifactT], *names: str) -> ArtifactT | None:
         name = place.path(*names)
@@ -93,14 +94,19 @@ class Records:
         """Whether answers that changed are counted both ways, and a grading that found none gives no verdict."""
         return self.analysis >= 4
 
+    @property
+    def has_answer(self) -> bool:
+        """Whether a summary opens with the answer, and spares its reader names that only the published study needs."""
+        return self.analysis >= 5
+
     @cached_property
     def tallies(self) -> list[Tally]:
         if self.has_plan:
             return [tally for results in self.results for tally in results.tallies()]
         obstacle = "the prompts are not built as the protocol now has them"
         return [
-            unmeasured(name, arm, f"{part.title(name)} of {arm}", obstacle)
-            for name, part in self.protocol.parts.items()
+            unmeasured(name, arm, f"{self.protocol.title_of(name)} of {arm}", obstacle)
+            for name in self.protocol.parts
             for arm in self.able_arms(name)
         ]
 
@@ -154,6 +160,27 @@ class Records:
 
     def engine_facts(self, arm: str) -> list[Json]:
         return [facts for results in self.results for facts in results.engine_facts(arm)]
+
+    def build_facts(self, arm: str) -> list[Json]:
+        """All that its engine has said of itself, in captures and in launches."""
+        return [*self.engine_facts(arm), *(launch.observed for launch in self.launches_of(arm).values())]
+
+    def origin_of(self, key: str) -> SourceRecord | None:
+        """The source that a checkpoint was made from in the end, which may be itself."""
+        declared = self.protocol.sources
+        while key in declared and "of" in declared[key].origins:
+            key = declared[key].origins["of"]
+        return self.sources.get(key)
+
+    def served_models(self, label: str) -> str:
+        """As requests named each, and as its replies did where that differs."""
+        names: dict[str, None] = {}
+        for file in self.files.values():
+            if isinstance(file, Receipt) and file.label == label and file.model:
+                answers = sorted({one.served_model or file.model for one in file.requests} - {file.model})
+                names[f"{file.model} (answers as {', '.join(answers)})" if answers else file.model] = None
+        scored = (str(facts["model"]) for facts in self.engine_facts(label) if facts.get("model"))
+        return ", ".join(names or dict.fromkeys(scored))
 
     def absence(self, part: str, arm: str) -> str | None:
         """Why an arm has nothing in a panel or block, if it has nothing."""

@@ -15,10 +15,11 @@ from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
+from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.runs.run import Run
 from enginecompare.stats.finding import Findings
-from enginecompare.stats.measure import Side
+from enginecompare.stats.measure import Measure, Side
 from enginecompare.stats.spread import Spread
 
 if TYPE_CHECKING:
@@ -58,6 +59,14 @@ class Results(ABC):
         self.block, self.records, self.protocol = block, records, records.protocol
         self.parts = block.parts(records.protocol)
 
+    @property
+    def topic(self) -> str:
+        """What the answer says that an arm is better or worse in."""
+        return self.block.title.lower()
+
+    def measures(self) -> list[Measure]:
+        return self.block.measures(self.protocol)
+
     @abstractmethod
     def has(self, part: str, arm: str) -> bool:
         """Whether anything of this arm has been measured there."""
@@ -74,7 +83,7 @@ class Results(ABC):
         """Its records, held against the plan. A block that can name its items says which are amiss."""
         for part in self.parts:
             for label in dict.fromkeys([*self.records.able_arms(part), *self.labels()]):
-                subject = f"{self.protocol.parts[part].title(part)} of {label}"
+                subject = f"{self.protocol.title_of(part)} of {label}"
                 if not self.has(part, label):
                     yield unmeasured(part, label, subject)
                 elif not self.is_complete(part, label):
@@ -83,6 +92,10 @@ class Results(ABC):
     def objection(self, part: str, arm: str) -> str | None:
         """Why an arm's figures would mislead, whole as they are, so that it gets no verdict."""
         return None
+
+    def would_mislead(self, measure: Measure, pair: Pair) -> bool:
+        """Whether a difference, true as it is of these two arms, is no ground to choose between them."""
+        return False
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         """Why this arm's results and another's may not be compared, if they may not."""
@@ -105,6 +118,10 @@ class Results(ABC):
 
     def headline(self) -> Headline:
         return Headline()
+
+    def amount(self) -> str:
+        """How much it has measured of an arm, in a few words."""
+        return ""
 
     def card(self) -> Card | None:
         """Its results as a model card, if they make one."""

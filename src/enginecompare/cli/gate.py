@@ -3,11 +3,12 @@ from typing import Annotated
 
 import typer
 
+from enginecompare.base.errors import INCONCLUSIVE_STATUS, CheckFailed
 from enginecompare.base.files import write_atomic
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
-_EXIT_STATUS = {"pass": 0, "regression": 1, "inconclusive": 4}
+_EXIT_STATUS = {"pass": 0, "regression": CheckFailed.exit_status, "inconclusive": INCONCLUSIVE_STATUS}
 
 
 def command(

@@ -52,7 +52,8 @@ def _root(
 ) -> None:
     """What an engine, quantisation or setting costs in precision, throughput and long output.
 
-    Start with `ec run`, which compares real engines on this CPU, or with `ec init` for a study of your own.
+    Start with `ec run --protocol quickstart`, which compares two real engines on this CPU in a few minutes. For a
+    study of your own, start with `ec init`.
     """
 
 

@@ -53,6 +53,7 @@ ProtocolName = Annotated[
     typer.Option("--protocol", metavar="NAME|DIR", help="For a new run; the run remembers it. Default: cpu-demo."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Everything = Annotated[bool, typer.Option("--all", help="Print every table, verdict and finding before the answer.")]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print the plan. Nothing is downloaded, started, sent or written.")
 ]

@@ -30,6 +30,7 @@ def command(
     ] = None,
     jobs: options.Jobs = None,
     redo: options.RedoChoice = Redo.NONE,
+    everything: options.Everything = False,
     dry_run: options.DryRun = False,
     as_json: options.AsJson = False,
     cache_dir: options.CacheDir = None,
@@ -65,7 +66,7 @@ def command(
     )
     check_before_running(planned, redo)
     with open_run(choice) as opened:
-        finished = run_all(opened, flags, _show)
+        finished = run_all(opened, flags, None if everything else _show)
         verification = verify_written(opened, finished.pages)
     if not verification.ok:
         note(f"{opened.folder} does not verify.")
@@ -74,7 +75,7 @@ def command(
     else:
         note(f"Verified {opened.folder}: digest {verification.digest}")
     failures = finished.failures + verification.failures
-    emit_summary(as_json, opened, finished.summary, {"digest": verification.digest, "failures": failures})
+    emit_summary(as_json, opened, finished.summary, {"digest": verification.digest, "failures": failures}, everything)
     if finished.unstarted:
         raise MachineError(
             "\n".join([*finished.unstarted, "The rest of the run has ended. The same command tries again."])

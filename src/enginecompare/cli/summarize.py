@@ -25,13 +25,16 @@ def emit_summary(
     if as_json:
         totals = {key: value for results in summary.records.results for key, value in results.totals().items()}
         head = {"run": run.folder, "exploratory": summary.exploratory, **summary.audit.lists()}
+        if summary.screen:
+            head["answer"] = summary.screen.answer
         if card := summary.card:
             head["card"] = {"conclusions": card.conclusions, "facts": dict(card.facts)}
         emit(True, {**head, **totals, "tables": summary.tables, **more})
         return
     print_summary(summary, terminal(), everything=everything)
-    lines = [f"\nIn full: {run.folder / layout.SUMMARY} and {run.folder / layout.SITE / 'index.html'}"]
-    emit(False, {}, lines + [f"The model card, to paste: {run.folder / layout.CARD}"] * bool(summary.card))
+    more_here = "" if everything else ", or add --all"
+    lines = ["", f"For the rest, open {run.folder / layout.SITE / 'index.html'}{more_here}."]
+    emit(False, {}, [*lines, f"A model card to paste: {run.folder / layout.CARD}"] if summary.card else lines)
 
 
 def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False) -> None:
@@ -54,9 +57,10 @@ def command(
         list[Path] | None,
         typer.Argument(metavar="[FILE]...", help="Receipts, score, tails or per-position files, in place of a run."),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Print every table, not only the main ones.")] = False,
+    everything: options.Everything = False,
     against: Annotated[
-        Path | None, options.path_option("--against", "RUN", "Lay the run beside an earlier one, or the study's files.")
+        Path | None,
+        options.path_option("--against", "RUN", "Lay the run beside an earlier one, or the published study's."),
     ] = None,
     readme: Annotated[
         Path | None, options.path_option("--readme", "FILE", "Also refresh this file's marked results section.")

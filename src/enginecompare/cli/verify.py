@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from enginecompare.base.console import note
+from enginecompare.base.errors import INCONCLUSIVE_STATUS, CheckFailed
 from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
@@ -42,4 +43,7 @@ def command(
     if result.needs_summary:
         note(f"Next: {ec_command('summarize', '--run', folder)}")
     emit(as_json, result.as_json(), [*lines, result.closing_line])
-    raise typer.Exit(1 if not result.ok else 4 if strict and result.reservations else 0)
+    if not result.ok:
+        raise typer.Exit(CheckFailed.exit_status)
+    if strict and result.reservations:
+        raise typer.Exit(INCONCLUSIVE_STATUS)

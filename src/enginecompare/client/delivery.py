@@ -48,7 +48,7 @@ class Delivery(Stored):
     """A reply's opening, which is the text that arrived before its pace could be seen, and the size of its text."""
 
     t_opened: float
-    """When the last of the opening came."""
+    """The opening is the first chunk and all that arrived with it. This is when the last of it came."""
     opening_chunks: int
     opening_tokens: int
     text_tokens: int

@@ -71,7 +71,8 @@ def _differs(request: Request) -> bool:
 
 def _beside_the_study(name: str, opening: str, requests: Sequence[Request]) -> Finding:
     both = [(r.decode_tok_s, r.corrected_decode_tok_s) for r in requests if r.decode_tok_s and r.corrected_decode_tok_s]
-    text = f"{opening}, the study's formula, which the tables use, counts tokens that its time span does not cover."
+    text = f"{opening}, the published study's formula, which the tables use, counts tokens that its time span does not"
+    text += " cover."
     numbers: dict[str, float] = {"requests": len(requests)}
     if both:
         study, true = map(median, zip(*both, strict=True))

@@ -39,7 +39,7 @@ class OllamaFacts(Stored):
     unloads: bool
     """Whether the model left memory as soon as it was idle."""
     ignored_fields: list[str]
-    """Of `extra_body`."""
+    """Ollama ignores these fields of `extra_body`."""
 
     def warnings(self) -> dict[str, str]:
         """By a word for each. They follow the arm's name."""

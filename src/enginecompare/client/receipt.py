@@ -24,7 +24,7 @@ _SENT_SETTINGS = ("max_tokens", "temperature", "top_p", "extra_body")
 
 
 class GpuState(Stored):
-    """The GPUs at one moment. The study's receipts have a line of text for each."""
+    """The GPUs at one moment. The published study's receipts have a line of text for each."""
 
     gpus: list[Gpu | str] = []
 

@@ -34,7 +34,7 @@ class Request(Stored):
     usage: Json | None = None
     server_timings: object = None
     chunks: int
-    """Events that held text."""
+    """This many events of the stream held text."""
     content_chars: int
     reasoning_chars: int
     tool_call_chars: int = 0
@@ -68,12 +68,13 @@ class Request(Stored):
     nonce: str | None = None
     thinking: bool | None = None
     expected_prompt_tokens: int | None = None
-    """As counted when the prompt was built."""
+    """The prompt had this many tokens when it was built."""
     counted: Counted | None = None
     delivery: Delivery | None = None
-    """Release 1.0.0 and the study did not record it, and their rates follow the study's formula."""
+    """This says how the text arrived. Release 1.0.0 and the published study did not record it, and their rates follow
+    the published study's formula."""
     by_study_formula: bool = False
-    """Whether its rates do so all the same, because its protocol repeats the study."""
+    """If true, the rates follow the published study's formula, because the protocol repeats that study."""
     prompt_tokens: int | None = None
     """From here to `corrected_decode_tok_s`, each follows from the fields above. A rate that is unknown is absent."""
     completion_tokens: int | None = None
@@ -93,7 +94,7 @@ class Request(Stored):
     opens_late: bool | None = None
     """Whether the first text waited for later tokens. The prefill rate is then unknown."""
     corrected_decode_tok_s: float | None = None
-    """Beside the study's formula."""
+    """Where the rates follow the published study's formula, this is the true decode rate."""
 
     @property
     def failure(self) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.artist import Artist
 
+from enginecompare.base.text import capitalised
 from enginecompare.display.canvas import BAND, MUTED, PAPER, Canvas, Look, Looks, shortened
 from enginecompare.display.page import Plot
 from enginecompare.display.scales import ratio_scale, scale_from_zero
@@ -22,7 +23,7 @@ def difference_plot(
     if not any(math.isfinite(verdict.figures["estimate"]) for verdict in rows):
         return
     label, factor, spell = measure.scale.axis, measure.scale.axis_factor, measure.scale.spell
-    title = measure.title[0].upper() + measure.title[1:]
+    title = capitalised(measure.title)
     canvas = Canvas(title, label, height=_ROW_HEIGHT * len(rows))
     legend: dict[str, Artist] = {}
     axes, extent, texts = canvas.axes, [], []

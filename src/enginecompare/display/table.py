@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enginecompare.base.figures import Spelling, with_interval
 from enginecompare.base.stored import Number, Stored
 from enginecompare.runs.artifacts import Artifact
+from enginecompare.stats.marks import Mark
 from enginecompare.stats.spread import Spread
 
 
@@ -14,6 +15,7 @@ from enginecompare.stats.spread import Spread
 class Cell:
     text: str
     figures: dict[str, float] = field(default_factory=dict)
+    mark: Mark | None = None
 
 
 NOT_AVAILABLE = Cell("n/a")
@@ -55,6 +57,13 @@ class Table:
 
     def is_numeric(self, column: int) -> bool:
         return any(row[column].figures for row in self.rows)
+
+    @property
+    def says_nothing(self) -> bool:
+        """Whether it lacks rows, or has only a placeholder wherever a figure was due."""
+        cells = [cell for row in self.rows for cell in row]
+        is_due = any(cell in (NOT_AVAILABLE, NOT_DECLARED) for cell in cells)
+        return not cells or (is_due and not any(cell.figures for cell in cells))
 
     def stored(self) -> "StoredTable":
         rows = [[StoredCell(text=cell.text, **cell.figures) for cell in row] for row in self.rows]

@@ -107,7 +107,7 @@ class Inabilities(Artifact):
     format_name = "unable"
 
     unable: dict[str, dict[str, str]]
-    """By panel or block and then by arm: the reason."""
+    """For each panel or block, this gives the arms that cannot do it, each with the reason."""
 
 
 UNABLE = Place("unable.json", Inabilities)
@@ -124,7 +124,7 @@ def arms_left_out(run: Run) -> list[str]:
     """Those that were found unable, in words."""
     recorded = run.find(UNABLE)
     return [
-        f"{arm} is left out of {part.title(name)}, since {reason}"
+        f"{arm} is left out of {run.protocol.title_of(name)}, since {reason}"
         for name, part in run.protocol.parts.items()
         for arm, reason in (recorded.unable.get(name, {}) if recorded else {}).items()
     ]

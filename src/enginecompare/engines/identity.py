@@ -35,7 +35,7 @@ class Identity(Stored):
     context_tokens: int | None = None
     """This and the streams are what the protocol asked of it, where its launch depended on them."""
     address: str | None = None
-    """Of a server that somebody else runs."""
+    """The address is recorded only for a server that somebody else runs."""
     model: str | None = None
     """The name in requests."""
     says: dict[str, str | int] = {}

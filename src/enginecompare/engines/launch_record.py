@@ -37,7 +37,7 @@ class LaunchRecord(Artifact, LaunchPlan):
     started: str
     ready_s: float
     sources: dict[str, str]
-    """The identity of each."""
+    """This gives the hash of each source that the arm uses."""
     observed: Json
     """What the adapter found out, such as `version` and `settings`."""
     differences: list[Unexpected]

@@ -46,9 +46,11 @@ def program_need(setup: ArmSetup, name: str, advice: str = "") -> HostNeed:
     return HostNeed(f"the program {name}", path is not None, remedy, is_certain="{" not in name)
 
 
+EXTRA_REMEDY = "Install the cpu extra with `tools/install`, or with `pip install '.[cpu]'`."
+
+
 def extra_need(*modules: str) -> HostNeed:
-    remedy = "Install the cpu extra with `tools/install`, or with `pip install '.[cpu]'`."
-    return HostNeed(" and ".join(modules), all(map(find_spec, modules)), remedy, is_certain=True)
+    return HostNeed(" and ".join(modules), all(map(find_spec, modules)), EXTRA_REMEDY, is_certain=True)
 
 
 def new_log(work: Path) -> Path:

@@ -18,7 +18,7 @@ class Unstarted(Artifact):
     format_name = "unstarted"
 
     arms: dict[str, str]
-    """Each with the reason."""
+    """This gives the arms that would not start, each with the reason."""
 
 
 UNSTARTED = Place("unstarted.json", Unstarted)

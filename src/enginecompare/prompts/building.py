@@ -32,6 +32,4 @@ class PromptBuild:
 
     def add_index(self, part: str, index: PromptIndex) -> None:
         self.records[PROMPT_INDEX.path(part)] = index
-        self.counts[self.protocol.parts[part].title(part).removeprefix("the panel of ")] = counted(
-            len(index.entries), "prompt"
-        )
+        self.counts[self.protocol.title_of(part).removeprefix("the panel of ")] = counted(len(index.entries), "prompt")

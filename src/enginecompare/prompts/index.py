@@ -15,7 +15,7 @@ class PromptsManifest(Artifact):
     format_name = "prompts"
 
     fingerprint: str
-    """Of all that the prompts were built from."""
+    """This is a hash of all that the prompts were built from."""
     counts: dict[str, str]
     warnings: list[str]
     selection: dict[str, list[JsonValue]] = {}
@@ -54,7 +54,7 @@ class IndexedPrompt(Stored):
     file: str = ""
     sha256: str = ""
     deviation: int | None = None
-    """Its tokens beyond that length."""
+    """The prompt has this many tokens more than its declared length."""
     checker: str | None = None
     nonce_place: NoncePlace = "start"
     depth: float | None = None
@@ -72,9 +72,9 @@ class PromptIndex(Artifact):
     cacheable_tokens: int | None
     """How many tokens of a cold prompt a cache may hold all the same."""
     cells: list[IndexedPrompt] = []
-    """Prompts that are filled to a length."""
+    """These prompts are filled up to a length."""
     prompts: list[IndexedPrompt] = []
-    """Prompts of their own length."""
+    """These prompts are sent at their own length."""
 
     @property
     def entries(self) -> list[IndexedPrompt]:

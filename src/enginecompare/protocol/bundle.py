@@ -16,6 +16,8 @@ from enginecompare.protocol.references import reference_problems
 from enginecompare.protocol.toml_file import Key, Problem, TomlFile, problems_error, validate
 
 DEFAULT_PROTOCOL = "cpu-demo"
+QUICKSTART = "quickstart"
+"""The built-in protocol that runs on the base install."""
 PROTOCOL_FILE = "protocol.toml"
 MAX_MATERIAL_BYTES = 16_000_000
 _MAX_EXTENDS = 16

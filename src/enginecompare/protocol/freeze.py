@@ -32,7 +32,7 @@ class Freeze(Format):
     note: str = ""
     protocol_sha256: str
     sha256: dict[str, str]
-    """By file."""
+    """This gives the hash of each file."""
     amendments: list[Amendment]
 
     @classmethod

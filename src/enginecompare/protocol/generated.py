@@ -19,11 +19,11 @@ class Generated(Part):
     """The arms answer the same prompts at temperature 0, and a teacher scores the tokens that they sent."""
 
     teacher: Name
-    """An arm that gives rows, or at least its top 20 log-probs of a prompt."""
+    """This arm scores the replies. It must give rows, or at least its top 20 log-probs of a prompt."""
     tasks: tuple[Name, ...] = Field(min_length=1)
     """The selections whose tasks are the prompts. They are sent in a seeded random order."""
     prompts: Count | None = None
-    """Send at most this many. Default: all."""
+    """At most this many prompts are sent. By default all are."""
     max_tokens: Count = 128
     """The most tokens that a reply may have."""
     top_logprobs: int = Field(5, ge=0, le=20)
@@ -32,7 +32,7 @@ class Generated(Part):
     """Send each prompt again in these ways: a second time, which a `cache` can serve; under `load`; or after a `long`
     context. Each arm gets a verdict for each way, against its own replies when the prompt is sent alone."""
     streams: int = Field(8, ge=2, le=MAX_STREAMS)
-    """The requests in flight under `load`."""
+    """This many requests are in flight under `load`."""
     long_tokens: Count = 4096
     """The length of a prompt with its `long` context."""
     context: Name | None = None
@@ -41,9 +41,9 @@ class Generated(Part):
     """Judge after 16, 24, 32, 48, ... prompts, and stop once every verdict is decided. Arms that ec starts are then
     started again for each of these looks, and so is the teacher."""
     seed: Seed = 750_000_000
-    """Seeds the order of the prompts."""
+    """This seeds the order of the prompts."""
     extra_body: dict[str, Any] = {}
-    """More fields for every request."""
+    """These fields are added to every request."""
 
     @property
     def measured_arms(self) -> list[str]:

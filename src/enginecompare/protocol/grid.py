@@ -19,13 +19,13 @@ class Cells(Record):
     """A part of the grid. A key that is left out means all."""
 
     arms: tuple[Name, ...] = ()
-    """Arms."""
+    """Only cells of these arms are meant."""
     lengths: tuple[Count, ...] = ()
-    """Prompt lengths."""
+    """Only cells with these prompt lengths are meant."""
     contents: tuple[Name, ...] = ()
-    """Contents."""
+    """Only cells with these contents are meant."""
     levels: tuple[Count, ...] = ()
-    """Numbers of streams."""
+    """Only cells with these numbers of streams are meant."""
 
     def covers(self, arm: str, length: int, content: str, level: int) -> bool:
         chosen = (self.arms, arm), (self.lengths, length), (self.contents, content), (self.levels, level)
@@ -36,7 +36,7 @@ class Skip(Cells):
     """Cells that are declared as not measured."""
 
     reason: str
-    """Shown wherever the cells would be."""
+    """This is shown wherever the cells would be."""
 
 
 class Drift(Cells):
@@ -45,9 +45,9 @@ class Drift(Cells):
     replicates: Count = 2
     """How many of the replicates are repeated."""
     at_once: tuple[Name, ...] = ()
-    """Arms that repeat the cells right after their own grid, in the same launch, whether or not they are in `arms`."""
+    """These arms repeat the cells right after their own grid, in the same launch, whether or not they are in `arms`."""
     seed: Seed | None = None
-    """In place of the grid's seed."""
+    """The repeat uses this seed in place of the grid's."""
     least_band: float = Field(0, ge=0, lt=1)
     """The noise band is at least this share, however little the repeats drift."""
 
@@ -56,11 +56,11 @@ class Warmup(Record):
     """One unmeasured batch before the grid."""
 
     length: Count = OWN_LENGTH
-    """Prompt length, if the grid has lengths."""
+    """The prompt has this length. Give it only if the grid has lengths."""
     content: Name
-    """Content."""
+    """The prompt is taken from this content."""
     level: Count = 1
-    """Number of streams."""
+    """This many streams are sent together."""
     seed: Seed = 739_000_000
     """The first stream's seed. Each further stream adds 1."""
 
@@ -69,11 +69,11 @@ class CachedCell(Record):
     """One prompt sent several times with one nonce, after the grid. The first send is the primer."""
 
     length: Count = OWN_LENGTH
-    """Prompt length, if the grid has lengths."""
+    """The prompt has this length. Give it only if the grid has lengths."""
     content: Name
-    """Content."""
+    """The prompt is taken from this content."""
     requests: int = Field(4, ge=2, le=100)
-    """Sends, with the primer."""
+    """The prompt is sent this many times, counting the primer."""
     seed: Seed = 738_000_000
     """The first send's seed. Each further send adds 1."""
 
@@ -82,11 +82,11 @@ class CacheProbe(Record):
     """Raw completions of one text, sent repeatedly, to find from what length the prefix cache works."""
 
     arms: tuple[Name, ...] = Field(min_length=1)
-    """Arms that serve `/v1/completions`."""
+    """These arms are probed. They must serve `/v1/completions`."""
     document: Name
-    """The text. Each length starts at another place in it."""
+    """The prompts are cut from this document. Each length starts at another place in it."""
     lengths: tuple[Count, ...] = Field(min_length=1)
-    """In tokens."""
+    """Prompts of these numbers of tokens are tried."""
     sends: int = Field(3, ge=2, le=100)
     """How often the prompt of each length is sent."""
     max_tokens: Count = 16
@@ -97,7 +97,8 @@ class Rounds(Record):
     """Arms take turns in shuffled order and are launched afresh each round, until every verdict is decided."""
 
     cap: int = Field(32, ge=4, le=MAX_REPLICATES)
-    """The most rounds. It sets the level of each look, so changing it makes the rounds that are measured stale."""
+    """There are at most this many rounds. The cap sets the level of each look, so changing it makes measured rounds
+    stale."""
     side_by_side: bool = False
     """Whether all arms stay launched during a round, and take turns at each cell. Say so only if that changes nothing
     for them: no smaller KV cache, and no idle server that spins. Arms that are all given by URL always do."""
@@ -109,11 +110,11 @@ class SustainedLoad(Record):
     """Requests that arrive at random times, whether or not earlier ones have been answered. It needs `rounds`."""
 
     rates: tuple[Annotated[float, Field(ge=0.001)], ...] = Field(min_length=1, max_length=10)
-    """Mean requests a second. Each round sends each rate once."""
+    """Requests arrive at each of these mean rates a second, once in every round."""
     length: Count = OWN_LENGTH
-    """Prompt length, if the grid has lengths."""
+    """The prompts have this length. Give it only if the grid has lengths."""
     content: Name
-    """Content."""
+    """The prompts are taken from this content."""
     seconds: float = Field(20, gt=0)
     """How long requests keep arriving at each rate. A queue starts empty, so allow many times the limit."""
     ttft_limit_s: float | None = Field(None, gt=0)
@@ -121,9 +122,9 @@ class SustainedLoad(Record):
     token_limit_s: float | None = Field(None, gt=0)
     """It must also take at most this long for each later token, on average."""
     streams: int = Field(8, ge=1, le=MAX_STREAMS)
-    """The requests at once for which a launched server is sized. The client has no such limit."""
+    """A launched server is sized for this many requests at once. The client has no such limit."""
     seed: Seed = 600_000_000
-    """Seeds the times. A request's seed is this + 10^6 round + 10^5 rate (as an index) + its number."""
+    """This seeds the times. A request's seed is this + 10^6 round + 10^5 rate (as an index) + its number."""
 
     @model_validator(mode="after")
     def _measurable(self) -> "SustainedLoad":
@@ -141,33 +142,34 @@ class BlockT(Part):
     """Prompts are filled up to each of these numbers of tokens, counting everything that the engine sees. Default:
     each prompt is sent at its own length, which records write as 0."""
     contents: dict[Name, Content] = Field(min_length=1, max_length=10)
-    """Kinds of request."""
+    """Each content is one kind of request."""
     levels: tuple[Count, ...] = Field(min_length=1, max_length=10)
-    """Numbers of streams released together. Level 1 sends each of the content's prompts in turn."""
+    """Each level is a number of streams that are released together. Level 1 sends each of the content's prompts in
+    turn."""
     replicates: int = Field(3, ge=1, le=MAX_REPLICATES)
-    """Passes over the grid, where arms are measured one after another."""
+    """Without rounds, each arm is sent the grid this many times."""
     rounds: Rounds | None = None
-    """Without it, arms are measured one after another, as in the published study."""
+    """The arms take turns in rounds. Without this, they are measured one after another, as in the published study."""
     sustained: SustainedLoad | None = None
-    """Sustained load."""
+    """Each round also sends requests at random times."""
     max_tokens: Count
     """The most tokens that a reply may have."""
     seed: Seed = 730_000_000
     """A request's seed is this + 10^7 replicate + 10^6 length + 10^5 content + 10^4 level (as indexes) + stream."""
     extra_body: dict[str, Any] = {}
-    """More fields for every request, such as a `logit_bias` that forces the length."""
+    """These fields are added to every request, such as a `logit_bias` that forces the length."""
     launch: Literal["serve", "capture"] = "serve"
     """With `capture`, every arm is timed as it is launched for Block Q. Such speeds are not those of serving."""
     skips: tuple[Skip, ...] = ()
-    """Declared skips."""
+    """These cells are left out, each with a reason."""
     warmup: Warmup | None = None
-    """The warm-up."""
+    """One batch is sent before the grid, and is not measured."""
     cached: CachedCell | None = None
-    """The cached cell."""
+    """One prompt is sent several times after the grid, to time cache hits."""
     drift: Drift | None = None
-    """The drift repeat."""
+    """Some cells are measured again after all arms, to show how far the machine drifts."""
     cache_probe: CacheProbe | None = None
-    """The prefix-cache probe."""
+    """A probe finds the length from which the prefix cache works."""
 
     @model_validator(mode="after")
     def _sendable(self) -> "BlockT":

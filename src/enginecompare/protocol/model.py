@@ -1,5 +1,6 @@
 """A whole protocol."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
@@ -8,7 +9,7 @@ from pydantic import Field
 from enginecompare.protocol.fields import Count, Name, Record, Scalar
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.grid import BlockT
-from enginecompare.protocol.panels import Documents, Panel, Pool
+from enginecompare.protocol.panels import Documents, Panel, Pool, panel_title
 from enginecompare.protocol.part import AddedBlock, Part
 from enginecompare.protocol.sources import Source
 from enginecompare.protocol.stages import BlockL
@@ -28,25 +29,25 @@ class Arm(Record):
     """One way to run the model."""
 
     engine: str
-    """The adapter's name."""
+    """The name of the adapter that starts the engine."""
     about: str = ""
-    """How the arm is described in results."""
+    """Results describe the arm with these words."""
     like: Name | None = None
-    """Another arm whose keys are the defaults of this one."""
+    """The arm takes the keys of this earlier arm as its defaults."""
     relaunch_of: Name | None = None
-    """As `like`, and declares this arm a second launch of that one: it counts among its repeats."""
+    """The arm is a second launch of this earlier arm. It takes that arm's keys, and counts among its repeats."""
     model: Name | None = None
-    """The checkpoint's source."""
+    """The name of the source that holds the checkpoint."""
     drafter: Name | None = None
-    """The draft model's source."""
+    """The name of the source that holds the draft model."""
     image: Name | None = None
-    """The container image's source."""
+    """The name of the source that is the container image."""
     checkout: Name | None = None
-    """The source of the checkout that holds the engine's launcher."""
+    """The name of the source that holds the engine's launcher."""
     build: Name | None = None
-    """The source of the engine itself, whose programs are used in place of those on PATH."""
+    """The name of the source that holds the engine itself. Its programs are used in place of those on PATH."""
     config: str | None = None
-    """A launch file among the protocol's material."""
+    """The path of a launch file among the protocol's material."""
     container: str | None = None
     """The name that the engine's launcher gives its container."""
     gpus: str = Field("all", pattern=r"^(all|none|\d+(,\d+)*)$")
@@ -56,21 +57,21 @@ class Arm(Record):
     """The program and its arguments, or a container's arguments. `{model}`, `{host}`, `{port}` and `{secret:NAME}` are
     filled in."""
     url: str | None = None
-    """A server that is already running. `[urls]` in ec.toml overrides it."""
+    """The arm is a server that is already running at this URL. `[urls]` in ec.toml overrides it."""
     served_model: str | None = None
     """The model's name in requests. Default: what follows `#` in its URL, or the only one that the server lists."""
     settings: dict[str, Scalar] = {}
-    """The engine's own settings. `false` turns one off, as the engine spells that."""
+    """These are the engine's own settings. `false` turns one off, as the engine spells that."""
     capture_settings: dict[str, Scalar] = {}
-    """Added to them in capture mode."""
+    """These are added to `settings` while rows are captured."""
     env: dict[str, str] = {}
-    """Environment variables of the server. A key is written as `{secret:NAME}`."""
+    """The server gets these environment variables. Write a key as `{secret:NAME}`."""
     expect: dict[str, Scalar] = {}
-    """Settings that the running server should turn out to have. A difference is recorded and reported."""
+    """The running server should turn out to have these settings. A difference is recorded and reported."""
     shape: Literal["prefill", "decode"] = "prefill"
     """Whether rows are captured in one pass over the window, or token by token as in generation."""
     ready_timeout_s: float = Field(600, gt=0)
-    """How long a launch may take."""
+    """A launch fails if the server is not ready after this many seconds."""
 
     @property
     def sources(self) -> list[str]:
@@ -81,17 +82,17 @@ class Comparison(Record):
     """A question that is declared before anything is measured. Each measure gets one verdict."""
 
     baseline: Name
-    """An arm, or a panel's teacher."""
+    """The candidate is held against this arm, which may be a panel's teacher."""
     candidate: Name
-    """Differences are candidate minus baseline, and ratios candidate over baseline."""
+    """This arm is judged. Differences are candidate minus baseline, and ratios are candidate over baseline."""
     measures: tuple[str, ...] = Field(min_length=1)
-    """`<panel>.kl`, `.top1`, `.nll`, `.kl-in-<bucket>`; `gen.regret`, `.blunders`, `.top-kl`;
-    `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`,
-    `.goodput`; a speed in one cell, as `t.decode-in-<content>-<length>x<streams>`; `t.goodput-at-<rate>`;
-    `l.passed`, `.loops`, `.errors`, `.length`, `.reasoning`. In a pair panel,
-    `.kl` and `.top1` are those between the two arms."""
+    """Each of these gets a verdict. A panel has `<panel>.kl`, `.top1`, `.nll` and `.kl-in-<bucket>`; in a pair panel
+    the first two are those between the two arms. Generated text has `gen.regret`, `.blunders` and `.top-kl`. Block T
+    has `t.decode`, `.aggregate`, `.ttft`, `.prefill`, `.errors`, `.goodput` and `.goodput-at-<rate>`, and each speed in
+    one cell, as in `t.decode-in-<content>-<length>x<streams>`. Block L has `l.passed`, `.loops`, `.errors`, `.length`
+    and `.reasoning`."""
     unit: Literal["document", "window"] = "document"
-    """What a precision interval treats as independent."""
+    """An interval of precision treats these as independent of each other."""
 
     @property
     def pair(self) -> Pair:
@@ -105,25 +106,25 @@ class Margins(Record):
     """The largest change for the worse that does not matter, for verdicts and for `ec gate`."""
 
     kl: float = Field(0.005, gt=0)
-    """Nats of KL, or of regret."""
+    """Mean KL, or regret, may rise by this many nats."""
     nll: float = Field(0.01, gt=0)
-    """Nats."""
+    """Mean NLL may rise by this many nats."""
     top1: float = Field(0.02, gt=0)
-    """Share of rows."""
+    """Top-1 agreement may fall by this share of the rows."""
     blunders: float = Field(0.005, gt=0)
-    """Share of generated tokens whose regret is above 1 nat."""
+    """This share more of the generated tokens may have a regret above 1 nat."""
     speed: float = Field(0.10, gt=0, lt=1)
-    """Share of the baseline's rate or time."""
+    """A rate may fall, or a time may grow, by this share of the baseline's."""
     goodput: float = Field(0.05, gt=0)
-    """Share of requests that are within the limits of sustained load."""
+    """This share fewer of the requests may be within the limits of sustained load."""
     errors: float = Field(0.10, gt=0)
-    """Share of requests that fail."""
+    """This share more of the requests may fail."""
     loops: float = Field(0.15, gt=0)
-    """Share of replies that loop."""
+    """This share more of the replies may loop."""
     passed: float = Field(0.15, gt=0)
-    """Share of checked replies that are correct."""
+    """This share fewer of the graded replies may be correct."""
     length: float = Field(0.25, gt=0)
-    """Share by which replies, or their reasoning, may grow."""
+    """Replies, or their reasoning, may grow by this share."""
 
 
 class Protocol(Record):
@@ -134,50 +135,51 @@ class Protocol(Record):
     title: str
     """The heading of the summary."""
     extends: str | None = None
-    """A built-in protocol, or a folder relative to this one. Tables merge key by key; other values replace."""
+    """The protocol starts from this one, which is built in or a folder relative to its own. Tables merge key by key,
+    and other values replace."""
     without: tuple[str, ...] = ()
-    """Dotted keys to drop from the extended protocol, such as `block_l` or `panels.q2`."""
+    """These dotted keys are dropped from the extended protocol, such as `block_l` or `panels.q2`."""
     notes: tuple[str, ...] = ()
-    """Caveats that are printed with the results."""
+    """These sentences join the caveats of the results."""
     tokenizer: Name | None = None
     """The source that holds `tokenizer.json` and the chat template, or a GGUF. Without one, prompt lengths are
     estimates."""
     llama_cpp: Name | None = None
     """The build of llama.cpp that reads a GGUF's tokenizer and makes quantisations. Default: that of this machine."""
     vocab: Count | None = None
-    """Columns of a row that count; any beyond are padding and are cut. Default: the tokenizer's size."""
+    """Only this many columns of a row count, and any beyond are cut as padding. The default is the tokenizer's size."""
     gpus: int = Field(0, ge=0)
-    """GPUs that the study needs, for `ec doctor`."""
+    """`ec doctor` checks that the machine has this many GPUs."""
     gpu_memory_gb: float = Field(0, ge=0)
-    """Memory that each must have."""
+    """`ec doctor` checks that each GPU has this much memory."""
     sources: dict[Name, Source] = {}
-    """What `ec fetch` brings or makes."""
+    """Each source is something that `ec fetch` brings or makes."""
     arms: dict[Name, Arm] = Field(min_length=1)
-    """The ways to run the model."""
+    """Each arm is one way to run the model."""
     pools: dict[Name, Pool] = {}
-    """Pools of code files."""
+    """Each pool is a set of code files that documents are joined from."""
     documents: dict[Name, Documents] = {}
-    """Texts for windows and contexts."""
+    """Windows and contexts are cut from these texts."""
     panels: dict[Name, Panel] = {}
-    """Block Q."""
+    """Block Q scores the arms' rows in each of these panels."""
     generated: Generated | None = None
-    """Block Q's panel of generated text."""
+    """Block Q scores the arms' generated text as this says."""
     tasks: dict[Name, Tasks] = {}
-    """The tasks that are sent to the arms as prompts."""
+    """These tasks are sent to the arms as prompts."""
     prompts: Prompts = Prompts()
-    """Nonce line and context frame."""
+    """This says what every prompt is wrapped in."""
     sampling: Sampling = Sampling()
-    """Sampling settings."""
+    """This says how the replies of Blocks T and L are sampled."""
     block_t: BlockT | None = None
-    """Block T."""
+    """Block T measures throughput as this says."""
     block_l: BlockL | None = None
-    """Block L."""
+    """Block L measures long output as this says."""
     blocks: dict[Name, AddedBlock] = {}
-    """Blocks that other packages add, by the name of their entry point."""
+    """Other packages add these blocks, each under the name of its entry point."""
     comparisons: tuple[Comparison, ...] = ()
-    """The declared comparisons."""
+    """These are the questions that get verdicts."""
     margins: Margins = Margins()
-    """The margins."""
+    """Each margin is the largest change for the worse that does not matter."""
 
     def with_origins(self, keys: list[str]) -> list[str]:
         """Sources, each after those that it is made from or with."""
@@ -211,6 +213,18 @@ class Protocol(Record):
     def parts(self) -> dict[str, Part]:
         """The panels and blocks, by the name that their measures begin with."""
         return dict(self.named_parts())
+
+    @property
+    def names_panels(self) -> bool:
+        """A reader is spared the name of a panel that is the only one."""
+        return len(self.panels) > 1
+
+    def title_of(self, part: str) -> str:
+        return panel_title(part, self.names_panels) if part in self.panels else self.parts[part].title(part)
+
+    def as_typed(self, command: str) -> str:
+        """A step's command, without the flag for the only panel."""
+        return command if self.names_panels else re.sub(r" --panel \S+", "", command)
 
     @property
     def own_questions(self) -> list[Comparison]:

@@ -15,28 +15,29 @@ class Pool(Record):
     """Code files, shuffled once; documents take them in turn and never share one."""
 
     source: Name
-    """Where the files are."""
+    """The files are in this source."""
     include: tuple[str, ...] = ("**",)
-    """Patterns of the files."""
+    """Only files that match these patterns are used."""
     min_bytes: int = Field(0, ge=0)
     """Smaller files are left out."""
     header: str = ""
-    """Text that must occur in a file's first five lines."""
+    """A file is used only if this text occurs in its first five lines."""
     seed: Seed
-    """Seeds the shuffle of the files."""
+    """This seeds the shuffle of the files."""
     list_sha256: Sha256 | None = None
-    """Expected hash of the sorted list of eligible paths."""
+    """The sorted list of eligible paths must have this hash."""
 
 
 class Documents(Record):
     """One document, or one for each file or record that `files` matches."""
 
     kind: Name = "prose"
-    """A label, such as `prose` or `code`."""
+    """Results group the documents by this label, such as `prose` or `code`."""
     source: Name | None = None
-    """Where the files are."""
+    """The files are in this source."""
     files: tuple[str, ...] = ("**",)
-    """Patterns. A JSON Lines, JSON, CSV or Parquet file gives a document for each record."""
+    """Only files that match these patterns are used. A JSON Lines, JSON, CSV or Parquet file gives a document for each
+    record."""
     field: str | None = None
     """The field or column of a record that holds the text. Found by its name if left out."""
     chat: bool = False
@@ -47,9 +48,9 @@ class Documents(Record):
     join: str | None = None
     """Join the files and records into one document, with this between them: for a text that has a record a line."""
     pool: Name | None = None
-    """Instead of `source`: join files from this pool."""
+    """The document is joined from files of this pool, in place of a `source`."""
     tokens: Count | None = None
-    """With `pool`: how long the document must be."""
+    """Files of the pool are joined until the document has this many tokens."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> "Documents":
@@ -66,11 +67,11 @@ class BootstrapSettings(Record):
     """How clusters are resampled."""
 
     iters: int = Field(ge=100, le=200_000)
-    """Replicates."""
+    """The clusters are resampled this many times."""
     seed: Seed
-    """Seeds the generator, which starts anew for every interval."""
+    """This seeds the generator, which starts anew for every interval."""
     rng: Literal["numpy", "splitmix"]
-    """PCG64 as numpy draws from it, or SplitMix64."""
+    """The generator is PCG64, as numpy draws from it, or SplitMix64."""
 
 
 PanelKind = Literal["teacher", "reference", "pair"]
@@ -82,55 +83,60 @@ class Panel(Part):
     """A set of windows and the way they are scored."""
 
     kind: PanelKind
-    """`teacher`: against full rows (P-A). `reference`: against top-k plus tail (P-B). `pair`: arm against arm (Q2)."""
+    """A `teacher` panel scores the arms against a teacher's full rows, and a `reference` panel against its top k and
+    the rest. A `pair` panel scores them against each other."""
     about: str = ""
-    """What the panel is for."""
+    """This says what the panel is for."""
     like: Name | None = None
-    """Another panel whose keys are the defaults of this one."""
+    """The panel takes the keys of this earlier panel as its defaults."""
     passes: dict[Name, Count] = {}
-    """Arms that are captured more than once in a launch. Later passes are labelled `<arm>r`, `<arm>r2`, ..."""
+    """These arms are captured so many times in one launch. Later passes are labelled `<arm>r`, `<arm>r2` and so on."""
     teacher: Name | None = None
     """The arm that makes the teacher's rows or the reference."""
     source: Name | None = None
-    """Instead of `teacher` and `documents`: a published teacher set or reference, with its own windows."""
+    """This published teacher set or reference, with its own windows, takes the place of `teacher` and `documents`."""
     folder: str = ""
     """The folder of `source` that holds it."""
     documents: tuple[Name, ...] = ()
     """The documents that windows are cut from."""
     lengths: tuple[Count, ...] = ()
-    """Tokens in a window. A pair panel takes each length from each document; the others use them in turn."""
+    """A window has this many tokens. A pair panel takes each length from each document, and the others use them in
+    turn."""
     cut: Literal["consecutive", "llama-perplexity"] | None = None
-    """`consecutive`: each window goes on where its document's last one ended. `llama-perplexity`: that program's chunks
-    and rows. Default: `consecutive`, but in a pair panel every window starts where its document does."""
+    """With `consecutive`, each window goes on where its document's last one ended. With `llama-perplexity`, the chunks
+    and rows are that program's. The default is `consecutive`, but in a pair panel every window starts where its
+    document does."""
     windows: Count | Literal["all"] | None = None
-    """How many windows, taken from the documents in turn, or `all`; in a pair panel without `cut`, how many documents.
-    Default: one each."""
+    """This many windows are taken from the documents in turn, or `all`. In a pair panel without `cut`, it counts
+    documents. By default each document gives one."""
     scored_rows: Count | None = None
     """Score only this many rows at the end of each window."""
     bos: bool = True
     """Open each window with what the tokenizer puts before any text, if anything. It counts towards the length."""
     reference_top_k: Count = 1024
-    """Entries in each row of a reference made here."""
+    """Each row of a reference that is made here keeps this many entries."""
     engine_top_k: Count | None = None
     """Capture only this many log-probs a row, and score a coarser KL: for engines that give no more."""
     prefill_context: bool = False
     """Let CuteAFD take the tokens before the first scored row as an ordinary prompt, which is far quicker."""
     mean_of: Literal["passes", "launches"] = "passes"
-    """An arm's rows in a verdict: the mean of all its passes, or of each launch's first, with the rest as a floor."""
+    """In a verdict, an arm's rows are the mean of all its `passes`, or of the first pass of its `launches`. The other
+    passes then give the noise floor."""
     buckets: tuple[Literal["0-2K", "2-8K", "8-16K", "16K+"], ...] = ()
-    """In a reference panel, lengths of context that get a measure of their own, such as `pb.kl-in-8-16K`."""
+    """In a reference panel, these lengths of context get a measure of their own, such as `pb.kl-in-8-16K`."""
     repeat_documents: tuple[Name, ...] = ()
     """In a pair panel, later passes cover only these documents."""
     text_origin: Literal["human", "sampled", "greedy", "unknown"] = "human"
-    """Who wrote the scored text: people, or a model by sampling or greedily."""
+    """This says whether people wrote the scored text, or a model by sampling or greedily."""
     bootstrap: BootstrapSettings | None = None
-    """Default: the study's, for this kind of panel."""
+    """The result files resample as this says. By default they do as the published study did for this kind of panel."""
     resample: bool = True
-    """Whether an interval over ten windows or more is the study's bootstrap, which runs narrow, or else Student's."""
+    """If true, an interval over ten windows or more is the published study's bootstrap, which runs narrow. Otherwise it
+    is Student's."""
     tokens_sha256: dict[str, Sha256] = {}
-    """Expected token hash, by window. A build that differs is refused."""
+    """The tokens of each window that is named here must have this hash, or the build is refused."""
     file_sha256: dict[str, Sha256] = {}
-    """Expected hash of a built file, by name. A difference is reported."""
+    """Each built file that is named here should have this hash. A difference is reported."""
 
     @model_validator(mode="after")
     def _complete(self) -> "Panel":
@@ -178,9 +184,6 @@ class Panel(Part):
     def can_do_with(self, arms: Sequence[str]) -> bool:
         return len(arms) > (1 if self.kind == "pair" else 0)
 
-    def title(self, name: str) -> str:
-        return f"panel {name}"
-
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         key = "panels", name
         yield from unknown_names((*key, "arms"), "arm", self.arms, names.arms)
@@ -203,6 +206,10 @@ class Panel(Part):
             if times > 1 or label == TEACHER:
                 problem = f"The label {label!r} is taken, by the teacher or by another arm or pass. Rename the arm."
                 yield (*key, "arms"), problem
+
+
+def panel_title(name: str, is_named: bool) -> str:
+    return f"panel {name}" if is_named else "Block Q"
 
 
 def pass_label(arm: str, number: int) -> str:

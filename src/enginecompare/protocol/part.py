@@ -59,7 +59,7 @@ def unknown_names(key: Key, what: str, used: Iterable[object], valid: Collection
 
 class Part(Record):
     arms: tuple[Name, ...] = Field(min_length=1)
-    """In the order of measurement."""
+    """These arms are measured, in this order."""
 
     @property
     def measured_arms(self) -> list[str]:
@@ -96,7 +96,7 @@ class AddedBlock(Part):
     """A block that another package adds."""
 
     settings: dict[str, Scalar] = {}
-    """The block's own settings."""
+    """These are the block's own settings."""
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         yield from unknown_names(("blocks", name, "arms"), "arm", self.arms, names.arms)

@@ -12,11 +12,11 @@ _PINS = ("repo", "revision", "url", "archive", "reference", "tag", "commit", "of
 
 class _Source(Record):
     about: str = ""
-    """What it is, whose it is, and its licence."""
+    """This says what the source is, whose it is, and what its licence is."""
     size_bytes: int | None = Field(None, ge=0)
-    """About how large it is, so that a plan can be printed without the network."""
+    """The source is about this large. With it, a plan can be printed without the network."""
     sha256: dict[str, Sha256] = {}
-    """Files that must be there, each with its hash."""
+    """These files must be there, each with this hash."""
 
     @property
     def origins(self) -> dict[str, str]:
@@ -38,11 +38,11 @@ class HubSource(_Source):
 
     kind: Literal["hf-model", "hf-dataset"]
     repo: str
-    """Such as `HuggingFaceTB/SmolLM2-135M-Instruct`."""
+    """The name of the repository, such as `HuggingFaceTB/SmolLM2-135M-Instruct`."""
     revision: str = Field(pattern=r"^[0-9a-f]{40}$")
     """The full commit hash; a branch would not be a pin."""
     include: tuple[str, ...] = ()
-    """File patterns. By default the files under `sha256`, or every file if there are none."""
+    """Only files that match these patterns are fetched. The default is the files under `sha256`, or else every file."""
 
 
 class UrlSource(_Source):
@@ -50,7 +50,7 @@ class UrlSource(_Source):
 
     kind: Literal["url"]
     url: str
-    """With `{file}` standing for each name under `sha256`."""
+    """The files are fetched from here. `{file}` stands for each name under `sha256`."""
 
     @model_validator(mode="after")
     def _pinned(self) -> "UrlSource":
@@ -70,7 +70,7 @@ class PackageSource(_Source):
     archive_sha256: Sha256
     """The archive's hash."""
     include: tuple[str, ...] = ("**",)
-    """Patterns of the files to unpack, below the archive's top folder."""
+    """Only files that match these patterns, below the archive's top folder, are unpacked."""
 
 
 class CondaSource(_Source):
@@ -78,11 +78,11 @@ class CondaSource(_Source):
 
     kind: Literal["conda"]
     package: str
-    """Such as `llama.cpp` or `ollama`."""
+    """The name of the package, such as `llama.cpp` or `ollama`."""
     version: str
     """The package's version."""
     lock: dict[Platform, tuple[LockLine, ...]] = Field(min_length=1)
-    """By platform, such as `linux-64`: a line for each archive, with its file name, its size and its sha256."""
+    """Each platform, such as `linux-64`, has a line for each archive, with its file name, its size and its sha256."""
 
     @model_validator(mode="after")
     def _locks_its_package(self) -> "CondaSource":
@@ -120,7 +120,7 @@ class ImageSource(_Source):
 
     kind: Literal["image"]
     reference: str = Field(pattern=r"^(?:[^@\s]+@)?sha256:[0-9a-f]{64}$")
-    """`name[:tag]@sha256:digest`; or `sha256:id`, for an image that was built on this machine."""
+    """The image is pinned as `name[:tag]@sha256:digest`, or as `sha256:id` if it was built on this machine."""
 
 
 class ImageFilesSource(_Source):
@@ -128,11 +128,11 @@ class ImageFilesSource(_Source):
 
     kind: Literal["image-files"]
     of: Name
-    """The image's source."""
+    """The name of the source that is the image."""
     path: str
     """A folder in the image. Its own name becomes the top folder of the files."""
     include: tuple[str, ...] = ("**",)
-    """Patterns of the files to keep."""
+    """Only files that match these patterns are kept."""
 
 
 class GitSource(_Source):
@@ -140,9 +140,9 @@ class GitSource(_Source):
 
     kind: Literal["git"]
     url: str
-    """Where to clone from."""
+    """The repository is cloned from here."""
     tag: str
-    """What to check out."""
+    """This tag is checked out."""
     commit: str = Field("", pattern=r"^[0-9a-f]{0,40}$")
     """The commit that the tag must name, or its first digits."""
 
@@ -152,9 +152,10 @@ class LocalSource(_Source):
 
     kind: Literal["local"]
     path: str | None = None
-    """Relative to the protocol. `[paths]` in ec.toml overrides it, and is the place for a path of one machine."""
+    """The path is relative to the protocol. `[paths]` in ec.toml overrides it, and is the place for a path of one
+    machine."""
     include: tuple[str, ...] = ("**",)
-    """Patterns of the files to use. Hidden files are always left out."""
+    """Only files that match these patterns are used. Hidden files are always left out."""
 
 
 class GgufSource(_Source):
@@ -162,9 +163,9 @@ class GgufSource(_Source):
 
     kind: Literal["gguf"]
     of: Name
-    """A checkpoint in safetensors, to convert; or a GGUF, to quantise."""
+    """It is made from this source: a checkpoint in safetensors is converted, and a GGUF is quantised."""
     quantisation: Annotated[str, StringConstraints(to_upper=True)]
-    """`F32` or `F16` to convert; any of llama.cpp's types, such as `Q4_K_M`, to quantise."""
+    """A conversion gives `F32` or `F16`. Quantising gives any of llama.cpp's types, such as `Q4_K_M`."""
     converter: Name | None = None
     """The source of llama.cpp's `convert_hf_to_gguf.py`, which is run. Without one, ec converts plain Llamas."""
 
@@ -173,7 +174,7 @@ class TeacherWindow(Record):
     """One window of a published teacher."""
 
     id: Name
-    """Its name in every result."""
+    """Every result knows the window by this name."""
     document: str
     """The document that it comes from."""
     domain: str
@@ -189,13 +190,13 @@ class TeacherSetSource(_Source):
     model_revision: str
     """The revision of the model that gave the rows."""
     logits: str
-    """Path of each window's rows, with `{index}` for its four-digit number."""
+    """Each window's rows are at this path, with `{index}` for its four-digit number."""
     tokens: str
-    """Path of each window's token array, likewise."""
+    """Each window's tokens are at this path, with `{index}` for its four-digit number."""
     mask: str | None = None
-    """Path of the attention mask."""
+    """The attention mask is at this path."""
     windows: tuple[TeacherWindow, ...] = Field(min_length=1)
-    """In the order of their numbers."""
+    """The windows are listed in the order of their numbers."""
 
 
 DerivedSource = ImageFilesSource | GgufSource | TeacherSetSource

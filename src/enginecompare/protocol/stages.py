@@ -17,31 +17,31 @@ class Stage(Record):
     """One stage of Block L."""
 
     cap: Count
-    """`max_tokens` of each request."""
+    """A reply may have at most this many tokens."""
     workers: int = Field(1, ge=1, le=MAX_STREAMS)
-    """Requests in flight."""
+    """This many requests are in flight at once."""
     replicates: int = Field(1, ge=1, le=100)
-    """Requests for each prompt."""
+    """Each prompt is sent this many times."""
     first_replicate: int = Field(0, ge=0, le=899)
     """The number of the first replicate, which goes into its seed."""
     prompts: Count | None = None
-    """Use only the first few prompts of each content."""
+    """Only the first so many prompts of each content are sent."""
     arms: tuple[Name, ...] = ()
-    """Only these arms run the stage. Default: all."""
+    """Only these arms run the stage. By default all do."""
     gates: tuple[StopCondition, ...] = ("errors", "log", "memory")
-    """What stops later stages: a failed request, an error in the engine's log, GPU memory that ran out; and with
-    `host`, less host memory than `min_host_memory_gib`, which also stops the stage itself."""
+    """These stop the later stages. `errors` is a failed request, `log` an error in the engine's log, and `memory` GPU
+    memory that ran out. `host` is less host memory than `min_host_memory_gib`, and also stops the stage itself."""
 
 
 class AnalysisSizes(Record):
     """Window sizes for the analysis of a reply, in tokens."""
 
     ngram: Count = 50
-    """Length of a repeated run in the study's loop detector."""
+    """The published study's loop detector looks for repeated runs of this length."""
     window: Count = 4096
-    """The stretch over which that detector takes the share of repeated runs."""
+    """That detector takes the share of repeated runs over a stretch of this length."""
     min_loop: Count = 64
-    """The shortest repetition that counts as a loop."""
+    """A repetition counts as a loop from this length on."""
     rate_bucket: Count = 2048
     """Decode rate is given for each bucket of this many tokens."""
 
@@ -50,23 +50,23 @@ class BlockL(Part):
     """Long output."""
 
     contents: dict[Name, Content] = Field(min_length=1, max_length=10)
-    """Kinds of request."""
+    """Each content is one kind of request."""
     stages: dict[Name, Stage] = Field(min_length=1)
-    """In the order in which they run."""
+    """The stages run in this order."""
     seed: Seed = 740_000_000
     """A request's seed is this + 10^6 stage + 10^5 content (as indexes) + 1,000 prompt + replicate."""
     greedy: bool = False
     """Send temperature 0, whatever `[sampling]` says. Graded answers then change only where the arms differ."""
     extra_body: dict[str, Any] = {}
-    """More fields for every request."""
+    """These fields are added to every request."""
     min_host_memory_gib: float = Field(10, gt=0)
-    """For the gate `host`: the memory that must stay available."""
+    """The gate `host` closes if less memory than this is available."""
     idle_timeout_s: dict[Name, Annotated[float, Field(gt=0)]] = {}
-    """By arm, in place of the one in `[sampling]`."""
+    """An arm that is named here has this time limit in place of the one in `[sampling]`."""
     analysis: AnalysisSizes = AnalysisSizes()
-    """Window sizes."""
+    """Replies are analysed with these sizes."""
     sandbox_image: Name | None = None
-    """An image with Python 3.10 or later, in which reply code runs where bubblewrap does not work."""
+    """Where bubblewrap does not work, reply code runs in this image. It needs Python 3.10 or later."""
 
     @property
     def needs(self) -> Needs:

@@ -24,7 +24,7 @@ class Recall(Record):
     """Tasks that are made up: facts are planted in a context, and one of them is asked for."""
 
     length: Count
-    """The tokens of each prompt."""
+    """Each prompt has this many tokens."""
     depths: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field((0, 0.25, 0.5, 0.75, 1), min_length=1)
     """Where the fact that is asked for stands, from 0 at the start of the context to 1 at its end."""
     per_depth: int = Field(4, ge=1, le=1000)
@@ -34,21 +34,21 @@ class Recall(Record):
     context: Name | None = None
     """The document that the context is cut from. Default: seeded filler words."""
     seed: Seed = 0
-    """Seeds the facts and their places."""
+    """This seeds the facts and their places."""
 
 
 class Tasks(Record):
     """A selection of records, each of which becomes one task. The keys apply in the order listed."""
 
     source: Name | None = None
-    """Where `file` is. Without it, `file` is material of the protocol, frozen with it."""
+    """`file` lies in this source. Without one, `file` is material of the protocol, and is frozen with it."""
     file: str = "**"
-    """JSON Lines, JSON, CSV, Parquet or TOML records, or text files. It may be a pattern, and files may be
-    compressed."""
+    """The records are read from this file or pattern. It may be JSON Lines, JSON, CSV, Parquet, TOML or text, and may
+    be compressed."""
     recall: Recall | None = None
-    """Recall tasks, in place of records from a file."""
+    """The tasks are made-up facts to recall, in place of records from a file."""
     split: Split | None = None
-    """What makes one task of a text file. Default: the whole file."""
+    """A text file gives a task for each of these. By default the whole file is one task."""
     field: str | None = None
     """The field that holds the question or the messages, where there is no wrapper. Found by its name if left out."""
     wrapper: str | None = None
@@ -72,9 +72,9 @@ class Tasks(Record):
     solution_field: str | None = None
     """Keep records whose own solution, in this field, passes the maths checker."""
     skip: int = Field(0, ge=0)
-    """Pass over this many."""
+    """The first so many records are passed over."""
     take: Count | None = None
-    """Take this many. Default: all."""
+    """This many records are taken. By default all are."""
     check: Literal["prose", "math", "json", "code", AnswerCheck] | None = None
     """How a Block L reply is judged; the record supplies what the checker needs. With `auto`, each record's answer
     decides, and one without an answer is not graded."""
@@ -103,7 +103,7 @@ class Prompts(Record):
     nonce_line: str = Field("{nonce}.", pattern=r"\{nonce\}")
     """The line that opens a request's prompt, so that no cache has seen it. A content's `nonce` says where it goes."""
     nonce_seed: Seed = 261006
-    """Seeds the trial nonces with which the build checks that a nonce keeps a prompt's token count."""
+    """This seeds the trial nonces with which the build checks that a nonce keeps a prompt's token count."""
     frame: str = "stage0/wrappers/context.jinja"
     """The template that puts a context before a task."""
     longest: int = Field(PROMPT_ROOM_TOKENS, ge=PROMPT_ROOM_TOKENS, le=MAX_COUNT)
@@ -114,27 +114,27 @@ class Sampling(Record):
     """Sent with every request of Blocks T and L."""
 
     temperature: float = Field(1.0, ge=0)
-    """Sampling temperature."""
+    """Replies are sampled at this temperature."""
     top_p: float = Field(0.95, gt=0, le=1)
-    """Nucleus size."""
+    """Replies are sampled from the likeliest tokens that hold this much probability."""
     thinking: bool | None = None
-    """Sent as `chat_template_kwargs.enable_thinking`, if given."""
+    """If given, this is sent as `chat_template_kwargs.enable_thinking`."""
     idle_timeout_s: float = Field(1800, gt=0)
     """A request fails after this long without an event."""
     as_in_study: bool | None = None
-    """Keep the study's formula for decode rates, and leave a server's own samplers on. Default: only in the built-in
-    protocols that repeat the study, and those that extend them."""
+    """This keeps the published study's formula for decode rates, and leaves a server's own samplers on. By default it
+    holds only in the built-in protocols that repeat the published study, and in those that extend them."""
 
 
 class Content(Record):
     """One kind of request."""
 
     tasks: tuple[Name, ...] = Field(min_length=1)
-    """Selections whose tasks, in order, are prompts 0, 1, ..."""
+    """The tasks of these selections are the prompts, in order."""
     context: Name | None = None
-    """Block T: the document whose start fills the prompt to its length. Default: seeded filler words."""
+    """In Block T, the start of this document fills the prompt to its length. By default seeded filler words do."""
     lengths: tuple[Count, ...] = ()
-    """Block T: the lengths of this content, where it has fewer than the grid."""
+    """In Block T, the content is sent only at these of the grid's lengths."""
     nonce: NoncePlace | None = None
     """Where the nonce goes: at the `start` of the first message, or of the user's `last-message`, which keeps a shared
     prefix cacheable. Block L may have `none`. Default: `start`, but `none` for Block L's short answers."""

@@ -10,8 +10,9 @@ from enginecompare.display.card import Card
 from enginecompare.display.markdown import escaped, markdown_table
 from enginecompare.display.page import Plot
 from enginecompare.display.table import Table
+from enginecompare.report.answer.screen import EXPLORATORY
 from enginecompare.report.site.pages import site_files
-from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 
 SECTION_START, SECTION_END = "<!-- results:start -->", "<!-- results:end -->"
@@ -40,17 +41,30 @@ def _list(texts: list[str]) -> str:
     return "\n".join(f"- {escaped(text)}" for text in texts)
 
 
+def _facts(facts: Mapping[str, str]) -> str:
+    return "\n".join(f"- **{term}:** {escaped(text)}" for term, text in facts.items())
+
+
 def _bullets(lists: Mapping[str, list[str]]) -> list[str]:
     return [f"## {title}\n\n{_list(texts)}" for title, texts in lists.items() if texts]
 
 
 def _answer(summary: Summary) -> list[str]:
     banner = [f"**{EXPLORATORY}**"] if summary.exploratory else []
-    return [*banner, markdown_table(summary.headline)] if summary.headline.rows else banner
+    if summary.screen is None:
+        return [*banner, markdown_table(summary.headline)] if summary.headline.rows else banner
+    answer, table = summary.screen.answer, summary.screen.table
+    paragraphs = [*banner, escaped(answer.found), markdown_table(table) if table.rows else "", _facts(answer.measured)]
+    if answer.caveats:
+        paragraphs += ["Caveats:", _list(answer.caveats), answer.remark_on_more]
+    return list(filter(None, paragraphs))
 
 
 def summary_markdown(summary: Summary) -> str:
-    paragraphs = [f"# {escaped(summary.title)}", *_answer(summary), *_bullets(summary.answer_lists)]
+    paragraphs = [f"# {escaped(summary.title)}", *_answer(summary)]
+    for table in summary.beside_the_answer:
+        paragraphs += [f"## {table.title}", markdown_table(table)]
+    paragraphs += _bullets(summary.verdicts_and_caveats)
     for name, tables in summary.sections.items():
         paragraphs.append(f"## {name}")
         for table in tables:
@@ -64,7 +78,7 @@ def card_markdown(summary: Summary, card: Card, plot: Plot | None) -> str:
     paragraphs += [markdown_table(card.table), _list(card.conclusions)]
     if plot:
         paragraphs += [f"![Plot of mean KL]({layout.CARD_PLOT})", escaped(plot.caption)]
-    paragraphs.append("\n".join(f"- **{term}:** {escaped(text)}" for term, text in card.facts))
+    paragraphs.append(_facts(dict(card.facts)))
     if summary.caveats:
         paragraphs += ["Caveats:", _list(summary.caveats)]
     return "\n\n".join([*paragraphs, "Measured with `ec` (enginecompare)."]) + "\n"
@@ -92,5 +106,5 @@ def with_results_section(readme: str, summary: Summary, link: str, where: object
     _, end, after = rest.partition(SECTION_END)
     if not (start and end) or SECTION_START in rest:
         raise InputError(f"{where} needs one line {SECTION_START}, and after it one line {SECTION_END}.")
-    section = "\n\n".join(["", *_answer(summary), f"Intervals, verdicts and caveats: [SUMMARY.md]({link}).", ""])[1:-1]
+    section = "\n\n".join(["", *_answer(summary), f"In full: [SUMMARY.md]({link}).", ""])[1:-1]
     return before + start + section.replace("\n", "\r\n" if "\r\n" in readme else "\n") + end + after

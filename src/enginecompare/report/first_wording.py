@@ -6,6 +6,8 @@ from dataclasses import replace
 from enginecompare.stats.finding import Finding, NotRun
 
 _THEN = {
+    r"the n-gram loop detector": "the study's loop detector",
+    r"the published study's formula": "the study's formula",
     r"Measure one, as `block_t.drift` declares it": "Measure one with `ec block-t ARM --drift`",
     r"`ec block-t \S+( --drift)? --redo failed`": "`ec block-t --redo failed`",
     r"A cache probe \(`block_t.cache_probe`\)": "`ec block-t --cache-probe`",

@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from enginecompare.base.text import printable
 from enginecompare.display.markdown import markdown_table
 from enginecompare.display.table import Table
+from enginecompare.report.answer.screen import EXPLORATORY
 from enginecompare.report.gated import Gated
-from enginecompare.report.summary import EXPLORATORY
 from enginecompare.stats.gate import GateCheck
 
 _LEVEL = "Brackets hold 95% intervals; that of a planned look is wider, so as to hold at 95% over all looks."

@@ -15,6 +15,8 @@ from enginecompare.stats.verdicts import in_words, result_of
 
 _LEVEL_SPENT = 0.05
 _GAPS_NAMED = 4
+MULTIPLICITY = "multiplicity"
+"""Its figures name each verdict that it weakens."""
 
 
 def audit_run(records: Records) -> Audit:
@@ -60,12 +62,15 @@ def _launches(records: Records) -> Findings:
 def _narrow_builds(records: Records) -> Findings:
     arms: dict[tuple[str, str], dict[str, None]] = {}
     for arm in records.protocol.arms:
-        for facts in [*(launch.observed for launch in records.launches_of(arm).values()), *records.engine_facts(arm)]:
+        for facts in records.build_facts(arm):
             if caveat := unused_features_caveat(facts):
-                arms.setdefault((f"{facts.get('version')}, {facts.get('build')}", caveat), {})[arm] = None
+                build = f"{facts.get('version')}" + ("" if records.has_answer else f", {facts.get('build')}")
+                arms.setdefault((build, caveat), {})[arm] = None
     for number, ((build, caveat), names) in enumerate(arms.items(), 1):
         text = f"The build of {listing(names)} ({build}) {caveat}"
-        yield Finding(f"cpu-features:{number}", "caveat", text, {"arms": len(names)})
+        yield Finding(
+            f"cpu-features:{':'.join(names) if records.has_answer else number}", "caveat", text, {"arms": len(names)}
+        )
 
 
 def _deviations(records: Records) -> Findings:
@@ -112,6 +117,7 @@ def multiplicity(records: Records) -> Findings:
     if len(verdicts) < 2:
         return
     level, weak = 1 - _LEVEL_SPENT / len(verdicts), []
+    estimates: dict[str, float] = {}
     clusters = {(c.pair, measure): c.unit for c in records.protocol.questions for measure in c.measures}
     for verdict in (verdict for verdict in verdicts if verdict.verdict == "differs"):
         measure, pair = records.measures[verdict.measure], (verdict.baseline, verdict.candidate)
@@ -121,16 +127,18 @@ def multiplicity(records: Records) -> Findings:
         is_lost = stricter.is_never_zero and result_of(measure, stricter, records.is_strict) != "differs"
         if is_lost or not stricter.widest.excludes_zero:
             weak.append(f"{in_words(pair)} in {measure.title}, {measure.spell_interval(stricter.widest)}")
+            estimates[verdict.id] = measure.shown(stricter.estimate)
     text = f"The protocol declares {len(verdicts)} comparisons, each judged at 95%; every other figure is descriptive. "
     text += f"At {level:.2%}, which allows for their number, "
+    if weak and records.has_answer:  # the answer may have room for only the first sentence
+        text = f"At {level:.2%}, which allows for there being {len(verdicts)} verdicts, "
     text += (
         f"these no longer {'differ' if records.is_strict else 'exclude zero'}: {'; '.join(weak)}. Take them as leads."
         if weak
         else "every difference still stands."
     )
-    yield Finding(
-        "multiplicity", "caveat" if weak else "note", text, {"comparisons": len(verdicts), "weakened": len(weak)}
-    )
+    numbers = {"comparisons": len(verdicts), "weakened": len(weak), **(estimates if records.has_answer else {})}
+    yield Finding(MULTIPLICITY, "caveat" if weak else "note", text, numbers)
 
 
 def _arm_settings(records: Records, name: str) -> dict[str, object]:

@@ -1,20 +1,21 @@
 """A run's summary: the one source of the terminal's tables, SUMMARY.md and the site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from enginecompare.base import figures
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.client.receipt import Receipt
 from enginecompare.display.card import Card
-from enginecompare.display.table import NOT_DECLARED, Cell, Table, TableFigures, figure
+from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, TableFigures, figure
+from enginecompare.report.answer.making import answer_of
+from enginecompare.report.answer.record import ANSWER
+from enginecompare.report.answer.screen import Screen
 from enginecompare.report.run_checks import audit_run
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
 from enginecompare.stats.finding import Audit
 
-EXPLORATORY = "Exploratory: this run deviates from its frozen protocol."
 FINDINGS = Place(layout.FINDINGS, Audit)
 TABLE_FIGURES = Place(layout.TABLE_FIGURES, TableFigures)
 
@@ -28,13 +29,19 @@ class Summary:
     """Of each block that the protocol declares."""
     arms: Table
     card: Card | None
+    screen: Screen | None
+    """The answer. Earlier analyses had none, and opened with the headline."""
 
     @classmethod
     def of(cls, records: Records) -> "Summary":
         declared = [results for results in records.results if results.parts]
         tables = {results: results.tables() for results in declared}
+        if records.has_answer:
+            tables = {results: [one for one in own if not one.says_nothing] for results, own in tables.items()}
         card = next(filter(None, (results.card() for results in declared)), None)
-        return cls(records, _headline(records, declared), audit_run(records), tables, _arms(records), card)
+        headline, audit = _headline(records, declared), audit_run(records)
+        screen = answer_of(records, audit, headline, card) if records.has_answer else None
+        return cls(records, headline, audit, tables, _arms(records), card, screen)
 
     @property
     def title(self) -> str:
@@ -50,8 +57,13 @@ class Summary:
         return [*self.audit.texts("caveat"), *self.records.protocol.notes]
 
     @property
-    def answer_lists(self) -> dict[str, list[str]]:
-        return {"Verdicts": [verdict.text for verdict in self.audit.verdicts], "Caveats": self.caveats}
+    def verdicts_and_caveats(self) -> dict[str, list[str]]:
+        """A caveat that the answer has word for word is left to it."""
+        verdicts = [verdict.text for verdict in self.audit.verdicts]
+        if self.screen is None:
+            return {"Verdicts": verdicts, "Caveats": self.caveats}
+        rest = [text for text in self.caveats if text not in self.screen.answer.caveats]
+        return {"Every verdict": verdicts, "Caveats in detail": rest}
 
     @property
     def further_lists(self) -> dict[str, list[str]]:
@@ -66,12 +78,20 @@ class Summary:
 
     @property
     def tables(self) -> list[Table]:
-        return [self.headline, *(table for tables in self.sections.values() for table in tables)]
+        answer = [self.screen.table] if self.screen and self.screen.table is not self.headline else []
+        return [self.headline, *answer, *(table for tables in self.sections.values() for table in tables)]
+
+    @property
+    def beside_the_answer(self) -> list[Table]:
+        """The headline, unless it is the answer's own table."""
+        return [self.headline] if self.headline.rows and self.screen and self.screen.table is not self.headline else []
 
     def documents(self) -> dict[str, Artifact]:
         """Each JSON file that follows from the records, by its path in the run."""
         tables = TableFigures(tables=[table.stored() for table in self.tables])
         documents: dict[str, Artifact] = {FINDINGS.path(): self.audit, TABLE_FIGURES.path(): tables}
+        if self.screen:
+            documents[ANSWER.path()] = self.screen.answer
         for results in self.records.results:
             documents |= results.documents()
         return documents
@@ -84,27 +104,23 @@ def _marked(records: Records, part: str, label: str, cell: Cell) -> Cell:
     return cell
 
 
+def _holds_anything(cells: Iterable[Cell]) -> bool:
+    return any(cell not in (NOT_AVAILABLE, NOT_DECLARED) for cell in cells)
+
+
 def _headline(records: Records, declared: Sequence[Results]) -> Table:
     shares = [results.headline() for results in declared]
     columns = {title: (share.part, cell) for share in shares for title, cell in share.columns.items()}
-    table = Table("headline", "The answer", ["Arm", *columns], " ".join(share.note for share in shares if share.note))
+    if records.has_answer:
+        columns = {title: one for title, one in columns.items() if _holds_anything(map(one[1], records.labels))}
+    heading = "Each arm's own figures" if records.has_answer else "The answer"
+    table = Table("headline", heading, ["Arm", *columns], " ".join(share.note for share in shares if share.note))
     for label in records.labels:
         cells = [_marked(records, part, label, cell(label)) for part, cell in columns.values()]
         is_repeat = label in records.protocol.arms and records.protocol.arms[label].relaunch_of
         if any(cell is not NOT_DECLARED for cell in cells) and not is_repeat:
             table.add(label, *cells)
     return table
-
-
-def _served_models(records: Records, label: str) -> str:
-    """As requests named each, and as its replies did where that differs."""
-    names: dict[str, None] = {}
-    for file in records.files.values():
-        if isinstance(file, Receipt) and file.label == label and file.model:
-            answers = sorted({one.served_model or file.model for one in file.requests} - {file.model})
-            names[f"{file.model} (answers as {', '.join(answers)})" if answers else file.model] = None
-    scored = (str(facts["model"]) for facts in records.engine_facts(label) if facts.get("model"))
-    return ", ".join(names or dict.fromkeys(scored))
 
 
 def _arms(records: Records) -> Table:
@@ -126,9 +142,9 @@ def _arms(records: Records) -> Table:
             str(next(versions, arm.engine)),
             arm.model or "",
             figure(bits, figures.fixed(2)) if bits else "",
-            *([_served_models(records, name)] if records.is_strict else []),
+            *([records.served_models(name)] if records.is_strict else []),
         )
     for label in records.labels if records.is_strict else ():
-        if label not in records.protocol.used_arms and (models := _served_models(records, label)):
+        if label not in records.protocol.used_arms and (models := records.served_models(label)):
             table.add(label, "", "url", "", "", models)
     return table

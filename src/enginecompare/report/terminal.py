@@ -3,29 +3,27 @@
 from rich.console import Console
 from rich.text import Text
 
-from enginecompare.base.text import printable
 from enginecompare.display.terminal import print_list, print_tables
-from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.report.answer.screen import WIDTH
+from enginecompare.report.summary import Summary
 
 
 def print_summary(summary: Summary, console: Console, *, everything: bool) -> None:
-    """The answer comes last, where it stays on the screen. Of a study of one block, that is its card if it has one."""
-    tables = [table for tables in summary.sections.values() for table in tables if everything or not table.detail]
-    card, is_one_block = summary.card, len(summary.block_tables) == 1
-    if card and (is_one_block or not everything):
-        tables.remove(card.table)
-    print_tables(tables, console)
+    """The answer comes last, where it stays on the screen."""
+    assert summary.screen, "only a verification applies an earlier analysis"
     if everything:
-        for title, texts in summary.further_lists.items():
-            print_list(title, texts, console)
-    console.print(Text(f"\n{printable(summary.title)}", "bold underline"))
-    if summary.exploratory:
-        console.print(Text(EXPLORATORY, "bold red"))
-    if summary.headline.rows and not (card and is_one_block):
-        print_tables([summary.headline], console)
-    for title, texts in summary.answer_lists.items():
+        _print_details(summary, console)
+    console.print()
+    for line in summary.screen.lines(min(WIDTH, console.width)):
+        text = Text.assemble(*line)
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def _print_details(summary: Summary, console: Console) -> None:
+    print_tables((table for tables in summary.sections.values() for table in tables), console)
+    if summary.card:
+        print_list("What the model card shows", summary.card.conclusions, console)
+    print_tables(summary.beside_the_answer, console)
+    for title, texts in (summary.further_lists | summary.verdicts_and_caveats).items():
         print_list(title, texts, console)
-    if card and is_one_block:
-        print_list("Measured", [f"{term}: {text}" for term, text in card.facts], console)
-        print_tables([card.table], console)
-        print_list("What it shows", card.conclusions, console)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 RUN = "RUN.json"
 PROTOCOL = "protocol"
+ANSWER = "answer.json"
 FINDINGS = "findings.json"
 TABLES = "tables"
 TABLE_FIGURES = "tables/tables.json"
@@ -22,7 +23,7 @@ FOLDERS = (PROTOCOL, SOURCES, PROMPTS, LAUNCHES, TABLES, SITE)
 
 def summary_files(folder: Path, blocks: Iterable[str]) -> list[str]:
     """What `ec summarize` has written in a run."""
-    paths = [folder / name for name in (FINDINGS, *PAGES, *map(block_summary, blocks))]
+    paths = [folder / name for name in (ANSWER, FINDINGS, *PAGES, *map(block_summary, blocks))]
     paths += [path for name in (TABLES, SITE) for path in (folder / name).rglob("*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 

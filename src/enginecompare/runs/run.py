@@ -96,7 +96,7 @@ class Run:
 
     def command(self, words: str, *more: object) -> str:
         """A command line for this run, ready to paste."""
-        name, *rest = words.split()
+        name, *rest = self.protocol.as_typed(words).split()
         given = [key for key in _SETTING_FLAGS.get(name, _SETTING_FLAGS["fetch"]) if self.flags.get(key) is not None]
         flags = [word for key in given for word in (f"--{key.replace('_', '-')}", self.flags[key])]
         return ec_command(name, *rest, *more, *(() if name == "verify" else ("--run",)), self.folder, *flags)

@@ -36,7 +36,7 @@ class RunRecord(Artifact):
 
     id: str
     uid: str
-    """Salts the run's nonces, and names its data folder."""
+    """This salts the run's nonces, and names its data folder."""
     kind: str
     """`measurement`, or `exploratory` if any file deviates from the protocol."""
     title: str

@@ -30,25 +30,27 @@ class Settings(Record):
     format: Literal[1] = 1
     """The version of this file's format."""
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path(_APP))
-    """Sources, checkouts and derived checkpoints. Hub downloads stay in the Hugging Face cache (HF_HOME)."""
+    """Sources, checkouts and derived checkpoints are kept here. Hub downloads stay in the Hugging Face cache
+    (HF_HOME)."""
     data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path(_APP))
-    """For each run: rows of logits, prompts, reply text and engine logs."""
+    """Each run's rows of logits, prompts, reply text and engine logs are kept here."""
     port: int = Field(8001, ge=1, le=65_535)
     """Where a launched server listens, on 127.0.0.1. Unless it is set, another is taken when this one is in use."""
     api_key_file: Path | None = None
-    """The key for servers that are given by URL. Without it, EC_API_KEY holds the key itself."""
+    """This file holds the key for servers that are given by URL. Without it, EC_API_KEY holds the key itself."""
     api_key_files: dict[str, Path] = {}
-    """Key files by arm, for servers with different keys."""
+    """An arm that is named here takes its key from this file."""
     secret_files: dict[str, Path] = {}
-    """By name: the file that holds `{secret:NAME}`. Without one, the environment variable NAME holds it."""
+    """`{secret:NAME}` is read from the file that is given here for NAME, or else from the environment variable NAME."""
     paths: dict[str, Path] = {}
-    """By source: a folder or file to use in place of a download. Pinned hashes are still checked."""
+    """A source that is named here is taken from this folder or file, and not downloaded. Pinned hashes are still
+    checked."""
     urls: dict[str, str] = {}
-    """By arm: the URL of its running server."""
+    """An arm that is named here is the server that is running at this URL."""
     programs: dict[str, Path] = {}
-    """By name: a program that is not on PATH, such as `llama-server`."""
+    """A program that is named here, such as `llama-server`, is taken from this path and not from PATH."""
     deny: tuple[str, ...] = ()
-    """Words that `ec verify` must not find in a run, such as names of people and machines."""
+    """`ec verify` fails if a run holds any of these words, such as the names of people and machines."""
 
     def api_key(self, arm: str | None = None) -> str | None:
         if path := self.api_key_files.get(arm or "", self.api_key_file):

@@ -3,8 +3,11 @@
 from pydantic import JsonValue
 
 from enginecompare.base.stored import Stored
+from enginecompare.base.text import counted
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
+
+_HASH_DIGITS = 12
 
 
 class SourceFile(Stored):
@@ -18,18 +21,19 @@ class SourceFacts(Stored):
     """What a source turned out to be. The first five are of a checkpoint."""
 
     weights: int | None = None
-    """Not of safetensors that pack their weights into integers; nor is the next."""
+    """The checkpoint has this many weights. Safetensors that pack their weights into integers lack this and the next
+    field."""
     bits_per_weight: float | None = None
     tensor_types: dict[str, int] | None = None
     checkpoint_bytes: int | None = None
-    """Of the files that hold its weights."""
+    """The files that hold the weights are this large."""
     made_with: str | None = None
     commit: str | None = None
-    """Of a checkout."""
+    """A checkout is at this commit."""
     reference: str | None = None
-    """Of an image."""
+    """An image has this reference."""
     build: str | None = None
-    """Of an engine from conda-forge: the platform, and the package's archive for it."""
+    """For an engine from conda-forge, this names the platform and the package's archive."""
 
 
 class SourceRecord(Artifact):
@@ -40,7 +44,7 @@ class SourceRecord(Artifact):
     key: str
     about: str
     source: dict[str, JsonValue]
-    """As the protocol declares it."""
+    """This is the source as the protocol declares it."""
     identity: str
     """One hash of its whole content."""
     facts: SourceFacts
@@ -49,6 +53,16 @@ class SourceRecord(Artifact):
     @property
     def hashes(self) -> dict[str, str]:
         return {name: file.sha256 for name, file in self.files.items()}
+
+    @property
+    def description(self) -> str:
+        """What a stranger would know it by."""
+        if repo := self.source.get("repo"):
+            return f"{repo} at {self.source.get('revision')!s:.{_HASH_DIGITS}}"
+        if len(self.files) != 1:
+            return f"{counted(len(self.files), 'file')} of {self.source.get('archive', f'the source {self.key}')}"
+        [(name, file)] = self.files.items()
+        return f"{name} (sha256 {file.sha256:.{_HASH_DIGITS}})"
 
     @property
     def size_bytes(self) -> int:

@@ -19,6 +19,15 @@ class Finding:
     """A plain sentence with its figures, and what to do."""
     figures: dict[str, Number] = field(default_factory=dict)
 
+    @property
+    def check(self) -> str:
+        return self.id.partition(":")[0]
+
+    @property
+    def subjects(self) -> list[str]:
+        """The panels and arms that it was found in."""
+        return self.id.replace("-vs-", ":").split(":")[1:]
+
 
 @dataclass(frozen=True)
 class NotRun:
@@ -38,7 +47,7 @@ class Audit(Artifact):
 
     verdicts: list[Verdict]
     findings: list[Finding]
-    """Caveats first."""
+    """The caveats come first, and then the notes."""
     not_run: list[NotRun]
 
     @classmethod

@@ -61,6 +61,8 @@ class Measure:
     """The panel or block that it is measured in."""
     metric: str
     title: str
+    short_title: str = ""
+    """For a column of the answer, where the title is too long."""
     scale: Scale
     higher_is_better: bool
     tolerance: float
@@ -78,6 +80,8 @@ class Measure:
     """Why `compare` can give nothing of two arms that have both been measured."""
     reason_since: int = 1
     """The first version of the analysis that gives this reason."""
+    says_which_is_right: bool = True
+    """A distance between two arms does not."""
     belongs_to_its_run: bool = False
     """Whether it depends on the machine and the hour, so that arms of two runs get no verdict."""
     why_its_run: str = "speeds of two runs get no verdict; to gate speed, make the old build an arm of the same run"
@@ -85,6 +89,14 @@ class Measure:
     @property
     def name(self) -> str:
         return f"{self.part}.{self.metric}"
+
+    @property
+    def label(self) -> str:
+        return self.short_title or self.title
+
+    @property
+    def is_gated_by_default(self) -> bool:
+        return self.gating in ("by default", "where measured")
 
     @property
     def harm(self) -> int:
@@ -95,6 +107,12 @@ class Measure:
     def margin(self) -> float:
         """The tolerance, as the size of a difference."""
         return abs(math.log1p(self.harm * self.tolerance)) if self.scale.is_ratio else self.tolerance
+
+    @property
+    def spelt_tolerance(self) -> str:
+        if self.scale.is_ratio:
+            return f"{100 * self.tolerance:g}%"
+        return f"{self.scale.axis_factor * self.tolerance:g}{self.scale.suffix}"
 
     def shown(self, value: float) -> float:
         return math.exp(value) if self.scale.is_ratio else value

@@ -29,6 +29,10 @@ class Verdict:
     """Ratios for speed, differences for the rest."""
 
 
+def verdict_id(measure: Measure, pair: Pair) -> str:
+    return f"{measure.name}:{pair[0]}-vs-{pair[1]}"
+
+
 def in_words(pair: Pair) -> str:
     baseline, candidate = pair
     return f"{candidate} against {'itself' if baseline == candidate else baseline}"
@@ -59,7 +63,7 @@ def judge(
 ) -> Verdict:
     """`absence` says why there is no difference to judge. `is_strict` is that of `Records`."""
     (baseline, candidate), result = pair, result_of(measure, difference, is_strict)
-    head = f"{measure.name}:{baseline}-vs-{candidate}", baseline, candidate, measure.name, result
+    head = verdict_id(measure, pair), baseline, candidate, measure.name, result
     subject = f"{in_words(pair)}, {measure.title}"
     if difference is None:
         absence = absence or (measure.why_no_difference if is_strict else "")

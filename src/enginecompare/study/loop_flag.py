@@ -14,7 +14,7 @@ _SCREENS = 3
 
 
 class LoopFlag(Stored):
-    """What the study's detector says of a reply, under the study's names."""
+    """What the published study's detector says of a reply, under that study's names."""
 
     assessed: bool
     """False if the reply is shorter than the detector's window."""

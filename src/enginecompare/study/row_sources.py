@@ -27,4 +27,4 @@ class RowSource(Stored):
     """Whether the file names the tokens that it was made from."""
     score_path: str | None = None
     dropped_columns: int = 0
-    """Padding beyond the vocabulary."""
+    """This many columns were padding beyond the vocabulary, and were cut."""

@@ -1,4 +1,4 @@
-"""Pages that cannot be rendered again, such as another release's, held against tables.json and findings.json."""
+"""Pages that cannot be rendered again, such as another release's, held against the run's JSON files."""
 
 import math
 import re
@@ -12,7 +12,8 @@ from enginecompare.inspection.compare import has_number, wording
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.outcome import Check
-from enginecompare.protocol.model import Protocol
+from enginecompare.report.answer.grid import ANSWER_TABLE
+from enginecompare.report.answer.record import ANSWER
 from enginecompare.report.summary import FINDINGS, TABLE_FIGURES
 from enginecompare.runs import layout
 from enginecompare.stats.finding import Audit
@@ -75,11 +76,22 @@ def _differences_of_tables(text: str, expected: list[Table]) -> Iterator[str]:
             yield from _table_differences(rows, table)
 
 
-def _markdown_differences(text: str, tables: list[Table], audit: Audit, protocol: Protocol) -> Iterator[str]:
+def _answer_sentences(inspection: Inspection) -> list[str]:
+    if ANSWER.path() not in inspection.artifacts:
+        return []
+    answer = inspection.record(ANSWER)
+    return [_plain(text) for text in (answer.found, *answer.caveats, answer.remark_on_more) if text]
+
+
+def _markdown_differences(text: str, inspection: Inspection) -> Iterator[str]:
+    tables, audit, protocol = stored_tables(inspection), inspection.record(FINDINGS), inspection.protocol
     expected = tables if tables[0].rows else tables[1:]  # an empty headline is left out
+    expected = sorted(expected, key=lambda table: table.id != ANSWER_TABLE)
     yield from _differences_of_tables(text, expected)
     prose = [_unescaped(re.sub(r"^(#+|-) ", "", line)) for line in text.split("\n") if not _is_table_line(line)]
-    needed = {*_sentences(audit), *(_plain(table.note) for table in expected if table.note)}
+    needed = {*_sentences(audit), *_answer_sentences(inspection), *(_plain(one.note) for one in expected if one.note)}
+    if ANSWER.path() in inspection.artifacts:
+        needed |= {_plain(f"**{term}:** {fact}") for term, fact in inspection.record(ANSWER).measured.items()}
     others = [protocol.title, *protocol.notes, *(table.title for table in tables)]
     others += [f"{entry.id}: {entry.reason}." for entry in audit.not_run]
     known = needed | set(map(_plain, others))
@@ -93,9 +105,7 @@ def _markdown_differences(text: str, tables: list[Table], audit: Audit, protocol
 
 def check_markdown(check: Check, inspection: Inspection) -> None:
     with check.on(layout.SUMMARY):
-        text, tables = inspection.folder.text(layout.SUMMARY), stored_tables(inspection)
-        audit = inspection.record(FINDINGS)
-        check.fail_each(layout.SUMMARY, _markdown_differences(text, tables, audit, inspection.protocol))
+        check.fail_each(layout.SUMMARY, _markdown_differences(inspection.folder.text(layout.SUMMARY), inspection))
 
 
 def check_card(check: Check, inspection: Inspection) -> None:
@@ -137,13 +147,14 @@ def check_site(check: Check, inspection: Inspection) -> None:
     pages = {name: ParsedPage.parse(folder.text(name)) for name in names if name.endswith(".html")}
     tables = {table.id: table for table in stored_tables(inspection)}
     sentences = _sentences(inspection.record(FINDINGS))
+    opening = _answer_sentences(inspection)
     captions = [_plain(text) for table in tables.values() for text in (table.title, table.note)]
     cells = {_plain(cell.text) for table in tables.values() for row in table.rows for cell in row}
     for name, page in pages.items():
         check.fail_each(name, (f"holds active content ({what})" for what in sorted(page.active)))
         check.fail_each(name, _broken_links(name, pages, folder))
         prose = ParsedPage(texts=[text for text in page.texts if _plain(text) not in cells])
-        check.fail_each(name, _altered_copies(prose, sentences + captions))
+        check.fail_each(name, _altered_copies(prose, sentences + opening + captions))
         for table_id, rows in page.tables:
             if table_id in tables:
                 check.fail_each(name, _table_differences(rows, tables[table_id]))
@@ -153,7 +164,8 @@ def check_site(check: Check, inspection: Inspection) -> None:
     )
     for name in sorted({SITE_INDEX, _FINDINGS_PAGE} - pages.keys()):
         check.fail(f"{name}: missing")
-    if _FINDINGS_PAGE in pages:
-        text = _plain("".join(pages[_FINDINGS_PAGE].texts))
-        check.fail_each(_FINDINGS_PAGE, (f"lacks {sentence!r}" for sentence in sentences if sentence not in text))
+    for name, needed in ((SITE_INDEX, opening), (_FINDINGS_PAGE, sentences)):
+        if name in pages:
+            text = _plain("".join(pages[name].texts))
+            check.fail_each(name, (f"lacks {sentence!r}" for sentence in needed if sentence not in text))
     check.detail = f"{counted(len(pages), 'page')}, {counted(sum(len(page.links) for page in pages.values()), 'link')}"

@@ -13,7 +13,9 @@ _LISTS_BY_ID = ("verdicts", "findings", "not_run", "tables")
 
 
 def answer_lines(summary: Summary) -> list[str]:
-    """The headline and the verdicts, as plain text."""
+    """The verdicts and the answer, or the headline where the analysis had no answer, as plain text."""
+    if summary.screen:
+        return [*(f"- {verdict.text}" for verdict in summary.audit.verdicts), "", *summary.screen.plain_lines()]
     table = summary.headline
     rows = [table.columns, *([cell.text for cell in row] for row in table.rows)] if table.rows else []
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -108,7 +108,12 @@ def _read_records(check: Check, inspection: Inspection, origins: Mapping[str, Pr
 
 def _check_summary(inspection: Inspection, records: Records, render: Callable[[Summary], Mapping[str, bytes]]) -> None:
     result, folder = inspection.result, inspection.folder
-    files = {layout.FINDINGS, *layout.PAGES, *(layout.block_summary(one.block.name) for one in records.results)}
+    files = {
+        layout.ANSWER,
+        layout.FINDINGS,
+        *layout.PAGES,
+        *(layout.block_summary(one.block.name) for one in records.results),
+    }
     is_summarised = any(name in files or name.startswith(_SUMMARY_FOLDERS) for name in folder.sizes)
     with result.check("summary") as check:
         summary = Summary.of(records)
@@ -161,7 +166,8 @@ def _account_for_the_rest(inspection: Inspection, records: Records) -> None:
     known |= {name for name in inspection.artifacts if name.startswith(f"{layout.PROMPTS}/")}
     rest = [name for name in folder.sizes if name not in known and not name.startswith(_SUMMARY_FOLDERS)]
     blocks = [results.block for results in records.results]
-    orphans = [name for name in rest if name == layout.FINDINGS or any(block.is_derived(name) for block in blocks)]
+    derived = layout.ANSWER, layout.FINDINGS
+    orphans = [name for name in rest if name in derived or any(block.is_derived(name) for block in blocks)]
     problems = [f"{name}: follows from no record of the run" for name in orphans if result.ok]
     for name in (name for name in rest if name.lower().endswith(_SHOWN_BY_BROWSERS)):
         problems += [f"{name}: {problem}" for problem in active_content(folder.text(name))]

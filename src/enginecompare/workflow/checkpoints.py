@@ -80,7 +80,7 @@ class CheckpointReport(Format):
 
     ok: bool
     tensors: dict[str, int]
-    """How many had each result."""
+    """This counts the tensors that had each result."""
     identical_bytes: int
     fp8: Fp8Report | None
     mismatches: dict[str, str]

@@ -82,7 +82,7 @@ def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[s
     if not wanted:
         declared = {name for one in records.protocol.comparisons if pair[1] in one.pair for name in one.measures}
         first_parts = {block: part for part, block in reversed(block_of.items())}.values()
-        defaults = [m for m in possible if m.gating in ("by default", "where measured") and m.part in first_parts]
+        defaults = [m for m in possible if m.is_gated_by_default and m.part in first_parts]
         named = declared
         chosen = [measure for measure in possible if measure.name in declared or measure in defaults]
     else:

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -100,11 +99,6 @@ def require_no_secret(run: Run) -> Run:
     return run
 
 
-@cache  # a command plans its run several times
-def _advise_correction(name: str) -> None:
-    warn(f"{name} departs from the published study, and is kept for the runs that use it. Use {CORRECTED[name]}.")
-
-
 def planned_run(choice: RunChoice) -> Run:
     """The run that a step would work in, new or not. Nothing is written."""
     folder = choice.locate()
@@ -112,8 +106,10 @@ def planned_run(choice: RunChoice) -> Run:
         if folder.exists() and (not folder.is_dir() or any(path.name[0] != "." for path in folder.iterdir())):
             raise InputError(f"{folder} is neither a run nor an empty folder. Choose another with --run.")
         bundle = _frozen_or_new(find_protocol(choice.protocol or DEFAULT_PROTOCOL))
-        if bundle.is_builtin and bundle.folder.name in CORRECTED:
-            _advise_correction(bundle.folder.name)
+        if bundle.is_builtin and (name := bundle.folder.name) in CORRECTED:
+            warn(
+                f"{name} departs from the published study, and is kept for the runs that use it. Use {CORRECTED[name]}."
+            )
         return require_no_secret(_placed(choice, bundle, RunRecord.new(folder.resolve().name), bundle.folder))
 
     record = read_record(folder)

@@ -11,10 +11,11 @@ from enginecompare.blocks.block import Unable
 from enginecompare.blocks.registry import blocks_of, records_of
 from enginecompare.engines.adapter import HostNeed
 from enginecompare.engines.arms import arm_engine
-from enginecompare.engines.processes import extra_need
+from enginecompare.engines.processes import EXTRA_REMEDY, extra_need
 from enginecompare.engines.twins import twins_of
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
+from enginecompare.protocol.bundle import QUICKSTART
 from enginecompare.protocol.conda_lock import this_platform
 from enginecompare.protocol.freeze import FREEZE_FILE
 from enginecompare.protocol.sources import CondaSource, GgufSource
@@ -106,7 +107,7 @@ def empty_parts(run: Run, unable: Unable) -> Iterator[str]:
     for name, part in run.protocol.parts.items():
         if unable.get(name) and not part.can_do_with([arm for arm in part.arms if arm not in unable[name]]):
             reasons = "; ".join(f"{arm}: {reason}" for arm, reason in unable[name].items())
-            yield f"{part.title(name)} is left with nothing to measure ({reasons})"
+            yield f"{run.protocol.title_of(name)} is left with nothing to measure ({reasons})"
 
 
 def require_engines(run: Run, redo: Redo, unable: Unable) -> None:
@@ -119,14 +120,21 @@ def require_engines(run: Run, redo: Redo, unable: Unable) -> None:
     needs: list[tuple[str, HostNeed]] = []
     for arm in (arm for arm in protocol.used_arms if arm in arms):
         needs += [(f"Arm {arm}", need) for need in arm_engine(run, arm, starts=True).host_needs()]
-    _require([*needs, *source_needs(run, protocol.used_sources)])
+    _require(run, [*needs, *source_needs(run, protocol.used_sources)])
 
 
-def _require(needs: Iterable[tuple[str, HostNeed]]) -> None:
-    if lacking := [
-        f"{who} needs {need.what}. {need.remedy}" for who, need in needs if need.is_certain and not need.met
-    ]:
-        raise MachineError("\n".join(dict.fromkeys(lacking)))
+def _require(run: Run, needs: Iterable[tuple[str, HostNeed]]) -> None:
+    """Each lack is named once, and each remedy after all that it would mend."""
+    by_remedy: dict[str, dict[str, str]] = {}
+    for who, need in needs:
+        if need.is_certain and not need.met:
+            by_remedy.setdefault(need.remedy, {}).setdefault(need.what, f"{who} needs {need.what}.")
+    if not by_remedy:
+        return
+    lines = [" ".join([*lacks.values(), remedy]) for remedy, lacks in by_remedy.items()]
+    if EXTRA_REMEDY in by_remedy and run.bundle.is_builtin:
+        lines.append(f"Or run a comparison that needs no extra: ec run --protocol {QUICKSTART}")
+    raise MachineError("\n".join(lines))
 
 
 def source_needs(run: Run, keys: Sequence[str]) -> Iterator[tuple[str, HostNeed]]:
@@ -158,6 +166,6 @@ def unconvertible(run: Run, keys: Sequence[str], *, may_download: bool) -> Itera
 
 def require_sources_can_be_made(run: Run, keys: Sequence[str]) -> None:
     """It may download a model's configuration and tokenizer, and the converter, but no weights."""
-    _require(source_needs(run, keys))
+    _require(run, source_needs(run, keys))
     for key, reason in unconvertible(run, keys, may_download=True):
         raise run.bundle.error(("sources", key), reason)

@@ -31,6 +31,8 @@ from enginecompare.workflow.preflight import (
 from enginecompare.workflow.succession import Succession
 from enginecompare.workflow.summarize import summarize
 
+Preview = Callable[[list[Table]], None]
+
 
 @dataclass(frozen=True)
 class RunPlan:
@@ -44,7 +46,7 @@ class RunPlan:
         plan = cls(FetchPlan.of(run), [], {})
         for block in blocks_of(run.protocol):
             outline = block.outline(run, unable)
-            plan.commands.extend(outline.commands)
+            plan.commands.extend(map(run.protocol.as_typed, outline.commands))
             for name, entries in outline.details.items():
                 plan.details.setdefault(name, []).extend(entries)
         return plan
@@ -70,7 +72,7 @@ def check_before_running(run: Run, redo: Redo) -> None:
     warn_of_idle_settings(run)
 
 
-def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) -> Finished:
+def run_all(run: Run, options: RunOptions, show: Preview | None) -> Finished:
     """`show` is given the first results there are."""
     started, unable = time.monotonic(), inabilities(run)
 
@@ -79,7 +81,7 @@ def run_all(run: Run, options: RunOptions, show: Callable[[list[Table]], None]) 
 
     for part, arms in unable.items():
         for arm, reason in arms.items():
-            warn(f"Arm {arm} is left out of {run.protocol.parts[part].title(part)}: {reason}.")
+            warn(f"Arm {arm} is left out of {run.protocol.title_of(part)}: {reason}.")
     succession = Succession(run)
     work = partial(_measure, succession, options, heading, show)
     try:
@@ -101,9 +103,9 @@ def _discard(run: Run) -> None:
 
 
 def _measure(
-    succession: Succession, options: RunOptions, heading: Callable[[str], None], show: Callable[[list[Table]], None]
+    succession: Succession, options: RunOptions, heading: Callable[[str], None], show: Preview | None
 ) -> list[str]:
-    run, failures, has_shown = succession.run, [], False
+    run, failures = succession.run, []
     heading("Sources and prompts")
     _fetch_and_build(run)
     require_publishable_run(run)
@@ -112,12 +114,12 @@ def _measure(
         block.prepare(run, options)
         steps = block.steps(run, options)
         for number, step in enumerate(steps, 1):
-            note(f"-- {number} of {len(steps)}: {step.command}")
+            note(f"-- {number} of {len(steps)}: {run.protocol.as_typed(step.command)}")
             succession.take(step)
             failures += step.failures()
-            if not has_shown and (tables := step.preview()):
+            if show and (tables := step.preview()):
                 show(tables)
-                has_shown = True
+                show = None
     return failures
 
 

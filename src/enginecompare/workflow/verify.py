@@ -49,7 +49,7 @@ def verify_run(
     else:
         result = verify_checkout(folder, words)
         if deep:
-            result.not_checked.append("rows and replies: the study has not published them")
+            result.not_checked.append("rows and replies: the published study does not include them")
     if wanted:
         with result.check("digest") as check:
             if result.digest != wanted:
@@ -96,7 +96,7 @@ def _digest(text: str) -> str:
 
 
 def _is_run(root: Path) -> bool:
-    """True for a run and False for a checkout of the study. Of anything else, says what to give instead."""
+    """True for a run and False for a checkout of the published study. Of anything else, says what to give instead."""
 
     def has(*names: str) -> bool:
         return all(os.path.lexists(root / name) for name in names)
@@ -111,4 +111,6 @@ def _is_run(root: Path) -> bool:
         raise InputError(f"{root} is one run of a study. Give the checkout that holds it: {root.resolve().parents[1]}")
     if runs := sorted(record.parent for place in ("*", "results/*") for record in root.glob(f"{place}/{layout.RUN}")):
         raise InputError(f"{root} is not a run, but holds some. Choose one: {printable(listing(runs, 20))}")
-    raise InputError(f"{root} is neither a run nor a checkout of the study: it has no {SUMS_FILE} or {COPIES_FILE}.")
+    raise InputError(
+        f"{root} is neither a run nor a checkout of the published study: it has no {SUMS_FILE} or {COPIES_FILE}."
+    )

@@ -32,6 +32,11 @@ class GeneratedText(Block):
     title = "Generated text"
     records = (GENERATED_RECEIPT, SCORES)
     bulk_data = {FOLDER: "generated replies cannot be shown, scored again or set beside those of a new arm"}
+    narrow_checks = {
+        "gen-awkward-chats": (),
+        "gen-cache": ("regret-cache", "blunders-cache"),
+        "gen-load": ("regret-load", "blunders-load"),
+    }
     drafter = GeneratedDrafter()
 
     @property

@@ -30,6 +30,8 @@ class Contrast:
             part=GENERATED,
             metric=quantity.metric if is_alone else f"{quantity.metric}-{self.condition}",
             title=f"{quantity.title} " + ("in generated text" if is_alone else f"{CONDITIONS[self.condition]}"),
+            short_title=quantity.title.removeprefix("share of ")
+            + ("" if is_alone else f" {CONDITIONS[self.condition]}"),
             scale=quantity.scale,
             higher_is_better=False,
             tolerance=margins.blunders if quantity is BLUNDERS else margins.kl,

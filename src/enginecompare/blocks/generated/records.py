@@ -66,9 +66,9 @@ class TemplateCheck(Stored):
 
     case: str
     ours: int
-    """By the model's own template."""
+    """The chat has this many tokens by the model's own template."""
     theirs: int | None
-    """By the server's usage. It is null if the server gave none, or refused the conversation."""
+    """The chat has this many tokens by the server's usage. It is null if the server gave none, or refused the chat."""
     refused: bool
 
     @property
@@ -81,7 +81,7 @@ class RepeatCheck(Stored):
 
     prompts: int
     parted: int
-    """How many got two different replies."""
+    """This many prompts got two different replies."""
     tokens: int
     """The tokens up to and with the first difference, over all prompts."""
 
@@ -128,11 +128,11 @@ class Regrets(Stored):
 
     tokens: int
     regret: float
-    """In nats."""
+    """This is the sum of the tokens' regret, in nats."""
     blunders: int
     """The tokens with a regret above 1 nat."""
     blunder_regret: float
-    """Their part of the regret."""
+    """This much of the regret is that of the blunders."""
 
 
 class Signs(Stored):
@@ -140,15 +140,15 @@ class Signs(Stored):
 
     tokens: int
     best_seen: int
-    """Where the teacher's best token is a seen one."""
+    """At this many tokens, the teacher's best token is a seen one."""
     misses: int
-    """Where the regret is clearly above that of a near tie."""
+    """A miss is a token whose regret is clearly above that of a near tie."""
     misses_seen: int
-    """Misses where the teacher's best token is a seen one."""
+    """At this many misses, the teacher's best token is a seen one."""
     passed_over: int
-    """Where the server's own log-probs favour another token than it sent."""
+    """At this many tokens, the server's own log-probs favour another token than it sent."""
     passed_over_seen: int
-    """Those where that token is a seen one."""
+    """At this many of those, the favoured token is a seen one."""
 
 
 class ReplyScore(Stored):
@@ -158,13 +158,13 @@ class ReplyScore(Stored):
     key: str
     fingerprint: str
     unscored: Unscored | None = None
-    """Why it has no figures."""
+    """If the reply could not be scored, this says why."""
     evidence: Evidence | None = None
-    """The best that the server gave of its tokens."""
+    """This is the best evidence that the server gave of which tokens it sent."""
     known: Regrets | None = None
-    """Of the tokens that the server is known to have sent."""
+    """These are the sums over the tokens that the server is known to have sent."""
     from_text: Regrets | None = None
-    """Of the tokens that a search finds in the text alone."""
+    """These are the sums over the tokens that a search finds in the text alone."""
     top_kl: float | None = None
     """Summed over the known tokens: KL from the teacher, over the server's top tokens and one cell for the rest."""
     signs: Signs | None = None

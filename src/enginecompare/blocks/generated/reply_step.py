@@ -109,7 +109,9 @@ class ReplyStep(Measuring):
     def _check(self, connection: Connection) -> None:
         self.receipt.checks = checks = check_server(connection, self.plan.panel)
         if differences := template_differences(checks):
-            warn(f"{self.arm} does not render a chat as the model's own template does: {differences}.")
+            warn(
+                f"{self.arm} does not render a chat as the model's own template does: {differences}.", cause=differences
+            )
         if cause := ignored_temperature(self.receipt):
             warn(f"{self.arm} {cause.evidence}.")
 

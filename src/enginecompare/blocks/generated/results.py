@@ -34,6 +34,8 @@ from enginecompare.stats.measure import Side
 
 
 class GeneratedResults(ReceiptResults[GeneratedReceipt]):
+    topic = "precision"
+
     def __init__(self, block: Block, records: Records) -> None:
         super().__init__(block, records, GENERATED_RECEIPT)
         self._scores = records.find(SCORES) if self.parts else None
@@ -101,6 +103,12 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             f"Regret: greedy replies to {counted(course.size, 'prompt')}, scored by {course.plan.panel.teacher}{how}."
         )
         return Headline({"Regret, nats": cell}, note, GENERATED)
+
+    def amount(self) -> str:
+        if not (self.course and self.course.participants):
+            return ""
+        panel, prompts = self.course.plan.panel, counted(self.course.size, "prompt")
+        return f"replies of up to {panel.max_tokens:,} tokens to {prompts}, scored by {panel.teacher}"
 
     def tables(self) -> list[Table]:
         makers = (regret_table, replies_table, template_table)

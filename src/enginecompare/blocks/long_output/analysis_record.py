@@ -19,7 +19,7 @@ class Loop(Stored):
     onset: int
     """The token at which it begins."""
     period: int | None
-    """In tokens, for an exact loop."""
+    """An exact loop repeats after this many tokens."""
     onset_in: str = ""
     """`reasoning` or `content`."""
 
@@ -30,7 +30,7 @@ class ReplyAnalysis(Stored):
     request_id: str = ""
     text_file_sha256: str | None = None
     unit: str
-    """What positions count."""
+    """Positions in the reply are counted in this unit."""
     reasoning_tokens: int
     content_tokens: int
     retokenized_tokens: int

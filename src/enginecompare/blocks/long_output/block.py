@@ -59,6 +59,12 @@ class LongOutput(Block):
     records = (STAGES_RECEIPT, ANALYSES)
     derived = (LONG_OUTPUT_SUMMARY,)
     bulk_data = {"replies": "replies cannot be read, analysed or judged again"}
+    narrow_checks = {
+        **dict.fromkeys(("l-no-answer", "l-right-but-cut", "l-streamed-calls", "l-unchecked"), ("passed",)),
+        # These are about its decode rates, which get no verdict.
+        **dict.fromkeys(("l-no-rate", "l-bundled", "l-doubtful-rate", "l-study-formula", "l-shared-nonces"), ()),
+        "l-hidden-tokens": ("length", "reasoning"),
+    }
     drafter = StagesDrafter()
 
     def measures(self, protocol: Protocol) -> list[Measure]:
@@ -154,6 +160,7 @@ def _length_measure(length: Length, margins: Margins) -> Measure:
         part="l",
         metric=length.metric,
         title=f"{length.title} in Block L",
+        short_title=length.title,
         scale=RATIO,
         higher_is_better=False,
         tolerance=margins.length,
@@ -178,6 +185,7 @@ def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
         part="l",
         metric=rate.metric,
         title=f"{rate.title} in Block L",
+        short_title=rate.title.removeprefix("share of "),
         scale=POINTS,
         higher_is_better=rate.higher_is_better,
         tolerance=getattr(margins, rate.metric),

@@ -11,7 +11,7 @@ from enginecompare.stats.finding import Finding, Findings
 
 _REPLY_TEXTS = {
     "restated": (
-        "would be flagged by the study's loop detector, though the answer only restates the reasoning. None is counted"
+        "would be flagged by the n-gram loop detector, though the answer only restates the reasoning. None is counted"
         " as a loop."
     ),
     "output-limit": (

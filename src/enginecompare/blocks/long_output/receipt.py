@@ -71,9 +71,9 @@ class LongRequest(Request, _Sent):
     """The digest of the receipt's identity."""
     fingerprint: str = ""
     is_right_unstreamed: bool | None = None
-    """Of a tool call that was wrong: whether it was right when asked for again without streaming."""
+    """A wrong tool call is asked for again without streaming. This says whether it was right then."""
     position_rates: PositionRates | None = None
-    """Only in the study's receipts; ours are in the analysis."""
+    """Only the published study's receipts have these. Those of ec are in the analysis of the replies."""
 
     @property
     def was_cut(self) -> bool:

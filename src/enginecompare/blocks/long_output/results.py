@@ -101,6 +101,21 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         for a, b in self.pairs:
             yield from pairing_findings(a, b, paired_replies(self.replies[a], self.replies[b]))
 
+    @property
+    def _are_answers(self) -> bool:
+        return has_answers(self.protocol, *declared_stages(self.protocol).contents.values())
+
+    @property
+    def topic(self) -> str:
+        return "answers" if self._are_answers else "long output"
+
+    def amount(self) -> str:
+        replies = [reply for own in self.replies.values() for reply in own]
+        if not replies:
+            return ""
+        prompts, cap = len({reply.prompt for reply in replies}), max(reply.request.cap for reply in replies)
+        return f"replies of up to {cap:,} tokens to {counted(prompts, 'prompt')}"
+
     def headline(self) -> Headline:
         def cell(rate: ReplyRate, arm: str) -> Cell:
             if arm not in self.receipts:
@@ -112,8 +127,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
         if shared := self.summary.shared:
             note = f"Long output: {shared.scope}{', as far as they are measured' if is_partial else ''}."
-        are_answers = has_answers(self.protocol, *declared_stages(self.protocol).contents.values())
-        rates = [PASSED] if are_answers else [LOOPED, PASSED]
+        rates = [PASSED] if self._are_answers else [LOOPED, PASSED]
         return Headline({rate.column: partial(cell, rate) for rate in rates}, note, "l")
 
     def tables(self) -> list[Table]:
@@ -124,7 +138,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             closed = (f"not run: the gate of {name} is closed" for name, stage in stages.items() if stage.gate_reasons)
             reason = next(closed, self.records.remark_on_absent("l", label))
             absent |= {(label, name): reason for name in stages_of(block, label) if name not in stages}
-        tables = long_output_tables(self.summary, absent)
+        flag = "N-gram loop flag" if self.records.has_answer else "Study's loop flag"
+        tables = long_output_tables(self.summary, absent, flag)
         if self.records.shows_changes:
             more = changes_table(self.replies, self.pairs), calls_table(self.replies), recall_table(self._recalled)
             tables += [table for table in more if table.rows]

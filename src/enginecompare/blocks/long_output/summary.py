@@ -44,10 +44,10 @@ class ReplyGroup(Stored):
     decode_tok_s_median: float | None
     reasoning_share: float | None
     checker_passed: int
-    """Also of replies that were cut off or looped."""
+    """The checker passed this many replies, counting those that were cut off or looped."""
     words_ratio_median: float | None
     terminal_loops: int
-    """By the study's detector."""
+    """The published study's detector flags this many replies as loops."""
     restated: int
     content_has_think_close: int
 
@@ -88,7 +88,7 @@ class SharedStages(Stored):
     stages: list[str]
     runs: dict[str, ReplyGroup]
     too_short_to_loop: dict[str, int]
-    """By arm: replies that its share of loops leaves out."""
+    """An arm's share of loops leaves out this many of its replies."""
 
     @classmethod
     def of(cls, replies: Mapping[str, list[LongReply]]) -> "SharedStages":

@@ -19,7 +19,7 @@ from enginecompare.blocks.precision.capture_plan import (
 )
 from enginecompare.blocks.precision.drafting import PanelDrafter
 from enginecompare.blocks.precision.loose import summarize_score_files
-from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.measures import protocol_measures
 from enginecompare.blocks.precision.panel_plans import build_panel
 from enginecompare.blocks.precision.panel_state import PanelState, panel_states
 from enginecompare.blocks.precision.records import (
@@ -64,16 +64,14 @@ class Precision(Block):
     records = (CAPTURE, SCORES_INDEX)
     derived = (PANEL_PLAN, TEACHER_SCORE, TEACHER_PAIR, REFERENCE_SCORE, REFERENCE_PAIR, VALIDATION, PAIR_SCORE, TAILS)
     bulk_data = {"rows": "`ec verify --deep` cannot score rows again, and a new arm needs the teacher captured again"}
+    narrow_checks = {"paired-bar": (), "repeat-noise": (), "matched-floor": (), "entropy": ("nll",)}
     drafter = PanelDrafter()
 
     def parts(self, protocol: Protocol) -> list[str]:
         return list(protocol.panels)
 
     def measures(self, protocol: Protocol) -> list[Measure]:
-        by_panel = (
-            panel_measures(name, panel.kind, protocol.margins, panel.buckets) for name, panel in protocol.panels.items()
-        )
-        return [measure for measures in by_panel for measure in measures.values()]
+        return protocol_measures(protocol, are_named=protocol.names_panels)
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
         return reason_not_captured(run, part, engine)

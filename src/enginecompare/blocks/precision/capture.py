@@ -102,13 +102,13 @@ class CaptureStep(Measuring):
         some_stay = len(planned.window_ids) < len(state.window_ids(label))
         if changes and some_stay:
             raise AnotherEngine(
-                f"Panel {state.name}, {label} was begun on another build: {'; '.join(changes)}.\nTwo builds cannot"
+                f"In {state.title}, {label} was begun on another build: {'; '.join(changes)}.\nTwo builds cannot"
                 " share a pass. Go back to the first, or measure it all again with --redo all."
             )
         first = state.first_pass(label)
         if first and (unlike := state.engine(first).identity.other_build(identity)):
             raise AnotherEngine(
-                f"Panel {state.name}, {label} would repeat {first} on another build: {'; '.join(unlike)}.\nGo back to"
+                f"In {state.title}, {label} would repeat {first} on another build: {'; '.join(unlike)}.\nGo back to"
                 f" the first, or: {self.run.command(f'capture {first} --panel {state.name} --redo all')}"
             )
         if changes:
@@ -137,7 +137,10 @@ class CaptureStep(Measuring):
         )
         require_space(run.data, engine.scratch_bytes(job), f"The engine of arm {self._arm} needs it for its own dump.")
         tokens = sum(len(window.tokens) for window in job.windows)
-        with progress(f"Capturing {state.name}, {label}", tokens) as advance, SpareScoring(self._options.jobs) as spare:
+        with (
+            progress(f"Capturing {label} in {state.title}", tokens) as advance,
+            SpareScoring(self._options.jobs) as spare,
+        ):
             scorer.begin(job)
             for window in job.windows:
                 series = only_use(state, label, window.id) if self._options.discard_rows else None
@@ -175,9 +178,9 @@ class CaptureStep(Measuring):
         except Refused as error:
             cause = f" ({found})" if (found := cause_of(error.text)) else ""
             words = f"{error.status}{cause}. Its own words are in {self.run.set_aside(error.text)}."
-            raise MachineError(f"Arm {self._arm}, panel {state.name}: {words}") from None
+            raise MachineError(f"Arm {self._arm}, {state.title}: {words}") from None
         except EcError as error:
-            raise MachineError(f"Arm {self._arm}, panel {state.name}: {error}") from error
+            raise MachineError(f"Arm {self._arm}, {state.title}: {error}") from error
         if earlier_sha256 not in (None, written.sha256) and self._options.redo is Redo.NONE:
             state.rows_path(label, window.id).unlink(missing_ok=True)
             raise InputError(

@@ -29,7 +29,11 @@ class Pass:
     @classmethod
     def of(cls, state: PanelState, label: str, redo: Redo, *, afresh: bool = False) -> "Pass":
         """`afresh` is for the size of a `--redo all` that has not yet set the earlier windows aside."""
-        refuse_stale(redo, f"Panel {state.name}, {label}", [f"window {window_id}" for window_id in state.stale(label)])
+        refuse_stale(
+            redo,
+            f"The capture of {label} in {state.title}",
+            [f"window {window_id}" for window_id in state.stale(label)],
+        )
 
         def is_due(window_id: str) -> bool:
             if afresh or not state.rows_sha256(label, window_id):
@@ -75,7 +79,7 @@ def passes_of(states: Sequence[PanelState], arm: str, number: int | None) -> Lab
         return sorted(passes, key=_is_later_pass)
     for state in states:
         if reason := reason_not_captured(state.run, state.name, arm_engine(state.run, arm)):
-            raise InputError(f"Arm {arm} cannot be captured for panel {state.name}: {reason}.")
+            raise InputError(f"Arm {arm} cannot be captured for {state.title}: {reason}.")
     which = f"Pass {number} of arm {arm}" if number else f"Arm {arm}"
     raise InputError(f"{which} is not in panel {' or '.join(state.name for state in states)}.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from enginecompare.base import figures
-from enginecompare.base.text import counted, listing
+from enginecompare.base.text import listing
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import PANEL_PLAN, TextShare
 from enginecompare.blocks.precision.standings import Standing
@@ -11,9 +11,7 @@ from enginecompare.blocks.precision.tables import describe_size
 from enginecompare.blocks.records import Records
 from enginecompare.display.page import Facts, listed, listed_settings, sentences
 from enginecompare.protocol.model import Arm, Protocol
-from enginecompare.sources.record import SourceRecord
 
-_HASH_DIGITS = 12
 _HOW_IT_RUNS = ("engine", "build", "image", "checkout", "drafter", "config", "shape")
 
 
@@ -43,32 +41,20 @@ def describe_share(share: TextShare) -> str:
     return f"{amount} of {share.characters:,} characters, from the start of {documents}"
 
 
-def _source(source: SourceRecord) -> str:
-    if repo := source.source.get("repo"):
-        return f"{repo} at {source.source.get('revision')!s:.{_HASH_DIGITS}}"
-    if len(source.files) != 1:
-        return f"{source.key}, {counted(len(source.files), 'file')}"
-    [(name, file)] = source.files.items()
-    return f"{name} (sha256 {file.sha256:.{_HASH_DIGITS}})"
-
-
 def _model(records: Records, arms: Sequence[Standing]) -> str:
     checkpoints = [arm.checkpoint for arm in arms if arm.checkpoint]
     if not checkpoints:
         return ""
-    key, declared = checkpoints[0].key, records.protocol.sources
-    while key in declared and "of" in declared[key].origins:
-        key = declared[key].origins["of"]
-    origin = records.sources.get(key, checkpoints[0])
+    origin = records.origin_of(checkpoints[0].key) or checkpoints[0]
     weights = next((one.facts.weights for one in checkpoints if one.facts.weights), None)
-    return _source(origin) + (f", {weights:,} weights" if weights else "")
+    return origin.description + (f", {weights:,} weights" if weights else "")
 
 
 def _text(records: Records, panel: str) -> str:
     spec, plan = records.protocol.panels[panel], records.run.find(PANEL_PLAN, panel)
     documents = (records.protocol.documents[name] for name in spec.documents)
     keys = dict.fromkeys(one.source or records.protocol.pools[one.pool or ""].source for one in documents)
-    named = listed(_source(records.sources[key]) for key in keys or [spec.source] if key in records.sources)
+    named = listed(records.sources[key].description for key in keys or [spec.source] if key in records.sources)
     return sentences(named, f"The windows hold {describe_share(plan.text)}" if plan and plan.text else "")
 
 
@@ -87,8 +73,7 @@ def _rows(records: Records, derived: PanelFigures) -> str:
 
 
 def _build(records: Records, name: str) -> str:
-    observed = [launch.observed for launch in records.launches_of(name).values()]
-    facts = [*records.engine_facts(name), *observed]
+    facts = records.build_facts(name)
     found = (next((str(one[key]) for one in facts if one.get(key)), "") for key in ("version", "build"))
     return listed(filter(None, found)) or records.protocol.arms[name].engine
 

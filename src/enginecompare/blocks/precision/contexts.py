@@ -70,7 +70,7 @@ def context_table(panel: ScoredPanel, unit: str, measure: Measure) -> Table | No
         f"Mean KL in nats, by the tokens of context before a row. The change is taken within each {unit}, with a 95%"
         f" interval. The margin is {measure.spell_size(measure.margin)}."
     )
-    table = Table(f"{panel.name}-contexts", f"Panel {panel.name}: KL by length of context", columns, note)
+    table = Table(f"{panel.name}-contexts", f"{panel.heading}: KL by length of context", columns, note)
     for name, rows in tables.items():
         gap = growth(panel, rows, unit, short, long)
         means = (figure(float(rows["kl"][band].mean()), figures.nats) for band in bands.values())

@@ -46,22 +46,22 @@ class Rescoring:
         try:
             windows = load_windows(run, built(run, PANEL_PLAN, panel.name))
         except InputError:
-            not_checked.append(f"the rows of panel {panel.name}: its windows' tokens are not in {run.data}")
+            not_checked.append(f"the rows of {panel.title}: its windows' tokens are not in {run.data}")
             return 0
         scored = 0
-        with check.on(f"panel {panel.name}"), progress(f"Scoring {panel.name} again", len(windows)) as advance:
+        with check.on(panel.title), progress(f"Scoring {panel.title} again", len(windows)) as advance:
             for rows, problems in in_parallel(
                 lambda item: self._score(*item), list(enumerate(windows)), default_jobs()
             ):
                 scored += rows
-                check.fail_each(f"panel {panel.name}", problems)
+                check.fail_each(panel.title, problems)
                 advance(1)
             for validation in validations_in(run, panel):
                 if (name := VALIDATION.path(panel.name, validation.arm)) in self.inspection.artifacts:
                     self.inspection.compare(check, name, validation)
         if absent := sum(len(table["row"]) for table in panel.tables.values()) - scored:
             not_checked.append(
-                f"{counted(absent, 'row')} of panel {panel.name}: their files are changed, or not in {run.data} or"
+                f"{counted(absent, 'row')} of {panel.title}: their files are changed, or not in {run.data} or"
                 " the panel's source"
             )
         return scored

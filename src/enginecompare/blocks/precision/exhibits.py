@@ -52,7 +52,7 @@ def _passages(
             Token(text, *scored.get(position, (None, "", ""))) for position, text in zip(positions, texts, strict=False)
         ]
         yield Passage(
-            series.second, teacher, "KL", f"panel {panel.name}, {panel.windows[index].doc_id or window.id}", tokens
+            series.second, teacher, "KL", f"{panel.title}, {panel.windows[index].doc_id or window.id}", tokens
         )
 
 

@@ -49,26 +49,28 @@ class FidelityVerdicts:
                 verdicts.paired[a, b] = comparison, paired_verdict(comparison, both_pass, nll_rise, panel.reference)
         return verdicts
 
-    def table(self, panel: str) -> Table:
+    def table(self, panel: ScoredPanel) -> Table:
         note = (
             "The limits are those of CuteAFD's fidelity tool. Its paired gate is meant for changes within one engine."
         )
-        title = f"Panel {panel}: absolute verdicts and paired gates"
-        table = Table(f"{panel}-gates", title, ["Of", "Result", "Why"], note, detail=True)
+        title = f"{panel.heading}: absolute verdicts and paired gates"
+        table = Table(f"{panel.name}-gates", title, ["Of", "Result", "Why"], note, detail=True)
         verdicts: dict[str, AbsoluteVerdict | PairedVerdict] = dict(self.absolute)
         verdicts |= {f"{b} against {a}": verdict for (a, b), (_, verdict) in self.paired.items()}
         for subject, verdict in verdicts.items():
             table.add(subject, "pass" if verdict.passes else "fail", "; ".join(verdict.reasons))
         return table
 
-    def findings(self, panel: str) -> Findings:
+    def findings(self, panel: ScoredPanel) -> Findings:
         for (a, b), (comparison, verdict) in self.paired.items():
             if self.absolute[a].passes and self.absolute[b].passes and not verdict.passes:
                 text = (
-                    f"Panel {panel}: {a} and {b} both pass the absolute verdict, but {b} fails the paired gate:"
+                    f"{panel.heading}: {a} and {b} both pass the absolute verdict, but {b} fails the paired gate:"
                     f" {'; '.join(verdict.reasons)}. Report both."
                 )
-                yield Finding(f"paired-bar:{panel}:{a}-vs-{b}", "caveat", text, {"top1_loss": comparison.top1_loss})
+                yield Finding(
+                    f"paired-bar:{panel.name}:{a}-vs-{b}", "caveat", text, {"top1_loss": comparison.top1_loss}
+                )
 
 
 def validate_arm(panel: ScoredPanel, arm: str, score: Json, *, same_dump: bool) -> Validation:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from enginecompare.base import figures
 from enginecompare.blocks.precision.differences import PanelSide, disagreement, pair_difference, panel_difference
-from enginecompare.protocol.model import Margins
+from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.panels import PanelKind
 from enginecompare.stats.difference import Difference
 from enginecompare.stats.measure import NATS, POINTS, Measure, Question, Side
@@ -23,13 +23,24 @@ _COLUMNS = {
 }
 
 
-def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Sequence[str] = ()) -> dict[str, Measure]:
+def protocol_measures(protocol: Protocol, *, are_named: bool) -> list[Measure]:
+    return [
+        measure
+        for name, panel in protocol.panels.items()
+        for measure in panel_measures(name, panel.kind, protocol.margins, panel.buckets, is_named=are_named).values()
+    ]
+
+
+def panel_measures(
+    panel: str, kind: PanelKind, margins: Margins, buckets: Sequence[str] = (), *, is_named: bool = True
+) -> dict[str, Measure]:
     """By metric."""
+    where = f" on panel {panel}" if is_named else ""
     measures = {
         metric: Measure(
             part=panel,
             metric=metric,
-            title=f"{title} on panel {panel}",
+            title=title + where,
             scale=scale,
             higher_is_better=higher_is_better,
             tolerance=getattr(margins, metric),
@@ -44,22 +55,23 @@ def panel_measures(panel: str, kind: PanelKind, margins: Margins, buckets: Seque
         measures[metric] = replace(
             measures["kl"],
             metric=metric,
-            title=f"mean KL on panel {panel} at {bucket} of context",
+            title=f"mean KL{where} at {bucket} of context",
             compare=partial(_compare, panel, "kl", bucket=bucket),
             figure=partial(_figure, panel, "kl", bucket=bucket),
             gating="on request",
         )
-    return _between_arms(panel, measures) if kind == "pair" else measures
+    return _between_arms(where, measures) if kind == "pair" else measures
 
 
-def _between_arms(panel: str, measures: dict[str, Measure]) -> dict[str, Measure]:
+def _between_arms(where: str, measures: dict[str, Measure]) -> dict[str, Measure]:
     """With no teacher, KL and top-1 say how far two arms lie apart. NLL says which is better, too weakly to gate by."""
     titles = {"kl": "mean KL between them", "top1": "top-1 agreement between them"}
     return {
         metric: replace(
             measures[metric],
-            title=f"{title} on panel {panel}",
+            title=title + where,
             gating="by name",
+            says_which_is_right=False,
             why_no_difference="the panel does not hold these two against each other: declare the comparison",
             belongs_to_its_run=True,
             why_its_run="with no teacher, only arms of one run are held against each other",

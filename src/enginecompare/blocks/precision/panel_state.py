@@ -62,6 +62,10 @@ class PanelState:
             window.window_id for window in self.plan.windows if is_first or self.spec.repeats_document(window.doc_id)
         ]
 
+    @property
+    def title(self) -> str:
+        return self.run.protocol.title_of(self.name)
+
     def record(self, label: str) -> CaptureRecord:
         """To be changed in place."""
         if label not in self._records:

@@ -12,7 +12,7 @@ def capture_tally(state: PanelState, label: str) -> Tally:
     command, labels = f"capture {arm} --panel {state.name}", state.spec.labels(arm)
     if len(labels) > 1:
         command += f" --pass {1 if label == TEACHER else labels.index(label) + 1}"
-    subject = f"the capture of {label} in panel {state.name}"
+    subject = f"the capture of {label} in {state.title}"
     tally = Tally(part=state.name, arm=arm, subject=subject, command=command, items="windows", planned=planned)
     tally.count(list(record.windows), {window_id: bool(state.rows_sha256(label, window_id)) for window_id in planned})
     if record.windows:
@@ -51,7 +51,7 @@ def score_tallies(state: PanelState) -> list[Tally]:
         tally = Tally(
             part=state.name,
             arm=arm,
-            subject=f"the scoring of {arm} in panel {state.name}",
+            subject=f"the scoring of {arm} in {state.title}",
             command=f"score --panel {state.name}",
             items="passes",
             planned=[series.name for series in planned],

@@ -65,7 +65,7 @@ def _draw_series(
 
 
 def _tail_plot(looks: Looks, panel: ScoredPanel, most_rows: int, first_rank: int) -> Plot:
-    canvas = Canvas(f"Panel {panel.name}: KL tails", "Worst share of rows", "KL, nats")
+    canvas = Canvas(f"{panel.heading}: KL tails", "Worst share of rows", "KL, nats")
     canvas.axes.set_xscale("log")
     shares = [0.5, *(10.0**-power for power in range(1, int(math.log10(most_rows / first_rank)) + 1))]
     canvas.axes.set_xticks(shares, [f"{100 * share:g}%" for share in shares])
@@ -89,7 +89,7 @@ def panel_plots(looks: Looks, panel: ScoredPanel, *, is_strict: bool = True) -> 
     elif most_rows // 2 > FEWEST_BEYOND:
         yield _tail_plot(looks, panel, most_rows, FEWEST_BEYOND + 1)
 
-    canvas = Canvas(f"Panel {panel.name}: KL by position", "Position in the window, tokens", "Mean KL, nats")
+    canvas = Canvas(f"{panel.heading}: KL by position", "Position in the window, tokens", "Mean KL, nats")
     legend, remark = _draw_series(canvas, looks, panel, _by_position, marker_step=1)
     linear_ticks(canvas.axes.xaxis, integer=True)
     yield canvas.finish(

@@ -39,9 +39,9 @@ class WindowRecord(Stored):
     token_offset: int = 0
     score_from: int = 0
     block: str | None = ""
-    """In a reference: the kind of text."""
+    """In a reference, this is the kind of text."""
     bucket: str = ""
-    """In a reference: the range of context lengths."""
+    """In a reference, this is the range of context lengths."""
     gen_rows: int | None = None
     n_score: int = 0
     first_position: int = 0
@@ -105,7 +105,7 @@ class PanelPlan(Artifact):
     """The files in the data folder that hold the tokens."""
     windows: list[WindowRecord]
     text: TextShare | None = None
-    """Not of published rows, nor in a plan of release 1.1 or earlier."""
+    """This says how much of the text the windows hold. Published rows and plans of earlier releases lack it."""
 
 
 # A base, only so that the fingerprint is written first.
@@ -182,7 +182,7 @@ class ScoresIndex(Artifact):
     errors: list[str]
     windows: list[WindowRecord]
     sources: dict[str, dict[str, RowSource]]
-    """By label and window."""
+    """This gives the file that was read for each label and window."""
 
 
 PANEL_PLAN = Place(f"{layout.PROMPTS}/<panel>.meta.json", PanelPlan)

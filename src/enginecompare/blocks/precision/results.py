@@ -8,7 +8,7 @@ from typing_extensions import Self
 from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import Json
-from enginecompare.base.text import counted
+from enginecompare.base.text import capitalised, counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.precision import row_checks
 from enginecompare.blocks.precision.against import why_not_comparable, window_facts
@@ -19,12 +19,13 @@ from enginecompare.blocks.precision.contexts import context_table
 from enginecompare.blocks.precision.deep_check import Rescoring
 from enginecompare.blocks.precision.differences import PanelSide
 from enginecompare.blocks.precision.exhibits import kl_exhibits
+from enginecompare.blocks.precision.measures import protocol_measures
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.panel_state import panel_states
 from enginecompare.blocks.precision.plan import capture_tally, score_tallies
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
-from enginecompare.blocks.precision.tables import describe_kl, domain_table, panel_tables
+from enginecompare.blocks.precision.tables import describe_kl, describe_size, domain_table, panel_tables
 from enginecompare.blocks.precision.verifying import check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
 from enginecompare.blocks.records import Records
@@ -35,9 +36,10 @@ from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Page, Plot, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
+from enginecompare.protocol.panels import panel_title
 from enginecompare.runs.run import Run
 from enginecompare.stats.finding import Finding, Findings, NotRun
-from enginecompare.stats.measure import Question, Side
+from enginecompare.stats.measure import Measure, Question, Side
 
 _PANEL_CHECKS = (
     row_checks.determinism,
@@ -59,10 +61,17 @@ class PrecisionResults(Results):
         self.captures = {name: records.by_name(CAPTURE, lambda capture: capture.label, name) for name in self.parts}
         indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
         self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
+        self._are_named = self.protocol.names_panels or not records.has_answer
         for name, panel in self.panels.items():
-            panel.heed(self.protocol.panels[name])
+            panel.heed(self.protocol.panels[name], is_named=self._are_named)
         protocol = self.protocol if records.is_strict else None
         self.derived = {name: PanelFigures(panel, protocol) for name, panel in self.panels.items()}
+
+    def measures(self) -> list[Measure]:
+        return protocol_measures(self.protocol, are_named=self._are_named)
+
+    def _title(self, name: str) -> str:
+        return panel_title(name, self._are_named)
 
     def has(self, part: str, arm: str) -> bool:
         return part in self.panels and PanelSide.of(self.panels[part], arm) is not None
@@ -100,7 +109,7 @@ class PrecisionResults(Results):
         for name, panel in self.panels.items():
             yield from row_checks.broken_arms(panel)
             yield from row_checks.faulty_rows(self.derived[name])
-            yield from self.derived[name].fidelity.findings(name)
+            yield from self.derived[name].fidelity.findings(panel)
             yield from few_clusters(panel, is_strict=is_strict)
             for check in _PANEL_CHECKS:
                 yield from check(panel)
@@ -120,7 +129,7 @@ class PrecisionResults(Results):
             yield Finding("prefill-only", "note", text)
         for name in self.panels:
             if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
-                text = f"The text of panel {name} {origin}, and may favour the engine family that wrote it."
+                text = f"The text of {self._title(name)} {origin}, and may favour the engine family that wrote it."
                 yield Finding(f"text-origin:{name}", "note", text)
             if self.records.is_strict:
                 yield from self._on_the_text(name)
@@ -129,14 +138,16 @@ class PrecisionResults(Results):
         plan, lengths = self.records.run.find(PANEL_PLAN, name), self.protocol.panels[name].lengths
         if plan is None or plan.text is None:
             return
-        yield Finding(f"text-share:{name}", "note", f"The windows of panel {name} hold {describe_share(plan.text)}.")
+        yield Finding(
+            f"text-share:{name}", "note", f"The windows of {self._title(name)} hold {describe_share(plan.text)}."
+        )
         if not self.protocol.scores_chats(name) and (
             short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths))
         ):
             text = (
-                f"In panel {name}, {len(short)} of {counted(len(plan.windows), 'window')} have under {min(lengths):,}"
-                f" tokens, and one only {short[0]:,}, since their documents end there. To make one text of short"
-                " records, give the documents `join`."
+                f"In {self._title(name)}, {len(short)} of {counted(len(plan.windows), 'window')} have under"
+                f" {min(lengths):,} tokens, and one only {short[0]:,}, since their documents end there. To make one"
+                " text of short records, give the documents `join`."
             )
             yield Finding(f"short-windows:{name}", "caveat" if 2 * len(short) > len(plan.windows) else "note", text)
 
@@ -168,7 +179,15 @@ class PrecisionResults(Results):
         title = "KL, nats" if has_teacher else f"KL from {panel.reference.teacher}, nats"
         columns = {title: partial(cell, "kl", figures.nats), "Top-1": partial(cell, "top1", figures.percent)}
         weights = "; each document counts equally" if unit == "document" else ""
-        return Headline(columns, f"Precision: panel {panel.name}, {describe_kl(derived.panel)}{weights}.", panel.name)
+        return Headline(columns, f"Precision: {panel.title}, {describe_kl(derived.panel)}{weights}.", panel.name)
+
+    def amount(self) -> str:
+        if (derived := self._leading) is None:
+            return ""
+        panel, others = derived.panel, len(self.panels) - 1
+        teacher = f", against {panel.reference.teacher}" if panel.reference.teacher else ""
+        more = f", and {counted(others, 'further panel')}" if others else ""
+        return describe_size(panel, row="token") + teacher + more
 
     def card(self) -> Card | None:
         derived = self._leading
@@ -181,20 +200,21 @@ class PrecisionResults(Results):
         sides = {arm: side for arm in arms if (side := PanelSide.of(panel, arm))}
         unit = self.derived[panel.name].unit()
         means = {arm: mean for arm, side in sides.items() if (mean := side.mean("kl", unit)) is not None}
-        return Divergences(means, next((arm for arm in means if arm not in panel.arms), None), f"Panel {panel.name}")
+        return Divergences(means, next((arm for arm in means if arm not in panel.arms), None), panel.heading)
 
     def tables(self) -> list[Table]:
         tables = []
         for name in self.parts:
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
-                tables += panel_tables(self.derived[name], absent, is_strict=self.records.is_strict)
+                is_strict, is_plain = self.records.is_strict, self.records.has_answer
+                tables += panel_tables(self.derived[name], absent, is_strict=is_strict, in_plain_words=is_plain)
                 tables += filter(
                     None, [self._by_domain(name) if self.protocol.scores_chats(name) else self._by_context(name)]
                 )
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
-                tables.append(Table(f"{name}-arms", f"Panel {name}", ["Arm", "Remark"], rows=rows))
+                tables.append(Table(f"{name}-arms", capitalised(self._title(name)), ["Arm", "Remark"], rows=rows))
         return tables
 
     def _by_domain(self, name: str) -> Table | None:
@@ -209,16 +229,18 @@ class PrecisionResults(Results):
 
         sections = []
         for name, spec in self.protocol.panels.items():
-            lead, *others = (table for table in tables if table.id.rpartition("-")[0] == name)
+            own = [table for table in tables if table.id.rpartition("-")[0] == name]
             panel = self.panels.get(name)
             plots = list(panel_plots(self.records.look, panel, is_strict=self.records.is_strict)) if panel else []
             is_declared = any(comparison.metrics_of(name) for comparison in self.protocol.comparisons)
             plots += self.records.difference_plots(name) if is_declared else self._undeclared_plots(name)
-            sections.append(Section(f"Panel {name}", spec.about, [lead], plots, others))
+            sections.append(Section(capitalised(self._title(name)), spec.about, own[:1], plots, own[1:]))
         about = (
             "How far each arm's next-token distribution lies from another on the same text. KL is in nats, and lower is"
-            " closer. Compare figures only within a panel: each has its own text and its own kind of KL."
+            " closer."
         )
+        if self._are_named:
+            about += " Compare figures only within a panel: each has its own text and its own kind of KL."
         return Page("precision", self.block.title, about, sections)
 
     def _undeclared_plots(self, name: str) -> Iterator[Plot]:

@@ -48,9 +48,11 @@ def reuse(state: PanelState, earlier: Run, *, only_teacher: bool) -> None:
             rows.reused_from, rows.launch = earlier.uid, rows.launch and _bring_launch(state.run, earlier, rows.launch)
         if taken:
             state.save_record(label)
-            note(f"Reusing {counted(len(taken), 'window')} of {state.name}, {label} from {earlier.folder}")
+            note(f"Reusing {counted(len(taken), 'window')} of {label} in {state.title} from {earlier.folder}")
         elif not state.record(label).windows:
-            note(f"Not reusing {state.name}, {label}: its arm, checkpoint or tokens are not those of {earlier.folder}")
+            note(
+                f"Not reusing {label} in {state.title}: its arm, checkpoint or tokens are not those of {earlier.folder}"
+            )
 
 
 def _bring_launch(run: Run, earlier: Run, name: str) -> str:

@@ -24,7 +24,7 @@ def broken_arms(panel: ScoredPanel) -> Findings:
         if panel.kind != "pair" and is_broken(table := panel.table(arm)):
             kl, top1 = (float(table[name][primary_rows(table)].mean()) for name in ("kl", "top1"))
             text = (
-                f"Panel {panel.name}: {arm} looks broken, with mean KL {figures.nats(kl)} and top-1 agreement"
+                f"{panel.heading}: {arm} looks broken, with mean KL {figures.nats(kl)} and top-1 agreement"
                 f" {figures.percent(top1)}. Check its conversion, tokenizer and settings before comparing it."
             )
             yield Finding(f"broken:{panel.name}:{arm}", "caveat", text, {"kl": kl, "top1": top1})
@@ -34,7 +34,7 @@ def faulty_rows(derived: PanelFigures) -> Findings:
     panel = derived.panel
     for key, messages in (("errors", derived.errors), ("notes", derived.notes)):
         if messages:
-            text = f"Panel {panel.name}: {messages[0]}"
+            text = f"{panel.heading}: {messages[0]}"
             if len(messages) > 1:
                 text += f" And {len(messages) - 1} more, under `{key}` in its result files."
             yield Finding(f"row-{key}:{panel.name}", "caveat", text, {"count": len(messages)})
@@ -59,7 +59,7 @@ def determinism(panel: ScoredPanel) -> Findings:
         yield NotRun(f"determinism:{panel.name}", "no arm was repeated")
     for arm, label, first, second in _repeated(panel):
         equal = (first["nll"] == second["nll"]) & (first["entropy"] == second["entropy"])
-        numbers, subject = {"equal_share": float(equal.mean())}, f"Panel {panel.name}: {label} equals {arm} to the bit"
+        numbers, subject = {"equal_share": float(equal.mean())}, f"{panel.heading}: {label} equals {arm} to the bit"
         if equal.all():
             text = f"{subject} on every row. A noise floor of 0 holds for this build and these settings only."
         else:
@@ -123,7 +123,7 @@ def matched_floor(panel: ScoredPanel) -> Findings:
             if within > 0:
                 windows = f"{len(np.unique(repeat['window']))} of {counted(len(panel.windows), 'window')}"
                 text = (
-                    f"Panel {panel.name}: on the {windows} that {floor.second} repeats, {series.first} and"
+                    f"{panel.heading}: on the {windows} that {floor.second} repeats, {series.first} and"
                     f" {series.second} lie {figures.nats(between)} apart and the repeat {figures.nats(within)}:"
                     f" {figures.ratio(between / within)} times the floor. Quote this ratio, not one over different"
                     " rows."
@@ -159,7 +159,7 @@ def outliers(panel: ScoredPanel) -> Findings:
                 for w in group.ids[odd]
             )
             text = (
-                f"Panel {panel.name}, {series.name}: window {listing(group.ids[odd])} lies far above the others, with"
+                f"{panel.heading}, {series.name}: window {listing(group.ids[odd])} lies far above the others, with"
                 f" {counted(int(large[odd].sum()), 'row')} above 1 nat. Without it, mean KL falls from"
                 f" {figures.nats(whole)} to {figures.nats(rest)}. "
             )
@@ -193,7 +193,7 @@ def duplicated_text(panel: ScoredPanel) -> Findings:
         primary = any(window.gen_rows != 0 for window in copies)
         rows = sum(window.shared_rows for window in copies)
         text = (
-            f"Panel {panel.name}: {counted(rows, 'row')} in {counted(len(copies), 'window')}"
+            f"{panel.heading}: {counted(rows, 'row')} in {counted(len(copies), 'window')}"
             f" ({listing((w.window_id for w in copies), 3)}) score text that another window scores too. "
         )
         text += (
@@ -215,7 +215,7 @@ def fragile_windows(panel: ScoredPanel) -> Findings:
         noise = np.array(cluster_means(group, np.abs(minus(first["nll"], second["nll"]))))
         if (odd := _far_above(noise) & (noise > 0.01)).any():
             text = (
-                f"Panel {panel.name}: in window {listing(group.ids[odd], 3)}, {label} differs from {arm} by up to"
+                f"{panel.heading}: in window {listing(group.ids[odd], 3)}, {label} differs from {arm} by up to"
                 f" {figures.nats(float(noise.max()))} nats a row, against {figures.nats(float(np.median(noise)))} in"
                 " the median window. Read no difference between arms there."
             )

@@ -47,7 +47,7 @@ class ScoreStep(Step):
             if todo := [window for window in windows if ready_series(state, window.id)]:
                 from enginecompare.blocks.precision.scoring import in_parallel
 
-                with progress(f"Scoring {state.name}", len(todo)) as advance:
+                with progress(f"Scoring {state.title}", len(todo)) as advance:
                     for window_id in in_parallel(partial(score_window, state), todo, self._jobs):
                         advance(1)
                         yield f"{state.name}/{window_id}"
@@ -64,7 +64,7 @@ def _write_results(state: PanelState, windows: list[Window]) -> Scored | None:
     run = state.run
     whole = [one for one in state.series if all(state.is_scored(one, w) for w in state.window_ids(one.second))]
     if left_out := [series.name for series in state.series if series not in whole]:
-        warn(f"Panel {state.name}: not captured whole, or stale, and so left out: {', '.join(left_out)}.")
+        warn(f"In {state.title}, not captured whole, or stale, and so left out: {', '.join(left_out)}.")
     panel = _assemble(state, windows, whole)
     if not panel.tables or (panel.kind == "pair" and not panel.pairs):
         return None
@@ -95,7 +95,7 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
         state.name, spec.kind, spec.engine_top_k, bootstrap, records, reference, pairs, repeats, plan.errors
     )
     panel.averaged = state.averaged
-    panel.heed(spec)
+    panel.heed(spec, is_named=state.run.protocol.names_panels)
 
     def place(label: str, window: Window) -> str:
         if label == TEACHER and spec.source:

@@ -11,11 +11,12 @@ import numpy as np
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import expecting_layout
+from enginecompare.base.text import capitalised
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.columns import WindowScores, concatenated, read_columns
 from enginecompare.blocks.precision.records import SCORES_INDEX, ScoresIndex, WindowRecord, scores_file
 from enginecompare.protocol.model import Pair
-from enginecompare.protocol.panels import TEACHER, BootstrapSettings, Panel, PanelKind
+from enginecompare.protocol.panels import TEACHER, BootstrapSettings, Panel, PanelKind, panel_title
 from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP
 from enginecompare.stats.groups import Columns, Group
 from enginecompare.study.reference_facts import ReferenceFacts
@@ -63,10 +64,20 @@ class ScoredPanel:
     """The protocol's `resample`."""
     has_prefixes: bool = True
     """Of a pair panel: whether the windows of a document overlap."""
+    is_named: bool = True
+    """Whether a reader is told its name."""
 
-    def heed(self, spec: Panel) -> None:
-        """Take in what the protocol says of intervals. The result files do not depend on it."""
-        self.resamples, self.has_prefixes = spec.resample, spec.takes_prefixes
+    @property
+    def title(self) -> str:
+        return panel_title(self.name, self.is_named)
+
+    @property
+    def heading(self) -> str:
+        return capitalised(self.title)
+
+    def heed(self, spec: Panel, *, is_named: bool) -> None:
+        """Take in what the protocol says of intervals and names. The result files do not depend on it."""
+        self.resamples, self.has_prefixes, self.is_named = spec.resample, spec.takes_prefixes, is_named
 
     def independent(self, unit: str) -> str:
         """The unit that was asked for, if it can be independent here."""

@@ -53,15 +53,17 @@ def describe_kl(panel: ScoredPanel) -> str:
     return f"KL between arms{cut or ', with no teacher'}"
 
 
-def panel_tables(derived: PanelFigures, absent: Mapping[str, str], *, is_strict: bool = True) -> list[Table]:
+def panel_tables(
+    derived: PanelFigures, absent: Mapping[str, str], *, is_strict: bool = True, in_plain_words: bool = True
+) -> list[Table]:
     """`absent` holds the reason for each label that should be there and is not."""
     _, tails = derived.positions
-    tables = [
-        *main_tables(derived, absent),
-        *([tails_table(tails, is_strict=is_strict)] if tails else []),
-        _worst_rows(derived.panel),
-    ]
-    return [table for table in tables if table.rows]
+    tables = main_tables(derived, absent)
+    if tails:
+        tables.append(tails_table(tails, is_strict=is_strict))
+        if in_plain_words:
+            tables[-1].title = f"{derived.panel.heading}: tails of KL, nats"
+    return [table for table in (*tables, _worst_rows(derived.panel)) if table.rows]
 
 
 def main_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]:
@@ -70,7 +72,7 @@ def main_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]
     if panel.kind != "pair":
         tables += [
             _declared_differences(derived) if derived.protocol else _differences(panel),
-            derived.fidelity.table(panel.name),
+            derived.fidelity.table(panel),
         ]
     return [table for table in tables if table.rows]
 
@@ -83,18 +85,18 @@ def arms_table(derived: PanelFigures, absent: Mapping[str, str]) -> Table:
     return table
 
 
-def describe_size(panel: ScoredPanel) -> str:
+def describe_size(panel: ScoredPanel, row: str = "row") -> str:
     table = panel.fullest_table
     rows = primary_rows(table)
     windows, documents = (len(np.unique(panel.label_of_rows(table, label)[rows])) for label in ("window_id", "doc_id"))
-    return f"{counted(int(rows.sum()), 'row')} in {counted(windows, 'window')} of {counted(documents, 'document')}"
+    return f"{counted(int(rows.sum()), row)} in {counted(windows, 'window')} of {counted(documents, 'document')}"
 
 
 def _against_teacher(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["Arm", "Mean KL, nats", "Top-1 agreement", "NLL over teacher's", "Remark"]
     how = f"means and 95% intervals are by {unit}, as in the verdicts" if unit else "95% intervals resample windows"
     table = Table(
-        f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, f"{describe_size(panel)}; {how}."
+        f"{panel.name}-arms", f"{panel.heading}: {describe_kl(panel)}", columns, f"{describe_size(panel)}; {how}."
     )
     for arm in panel.arms:
         remark = next((f"repeat of {first}" for first, labels in panel.repeats.items() if arm in labels), "")
@@ -126,7 +128,7 @@ def _declared_cells(panel: ScoredPanel, arm: str, unit: str) -> list[Cell]:
 def _declared_differences(derived: PanelFigures) -> Table:
     panel, columns = derived.panel, ["B - A", "KL, nats", "Top-1, points", "By"]
     note = "With 95% intervals, as in the verdicts. A+B is the per-row mean of passes."
-    table = Table(f"{panel.name}-pairs", f"Panel {panel.name}: paired differences", columns, note, detail=True)
+    table = Table(f"{panel.name}-pairs", f"{panel.heading}: paired differences", columns, note, detail=True)
     for a, b in panel.pairs:
         first, second = (PanelSide(panel, side.split(MEAN_OF)) for side in (a, b))
         unit = derived.unit((first.labels[0], second.labels[0])) or "document"
@@ -141,7 +143,7 @@ def _differences(panel: ScoredPanel) -> Table:
         "By window: the study's bootstrap. By document: a t-interval on the documents' means. A+B is the per-row mean"
         " of passes."
     )
-    table = Table(f"{panel.name}-pairs", f"Panel {panel.name}: paired differences", columns, note, detail=True)
+    table = Table(f"{panel.name}-pairs", f"{panel.heading}: paired differences", columns, note, detail=True)
     for a, b in panel.pairs:
         first, second = panel.table(a), panel.table(b)
         windows, documents = (panel.grouped(first, label, primary_rows(first)) for label in ("window_id", "doc_id"))
@@ -156,7 +158,7 @@ def _between_arms(panel: ScoredPanel, unit: str | None) -> Table:
     columns = ["A, B", "KL(A || B), nats", "Same top-1", "NLL, B - A", "Remark"]
     how = f"means and 95% intervals are by {unit}, as in the verdicts" if unit else "95% intervals resample documents"
     note = f"{describe_size(panel)}; {how}. This is disagreement: it does not say which arm is right."
-    table = Table(f"{panel.name}-arms", f"Panel {panel.name}: {describe_kl(panel)}", columns, note)
+    table = Table(f"{panel.name}-arms", f"{panel.heading}: {describe_kl(panel)}", columns, note)
     for series, rows in panel.tables.items():
         group, is_floor = panel.grouped(rows, "doc_id"), series.second in panel.repeats.get(series.first, [])
         if unit:
@@ -174,7 +176,7 @@ def _between_arms(panel: ScoredPanel, unit: str | None) -> Table:
 def _worst_rows(panel: ScoredPanel) -> Table:
     table = Table(
         f"{panel.name}-worst",
-        f"Panel {panel.name}: worst rows",
+        f"{panel.heading}: worst rows",
         ["Of", "Window", "Document", "Position", "KL, nats"],
         detail=True,
     )
@@ -200,7 +202,7 @@ def domain_table(panel: ScoredPanel, unit: str) -> Table | None:
         return None
     note = f"Mean KL in nats on the assistant's turns, with 95% intervals by {unit}. No verdict rests on them."
     arms = [arm for arm in panel.arms if arm not in panel.repeat_labels]
-    table = Table(f"{panel.name}-domains", f"Panel {panel.name}: KL by domain", ["Domain", "Windows", *arms], note)
+    table = Table(f"{panel.name}-domains", f"{panel.heading}: KL by domain", ["Domain", "Windows", *arms], note)
     for domain, windows in sorted(domains.items()):
         cells = []
         for rows in (panel.table(MEAN_OF.join(panel.in_mean_of(arm))) for arm in arms):

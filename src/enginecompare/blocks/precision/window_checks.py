@@ -64,7 +64,7 @@ class Contrast:
 
     @property
     def subject(self) -> str:
-        return f"Panel {self.panel.name}, {self.names[1]} against {self.names[0]}"
+        return f"{self.panel.heading}, {self.names[1]} against {self.names[0]}"
 
     def gaps(self, metric: str = "kl") -> Array:
         return minus(self.candidate.values(metric), self.baseline.values(metric))
@@ -73,7 +73,7 @@ class Contrast:
         return self.panel.grouped(self.table, label, self.rows if rows is None else rows)
 
     def measure(self, metric: str) -> Measure:
-        return panel_measures(self.panel.name, self.panel.kind, self.margins)[metric]
+        return panel_measures(self.panel.name, self.panel.kind, self.margins, is_named=self.panel.is_named)[metric]
 
     def difference(self, metric: str, unit: str | None = None) -> Difference | None:
         return panel_difference(self.baseline, self.candidate, metric, unit or self.unit, is_strict=self.is_strict)
@@ -86,9 +86,7 @@ def few_clusters(panel: ScoredPanel, *, is_strict: bool = False) -> Findings:
     if count < MIN_BOOTSTRAP_CLUSTERS:
         advice = "Draw no conclusion from it" if count < MIN_CLUSTERS else "Go by the t-intervals, as the verdicts do"
         which = "the bootstrap intervals in its result files" if is_strict else "its bootstrap intervals"
-        text = (
-            f"Panel {panel.name} has only {counted(count, unit)}, so {which} are too narrow. {advice}, or add {unit}s."
-        )
+        text = f"{panel.heading} has only {counted(count, unit)}, so {which} are too narrow. {advice}, or add {unit}s."
         yield Finding(
             f"few-clusters:{panel.name}", "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
         )
@@ -104,7 +102,7 @@ def shared_sources(contrast: Contrast) -> Findings:
     coarse, fine = cluster_interval(documents, gaps), windows.estimate(Metric(gaps))
     name, subject = contrast.id("shared-sources"), contrast.subject
     if contrast.is_strict and len(documents.ids) == 1:  # the same for every pair, and so said once
-        name, subject = f"shared-sources:{contrast.panel.name}", f"Panel {contrast.panel.name}"
+        name, subject = f"shared-sources:{contrast.panel.name}", contrast.panel.heading
     text = f"{subject}: the {len(windows.ids)} windows come from {counted(len(documents.ids), 'document')}"
     numbers: dict[str, float] = {"windows": len(windows.ids), "documents": len(documents.ids)}
     if coarse is None or fine is None or fine.ci95 is None:

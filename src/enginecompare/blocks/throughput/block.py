@@ -40,6 +40,14 @@ class Throughput(Block):
     title = "Throughput"
     records = (*PHASES.values(), CACHE_PROBE)
     derived = (THROUGHPUT_SUMMARY,)
+    narrow_checks = {
+        "t-cached-cell": (),
+        **dict.fromkeys(("t-early-stops", "t-prefill-share"), ("aggregate",)),
+        **dict.fromkeys(("t-no-rate", "t-interleaving", "t-drafts"), ("decode", "aggregate", "goodput")),
+        **dict.fromkeys(
+            ("t-falls-behind", "t-sustained-lost", "t-sustained-unknown", "t-sustained-late"), ("goodput",)
+        ),
+    }
     drafter = GridDrafter()
 
     def measures(self, protocol: Protocol) -> list[Measure]:

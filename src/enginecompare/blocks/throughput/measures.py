@@ -80,6 +80,7 @@ def _goodput_measures(rates: tuple[float, ...], margins: Margins) -> Iterator[Me
             part="t",
             metric=GOODPUT,
             title="share of requests within the limits",
+            short_title="requests within the limits",
             scale=POINTS,
             higher_is_better=True,
             tolerance=margins.goodput,
@@ -93,7 +94,8 @@ def _goodput_measures(rates: tuple[float, ...], margins: Margins) -> Iterator[Me
     yield of(rates)
     for rate in rates:
         single, name = of((rate,)), f"{GOODPUT}-at-{_in_a_name(f'{rate:g}')}"
-        yield replace(single, metric=name, title=f"{single.title} at {rate:g} a second", gating="by name")
+        title, short = f"{single.title} at {rate:g} a second", f"within the limits at {rate:g}/s"
+        yield replace(single, metric=name, title=title, short_title=short, gating="by name")
 
 
 def throughput_measures(protocol: Protocol) -> list[Measure]:
@@ -102,6 +104,7 @@ def throughput_measures(protocol: Protocol) -> list[Measure]:
         part="t",
         metric="errors",
         title="share of failed requests in Block T",
+        short_title="failed requests",
         scale=POINTS,
         higher_is_better=False,
         tolerance=margins.errors,

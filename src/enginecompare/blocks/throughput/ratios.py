@@ -23,7 +23,8 @@ class Ratio(Stored):
     ratio: float
     ci95: list[float] | None
     of_medians: float | None = None
-    """In a cell: the ratio of its medians, which is the study's figure. The interval is not of this."""
+    """In a cell, this is the ratio of the medians, which the published study gives. The interval is not of this
+    figure."""
     replicates: int | None = None
     noise_band: float | None = None
     """The largest factor by which a drift repeat differed from the first measurement."""
@@ -67,7 +68,7 @@ class SpeedComparison(Stored):
     B: str
     pairing: Pairing
     overall: dict[str, Ratio | None]
-    """By speed: the geometric mean over the cells."""
+    """This gives each speed's ratio as the geometric mean over the cells."""
     cells: list[CellRatios]
 
 

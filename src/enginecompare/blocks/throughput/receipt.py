@@ -109,7 +109,7 @@ class Batch(BatchSlot):
     """The digest of the receipt's identity."""
     fingerprint: str = ""
     settings_fingerprint: str = ""
-    """Of what all batches of a receipt must share."""
+    """This is a hash of the settings that all batches of a receipt must share."""
 
     @property
     def requests(self) -> list[GridRequest]:

@@ -35,13 +35,18 @@ from enginecompare.client.request import Request
 from enginecompare.client.targets import Target
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table, figure
+from enginecompare.engines.llama_cpp.cpu_features import lacks_vector_instructions
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.grid import SustainedLoad
+from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.measure import Measure
 
 
 class ThroughputResults(ReceiptResults[GridReceipt]):
+    topic = "speed"
+
     def __init__(self, block: Block, records: Records) -> None:
         super().__init__(block, records, GRID_RECEIPT)
         self._repeats = {phase: self.read_receipts(place) for phase, place in PHASES.items() if phase != "main"}
@@ -137,6 +142,20 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if load := self._load:
             for label, rates in self.summary.sustained.items():
                 yield from sustained_findings(label, self.receipts[label], rates, load)
+
+    def would_mislead(self, measure: Measure, pair: Pair) -> bool:
+        """The speeds of two quantisations, on a build that has no fast kernel for either."""
+        facts = [one for arm in pair for one in self.records.build_facts(arm) if "cuda" not in str(one.get("build"))]
+        weights = {self.protocol.arms[arm].model for arm in pair}
+        return measure.belongs_to_its_run and len(weights) > 1 and any(map(lacks_vector_instructions, facts))
+
+    def amount(self) -> str:
+        batches = [batch for receipt in self.receipts.values() for batch in receipt.measured]
+        if not batches:
+            return ""
+        requests = max(sum(len(batch.requests) for batch in one.measured) for one in self.receipts.values())
+        repeats = counted(len({batch.rep for batch in batches}), "round" if self.summary.rounds else "replicate")
+        return f"{counted(requests, 'request')} in {repeats}"
 
     def limits(self) -> Findings:
         if self.receipts and declared_grid(self.protocol).launch == "capture":

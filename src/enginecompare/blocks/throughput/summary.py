@@ -40,7 +40,7 @@ class CellSummary(InCell):
     time_per_token_s: Percentiles | None
     latency_s: Percentiles | None
     undisturbed_decode: float | None
-    """Of the streams that hardly overlapped another's prefill."""
+    """This is the decode rate of the streams that hardly overlapped another's prefill."""
     prefill_share: float | None
     streams_open_max: int | None
     streams_decoding_max: int
@@ -97,7 +97,7 @@ class ThroughputSummary(Artifact):
     rounds: int | None = None
     """How many the figures rest on, if the arms were measured in rounds."""
     sustained: dict[str, list[RateSummary]] = {}
-    """By arm: each rate of the sustained load."""
+    """This gives each arm's figures at each rate of the sustained load."""
 
     @classmethod
     def of(

@@ -19,11 +19,11 @@ class RateSummary(Stored):
     """One arm at one rate of arrivals, over all rounds."""
 
     rate: float
-    """As declared, in requests a second."""
+    """This is the declared rate, in requests a second."""
     requests: int
     failed: int
     turned_away: int
-    """By a rate limit. These and the failed ones count as outside the limits."""
+    """A rate limit turned this many requests away. These and the failed ones count as outside the limits."""
     offered_per_s: float
     """The rate that the random times came to."""
     served_per_s: float

@@ -25,13 +25,19 @@ def feature_facts(system_info: str, offered: list[str]) -> Json:
     return {"cpu_features": used, "unused_cpu_features": [one for one in offered if one not in used]} if used else {}
 
 
+def lacks_vector_instructions(facts: Json) -> bool:
+    """Such a build is slow with some quantisations for no fault of theirs, unless it computes on a GPU."""
+    unused = facts.get("unused_cpu_features")
+    return isinstance(unused, list) and any(name in _ESSENTIAL for name in unused)
+
+
 def unused_features_caveat(facts: Json) -> str | None:
     """What follows from those facts, as the rest of a sentence about the build."""
     unused = facts.get("unused_cpu_features")
     if not unused or not isinstance(unused, list):
         return None
     text = f"does not use {listing(map(str, unused))}, which this processor offers. "
-    if not any(name in _ESSENTIAL for name in unused):
+    if not lacks_vector_instructions(facts):
         return text + "A build made for this processor may be faster on the CPU, and its KL may differ a little."
     text += "On the CPU, neither its speeds nor its KL speak for a build made for this processor."
     if "conda" in str(facts.get("build")):

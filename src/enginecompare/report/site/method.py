@@ -29,6 +29,14 @@ def _sampling(protocol: Protocol) -> Facts:
     return [("Temperature", f"{sampling.temperature:g}"), ("Top-p", f"{sampling.top_p:g}"), ("Thinking", thinking)]
 
 
+_MARKS = [
+    ("Worse", "The whole 95% interval lies beyond the margin, on the side of a loss."),
+    ("Better", "The interval excludes zero on the side of a gain, and reaches beyond the margin."),
+    ("Within margin", "Otherwise, the interval rules out a loss beyond the margin."),
+    ("Undecided", "None of these holds, or there is too little to go by."),
+]
+
+
 def _reading_rule(protocol: Protocol, is_strict: bool) -> Facts:
     margins = protocol.margins
     shares = {
@@ -97,6 +105,7 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     sections |= {
         "Sampling": _sampling(protocol) if protocol.used_tasks else [],
         "Declared comparisons": _comparisons(protocol),
+        "Marks": _MARKS if records.has_answer else [],
         "Reading rule": _reading_rule(protocol, records.is_strict),
         "Sources": _sources(protocol),
         "Hardware": [("Machine", run_record.hardware), ("GPUs required", str(protocol.gpus or ""))],

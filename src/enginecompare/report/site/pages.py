@@ -7,9 +7,11 @@ from enginecompare.base.text import printable
 from enginecompare.display.card import CARD_TABLE
 from enginecompare.display.markdown import CODE_SPAN
 from enginecompare.display.page import Plot
-from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.report.answer.screen import EXPLORATORY
+from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.run_record import RunRecord
+from enginecompare.stats.marks import SIGNS
 
 
 def _with_code(text: str) -> Markup:
@@ -25,7 +27,7 @@ def page_templates() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(table_csv=layout.table_csv, card_table=CARD_TABLE)
+    templates.globals.update(table_csv=layout.table_csv, card_table=CARD_TABLE, signs=SIGNS)
     templates.filters["with_code"] = _with_code
     return templates
 

@@ -23,11 +23,11 @@ class ReplyCheck(Stored):
     """Null where the task has no pass mark, or the reply is unchecked."""
     content_had_think_close: bool = False
     reason: str = ""
-    """Why it is unchecked."""
+    """If the reply is unchecked, this says why."""
     words: int | None = None
     required_words: int | None = None
     ratio: float | None = None
-    """Of prose: its words over those asked for."""
+    """For prose, this is the number of words over the number that was asked for."""
 
     @property
     def is_unchecked(self) -> bool:

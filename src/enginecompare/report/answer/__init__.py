@@ -1,0 +1,1 @@
+"""The answer: what a run has found, on one screen."""

@@ -1,0 +1,116 @@
+"""The answer's table: a row for each arm, and a column for each block."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from enginecompare.base.files import format_bytes
+from enginecompare.base.text import enumerated
+from enginecompare.blocks.records import Records
+from enginecompare.display.table import NOT_DECLARED, Cell, Table, figure
+from enginecompare.report.answer.readings import Reading
+from enginecompare.stats.marks import SIGNS
+from enginecompare.stats.measure import Measure
+
+ANSWER_TABLE = "answer"
+_COLUMNS_THAT_FIT = 3
+
+Column = list[Reading]
+"""Its first reading gives it its measure and its baseline."""
+
+
+def answer_table(records: Records, readings: Sequence[Reading], sizes: Mapping[str, int]) -> Table:
+    columns, protocol = _columns(records, readings), records.protocol
+    headings = [f"{column[0].topic.capitalize()}: {_with_unit(column[0].measure)}" for column in columns]
+    table = Table(ANSWER_TABLE, "The answer", ["Arm", *headings], _note(columns))
+    compared = [*(one.baseline for one in readings), *(one.candidate for one in readings)]
+    others = [arm for part in protocol.parts.values() for arm in part.arms if not protocol.arms[arm].relaunch_of]
+    arms = list(dict.fromkeys([*compared, *others]))
+    differ_in_size = len({sizes[arm] for arm in arms if arm in sizes}) > 1
+    for arm in arms:
+        name = f"{arm}\n{format_bytes(sizes[arm])}" if differ_in_size and arm in sizes else arm
+        table.add(name, *(_cell(records, column, arm) for column in columns))
+    return table
+
+
+def _columns(records: Records, readings: Sequence[Reading]) -> list[Column]:
+    """Where there is room, a block's further measures get columns too. The last block is served first."""
+    blocks = [results for results in records.results if results.parts]
+    columns = [
+        column
+        for results in blocks
+        for is_own in (False, True)
+        if (
+            column := [one for one in readings if one.measure.part in results.parts and one.is_against_itself == is_own]
+        )
+    ]
+    for place in reversed(range(len(columns))):
+        whole = columns[place]
+        further = list(dict.fromkeys(one.measure.name for one in whole if one.is_declared))[1:]
+        apart = further[: max(0, _COLUMNS_THAT_FIT - len(columns))]
+        rest = [one for one in whole if one.measure.name not in apart]
+        columns[place : place + 1] = [rest, *([one for one in whole if one.measure.name == name] for name in apart)]
+    return columns
+
+
+def _with_unit(measure: Measure) -> str:
+    return f"{measure.label},{measure.scale.suffix}" if measure.scale.suffix else measure.label
+
+
+def _note(columns: Sequence[Column]) -> str:
+    by_margin: dict[str, list[str]] = {}
+    shown = (_most_telling(column, one.candidate).measure for column in columns for one in column)
+    for measure in {one.label: one for one in (*(column[0].measure for column in columns), *shown)}.values():
+        by_margin.setdefault(measure.spelt_tolerance, []).append(measure.label)
+    margins = "; ".join(f"{margin} in {enumerated(labels)}" for margin, labels in by_margin.items())
+    return f"Changes against the baseline, with 95% intervals. Margins: {margins}."
+
+
+def _most_telling(column: Column, arm: str) -> Reading:
+    own = (reading for reading in column if reading.candidate == arm)
+    return min(own, key=lambda reading: list(SIGNS).index(reading.mark))
+
+
+def _cell(records: Records, column: Column, arm: str) -> Cell:
+    lead = column[0]
+    if any(reading.candidate == arm for reading in column):
+        return _marked(records, _most_telling(column, arm), lead)
+    measure = next((one.measure for one in column if one.baseline == arm), None)
+    if measure is None and (lead.is_against_itself or records.absence(lead.measure.part, arm)):
+        return NOT_DECLARED
+    role, measure = "baseline" if measure else "not compared", measure or lead.measure
+    if records.hindrance(measure.part, arm):
+        return Cell(f"{role}\n{_lack(records, measure.part, arm)}")
+    is_teacher = arm not in records.protocol.parts[measure.part].arms
+    value = "the teacher" if is_teacher else measure.figure and measure.figure(records.side(measure, arm))
+    return Cell(f"{role}\n{value}" if value else role)
+
+
+def _marked(records: Records, reading: Reading, lead: Reading) -> Cell:
+    measure, heading = reading.measure, f"{SIGNS[reading.mark]} {reading.mark}"
+    if measure.name != lead.measure.name:
+        heading += f": {_with_unit(measure)}"
+    if reading.baseline != lead.baseline and not reading.is_against_itself:
+        heading += f" against {reading.baseline}"
+    change = _change(records, reading)
+    return Cell(f"{heading}\n{change.text}", change.figures, reading.mark)
+
+
+def _change(records: Records, reading: Reading) -> Cell:
+    measure, part = reading.measure, reading.measure.part
+    if reading.difference is None:
+        hindered = [arm for arm in (reading.candidate, reading.baseline) if records.hindrance(part, arm)]
+        if not hindered:
+            return Cell("nothing to compare")
+        return Cell(_lack(records, part, hindered[0]) if hindered[0] == reading.candidate else "no baseline")
+    difference = reading.difference.for_quoting
+    if math.isinf(difference.estimate):
+        return figure(measure.shown(difference.estimate), lambda _: "infinite")
+    bounds = list(map(measure.shown, difference.declared.bounds)) if difference.declared else None
+    cell = figure(measure.shown(difference.estimate), measure.scale.spell, bounds)
+    return cell if bounds else Cell(f"{cell.text}, too few to go by", cell.figures)
+
+
+def _lack(records: Records, part: str, arm: str) -> str:
+    if records.absence(part, arm):
+        return records.remark_on_absent(part, arm).partition(":")[0]
+    return "see the caveats" if records.results_of(part).objection(part, arm) else "unfinished"
