@@ -34,7 +34,9 @@ def needs_program(name, package):
     return needs(shutil.which(name), f"needs {name} on PATH ({package})")
 
 
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the study's published files in ../shared")
+needs_shared = pytest.mark.skipif(
+    not SHARED.is_dir(), reason="needs the published study's files and the samples in ../shared"
+)
 needs_cpu_extra = needs(all(map(find_spec, ("torch", "transformers", "llama_cpp", "gguf"))), "needs the cpu extra")
 
 
@@ -79,6 +81,11 @@ class Result:
     @property
     def json(self):
         return json.loads(self.out)
+
+    @property
+    def said(self):
+        """Standard output in one line, so that a sentence is found wherever it was wrapped."""
+        return " ".join(self.out.split())
 
 
 class Ec:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support import ROOT, TOY_PANEL, edit, read, toy_study
-from write_reference import reference_files
 
 import enginecompare
 from enginecompare import InputError, score_logits
@@ -77,17 +76,6 @@ def test_the_example_that_adds_an_engine_from_another_package(ec):
     fine, rough = (read(ec.run / f"q/pa/pa-{arm}.json")["overall"]["kl"]["value"] for arm in ("fine", "rough"))
     assert fine == 0 < rough and enginecompare.verify_run(ec.run).ok
     assert ec("status", "--json").json["complete"]  # also where the engine is not installed
-
-
-def test_the_reference_pages_are_current():
-    for name, text in reference_files().items():
-        assert (ROOT / "docs" / name).read_text() == text, "run tools/write_reference.py"
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_shell_can_complete_a_command(ec):

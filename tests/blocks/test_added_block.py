@@ -52,7 +52,7 @@ def finished(tmp_path_factory, servers):
 
 
 def test_it_is_measured_and_summarised(finished):
-    assert "Block REFUSALS" in finished.result.err and "20 of 40" in finished.result.out
+    assert "Block REFUSALS" in finished.result.err and "wary is worse in refusals" in finished.result.out
     assert "| willing | 1 of 40 |\n| wary | 20 of 40 |" in (finished.run / "SUMMARY.md").read_text()
     [verdict] = read(finished.run / "findings.json")["verdicts"]
     assert (verdict["measure"], verdict["verdict"]) == ("refusals.share", "differs")

@@ -57,6 +57,7 @@ def api_at(base, query="", lists=True):
         ("/api/v2#scripted", "/api/v2/v1", False),
     ],
 )
+@pytest.mark.thorough
 def test_a_base_url_is_taken_as_typed(grid, typed, base, lists):
     with api_at(base, lists=lists) as server:
         assert measure(grid, server.url + typed, *one_group(1)).receipt["model"] == "scripted"
@@ -138,6 +139,7 @@ stages.one = { cap = 8, replicates = 2, workers = 2 }
 """
 
 
+@pytest.mark.thorough
 def test_the_probe_and_long_replies_wait_out_a_rate_limit(ec):
     prepared(ec, LONG)
     with ScriptedServer(rate_limited(steady(), 3, 1)) as server:
@@ -186,6 +188,7 @@ def test_retry_after_is_seconds_or_a_date(headers, seconds):
         ({}, {"top_k": 0, "repeat_penalty": 1, "repetition_penalty": 1}, False),
     ],
 )
+@pytest.mark.thorough
 def test_arms_sample_alike_or_a_caveat_says_that_it_is_unknown(grid, pages, sent, is_known):
     with ScriptedServer() as server:
         server.pages |= pages

@@ -18,6 +18,8 @@ from enginecompare.protocol.bundle import builtin_names
 from enginecompare.protocol.stages import AnalysisSizes
 from enginecompare.workflow.opening import RunChoice, planned_run
 
+pytestmark = pytest.mark.thorough
+
 # Slow enough that a busy machine cannot blur it.
 GAP_S = 0.05
 PACE = pytest.approx(1 / GAP_S, rel=0.2)

@@ -168,7 +168,8 @@ def k4(world, daemon, tmp_path_factory):
 
 def test_k4_follows_the_studys_order(k4):
     assert k4.result.json["failures"] == [] and launch_order(k4.result) == ["V", "C capture", "V2", "V", "C", "V", "C"]
-    passes = re.findall(r"^Capturing (\w+, \w+): done", k4.result.err, re.MULTILINE)
+    captured = re.findall(r"^Capturing (\w+) in panel (\w+): done", k4.result.err, re.MULTILINE)
+    passes = [f"{panel}, {label}" for label, panel in captured]
     assert passes[:10] == ["pa, V", "pb, V", "q2, V", "pb, Vr", "pa, C", "pb, C", "q2, C", "pa, Cr", "pb, Cr", "q2, Cr"]
     grid, at_once, again = (read(k4.run / f"t/{place}V-block-t.json") for place in ("", "drift-at-once/", "drift/"))
     assert grid["batches"][-1]["launch"] == at_once["batches"][-1]["launch"] != again["batches"][-1]["launch"]

@@ -20,6 +20,7 @@ def servers_on(port):
     ]
 
 
+@pytest.mark.thorough
 def test_a_served_arm_stays_up_for_later_steps_until_it_is_stopped(ec):
     prepared(ec, TOY_BLOCK_T)
     url = ec("serve", "FINE", "--json").json["url"]
@@ -46,6 +47,7 @@ def test_a_taken_port_is_named(ec):
         ("loading_s = 600", ", ready_timeout_s = 3", ["was not ready after 3 s", "loading the toy model"]),
     ],
 )
+@pytest.mark.thorough
 def test_a_server_that_never_serves_gives_the_end_of_its_log(ec, settings, more, expected):
     failed = ec("serve", "fine", "--protocol", study_with(ec, settings, more), status=3)
     assert all(text in failed.err for text in expected), failed.err

@@ -165,6 +165,7 @@ def test_what_is_launched(tmp_path):
     assert plan["publish"] == "127.0.0.1:9:8000"
 
 
+@pytest.mark.thorough
 def test_a_study_of_a_launched_sglang_and_one_at_a_url(ec):
     (ec.folder / "ec.toml").write_text(f'programs.sglang = "{as_program(ec.folder, "fake_sglang.py")}"')
     with FakeSglang(448) as server:

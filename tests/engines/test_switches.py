@@ -29,6 +29,7 @@ FINE = 'engine = "toy", settings = { noise = 0.05, seed = 1 }'
         ("llama-server", "mlock = false", ""),
     ],
 )
+@pytest.mark.thorough
 def test_a_switch_is_spelt_as_the_engine_spells_it(ec, engine, setting, words):
     protocol = toy_study(ec, TOY_BLOCK_T)
 
@@ -64,6 +65,7 @@ def test_the_real_llama_server_has_every_flag_that_false_becomes():
     assert len(flags) > 80 and switch("--mlock", False) == [] and "--no-mlock" not in flags
 
 
+@pytest.mark.thorough
 def test_two_arms_with_one_command_are_pointed_out_before_and_after(ec):
     protocol = toy_study(ec, TOY_BLOCK_T.replace('"rough"]', '"twin"]'))
     edit(protocol, "arms.rough =", 'arms.twin = { like = "fine" }\narms.rough =')

@@ -1,7 +1,10 @@
 import gzip
 
+import pytest
 from hub_server import COMMIT, hub_with
 from support import read
+
+pytestmark = pytest.mark.thorough
 
 FILES = {
     "README.md": b"A data set",

@@ -51,6 +51,7 @@ def slow_cut(document, total, target):
     return cut(low)
 
 
+@pytest.mark.thorough
 def test_a_context_is_cut_where_a_plain_bisection_cuts_it(tmp_path):
     tokenizer = trained(tmp_path, CODE, [])
     document = Document("code", "code", Text.of(CODE), {}, tokenizer)

@@ -57,6 +57,7 @@ def test_an_opening_has_the_tokens_of_the_whole_text_wherever_it_was_cut(tmp_pat
             )
 
 
+@pytest.mark.thorough
 def test_windows_of_a_large_file_need_little_memory(ec):
     def little_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (1_500_000_000,) * 2)

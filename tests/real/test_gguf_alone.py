@@ -63,7 +63,7 @@ def mean_kl(ec, arm, panel="pa"):
 
 def test_files_alone_give_a_card_and_one_command_adds_to_it(bare):
     bare("init", "card", "--model", "F16.gguf", "--arm", "quants/*.gguf", *FEW_ROWS)
-    said = bare("run", "--protocol", "card").out
+    said = bare("run", "--protocol", "card", "--all").said
     assert "The smallest arm within the margin of 0.00500 nats from F16 is Q8_0, at 145 MB." in said
     assert "does not use AVX2" in said
     assert 0 < mean_kl(bare, "Q8_0") < 0.005 < 0.1 < mean_kl(bare, "Q4_0") < 0.5
@@ -76,7 +76,7 @@ def test_files_alone_give_a_card_and_one_command_adds_to_it(bare):
 def test_the_card_shows_what_a_4_bit_cache_costs(bare):
     arms = "base=llama-server:quants/Q8_0.gguf", "q4=llama-server:quants/Q8_0.gguf --cache-type-k q4_0 --flash-attn on"
     bare("init", "kv", "--model", "F16.gguf", *(f"--arm={arm}" for arm in arms), *FEW_ROWS)
-    said = bare("run", "--protocol", "kv", "--discard-rows").out
+    said = bare("run", "--protocol", "kv", "--discard-rows", "--all").said
     assert "q4 is base with cache-type-k = q4_0" in said and "which is beyond the margin" in said
     settings = read(bare.run / "q/captures/pa/q4.json")["engine"]["settings"]
     assert (settings["cache_type_k"], settings["cache_type_v"], settings["flash_attention"]) == ("q4_0", "f16", True)

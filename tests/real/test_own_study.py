@@ -28,10 +28,7 @@ def gate(ec, baseline, candidate, status):
 def test_the_gate_passes_f16_against_f32_and_fails_q4_against_q8(ec):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ec("init", "study", "--model", model, "--arm", "Q8_0,Q4_0,F16", "--text", "my texts", "--blocks", "q")
-    assert (
-        "Q4_0 against Q8_0, mean KL on panel pa: differs, worse"
-        in ec("run", "--protocol", "study", "--discard-rows").out
-    )
+    assert "Against Q8_0, Q4_0 is worse in precision" in ec("run", "--protocol", "study", "--discard-rows").said
     assert gate(ec, "float32", "F16", 0) == {"pa.kl": "pass", "pa.top1": "pass"}
     assert gate(ec, "Q8_0", "Q4_0", 1) == {"pa.kl": "regression", "pa.top1": "regression"}
 

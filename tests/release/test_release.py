@@ -41,6 +41,7 @@ def test_every_public_name_keeps_its_arguments_and_needs_no_new_one():
 
 
 @pytest.mark.parametrize("name", PROMISES["protocols"])
+@pytest.mark.thorough
 def test_a_released_protocol_keeps_its_hash_and_its_plan(ec, name):
     promised = PROMISES["protocols"][name]
     protocol = shutil.copytree(RELEASE / name, ec.folder / name) if name == "extension" else name
@@ -56,6 +57,7 @@ def test_the_published_run_verifies_with_its_digest():
     assert all(text.endswith("another matplotlib") for text in result.reservations)
 
 
+@pytest.mark.thorough
 def test_the_published_run_is_complete_and_can_be_gated_and_summarised_again(ec):
     shutil.copytree(PUBLISHED, ec.run)
     steps = ec("status", "--json").json["steps"]
@@ -83,6 +85,7 @@ def undeclared_fields(value):
             yield from undeclared_fields(inner)
 
 
+@pytest.mark.thorough
 def test_the_published_run_is_verified_by_its_own_analysis(monkeypatch):
     def stricter_from_version_2(records, measure, pair, question):
         return difference(records, measure, pair, replace(question, level=0.99) if records.analysis > 1 else question)
@@ -93,6 +96,7 @@ def test_the_published_run_is_verified_by_its_own_analysis(monkeypatch):
     assert verify_run(PUBLISHED, deny=()).failures == []
 
 
+@pytest.mark.thorough
 def test_a_half_finished_run_resumes_summarises_and_verifies(ec):
     """Arm `slow` was killed in its capture, in Block T and in Block L."""
     with tarfile.open(RELEASE / "half-finished.tar.xz") as archive:

@@ -14,8 +14,9 @@ from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program
 from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.display.canvas import BAND, INK
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.report.answer.screen import EXPLORATORY
 from enginecompare.report.exports import page_files
-from enginecompare.report.summary import EXPLORATORY, Summary
+from enginecompare.report.summary import Summary
 from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.private import hide_private
 
@@ -68,6 +69,10 @@ def pages_of(files):
     return {name.removesuffix(".html"): Page(data) for name, data in files.items() if name.endswith(".html")}
 
 
+def words_of(rows):
+    return [[text.split() for text in row] for row in rows]
+
+
 def plot_texts(svg):
     return [text.text for text in ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")]
 
@@ -113,12 +118,12 @@ def test_there_is_every_page_and_every_kind_of_plot(site):
 
 def test_every_table_and_finding_is_shown_word_for_word(study, site):
     pages = pages_of(site)
-    shown = {name: rows for page in pages.values() for name, rows in page.tables.items()}
+    shown = {name: words_of(rows) for page in pages.values() for name, rows in page.tables.items()}
     assert shown == {
-        table["id"]: [table["columns"], *([cell["text"] for cell in row] for row in table["rows"])]
+        table["id"]: words_of([table["columns"], *([cell["text"] for cell in row] for row in table["rows"])])
         for table in read(study.run / "tables" / "tables.json")["tables"]
     }
-    assert "headline" in pages["index"].tables and "pa-worst" in pages["precision"].tables
+    assert list(pages["index"].tables) == ["answer", "headline"] and "pa-worst" in pages["precision"].tables
     audit = read(study.run / "findings.json")
     assert audit["verdicts"] and audit["findings"]
     for entry in audit["verdicts"] + audit["findings"]:

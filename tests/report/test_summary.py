@@ -46,7 +46,7 @@ def finished(tmp_path_factory):
         COMPARISONS,
     )
     edit(protocol, 'arms.fine = { engine = "toy"', f'arms.fine = {{ about = "{HOSTILE}", engine = "toy"')
-    ec.result = ec("run", "--protocol", protocol)
+    ec.result = ec("run", "--protocol", protocol, "--all")
     return ec
 
 
@@ -98,7 +98,7 @@ def test_the_studys_confounded_bucket_is_found(ec):
 
 def test_the_summary_opens_with_the_answer_and_every_output_shows_the_same_figures(finished):
     markdown, findings = (finished.run / "SUMMARY.md").read_text(), read(finished.run / "findings.json")
-    assert markdown.splitlines()[2].startswith("| Arm | KL, nats | Top-1 | Decode")
+    assert markdown.splitlines()[2].startswith("Against fine, rough is worse in precision")
     assert [verdict["measure"] for verdict in findings["verdicts"]] == ["pa.kl", "t.decode", "t.errors", "l.loops"]
     assert findings["verdicts"][0]["verdict"] == "differs" and findings["verdicts"][0]["text"] in finished.result.out
     kl = read(finished.run / "q/pa/pa-rough.json")["overall"]["kl"]["value"]
@@ -122,7 +122,7 @@ def test_a_readme_section_is_refreshed_and_the_rest_left_alone(finished):
     readme.write_bytes(b"Mine\r\n<!-- results:start -->\r\nold\r\n<!-- results:end -->\r\nAlso mine\r\n")
     finished("summarize", "--readme", readme)
     text = readme.read_bytes()
-    assert text.startswith(b"Mine\r\n<!-- results:start -->\r\n| Arm") and text.endswith(
+    assert text.startswith(b"Mine\r\n<!-- results:start -->\r\nAgainst fine") and text.endswith(
         b"\r\n<!-- results:end -->\r\nAlso mine\r\n"
     )
     assert b"old" not in text and b"(run/SUMMARY.md)" in text
@@ -130,6 +130,7 @@ def test_a_readme_section_is_refreshed_and_the_rest_left_alone(finished):
     assert "needs one line" in finished("summarize", "--readme", readme, status=2).err
 
 
+@pytest.mark.thorough
 def test_what_is_missing_stays_visible(ec):
     prepared(ec, TOY_PANEL, TOY_BLOCK_T, TOY_BLOCK_L, COMPARISONS)
     for step in (["capture", "exact"], ["capture", "fine"], ["score"], ["block-t", "fine", "--max-tokens", "4"]):
@@ -153,6 +154,7 @@ def test_what_is_missing_stays_visible(ec):
         ('"toy" }', '"toy", settings.noise = 1e-2 }', "not comparable"),
     ],
 )
+@pytest.mark.thorough
 def test_against_says_whether_a_run_reproduces_an_earlier_one(finished, ec, old, new, result):
     protocol = toy_study(ec, TOY_PANEL)
     edit(protocol, old, new)

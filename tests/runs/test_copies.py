@@ -5,6 +5,8 @@ import shutil
 import pytest
 from support import TOY_BLOCK_L, TOY_PANEL, toy_study
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture
 def original(ec):

@@ -43,6 +43,7 @@ def channel(tmp_path, monkeypatch):
     monkeypatch.setenv("CONDA_OVERRIDE_CUDA", "")
 
 
+@pytest.mark.thorough
 def test_a_version_is_locked_with_what_it_needs_and_installed_from_the_lock_alone(tmp_path):
     assert lock_package("engine", None, tmp_path).build.file_name == "engine-2-cpu_0.tar.bz2"
     source = lock_package("engine", "b1", tmp_path)

@@ -128,6 +128,7 @@ def test_a_download_that_cannot_fit_is_refused_before_it_starts(ec, web):
     ("said", "expected"),
     [({"X-Error-Message": "this mirror lacks it"}, "'this mirror lacks it'"), ({}, "ask for access on its page")],
 )
+@pytest.mark.thorough
 def test_a_refusal_by_the_hub_is_given_in_its_own_words_if_it_has_any(ec, web, said, expected):
     class Refusing(Files):
         def do_GET(self):

@@ -53,6 +53,7 @@ def test_every_arm_in_use_is_listed_here():
 @pytest.mark.parametrize(
     ("name", "arm", "flags", "launch"), LAUNCHES, ids=[" ".join([*row[:2], *row[2]]) for row in LAUNCHES]
 )
+@pytest.mark.thorough
 def test_a_dry_run_of_serve_gives_the_published_launch(ec, name, arm, flags, launch):
     study, home = published("launch-settings"), ec.folder / "hf"
     launch, env = study["launches"][launch], {"HF_HOME": str(home), "EC_PORT": ""}

@@ -7,6 +7,7 @@ import pytest
 from support import edit, read
 from verify_support import change_json, change_row, change_text, names, next_digit, repaired, save_json
 
+from enginecompare import __version__
 from enginecompare.inspection.compare import Comparer
 
 T, L = "t/fine-block-t.json", "l/fine-block-l.json"
@@ -40,9 +41,10 @@ TEXTS = [
     ("q/rows/pa-rows.csv", "\n"),
     ("tables/pa-arms.csv", "\n"),
     ("SUMMARY.md", "| rough |"),
-    ("SUMMARY.md", "## Verdicts"),
+    ("SUMMARY.md", "## Every verdict"),
     ("site/index.html", '<table id="headline"'),
-    ("site/index.html", "mean KL on panel pa:"),
+    ("site/findings.html", "mean KL:"),
+    ("site/index.html", "✗ worse"),
     ("site/findings.html", "mean KL on panel pa:"),
 ]
 
@@ -55,6 +57,7 @@ def test_the_untouched_run_passes_every_check(run):
 
 
 @pytest.mark.parametrize(("name", "place"), FIGURES)
+@pytest.mark.thorough
 def test_an_edited_figure_fails(run, name, place):
     change_json(run / name, place)
     assert names(repaired(run), name)
@@ -116,6 +119,7 @@ def test_a_digit_fails_even_if_it_is_changed_wherever_its_text_is_shown(run, nam
         ("q/pa/pa-rough.json", "overall/better_kl", lambda _: 0.001),
     ],
 )
+@pytest.mark.thorough
 def test_a_changed_verdict_label_or_list_fails(run, name, place, change):
     change_json(run / name, place, change)
     assert names(repaired(run), f"{name}: ")
@@ -126,7 +130,7 @@ def test_a_result_does_not_escape_by_losing_its_records(run):
         shutil.rmtree(run / name)
     (run / "findings.json").unlink()
     assert names(repaired(run), "findings.json", "other parts of a summary")
-    for name in ("SUMMARY.md", "CARD.md", "CARD.svg"):
+    for name in ("answer.json", "SUMMARY.md", "CARD.md", "CARD.svg"):
         (run / name).unlink()
     assert repaired(run).ok
     shutil.copy(run / "q/pa/pa-fine.json", run / "q/pa/pa-best.json")
@@ -134,6 +138,7 @@ def test_a_result_does_not_escape_by_losing_its_records(run):
 
 
 @pytest.mark.parametrize(("gap", "ok"), [(5e-4, True), (2e-3, False)])
+@pytest.mark.thorough
 def test_the_engines_own_logprobs_are_held_against_the_scores(run, gap, ok):
     row = (run / "q/rows/pa-rows.csv").read_text().splitlines()[:2]
     nll = float(dict(zip(*(line.split(",") for line in row), strict=True))["nll_rough"])
@@ -154,8 +159,8 @@ def test_a_last_digit_may_differ_only_where_the_figure_is_half_way(value, differ
 
 
 def test_other_wording_passes_only_as_another_releases_and_with_a_reservation(run):
-    for name in ("findings.json", "SUMMARY.md", "site/index.html", "site/findings.html"):
-        edit(run / name, "mean KL on panel pa:", "the divergence in panel pa:")
+    for name in ("findings.json", "SUMMARY.md", "site/findings.html"):
+        edit(run / name, "fine, mean KL:", "fine, the divergence:")
     assert names(repaired(run), "findings.json", "the divergence")
     change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     result = repaired(run)
@@ -163,11 +168,21 @@ def test_other_wording_passes_only_as_another_releases_and_with_a_reservation(ru
 
 
 def test_a_verdict_that_was_turned_round_fails(run):
-    for name in ("findings.json", "SUMMARY.md", "site/index.html", "site/findings.html"):
+    for name in ("findings.json", "SUMMARY.md", "site/findings.html"):
         edit(run / name, "differs, worse", "differs, better")
     assert names(repaired(run), "findings.json", "differs, better")
 
 
+@pytest.mark.parametrize("version", [__version__, "1.0.0"])
+def test_an_answer_that_favours_another_arm_gets_no_plain_ok(run, version):
+    for name in ("answer.json", "SUMMARY.md", "site/index.html"):
+        edit(run / name, "The margins favour fine", "The margins favour rough")
+    change_json(run / "answer.json", "provenance/ec_version", lambda _: version)
+    result = repaired(run)
+    assert not result.closing_line.startswith("OK, digest") and "The margins favour fine" in " ".join(result.answer)
+
+
+@pytest.mark.thorough
 def test_a_field_that_an_earlier_ec_did_not_write_is_no_failure(run):
     name = "q/pa/pa-rough.json"
     change_json(run / name, "overall", lambda group: {key: group[key] for key in group if key != "entropy"})

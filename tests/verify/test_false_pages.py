@@ -6,6 +6,8 @@ import pytest
 from support import TOY_PANEL, edit, read, toy_study
 from verify_support import change_json, repair, save_json
 
+pytestmark = pytest.mark.thorough
+
 
 def hide_the_true_table(run):
     edit(

@@ -7,6 +7,8 @@ import pytest
 from support import TOY_BLOCK_L, TOY_BLOCK_T, prepared, read
 from verify_support import change_json, repair, save_json
 
+pytestmark = pytest.mark.thorough
+
 
 def closing_line(whole, run):
     repair(run)

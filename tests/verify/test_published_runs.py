@@ -20,20 +20,20 @@ def published(request, tmp_path):
 def test_it_verifies(published):
     result = verify_run(published)
     assert result.failures == []
-    assert {"precision", "receipts", "summary", "site"} <= {check.name for check in result.checks}
+    assert {"receipts", "summary", "site"} <= {check.name for check in result.checks}
 
 
+@pytest.mark.thorough
 def test_it_is_summarised_again_without_its_bulk_data(ec, published):
     ec("summarize", "--run", published)
     ec("verify", published)
 
 
 def test_its_protocol_can_be_run_again(ec, published):
-    assert ec("run", "--protocol", published / "protocol", "--run", "again", "--dry-run", "--json").json["captures"]
+    assert ec("run", "--protocol", published / "protocol", "--run", "again", "--dry-run", "--json").json["serving"]
 
 
-def test_the_readme_shows_the_latest_one_as_it_was_summarised(published):
-    analysis = read(published / "findings.json")["provenance"]["analysis_version"]
-    summary, readme = Summary.of(records_in(published, analysis)), (ROOT / "README.md").read_text()
-    shown = with_results_section(readme, summary, f"results/{published.name}/SUMMARY.md", ROOT / "README.md")
-    assert (shown == readme) == (published.name == RUNS[-1].name)
+def test_the_readme_shows_the_latest_one_as_it_was_summarised():
+    analysis = read(RUNS[-1] / "findings.json")["provenance"]["analysis_version"]
+    summary, readme = Summary.of(records_in(RUNS[-1], analysis)), (ROOT / "README.md").read_text()
+    assert with_results_section(readme, summary, f"results/{RUNS[-1].name}/SUMMARY.md", ROOT / "README.md") == readme

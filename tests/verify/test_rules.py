@@ -25,6 +25,7 @@ PRIVATE = {
 }
 
 
+@pytest.mark.thorough
 def test_the_command_prints_a_digest_that_can_be_expected(whole):
     digest = sha256(whole.run / "SHA256SUMS")
     shown = whole("verify", "--expect", digest.upper()).out
@@ -76,6 +77,7 @@ def test_deviations_need_their_label_everywhere(run):
     assert all(names(result, f"{name}: does not say") for name in ("SUMMARY.md", "site/index.html"))
 
 
+@pytest.mark.thorough
 def test_an_exploratory_run_that_says_so_passes(whole, run):
     deviation = {"key": "block_t.max_tokens", "frozen": 9, "used": 8}
     change_json(run / "t/fine-block-t.json", "provenance/deviations", lambda _: [deviation])
@@ -85,6 +87,7 @@ def test_an_exploratory_run_that_says_so_passes(whole, run):
     assert verify_run(run).ok and read(run / "RUN.json")["kind"] == "exploratory"
 
 
+@pytest.mark.thorough
 def test_another_releases_site_has_no_script_remote_resource_or_broken_link(run):
     change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     faults = {
@@ -120,7 +123,7 @@ def test_a_summary_older_than_its_records_says_so(run):
 def test_an_unfinished_run_passes_and_says_what_it_lacks(run):
     for name in ("site", "tables", "l"):
         shutil.rmtree(run / name)
-    for name in ("findings.json", "SUMMARY.md", "CARD.md", "CARD.svg", "t/summary.json"):
+    for name in ("answer.json", "findings.json", "SUMMARY.md", "CARD.md", "CARD.svg", "t/summary.json"):
         (run / name).unlink()
     change_json(run / "RUN.json", "steps/block-l/status", lambda _: "interrupted")
     result = repaired(run)
@@ -216,6 +219,7 @@ def test_deep_scores_every_row_and_judges_every_reply_again(whole):
     assert result["not_checked"] == []
 
 
+@pytest.mark.thorough
 def test_deep_finds_what_is_consistent_within_the_run(run, data):
     change_row(run / "q/pa/pa-rough.rows.npz", "ref_argmax", lambda value: value + 1)
     change_json(run / "l/fine-analysis.json", "results/0/position_rates/bucket_tokens")
@@ -247,6 +251,7 @@ def test_deep_says_what_is_not_at_hand(run, data):
     assert result.ok and "160 rows of panel q2" in said and "1 reply of" in said
 
 
+@pytest.mark.thorough
 def test_deep_follows_no_path_that_the_run_names(run, data, monkeypatch):
     change_json(run / "l/fine-block-l.json", "text_dir", lambda _: "<data>/../..")
     assert names(deeply(run, data), "leads out of")

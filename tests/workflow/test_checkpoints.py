@@ -96,6 +96,7 @@ def test_codes_are_those_of_torch():
     assert np.array_equal(to_e4m3(hard_values()), expected)
 
 
+@pytest.mark.thorough
 def test_related_checkpoints_pass_without_torch(ec, pair):
     ec.starts_afresh = True
     result = ec("checkpoints", *pair.write(), "--out", "report.json", env={"PYTHONPROFILEIMPORTTIME": "1"})

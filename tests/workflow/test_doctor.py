@@ -58,6 +58,7 @@ def test_a_disk_too_small_for_k4_fails(ec, monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["container", "vllm"])
+@pytest.mark.thorough
 def test_a_model_whose_files_do_not_resolve_in_the_container_fails(ec, engine):
     protocol, snapshot = toy_study(ec, TOY_BLOCK_T), ec.folder / "hub/models--a--b/snapshots/1"
     snapshot.mkdir(parents=True)
@@ -85,6 +86,7 @@ def test_a_daemon_without_the_toolkit_or_cdi(world, toy_k325, tmp_path):
     assert "--cdi.enabled" in failed["NVIDIA CDI specifications"] and "a Docker daemon" not in failed
 
 
+@pytest.mark.thorough
 def test_a_host_passes_once_the_remedy_is_applied(world, toy_k325, tmp_path):
     protocol = world.protocol("no-gpu", toy_k325, ["block_t", "block_l", "panels.q2"], gpus=0, comparisons=[])
     info = {"Runtimes": {"runc": {}, "nvidia": {}}, "CDISpecDirs": [str(tmp_path)]}

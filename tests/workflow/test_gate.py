@@ -37,6 +37,7 @@ def test_a_regression_exits_1_and_is_written_for_ci(base):
     assert (base.folder / "g.md").read_text().startswith("## Gate: regression")
 
 
+@pytest.mark.thorough
 def test_the_gate_goes_by_the_interval_and_not_the_estimate(base):
     check = base("gate", "--json").json["checks"][0]
     assert (check["measure"], check["status"]) == ("pa.kl", "pass")
@@ -57,7 +58,7 @@ def test_a_skip_hides_no_regression(base):
 def test_the_markdown_gives_versions_and_the_headlines_figures(base):
     base("gate", "--markdown", "own.md")
     text = (base.folder / "own.md").read_text()
-    headline = next(line for line in (base.run / "SUMMARY.md").read_text().splitlines() if line.startswith("| fine"))
+    headline = [line for line in (base.run / "SUMMARY.md").read_text().splitlines() if line.startswith("| fine")][1]
     assert f"| pa.kl | exact | 0 nats | fine | {headline.split(' | ')[1]} nats |" in text and "| fine | toy 1 |" in text
 
 
@@ -115,6 +116,7 @@ def test_an_upgrade_is_gated_against_the_earlier_run(base, tmp_path):
 
 
 @pytest.mark.parametrize(("noise", "status"), [(1e-6, 0), (1e-2, 4)])
+@pytest.mark.thorough
 def test_a_teacher_may_differ_between_runs_by_rounding_only(base, noise, status):
     where = extension(base, f"teacher-{status}", f"arms.exact.settings.noise = {noise}")
     base("run", *where)
@@ -124,7 +126,7 @@ def test_a_teacher_may_differ_between_runs_by_rounding_only(base, noise, status)
 
 def test_runs_on_other_tokens_are_not_compared(base):
     where = extension(base, "shorter", "panels.pa.lengths = [40]")
-    assert "Not reusing pa, teacher" in base("run", *where, "--reuse", "run").err
+    assert "Not reusing teacher in Block Q" in base("run", *where, "--reuse", "run").err
     assert "has other tokens or rows" in base("gate", *where, "--against", "run", status=4).out
 
 

@@ -102,6 +102,7 @@ def test_rates_and_a_limit_become_sustained_load_in_rounds(ec):
     assert "t.goodput" in protocol.comparisons[0].measures
 
 
+@pytest.mark.thorough
 def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
     (ec.folder / "é texts").mkdir()
     for index in range(4):
@@ -116,11 +117,12 @@ def test_an_arm_that_cannot_do_a_block_is_shown_with_the_reason(ec, model):
     protocol.write_text(
         protocol.read_text().replace('"transformers"', '"toy"').replace("cap = 32", "cap = 4, most_passes = 1")
     )
-    assert "cannot: over HTTP a server gives at most its top log-probs" in ec("run", "--protocol", "study").out
+    assert "cannot: over HTTP a server gives at most its top log-probs" in ec("run", "--protocol", "study", "--all").out
     assert "Name a tree; any" in next((ec.data / "prompts/T").rglob("p0.json")).read_text()
 
 
 @pytest.mark.parametrize("name", builtin_names())
+@pytest.mark.thorough
 def test_the_published_schema_accepts_the_built_in_protocols_and_no_misspelt_key(name):
     values, schema = load_bundle(find_protocol(name)).chain[0].values, read(ROOT / "docs/protocol.schema.json")
     jsonschema.validate(values, schema)
@@ -140,6 +142,7 @@ def test_the_published_schema_accepts_the_built_in_protocols_and_no_misspelt_key
         (["float16"], {"blocks": ("q",), "conditions": ("LOAD",)}, ["pa", "gen"], ("float16",)),
     ],
 )
+@pytest.mark.thorough
 def test_generated_text_is_chosen_for_arms_that_give_no_rows(tmp_path, model, arms, wishes, parts, generating):
     protocol = written(tmp_path, arms, model=str(model), **wishes)
     assert list(protocol.parts) == parts and (protocol.generated and protocol.generated.arms) == generating

@@ -109,6 +109,7 @@ def test_a_mistake_is_named_and_nothing_is_written(tmp_path, arm, wishes, messag
     assert message in str(raised.value) and not (tmp_path / "study").exists()
 
 
+@pytest.mark.thorough
 def test_one_command_adds_an_arm_and_measures_only_that(ec, tmp_path):
     comparison = '[[comparisons]]\nbaseline = "exact"\ncandidate = "fine"\nmeasures = ["pa.kl"]\n'
     protocol = toy_study(ec, TOY_PANEL, comparison)
@@ -119,6 +120,6 @@ def test_one_command_adds_an_arm_and_measures_only_that(ec, tmp_path):
 
     said = ec("add-arm", "third=toy:F16.gguf --noise 0.1", env={"TOY_LOG": str(tmp_path / "log")}).out
     assert {line.split()[1] for line in (tmp_path / "log").read_text().splitlines()} == {"third"}
-    assert "third against exact, mean KL" in said
+    assert "Against exact, fine and third are within the margin in precision." in said
     assert read(protocol.with_name("FROZEN.json"))["amendments"][0]["reason"] == "Added third."
     ec("verify")

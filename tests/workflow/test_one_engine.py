@@ -15,6 +15,8 @@ import pytest
 from standins.scripted_server import ScriptedServer, steady
 from support import STANDINS, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, prepared, read, toy_study, wait_for
 
+pytestmark = pytest.mark.thorough
+
 UPGRADED = {"TOY_VERSION": "toy 2"}
 ONE_ARM_GRID = """
 [block_t]

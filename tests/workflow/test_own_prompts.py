@@ -90,6 +90,7 @@ MEANT = {
 
 @needs_shared
 @pytest.mark.parametrize("name", MEANT)
+@pytest.mark.thorough
 def test_each_sample_arrives_as_its_author_meant_it(ec, name):
     flags = "--prompts", SHARED / "samples/prompts" / name, "--blocks", "l"
     with study(ec, *flags, a=lambda call: say(call, "Steam.")) as (servers, said):
@@ -103,6 +104,7 @@ def test_each_sample_arrives_as_its_author_meant_it(ec, name):
 
 @needs_shared
 @pytest.mark.parametrize("check", ["auto", "math"])
+@pytest.mark.thorough
 def test_a_right_answer_may_be_a_worked_solution(ec, check):
     path = SHARED / "samples/prompts/gsm8k.jsonl"
     right = dict(zip((json.loads(line)["question"] for line in path.open()), (28, 24, 1500, 6), strict=True))
@@ -147,13 +149,14 @@ def with_thousands_apart():
 @pytest.mark.parametrize(
     "saved", [None, as_a_german_spreadsheet_saves_it, as_powershell_saves_it, with_thousands_apart]
 )
+@pytest.mark.thorough
 def test_equal_scores_do_not_hide_answers_that_changed_both_ways(ec, saved):
     name, data = saved() if saved else (write_questions(ec)[1], None)
     if data:
         (ec.folder / name).write_bytes(data)
     wordy = answering({3, 4, 5, 6}, "Well, well, well, well, that is {}.")
     with study(ec, "--prompts", name, a=answering({0, 1, 2, 3}), b=wordy) as (servers, said):
-        out = ec("run", "--protocol", "study").out
+        out = ec("run", "--protocol", "study", "--all").out
     assert "Read 30 prompts" in said and "20 by the final number, 10 by the answer's text" in said and "-> 980" in said
     assert [row[-1] for row in table(ec, "headline")] == ["26 of 30"] * 2
     between, repeat = table(ec, "l-changes")
@@ -163,6 +166,7 @@ def test_equal_scores_do_not_hide_answers_that_changed_both_ways(ec, saved):
     assert [(one["messages"], one["temperature"]) for one in asked] == [([user(q)], 0) for q, _ in QUESTIONS]
 
 
+@pytest.mark.thorough
 def test_graded_answers_are_what_the_gate_goes_by(ec):
     with study(ec, *write_questions(ec), a=answering(), same=answering(), worse=answering(range(15))):
         ec("run", "--protocol", "study")
@@ -177,16 +181,18 @@ def test_graded_answers_are_what_the_gate_goes_by(ec):
     assert "120 replies judged again" in ec("verify", "--deep", "--strict").out
 
 
+@pytest.mark.thorough
 def test_a_broken_evaluation_does_not_pass(ec):
     with study(ec, *write_questions(ec), a=answering(), b=answering()):
         edit(ec.folder / "study/protocol.toml", '"auto"', '"math"')
-        out = ec("run", "--protocol", "study").out
-    assert "inconclusive, since no reply passed, or no answer could be found" in out
+        out = ec("run", "--protocol", "study").said
+    assert "no verdict on passed tasks, since no reply passed, or no answer could be found" in out
     assert "Block L, b: no answer could be found in 30 of 30" in out
     ec("gate", status=4)
 
 
 @pytest.mark.parametrize("has_tokenizer", [True, False])
+@pytest.mark.thorough
 def test_white_space_to_the_cap_is_a_loop_and_a_tool_call_is_output(ec, has_tokenizer):
     def calls(call):
         call.delta(tool_calls=[{"index": 0, "id": "c", "function": {"name": "clock", "arguments": "{}"}}])
@@ -199,6 +205,7 @@ def test_white_space_to_the_cap_is_a_loop_and_a_tool_call_is_output(ec, has_toke
     assert {name: count for name, count in outcomes.items() if count} == {"looped": 2, "finished": 2}
 
 
+@pytest.mark.thorough
 def test_a_server_that_frames_questions_in_its_own_way_gets_a_caveat(ec):
     write_toy_tokenizer(ec.folder / "model")
     tokenizer = Tokenizer.from_file(str(ec.folder / "model/tokenizer.json"))
@@ -213,7 +220,7 @@ def test_a_server_that_frames_questions_in_its_own_way_gets_a_caveat(ec):
 
     scripts = {"right": framing("<u>{}<a>"), "other": framing("You are a helpful assistant.<u>{}<a>")}
     with study(ec, *write_questions(ec), "--model", "model", "--blocks", "l", **scripts):
-        out = ec("run", "--protocol", "study").out
+        out = ec("run", "--protocol", "study").said
     assert "Block L, other: the server read 30 of 30 prompts otherwise" in out
     assert "Block L, right: the server read" not in out
 
@@ -235,6 +242,7 @@ def calling(is_stream_broken):
     return script
 
 
+@pytest.mark.thorough
 def test_arguments_that_break_only_in_a_stream_are_caught_and_named(ec):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": {"required": ["city"]}}}]
     records = [
@@ -243,7 +251,7 @@ def test_arguments_that_break_only_in_a_stream_are_caught_and_named(ec):
     records += [{"prompt": "Hi", "answer": []}] * 4
     (ec.folder / "calls.json").write_text(json.dumps([record | {"tools": tools} for record in records]))
     with study(ec, "--prompts", "calls.json", sound=calling(False), broken=calling(True)) as (servers, _):
-        out = ec("run", "--protocol", "study").out
+        out = ec("run", "--protocol", "study").said
     assert servers["sound"].calls[-1].body["tools"] == tools
     assert table(ec, "l-calls")[::2] == [
         ["sound", "answers", "20", *"000000"],
@@ -253,6 +261,7 @@ def test_arguments_that_break_only_in_a_stream_are_caught_and_named(ec):
     ec("gate", status=1)
 
 
+@pytest.mark.thorough
 def test_recall_is_planted_at_its_depths_and_plotted(ec):
     def reader(reach):
         def script(call):
@@ -273,6 +282,7 @@ def test_recall_is_planted_at_its_depths_and_plotted(ec):
 
 
 @pytest.mark.parametrize("nonce", ["start", "last-message"])
+@pytest.mark.thorough
 def test_block_t_sends_conversations_at_their_own_length_with_the_nonce_where_it_says(ec, nonce):
     records = [{"system": "Answer briefly.", "prompt": text} for text in ASKED]
     (ec.folder / "p.json").write_text(json.dumps(records))
@@ -302,6 +312,7 @@ def test_what_is_left_out_is_said_and_lengths_still_fill(ec):
     assert {entry["input_length"] for entry in read(ec.run / "prompts/t-index.json")["cells"]} == {512}
 
 
+@pytest.mark.thorough
 def test_a_person_at_a_terminal_is_asked_how_to_read_a_text_file(ec):
     (ec.folder / "p.txt").write_text("One\nTwo\n\nThree\n")
     ours, theirs = pty.openpty()

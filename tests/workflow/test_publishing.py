@@ -7,6 +7,8 @@ import pytest
 from standins.scripted_server import ScriptedServer, steady
 from support import STANDINS, TOY_BLOCK_T, TOY_PANEL, edit, read, toy_study
 
+pytestmark = pytest.mark.thorough
+
 KEY, PHRASE = "plum-4417-quince", "the merger with Hollowbrook"
 PLANTED = f"{KEY} {PHRASE}"
 OWN_PROMPTS = """

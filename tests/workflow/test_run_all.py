@@ -36,7 +36,7 @@ def is_alive(pid):
 
 def test_a_run_shows_precision_early_and_ends_with_the_comparison(finished):
     log = finished.result.err
-    assert log.index("Panel pa: KL from the teacher") < log.index("block-t fine")
+    assert log.index("Block Q: KL from the teacher") < log.index("block-t fine")
     assert "rough" in finished.result.out and "Decode" in finished.result.out
     assert set(states(finished).values()) == {"done"}
     assert not list((finished.data / "servers").iterdir())
@@ -74,6 +74,7 @@ def test_a_run_holds_no_path_of_this_machine(finished):
     assert read(finished.run / "launches" / "fine-1.json")["plan"]["command"][0].startswith("<venv>")
 
 
+@pytest.mark.thorough
 def test_running_again_measures_nothing(finished, tmp_path):
     def measurements():
         return {
@@ -145,6 +146,7 @@ def test_a_second_ec_on_the_same_run_is_turned_away(ec):
     ec("verify")
 
 
+@pytest.mark.thorough
 def test_a_full_disk_is_named_and_damages_nothing(ec, finished):
     prepared(ec, TOY_PANEL)
     ec("capture", "exact")
@@ -179,6 +181,7 @@ def test_an_amendment_makes_stale_only_what_reads_it(ec):
     assert read(ec.run / "protocol/FROZEN.json")["amendments"][0]["reason"] == "cooler sampling"
 
 
+@pytest.mark.thorough
 def test_changed_text_makes_its_window_stale(ec):
     protocol = toy_study(ec, TOY_PANEL)
     ec("run", "--protocol", protocol)
@@ -213,6 +216,7 @@ def test_changed_rows_are_not_scored(ec):
     assert "w0002.safetensors has changed since it was recorded" in ec("score", status=2).err
 
 
+@pytest.mark.thorough
 def test_prune_asks_first_and_leaves_a_run_that_is_still_done(ec):
     ec("run", "--protocol", toy_study(ec, TOY_PANEL))
     assert "cannot score rows again" in ec("prune").out and (ec.data / "rows").exists()
@@ -252,6 +256,7 @@ def test_an_error_under_json_is_one_object(ec):
 @pytest.mark.parametrize(
     ("arguments", "heavy"), [(["--help"], "numpy pydantic requests"), (["verify"], "torch numba ml_dtypes")]
 )
+@pytest.mark.thorough
 def test_light_commands_load_nothing_heavy(finished, arguments, heavy):
     command = [sys.executable, "-X", "importtime", "-m", "enginecompare", *arguments]
     done = subprocess.run(command, env=finished.env, capture_output=True, text=True)

@@ -1,10 +1,13 @@
 import json
 
+import pytest
 from typer.testing import CliRunner
 
 from enginecompare.blocks.precision import kernel
 from enginecompare.cli.main import app
 from enginecompare.stats import draws
+
+pytestmark = pytest.mark.thorough
 
 
 def test_every_known_answer_holds(ec):

@@ -17,6 +17,11 @@ from standins.scripted_server import ScriptedServer, steady
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, prepared, read, toy_study, toy_text, wait_for
 from verify_support import sha256
 
+from enginecompare import MachineError
+from enginecompare.runs.redo import Redo
+from enginecompare.workflow.opening import RunChoice, planned_run
+from enginecompare.workflow.run_all import check_before_running
+
 BY_URL = 'arms.own = { engine = "url", url = "http://127.0.0.1:1" }\n'
 GRID = TOY_BLOCK_T.replace('"fine", "rough"', '"own"')
 STAGES = TOY_BLOCK_L.replace('"fine", "rough"', '"own"')
@@ -27,6 +32,7 @@ def advice(result, after="Next: "):
     return shlex.split(re.findall(rf"{after}ec (.*)", result.out + result.err)[-1])
 
 
+@pytest.mark.thorough
 def test_a_reply_without_text_has_failed_wherever_failures_count(ec):
     is_mended = threading.Event()
 
@@ -104,9 +110,10 @@ def test_a_panel_that_no_arm_can_do_fails_a_run_that_measures_the_rest(ec):
         (ec.folder / "ec.toml").write_text(f'urls.own = "{server.url}"')
         protocol = toy_study(ec, BY_URL, TOY_PANEL.replace('["fine", "rough"]', '["own"]'), GRID)
         said = ec("run", "--protocol", protocol, status=1).err
-    assert "panel pa is left with nothing to measure" in said and "Verified" not in said
+    assert "Block Q is left with nothing to measure" in said and "Verified" not in said
 
 
+@pytest.mark.thorough
 def test_a_missing_extra_is_refused_before_any_download(ec):
     (ec.folder / "sitecustomize.py").write_text("import sys\nsys.modules['llama_cpp'] = None\n")
     ec.starts_afresh = True
@@ -125,6 +132,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("candidate", "status"), [("fine", 0), ("rough", 1)])
+@pytest.mark.thorough
 def test_a_reader_that_leaves_early_changes_no_status(finished, candidate, status):
     with finished.start("gate", "--baseline", "exact", "--candidate", candidate, "--measures", "kl") as process:
         process.stdout.close()
@@ -138,6 +146,7 @@ def test_a_pair_that_was_not_declared_keeps_the_declared_unit(finished):
     assert check["figures"]["low"] > 0
 
 
+@pytest.mark.thorough
 def test_debug_shows_the_traceback_and_keeps_the_status(ec):
     with ec.start("status", "--debug") as process:
         assert "Traceback" in process.communicate()[1] and process.returncode == 2
@@ -176,6 +185,7 @@ def test_init_writes_nothing_that_it_refuses(ec):
     ec("init", "mine", "--arm", "a=http://127.0.0.1:1", "--arm", "b=http://127.0.0.1:2")
 
 
+@pytest.mark.thorough
 def test_an_arm_whose_name_ends_in_r_is_no_repeat(ec):
     protocol = toy_study(ec, TOY_PANEL, "passes = { larger = 2 }")
     protocol.write_text(protocol.read_text().replace("fine", "large").replace("rough", "larger"))
@@ -220,7 +230,16 @@ def test_two_runs_can_fetch_one_url_at_once(tmp_path):
     assert len(fetches) == 1
 
 
+@pytest.mark.thorough
 def test_a_run_resumes_without_its_data_folder(ec):
     prepared(ec, TOY_PANEL)
     shutil.rmtree(ec.folder / "data")
     assert "Verified" in ec("run").err
+
+
+def test_without_its_extra_the_default_protocol_stops_at_once_and_names_quickstart(ec, monkeypatch):
+    monkeypatch.setattr("enginecompare.engines.processes.find_spec", lambda name: None)
+    settings = {"cache_dir": ec.folder / "cache", "data_dir": ec.folder / "data"}
+    with pytest.raises(MachineError, match="ec run --protocol quickstart") as refusal:
+        check_before_running(planned_run(RunChoice(ec.run, settings=settings)), Redo.NONE)
+    assert str(refusal.value).count("Install the cpu extra") == 1 and not ec.run.exists()

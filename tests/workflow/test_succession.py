@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from support import TOY_BLOCK_L, TOY_BLOCK_T, edit, read, toy_study
 
 
@@ -9,6 +10,7 @@ def starts(result):
     return [line.split()[2] for line in result.err.splitlines() if line.startswith("Starting arm")]
 
 
+@pytest.mark.thorough
 def test_steps_in_a_row_share_a_launch_but_the_drift_repeat_has_its_own(ec):
     parts = (TOY_BLOCK_T + 'drift = { at_once = ["fine"], levels = [1] }\n' + TOY_BLOCK_L).replace(', "rough"]', "]")
     assert starts(ec("run", "--protocol", toy_study(ec, parts))) == ["fine", "fine"]
@@ -18,6 +20,7 @@ def test_steps_in_a_row_share_a_launch_but_the_drift_repeat_has_its_own(ec):
     assert list(ec.data.glob("servers/*")) == []
 
 
+@pytest.mark.thorough
 def test_an_arm_that_will_not_start_is_tried_once_and_recorded_and_the_others_go_on(ec):
     protocol = toy_study(ec, TOY_BLOCK_T, TOY_BLOCK_L)
     (ec.folder / "ec.toml").write_text(f'programs.python = "{sys.executable}"')

@@ -13,6 +13,8 @@ from support import edit, read, wait_for
 from toy_model import TEMPLATE, ToyChat, logits_after, toy_tokenizer
 from verify_support import repair
 
+pytestmark = pytest.mark.thorough
+
 ROUNDING, ROUGH = 0.05, 0.8
 FEW = "prompts = 8\nmax_tokens = 16"
 

@@ -11,6 +11,7 @@ from enginecompare.engines.adapter import Endpoint
 
 
 @pytest.mark.parametrize(("holder", "status"), [("theirs", 0), ("ours", 1)])
+@pytest.mark.thorough
 def test_a_full_gpu_closes_the_gate_only_of_the_arm_that_is_on_it(ec, holder, status):
     prepared(ec, TOY_BLOCK_L)
     env = {"PYTHONPATH": os.pathsep.join(map(str, [STANDINS / "nvml", STANDINS])), "STANDIN_GPU": holder}
@@ -31,6 +32,7 @@ def test_only_the_gpus_that_an_arm_may_use_are_watched(monkeypatch, url, declare
     assert (sample.host_available_mib is None) == (url == "example.invalid")
 
 
+@pytest.mark.thorough
 def test_a_host_that_is_short_of_memory_stops_the_stage_until_it_is_tried_again(ec):
     block = TOY_BLOCK_L.replace("workers = 2", 'workers = 2, gates = ["host"]') + "min_host_memory_gib = 1e6\n"
     protocol = prepared(ec, block)
@@ -43,6 +45,7 @@ def test_a_host_that_is_short_of_memory_stops_the_stage_until_it_is_tried_again(
     assert [stage["gate"] for stage in read(ec.run / "l/fine-block-l.json")["stages"]] == ["open", "open"]
 
 
+@pytest.mark.thorough
 def test_an_arm_may_be_allowed_a_longer_silence(ec):
     prepared(ec, TOY_BLOCK_L, "idle_timeout_s.fine = 30\n[sampling]\nidle_timeout_s = 0.2\n")
     with ScriptedServer(steady(0.6, 0.001)) as server:

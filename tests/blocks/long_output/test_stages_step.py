@@ -49,6 +49,7 @@ def five_ways(call):
     return call.finish_reply("length" if cut else "stop", prompt_tokens=9, completion_tokens=200 if cut else 12)
 
 
+@pytest.mark.thorough
 def test_outcomes_stay_apart_and_can_be_worked_out_again_without_an_engine(ec):
     protocol = toy_study(ec, FIVE)
     protocol.with_name("sums.toml").write_text(SUMS)
@@ -98,7 +99,7 @@ def test_a_failed_request_closes_the_gate_until_it_is_sent_again(ec):
             assert "the gate of stage L1 is closed: 1 request failed" in block_l(ec, server, *flags, status=1).err
         [stage] = read(ec.run / "l/X-block-l.json")["stages"]
         assert (len(server.calls), stage["gate"], len(stage["not_started"])) == (1, "closed", 1)
-        assert "not run: the gate of L1 is closed" in ec("summarize").out
+        assert "not run: the gate of L1 is closed" in ec("summarize", "--all").out
         block_l(ec, server, "--redo", "failed")
     receipt = read(ec.run / "l/X-block-l.json")
     assert [(stage["gate"], len(stage["requests"])) for stage in receipt["stages"]] == [("open", 2), ("open", 2)]

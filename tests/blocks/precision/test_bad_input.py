@@ -34,6 +34,7 @@ def one_row(folder, teacher, engine, dtype="F64", **options):
     ("teacher", "engine", "expected"),
     [([0, 0], [0, LN3], 0.143841), ([0, -np.inf], [0, 0], 0.693147), ([0, -np.inf], [0, -np.inf], 0)],
 )
+@pytest.mark.thorough
 def test_known_divergences(tmp_path, teacher, engine, expected):
     close(one_row(tmp_path, teacher, engine)["overall"]["kl"]["value"], expected, 1e-6)
 
@@ -55,12 +56,14 @@ def test_cutting_to_the_top_does_not_hide_unequal_widths(study):
         study.score("pair", "A", "B", top_k=20)
 
 
+@pytest.mark.thorough
 def test_nothing_is_clipped_and_rounding_is_no_divergence(tmp_path):
     close(one_row(tmp_path, [0, -20], [0, -20], "F32")["overall"]["teacher_nll"]["value"], 20, 1e-8)
     close(one_row(tmp_path, [1000, 1000], [1000, 1000 + 2**-10], "F32")["overall"]["kl"]["value"], 1.192e-7, 1e-10)
 
 
 @pytest.mark.parametrize("flag", ["--teacher", "--reference", "--plan"])
+@pytest.mark.thorough
 def test_an_infinite_kl_is_reported_as_such_in_valid_json(ec, study, flag):
     study.values["B"]["a01"][4, study.next_tokens("a01")[4]] = -np.inf
     study.write("B")

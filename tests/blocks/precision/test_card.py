@@ -60,7 +60,7 @@ def carded(tmp_path_factory):
     protocol = toy_study(ec, "\n".join(lines), PANEL.replace("ARMS", json.dumps(list(FILES))), documents=8)
     for name, (weights, _) in FILES.items():
         write_gguf(protocol.with_name(f"{name}.gguf"), weights)
-    ec.said = ec("run", "--protocol", protocol).out
+    ec.said = ec("run", "--protocol", protocol, "--all").out
     return ec
 
 
@@ -143,6 +143,7 @@ def test_the_interval_of_p99_holds_the_true_one(windows):
     assert sum(not one.low <= truth <= one.high for one in intervals) <= 0.05 * trials
 
 
+@pytest.mark.thorough
 def test_kl_between_two_arms_has_a_headline_and_a_gate(ec):
     ec("run", "--protocol", toy_study(ec, PAIR))
     assert "KL from exact, nats" in (ec.run / "SUMMARY.md").read_text()
@@ -152,6 +153,7 @@ def test_kl_between_two_arms_has_a_headline_and_a_gate(ec):
         assert check["measure"] == "q2.kl"
 
 
+@pytest.mark.thorough
 def test_lines_of_one_text_are_joined_and_all_of_it_can_be_scored(ec):
     lines = [toy_text(seed, 12) + "\n" for seed in range(40)]
     (ec.folder / "wiki.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
@@ -165,6 +167,7 @@ def test_lines_of_one_text_are_joined_and_all_of_it_can_be_scored(ec):
     assert 1 - 1 / len(plan["windows"]) < plan["text"]["characters_taken"] / len("".join(lines)) <= 1
 
 
+@pytest.mark.thorough
 def test_windows_that_are_shorter_than_declared_get_a_caveat(ec):
     protocol = toy_study(ec, PANEL.replace("ARMS", '["fine"]'))
     edit(protocol, "[130]", "[5000]")

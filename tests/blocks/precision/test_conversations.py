@@ -15,6 +15,7 @@ REWRITING = "{{ 'thought' if loop.last and m.role == 'assistant' else '' }}"
 
 
 @pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.thorough
 def test_only_the_assistants_turns_are_scored(ec, thinks):
     write_toy_tokenizer(ec.folder / "model")
     (ec.folder / "model/chat_template.jinja").write_text(TEMPLATE.replace("THINK", REWRITING * thinks))

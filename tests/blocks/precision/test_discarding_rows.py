@@ -16,6 +16,8 @@ from enginecompare.cli import options
 from enginecompare.runs.redo import Redo
 from enginecompare.workflow.opening import open_run
 
+pytestmark = pytest.mark.thorough
+
 PANELS = """
 arms.half = { engine = "toy", settings = { noise = 0.2, dtype = "float16" } }
 

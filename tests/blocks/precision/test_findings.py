@@ -1,5 +1,7 @@
 """Each check of a precision comparison, on made-up per-row results that trigger it and on some that do not."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -154,6 +156,7 @@ def test_speed_is_told_as_a_ratio():
     ("documents", "windows_each", "unit"),
     [(4, 6, "document"), (5, 1, "document"), (12, 2, "document"), (6, 1, "window"), (25, 1, "window")],
 )
+@pytest.mark.thorough
 def test_equal_arms_are_called_different_no_more_often_than_the_level(documents, windows_each, unit):
     """Documents differ in size and in spread, and the windows of one share an effect."""
     rng, trials, count = np.random.default_rng(documents), 600, documents * windows_each
@@ -274,7 +277,10 @@ def test_the_paired_gate_stands_beside_the_absolute_verdict(gate_passes):
     absolute = dict.fromkeys("AB", AbsoluteVerdict.model_construct(passes=True))
     comparison = OneSidedComparison.model_construct(top1_loss=0.005)
     paired = {("A", "B"): (comparison, PairedVerdict.model_construct(passes=gate_passes, reasons=["top1"]))}
-    assert bool(said(FidelityVerdicts(absolute, paired).findings("p"))) != gate_passes
+    assert (
+        bool(said(FidelityVerdicts(absolute, paired).findings(SimpleNamespace(name="p", heading="Panel p"))))
+        != gate_passes
+    )
 
 
 def test_a_broken_arm():

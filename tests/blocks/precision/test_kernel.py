@@ -102,6 +102,7 @@ def test_an_arm_gets_the_same_bits_whatever_the_blocks_and_the_other_arms(tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["teacher", "reference", "pair"])
+@pytest.mark.thorough
 def test_rows_at_the_real_vocabulary_match_the_oracle(tmp_path, kind):
     study = Study.random(tmp_path, ids=["a00"], vocab=154_880, length=9)
     study.arm("A")

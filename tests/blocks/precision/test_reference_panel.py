@@ -122,6 +122,7 @@ def test_each_condition_alone_fails_the_paired_gate(change, both_pass, rise, rea
 
 
 @pytest.mark.parametrize("tier", ["full", "quick", "standard"])
+@pytest.mark.thorough
 def test_a_dumps_leaves_are_found_in_every_tier(tmp_path, tier):
     study = Study.random(tmp_path, ids=EVERY_ID, length=12, scored=4)
     lists = {

@@ -56,6 +56,7 @@ def test_the_studys_grid_has_its_requests_and_seeds(ec):
     assert batch["seeds"][0] == 732_120_000 and not ec.run.exists()
 
 
+@pytest.mark.thorough
 def test_arms_get_the_same_requests_and_a_drift_repeat_new_ones(grid):
     with ScriptedServer() as first, ScriptedServer() as second:
         measure(grid, first.url, "--no-probe")
@@ -113,6 +114,7 @@ def test_a_server_that_queues_is_flagged(grid):
     assert measured.findings["t-queueing:A"]["text"] in measured.result.err
 
 
+@pytest.mark.thorough
 def test_one_server_never_sees_a_measured_prompt_twice(grid):
     flags = "--no-probe", "--no-cached"
     with ScriptedServer(replying(prompt_tokens=200, prompt_tokens_details={"cached_tokens": 150})) as server:
@@ -195,6 +197,7 @@ def test_a_server_that_is_gone_ends_the_step(grid):
     assert "does not answer" in result.err and not (grid.run / "t").exists()
 
 
+@pytest.mark.thorough
 def test_a_subset_is_a_deviation_until_the_grid_is_whole(grid):
     with ScriptedServer() as server:
         part = measure(grid, server.url, "--no-probe", "--levels", 4).receipt

@@ -18,6 +18,8 @@ from enginecompare.blocks.throughput.schedule import poisson_times
 from enginecompare.blocks.throughput.sustained import is_within, share_within
 from enginecompare.protocol.grid import SustainedLoad
 
+pytestmark = pytest.mark.thorough
+
 PROTOCOL = """
 format = 1
 title = "Load"

@@ -103,6 +103,7 @@ def test_bfloat16_logits_keep_their_bits(tmp_path):
         ("nan", "row 5 holds NaN"),
     ],
 )
+@pytest.mark.thorough
 def test_a_fault_gives_no_rows(tmp_path, fault, message):
     window = Window("w", WINDOW.tokens, last_rows(100))
     with (
@@ -233,6 +234,7 @@ engine_top_k = 5
 """
 
 
+@pytest.mark.thorough
 def test_ec_captures_full_rows_in_capture_mode_and_top_rows_on_the_normal_server(ec):
     protocol = toy_study(ec, STUDY.replace("COMMAND", json.dumps(COMMAND)))
     edit(protocol, "VOCAB", str(len(read(protocol.parent / "tokenizer" / "tokenizer.json")["model"]["vocab"])))

@@ -67,6 +67,7 @@ def status(reply, made=(), **checker):
         ("math", "5 \\text{ cm}", "\\boxed{5 \\text{ centimeters}}", "correct"),
     ],
 )
+@pytest.mark.thorough
 def test_a_short_answer(kind, answer, reply, expected):
     assert status(reply, kind=kind, answer=answer) == expected
 

@@ -62,6 +62,7 @@ def test_answers(gold, answer, equal):
     assert check_math(f"So \\boxed{{{answer}}}.", gold)["correct"] is equal
 
 
+@pytest.mark.thorough
 def test_a_tower_of_powers_is_given_up_on_any_thread_and_the_next_answer_is_judged():
     process = MathsProcess(cpu_seconds=2)
     with ThreadPoolExecutor(1) as pool:
@@ -84,6 +85,7 @@ def test_boxes(text, boxed):
 @given(
     st.text(), st.recursive(st.text("ab1 "), lambda inner: st.tuples(inner, inner).map(lambda p: f"{p[0]}{{{p[1]}}}"))
 )
+@pytest.mark.thorough
 def test_the_last_box_comes_back_whole(before, answer):
     assert last_boxed(f"{before}\\boxed{{{answer}}} }}") == answer
 

@@ -1,0 +1,198 @@
+"""The answer: its marks, whom it favours, its caveats, and that it fits one screen."""
+
+import math
+import random
+import re
+from dataclasses import replace
+
+import pytest
+from support import ROOT, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, read, records_in, toy_study
+
+from enginecompare.base.console import warn
+from enginecompare.display.table import NOT_AVAILABLE, Table, count
+from enginecompare.report.answer.caveats import caveats_of
+from enginecompare.report.answer.making import answer_of
+from enginecompare.report.answer.readings import Reading, readings_of
+from enginecompare.report.answer.sentences import favour, what_was_found
+from enginecompare.report.summary import Summary
+from enginecompare.stats.difference import Difference, Unit
+from enginecompare.stats.finding import Audit, Finding
+from enginecompare.stats.gate import status_of
+from enginecompare.stats.intervals import Interval
+from enginecompare.stats.marks import mark_of
+from enginecompare.stats.measure import NATS, RATIO, Measure
+
+KL = Measure(part="p", metric="kl", title="mean KL", scale=NATS, higher_is_better=False, tolerance=0.005, compare=None)
+DECODE = Measure(
+    part="t", metric="decode", title="decode rate", scale=RATIO, higher_is_better=True, tolerance=0.1, compare=None
+)
+NOISES = {"a-rather-long-name-Q6_K": 0.06, "a-rather-long-name-Q5_K_M": 0.1, "Q4_K_M": 0.2, "Q2_K": 3}
+ARMS = ["fine", "rough", *NOISES]
+
+
+def gap(low, high):
+    return Difference((low + high) / 2, 8, Unit("document"), Interval((low + high) / 2, low, high))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "mark"),
+    [
+        (0.2, 0.3, "worse"),
+        (1.7e-5, 1.9e-5, "within margin"),
+        (-1.9e-5, -1.7e-5, "within margin"),
+        (-0.3, -0.2, "better"),
+        (-0.3, 0.001, "within margin"),
+        (0.001, 0.009, "undecided"),
+    ],
+)
+def test_a_loss_a_gain_and_a_trifle_each_have_their_own_mark(low, high, mark):
+    assert mark_of(KL, gap(low, high)) == mark
+
+
+def test_a_mark_never_contradicts_the_gate():
+    generator = random.Random(0)
+    allowed = {"regression": {"worse"}, "pass": {"better", "within margin"}, "inconclusive": {"undecided"}}
+    for _ in range(2000):
+        difference = gap(*sorted(generator.gauss(0, 0.2) for _ in range(2)))
+        assert mark_of(DECODE, difference) in allowed[status_of(DECODE, difference)]
+    assert mark_of(DECODE, gap(math.log(1.5), math.log(2))) == "better"
+
+
+def readings(text):
+    """From entries such as `b kl worse`, against the arm `a` unless another is named last."""
+    found = []
+    for entry in text.split(", "):
+        arm, metric, mark, baseline = [*entry.split(), "a"][:4]
+        measure, topic = (KL, "precision") if metric == "kl" else (DECODE, "speed")
+        found.append(Reading(baseline, arm, measure, topic, None, mark.replace("within", "within margin"), True))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("found", "arms", "sentence"),
+    [
+        ("b kl worse, b decode better", ["a"], "favour a."),
+        ("b kl within, b decode better, c kl within, c decode within", ["b"], "favour b."),
+        ("b kl within, c kl within, d kl worse", ["c"], "favour c, the smallest"),
+        ("b kl undecided, b decode better", [], "lean to b, but leave mean KL undecided"),
+        ("b kl within, c kl undecided", ["b"], "favour b, the smallest"),
+        ("same kl within", [], "allow same in place of a"),
+        ("b kl undecided", [], "no arm yet"),
+        ("b kl differs", [], "nothing says which"),
+        ("d kl worse, b kl within, b decode worse d", ["b"], "favour b"),
+        ("b decode better, b kl worse b", ["a"], "favour a."),
+    ],
+)
+def test_which_arm_the_margins_favour(found, arms, sentence):
+    favoured = favour(readings(found), {"a": 4, "same": 4, "b": 3, "c": 2, "d": 1})
+    assert favoured.arms == arms and sentence in favoured.sentence
+
+
+def test_arms_with_one_story_share_a_clause():
+    assert what_was_found(readings("b kl worse, b decode better, c kl within, d kl within, e kl undecided")) == (
+        "Against a, b is worse in precision but better in speed; c and d are within the margin in precision; e is"
+        " undecided."
+    )
+
+
+@pytest.fixture(scope="module")
+def six(tmp_path_factory):
+    ec, listed = Ec(tmp_path_factory.mktemp("six")), str(ARMS)
+    arms = "".join(f'arms.{name} = {{ engine = "toy", settings.noise = {noise} }}\n' for name, noise in NOISES.items())
+    blocks = (TOY_PANEL + TOY_BLOCK_T + TOY_BLOCK_L).replace('["fine", "rough"]', listed)
+    measures = ["pa.kl", "pa.top1", "t.decode", "t.ttft", "l.loops"]
+    asked = "".join(
+        f'[[comparisons]]\nbaseline = "fine"\ncandidate = "{arm}"\nmeasures = {measures}\n' for arm in ARMS[1:]
+    )
+    ec.result = ec("run", "--protocol", toy_study(ec, arms, blocks.replace("[1, 4]", "[1]"), asked))
+    return ec
+
+
+def test_with_six_arms_it_fits_a_screen_and_opens_every_output(six):
+    lines, answer = six.result.out.replace(str(six.run), "results/six").splitlines(), read(six.run / "answer.json")
+    assert len(lines) <= 40 and max(map(len, lines)) <= 100
+    assert all(arm[:12] in six.result.out for arm in ARMS) and 0 < len(answer["caveats"]) <= 5
+    assert answer["caveats"][0].startswith("Block Q: Q2_K looks broken")
+    assert (six.run / "SUMMARY.md").read_text().splitlines()[2].replace("\\", "") == answer["found"]
+    assert answer["found"] in six.result.said and answer["found"] in (six.run / "site/index.html").read_text()
+
+
+def test_its_reader_meets_no_name_of_the_published_study(six):
+    pages = [path.read_text() for pattern in ("*.md", "site/*.html", "site/plots/*") for path in six.run.glob(pattern)]
+    commands = six("summarize", "--all"), six("status"), six("run", "--dry-run"), six("verify"), six.result
+    for text in [*pages, *(result.out + result.err for result in commands)]:
+        assert not re.search(r".{0,40}(panel pa|kl100n|the study|study(.|&#39;)s).{0,40}", text, re.IGNORECASE)
+
+
+def test_with_all_no_table_is_printed_twice_and_no_caveat(six):
+    lines, said = (shown := six("summarize", "--all")).out.splitlines(), shown.said
+    titles = [table["title"] for table in read(six.run / "tables/tables.json")["tables"] if table["id"] != "answer"]
+    assert [lines.count(title) for title in titles] == [1] * len(titles)
+    caveats = [one["text"] for one in read(six.run / "findings.json")["findings"] if one["severity"] == "caveat"]
+    assert caveats and [said.count(text) for text in caveats] == [1] * len(caveats)
+
+
+def test_caveats_are_merged_across_arms_and_kept_only_if_they_bear_on_a_verdict(six):
+    records = records_in(six.run)
+    ids = (
+        "t-cache:rough",
+        "t-cache:Q2_K",
+        "t-prefill-share:rough",
+        "t-cache:exact",
+        "l-no-answer:fine",
+        "t-failures:Q2_K",
+    )
+    findings = [Finding(name, "caveat", f"{name}. More.") for name in ids]
+    kept = caveats_of(records, findings, readings_of(records))
+    assert [caveat.wordings()[0] for caveat in kept[:2]] == ["t-failures:Q2_K.", "t-cache:rough. Likewise for Q2_K."]
+    assert not [caveat for caveat in kept[2:] if caveat.text.startswith(ids)]
+
+
+def test_very_many_caveats_leave_it_on_one_screen_and_are_counted(six):
+    records = records_in(six.run)
+    findings = [Finding(f"odd-{number}", "caveat", "A long sentence" + " goes on" * 60 + ".") for number in range(9)]
+    usual = len(caveats_of(records, [], readings_of(records)))
+    screen = answer_of(records, Audit.of([], findings), Table("", "", []), None)
+    assert len(screen.plain_lines()) <= 37 and len(screen.answer.caveats) + screen.answer.more_caveats == 9 + usual
+
+
+@pytest.fixture
+def quickstart():
+    return records_in(ROOT / "results/2026-12-29-quickstart")
+
+
+def speed_marks(records):
+    return {one.candidate: one.mark for one in readings_of(records) if one.measure.name == "t.decode"}
+
+
+def test_a_build_without_vector_instructions_gives_no_conclusion_on_the_speed_of_quantisations(quickstart):
+    assert speed_marks(quickstart)["llama-Q8_0"] == "worse"
+    arms = quickstart.protocol.arms
+    arms["llama-Q8_0"] = arms["llama-Q8_0"].model_copy(update={"model": "gguf-q4"})
+    assert speed_marks(quickstart)["llama-Q8_0"] == "undecided"
+
+
+def test_a_loss_that_was_not_declared_still_counts_if_the_gate_would_fail_on_it(quickstart):
+    quickstart.measures["t.ttft"] = replace(quickstart.measures["t.ttft"], compare=lambda *_: gap(1, 2))
+    answer = Summary.of(quickstart).screen.answer
+    assert "ollama-Q4_0" in [one.candidate for one in answer.marks if (one.measure, one.mark) == ("t.ttft", "worse")]
+
+
+def test_a_table_of_placeholders_says_nothing():
+    rows = {
+        "empty": [],
+        "placeholders": [["a", NOT_AVAILABLE]],
+        "figure": [[count(1), NOT_AVAILABLE]],
+        "words": [["a"]],
+    }
+    tables = {name: Table(name, "", ["A", "B"]) for name in rows}
+    for name, table in tables.items():
+        for row in rows[name]:
+            table.add(*row)
+    assert [name for name, table in tables.items() if table.says_nothing] == ["empty", "placeholders"]
+
+
+def test_a_warning_is_given_once_for_its_cause(capsys):
+    for arm in "ab":
+        warn(f"Arm {arm} has no sandbox.", cause="the lack that this test made up")
+    assert capsys.readouterr().err == "Warning: Arm a has no sandbox.\n"
