@@ -144,8 +144,10 @@ def test_caveats_are_merged_across_arms_and_kept_only_if_they_bear_on_a_verdict(
     )
     findings = [Finding(name, "caveat", f"{name}. More.") for name in ids]
     kept = caveats_of(records, findings, readings_of(records))
-    assert [caveat.wordings()[0] for caveat in kept[:2]] == ["t-failures:Q2_K.", "t-cache:rough. Likewise for Q2_K."]
-    assert not [caveat for caveat in kept[2:] if caveat.text.startswith(ids)]
+    assert [caveat.wordings()[0] for caveat in kept if caveat.text.startswith(ids)] == [
+        "t-failures:Q2_K.",
+        "t-cache:rough. Likewise for Q2_K.",
+    ]
 
 
 def test_very_many_caveats_leave_it_on_one_screen_and_are_counted(six):
@@ -153,7 +155,7 @@ def test_very_many_caveats_leave_it_on_one_screen_and_are_counted(six):
     findings = [Finding(f"odd-{number}", "caveat", "A long sentence" + " goes on" * 60 + ".") for number in range(9)]
     usual = len(caveats_of(records, [], readings_of(records)))
     screen = answer_of(records, Audit.of([], findings), Table("", "", []), None)
-    assert len(screen.plain_lines()) <= 37 and len(screen.answer.caveats) + screen.answer.more_caveats == 9 + usual
+    assert len(screen.plain_lines()) <= 36 and len(screen.answer.caveats) + screen.answer.more_caveats == 9 + usual
 
 
 @pytest.fixture

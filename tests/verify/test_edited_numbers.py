@@ -43,7 +43,7 @@ TEXTS = [
     ("SUMMARY.md", "| rough |"),
     ("SUMMARY.md", "## Every verdict"),
     ("site/index.html", '<table id="headline"'),
-    ("site/findings.html", "mean KL:"),
+    ("site/findings.html", "mean KL on panel pa:"),
     ("site/index.html", "✗ worse"),
     ("site/findings.html", "mean KL on panel pa:"),
 ]
@@ -128,9 +128,10 @@ def test_a_changed_verdict_label_or_list_fails(run, name, place, change):
 def test_a_result_does_not_escape_by_losing_its_records(run):
     for name in ("site", "tables", "t", "l"):
         shutil.rmtree(run / name)
-    (run / "findings.json").unlink()
+    for name in ("answer.json", "findings.json"):
+        (run / name).unlink()
     assert names(repaired(run), "findings.json", "other parts of a summary")
-    for name in ("answer.json", "SUMMARY.md", "CARD.md", "CARD.svg"):
+    for name in ("SUMMARY.md", "CARD.md", "CARD.svg"):
         (run / name).unlink()
     assert repaired(run).ok
     shutil.copy(run / "q/pa/pa-fine.json", run / "q/pa/pa-best.json")
@@ -160,7 +161,7 @@ def test_a_last_digit_may_differ_only_where_the_figure_is_half_way(value, differ
 
 def test_other_wording_passes_only_as_another_releases_and_with_a_reservation(run):
     for name in ("findings.json", "SUMMARY.md", "site/findings.html"):
-        edit(run / name, "fine, mean KL:", "fine, the divergence:")
+        edit(run / name, "mean KL on panel pa:", "the divergence in panel pa:")
     assert names(repaired(run), "findings.json", "the divergence")
     change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     result = repaired(run)

@@ -12,7 +12,7 @@ from enginecompare.blocks.block import Block
 from enginecompare.blocks.tally import Tally, unmeasured
 from enginecompare.display.card import Card
 from enginecompare.display.exhibits import Choice, Exhibits
-from enginecompare.display.page import Page, Section
+from enginecompare.display.page import Facts, Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.model import Pair
@@ -148,6 +148,9 @@ class Results(ABC):
         """Its page of the site, which shows each of its tables."""
         plots = [plot for part in self.parts for plot in self.records.difference_plots(part)]
         return Page(self.block.name, self.block.title, sections=[Section("Results", plots=plots, tables=tables)])
+
+    def method(self) -> dict[str, Facts]:
+        return self.block.method(self.protocol)
 
     def exhibits(self, run: Run, choice: Choice) -> Exhibits:
         """For `ec show`: examples from the bulk data, which `run` places on this machine."""

@@ -8,6 +8,9 @@ from enginecompare.display.table import Table
 CODE_SPAN = re.compile(r"`([\w-][\w ./=-]*)`", re.ASCII)
 """A command or key that a sentence names. No character in it means anything to Markdown or HTML."""
 
+LINE_BREAK = "·"
+"""Stands between the lines of a cell, which Markdown cannot break without HTML."""
+
 # A bracket makes a link only before another bracket or a parenthesis, so an interval needs no escape.
 _MARKUP = re.compile(rf"{CODE_SPAN.pattern}|[\\`*|<>&~#]|(?<!\w)_|_(?!\w)|(?<=\])[(\[:]|!(?=\[)")
 

@@ -3,11 +3,12 @@
 import csv
 import io
 from collections.abc import Mapping
+from dataclasses import replace
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
 from enginecompare.display.card import Card
-from enginecompare.display.markdown import escaped, markdown_table
+from enginecompare.display.markdown import LINE_BREAK, escaped, markdown_table
 from enginecompare.display.page import Plot
 from enginecompare.display.table import Table
 from enginecompare.report.answer.screen import EXPLORATORY
@@ -49,11 +50,16 @@ def _bullets(lists: Mapping[str, list[str]]) -> list[str]:
     return [f"## {title}\n\n{_list(texts)}" for title, texts in lists.items() if texts]
 
 
+def _in_single_lines(table: Table) -> Table:
+    rows = [[replace(cell, text=cell.text.replace("\n", f" {LINE_BREAK} ")) for cell in row] for row in table.rows]
+    return replace(table, rows=rows)
+
+
 def _answer(summary: Summary) -> list[str]:
     banner = [f"**{EXPLORATORY}**"] if summary.exploratory else []
     if summary.screen is None:
         return [*banner, markdown_table(summary.headline)] if summary.headline.rows else banner
-    answer, table = summary.screen.answer, summary.screen.table
+    answer, table = summary.screen.answer, _in_single_lines(summary.screen.table)
     paragraphs = [*banner, escaped(answer.found), markdown_table(table) if table.rows else "", _facts(answer.measured)]
     if answer.caveats:
         paragraphs += ["Caveats:", _list(answer.caveats), answer.remark_on_more]

@@ -25,12 +25,19 @@ def audit_run(records: Records) -> Audit:
         *_gaps(records),
         *_launches(records),
         *(_narrow_builds(records) if records.is_strict else ()),
-        *(finding for results in records.results for finding in results.findings()),
+        *_of_the_blocks(records),
         *multiplicity(records),
         *_several_factors(records),
         *(finding for results in records.results for finding in results.limits()),
     ]
     return Audit.of(records.verdicts, map(in_first_wording, findings) if records.analysis == 1 else findings)
+
+
+def _of_the_blocks(records: Records) -> Findings:
+    for results in records.results:
+        # Nobody misses the checks of a block that the protocol lacks.
+        is_missed = bool(results.parts) or not records.has_answer
+        yield from (one for one in results.findings() if is_missed or isinstance(one, Finding))
 
 
 def _gaps(records: Records) -> Findings:

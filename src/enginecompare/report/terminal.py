@@ -12,18 +12,21 @@ def print_summary(summary: Summary, console: Console, *, everything: bool) -> No
     """The answer comes last, where it stays on the screen."""
     assert summary.screen, "only a verification applies an earlier analysis"
     if everything:
-        _print_details(summary, console)
+        _print_details(summary, summary.screen.answer.found, console)
     console.print()
-    for line in summary.screen.lines(min(WIDTH, console.width)):
+    for line in summary.screen.lines(min(WIDTH, console.width), with_caveats=not everything):
         text = Text.assemble(*line)
         text.rstrip()
         console.print(text, soft_wrap=True)
 
 
-def _print_details(summary: Summary, console: Console) -> None:
+def _print_details(summary: Summary, found: str, console: Console) -> None:
     print_tables((table for tables in summary.sections.values() for table in tables), console)
     if summary.card:
-        print_list("What the model card shows", summary.card.conclusions, console)
+        further = [text for text in summary.card.conclusions if text not in found]
+        print_list("What the model card shows", further, console)
     print_tables(summary.beside_the_answer, console)
-    for title, texts in (summary.further_lists | summary.verdicts_and_caveats).items():
+    for title, texts in summary.further_lists.items():
         print_list(title, texts, console)
+    print_list("Every verdict", [verdict.text for verdict in summary.audit.verdicts], console)
+    print_list("Every caveat", summary.caveats, console)

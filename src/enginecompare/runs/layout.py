@@ -21,9 +21,14 @@ SOURCES = "sources"
 FOLDERS = (PROTOCOL, SOURCES, PROMPTS, LAUNCHES, TABLES, SITE)
 
 
+def summary_names(blocks: Iterable[str]) -> list[str]:
+    """What `ec summarize` may write beside the tables and the site."""
+    return [ANSWER, FINDINGS, *PAGES, *map(block_summary, blocks)]
+
+
 def summary_files(folder: Path, blocks: Iterable[str]) -> list[str]:
     """What `ec summarize` has written in a run."""
-    paths = [folder / name for name in (ANSWER, FINDINGS, *PAGES, *map(block_summary, blocks))]
+    paths = [folder / name for name in summary_names(blocks)]
     paths += [path for name in (TABLES, SITE) for path in (folder / name).rglob("*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 

@@ -7,6 +7,7 @@ from itertools import groupby, zip_longest
 
 from enginecompare.base.text import counted, printable
 from enginecompare.display.card import CARD_TABLE
+from enginecompare.display.markdown import LINE_BREAK
 from enginecompare.display.table import Cell, StoredCell, Table
 from enginecompare.inspection.compare import has_number, wording
 from enginecompare.inspection.folder import Folder
@@ -26,6 +27,10 @@ _MARKDOWN_CELL = re.compile(r"((?:\\.|[^\\|])*)\|")
 
 def _plain(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+def _unspaced(text: str) -> str:
+    return _plain(text).replace(" ", "").replace(LINE_BREAK, "")
 
 
 def _unescaped(markdown: str) -> str:
@@ -56,7 +61,7 @@ def _sentences(audit: Audit) -> list[str]:
 def _table_differences(shown: Sequence[Sequence[str]], table: Table) -> Iterator[str]:
     expected = [table.columns, *([cell.text for cell in row] for row in table.rows)]
     for number, (row, texts) in enumerate(zip_longest(shown, expected, fillvalue=())):
-        if [_plain(text).replace(" ", "") for text in row] != [_plain(text).replace(" ", "") for text in texts]:
+        if list(map(_unspaced, row)) != list(map(_unspaced, texts)):
             yield f"row {number} of table {table.id} reads {list(row)}, but {layout.TABLE_FIGURES} has {list(texts)}"
 
 

@@ -108,12 +108,7 @@ def _read_records(check: Check, inspection: Inspection, origins: Mapping[str, Pr
 
 def _check_summary(inspection: Inspection, records: Records, render: Callable[[Summary], Mapping[str, bytes]]) -> None:
     result, folder = inspection.result, inspection.folder
-    files = {
-        layout.ANSWER,
-        layout.FINDINGS,
-        *layout.PAGES,
-        *(layout.block_summary(one.block.name) for one in records.results),
-    }
+    files = layout.summary_names(one.block.name for one in records.results)
     is_summarised = any(name in files or name.startswith(_SUMMARY_FOLDERS) for name in folder.sizes)
     with result.check("summary") as check:
         summary = Summary.of(records)

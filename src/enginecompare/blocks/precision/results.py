@@ -33,7 +33,7 @@ from enginecompare.blocks.results import Divergences, Headline, Results
 from enginecompare.blocks.tally import Tally
 from enginecompare.display.card import Card
 from enginecompare.display.exhibits import Choice, Exhibits
-from enginecompare.display.page import Page, Plot, Section
+from enginecompare.display.page import Facts, Page, Plot, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.panels import panel_title
@@ -242,6 +242,10 @@ class PrecisionResults(Results):
         if self._are_named:
             about += " Compare figures only within a panel: each has its own text and its own kind of KL."
         return Page("precision", self.block.title, about, sections)
+
+    def method(self) -> dict[str, Facts]:
+        [facts] = (method := super().method()).values()
+        return method if self._are_named else {"Precision": [("Windows", text) for _, text in facts]}
 
     def _undeclared_plots(self, name: str) -> Iterator[Plot]:
         from enginecompare.display.difference_plots import difference_plot

@@ -39,12 +39,15 @@ def caveats_of(records: Records, findings: Sequence[Finding], readings: Sequence
         if not readings or any(_bears_on(records, finding, reading) for reading in readings):
             part = _part_of(records, finding)
             alike.setdefault(finding.check.removeprefix(f"{part}-"), []).append(finding)
-    caveats = []
-    for check in sorted(alike, key=lambda check: _GRAVE.index(check) if check in _GRAVE else len(_GRAVE)):
-        first, *others = alike[check]
-        arms = dict.fromkeys(arm for one in others for arm in _arms_of(records, one) if arm not in first.subjects)
-        caveats.append(Caveat(first.text, list(arms)))
-    return caveats + _without_a_difference(records, readings) + [Caveat(note) for note in records.protocol.notes]
+    grave = [_merged(records, alike.pop(check)) for check in _GRAVE if check in alike]
+    others = [_merged(records, findings) for findings in alike.values()]
+    return [*grave, *_without_a_difference(records, readings), *others, *map(Caveat, records.protocol.notes)]
+
+
+def _merged(records: Records, alike: Sequence[Finding]) -> Caveat:
+    first, *others = alike
+    arms = dict.fromkeys(arm for one in others for arm in _arms_of(records, one) if arm not in first.subjects)
+    return Caveat(first.text, list(arms))
 
 
 def _without_a_difference(records: Records, readings: Sequence[Reading]) -> list[Caveat]:

@@ -28,7 +28,9 @@ def answer_table(records: Records, readings: Sequence[Reading], sizes: Mapping[s
     differ_in_size = len({sizes[arm] for arm in arms if arm in sizes}) > 1
     for arm in arms:
         name = f"{arm}\n{format_bytes(sizes[arm])}" if differ_in_size and arm in sizes else arm
-        table.add(name, *(_cell(records, column, arm) for column in columns))
+        cells = [_cell(records, column, arm) for column in columns]
+        if any(cell is not NOT_DECLARED for cell in cells):
+            table.add(name, *cells)
     return table
 
 
@@ -88,7 +90,7 @@ def _cell(records: Records, column: Column, arm: str) -> Cell:
 def _marked(records: Records, reading: Reading, lead: Reading) -> Cell:
     measure, heading = reading.measure, f"{SIGNS[reading.mark]} {reading.mark}"
     if measure.name != lead.measure.name:
-        heading += f": {_with_unit(measure)}"
+        heading += f" in {_with_unit(measure)}"
     if reading.baseline != lead.baseline and not reading.is_against_itself:
         heading += f" against {reading.baseline}"
     change = _change(records, reading)

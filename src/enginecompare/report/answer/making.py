@@ -17,8 +17,8 @@ from enginecompare.stats.finding import Audit
 
 _NOTHING_COMPARED = "The protocol declares no comparison."
 _MOST_CAVEATS = 5
-# A screen of 40 lines holds six arms, the heading of the caveats, and two lines that say where the rest is.
-_LINES, _ARMS, _LINES_AN_ARM = 35, 6, 2
+# With six arms it has 40 lines, less six: the heading of the caveats, two that say where the rest is, and blank ones.
+_LINES, _ARMS, _LINES_AN_ARM = 34, 6, 2
 _LINES_A_FACT = _LINES_A_CAVEAT = 3
 
 

@@ -39,7 +39,7 @@ class Screen:
     answer: Answer
     table: Table
 
-    def lines(self, width: int = WIDTH) -> Iterator[Line]:
+    def lines(self, width: int = WIDTH, *, with_caveats: bool = True) -> Iterator[Line]:
         def paragraph(text: str, style: str = "", opening: str = "") -> Iterator[Line]:
             return ([(line, style)] for line in wrapped(text, width, opening))
 
@@ -55,7 +55,7 @@ class Screen:
             yield []
         for term, text in self.answer.measured.items():
             yield from paragraph(text, opening=f"{term:8}")
-        if self.answer.caveats:
+        if with_caveats and self.answer.caveats:
             yield []
             yield [("Caveats. " if self.answer.more_caveats else "Caveats", "bold"), (self.answer.remark_on_more, "")]
             for text in self.answer.caveats:

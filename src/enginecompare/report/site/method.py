@@ -2,7 +2,6 @@
 
 from enginecompare.base import figures
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.registry import declared_blocks
 from enginecompare.display.page import Facts, listed, listed_settings, sentences
 from enginecompare.protocol.freeze import Freeze
 from enginecompare.protocol.model import Arm, Protocol
@@ -100,8 +99,8 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     """By heading. What the protocol lacks is left out."""
     protocol = records.protocol
     sections = {"Arms": [(name, _arm(protocol.arms[name])) for name in protocol.used_arms]}
-    for block in declared_blocks(protocol):
-        sections |= block.method(protocol)
+    for results in records.results:
+        sections |= results.method() if results.parts else {}
     sections |= {
         "Sampling": _sampling(protocol) if protocol.used_tasks else [],
         "Declared comparisons": _comparisons(protocol),
