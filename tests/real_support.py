@@ -1,12 +1,14 @@
 """Real llama-servers that a test starts itself, and that ec knows only by their URLs."""
 
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
 import requests
 from huggingface_hub import snapshot_download
-from support import free_port, wait_for
+from support import Ec, free_port, wait_for
 
 from enginecompare.sources.gguf_conversion import convert_to_gguf
 
@@ -25,6 +27,17 @@ def write_smol_ggufs(folder):
     for name in ("Q8_0", "Q4_0"):
         command = ["llama-quantize", "F16.gguf", f"quants/{name}.gguf", name]
         subprocess.run(command, cwd=folder, capture_output=True, check=True)
+
+
+@contextmanager
+def ec_among(files, folder):
+    """`ec` in a folder that has links to those files, with the user's own cache of engines."""
+    for path in files.iterdir():
+        (folder / path.name).symlink_to(path)
+    runner = Ec(folder, cache=platformdirs.user_cache_path("enginecompare"))
+    yield runner
+    runner.stop_servers()
+    shutil.rmtree(folder / "data", ignore_errors=True)
 
 
 @contextmanager

@@ -7,10 +7,9 @@ from pydoc_data.topics import topics
 
 import bench_card
 import numpy as np
-import platformdirs
 import pytest
-from real_support import smol_snapshot, write_smol_ggufs
-from support import Ec, edit, needs_cpu_extra, needs_program, read
+from real_support import ec_among, smol_snapshot, write_smol_ggufs
+from support import edit, needs_cpu_extra, needs_program, read
 
 from enginecompare.libllama.finding import find_library
 from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer
@@ -37,12 +36,8 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def ec(tmp_path, files):
-    for path in files.iterdir():
-        (tmp_path / path.name).symlink_to(path)
-    runner = Ec(tmp_path, cache=platformdirs.user_cache_path("enginecompare"))
-    yield runner
-    runner.stop_servers()
-    shutil.rmtree(tmp_path / "data", ignore_errors=True)
+    with ec_among(files, tmp_path) as runner:
+        yield runner
 
 
 @pytest.fixture

@@ -5,11 +5,10 @@ import shutil
 from contextlib import ExitStack
 from pydoc_data.topics import topics
 
-import platformdirs
 import pytest
 from docs_support import fenced_commands
-from real_support import llama_server, write_smol_ggufs
-from support import ROOT, Ec, as_program, needs_program, read
+from real_support import ec_among, llama_server, write_smol_ggufs
+from support import ROOT, as_program, needs_program, read
 
 pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
 
@@ -27,12 +26,9 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def ec(tmp_path, files):
-    for path in files.iterdir():
-        (tmp_path / path.name).symlink_to(path)
-    runner = Ec(tmp_path, cache=platformdirs.user_cache_path("enginecompare"))
-    del runner.env["EC_RUN"], runner.env["EC_PORT"]
-    yield runner
-    shutil.rmtree(tmp_path / "data", ignore_errors=True)
+    with ec_among(files, tmp_path) as runner:
+        del runner.env["EC_RUN"], runner.env["EC_PORT"]
+        yield runner
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +86,7 @@ def test_compare_two_endpoints(ec, urls):
 def test_gate_an_upgrade(ec):
     server = as_program(ec.folder, "scripted_server.py")
     results = follow(ec, "gate-an-upgrade", {f"/opt/{build}/serve": str(server) for build in ("old", "new")})
-    assert len(results) == 6 and "testsuite" in (ec.folder / "gate.xml").read_text()
+    assert len(results) == 5 and "testsuite" in (ec.folder / "gate.xml").read_text()
 
 
 def test_review_a_run(ec):

@@ -43,7 +43,6 @@ TEXTS = [
     ("SUMMARY.md", "| rough |"),
     ("SUMMARY.md", "## Every verdict"),
     ("site/index.html", '<table id="headline"'),
-    ("site/findings.html", "mean KL on panel pa:"),
     ("site/index.html", "✗ worse"),
     ("site/findings.html", "mean KL on panel pa:"),
 ]

@@ -51,7 +51,8 @@ def build_prompts(run: Run) -> PromptsManifest:
     manifest = built(run, PROMPTS_MANIFEST)
     for message in manifest.warnings:
         warn(message)
-    note("Prompts: " + ", ".join(f"{name} {count}" for name, count in manifest.counts.items()))
+    titles = {name: run.protocol.title_of(name) for name in run.protocol.panels}
+    note("Prompts: " + ", ".join(f"{titles.get(name, name)} {count}" for name, count in manifest.counts.items()))
     return manifest
 
 

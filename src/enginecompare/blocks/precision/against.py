@@ -10,12 +10,12 @@ from statistics import fmean
 from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import expecting_layout
-from enginecompare.base.text import listing
+from enginecompare.base.text import capitalised, listing
 from enginecompare.blocks.loose import Beside, json_files
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.protocol.model import Pair
-from enginecompare.protocol.panels import TEACHER
+from enginecompare.protocol.panels import TEACHER, panel_title
 from enginecompare.stats.intervals import Interval, t_interval
 from enginecompare.study.tails import Tail, Tails, is_tails_file, stated_tails, supported
 from enginecompare.study.window_means import ALL_WINDOWS, WindowFacts, WindowMeans, is_score_file, read_window_means
@@ -163,9 +163,12 @@ def lay_panels_beside(run: Path, earlier: Path, beside: Beside) -> None:
     ]
     beside.content |= {"precision": compared, "tails": tail_changes}
     beside.held += [f"{name}: {', '.join(means.arms)}" for name, means in old_panels.items()]
-    beside.tables += [_overall_table(name, arms, panels[name].is_of_pairs) for name, arms in by_panel.items() if arms]
+    headings = {name: capitalised(panel_title(name, is_named=len(panels) > 1)) for name in panels}
+    beside.tables += [
+        _overall_table(headings[name], arms, panels[name].is_of_pairs) for name, arms in by_panel.items() if arms
+    ]
     beside.tables += [_tails_table(tail_changes)] if tail_changes else []
-    beside.tables += [_window_table(one) for one in compared if one.windows]
+    beside.tables += [_window_table(headings[one.panel], one) for one in compared if one.windows]
     beside.comparable += sum(one.result != "not comparable" for one in compared)
     if compared:
         beside.reproduces = all(one.result in ("identical", "reproduces") for one in compared)
@@ -185,13 +188,13 @@ def _titles(names: Iterable[str]) -> list[str]:
     return [f"{name}, {when}" for name in names for when in ("earlier", "now")]
 
 
-def _overall_table(panel: str, compared: list[Reproduction], is_of_pairs: bool) -> Table:
+def _overall_table(heading: str, compared: list[Reproduction], is_of_pairs: bool) -> Table:
     judged, *others = ["NLL"] if is_of_pairs else ["KL", "Top-1"]
     cluster = "document" if is_of_pairs else "window"
     margin = f"{NLL_TOLERANCE} nats" if is_of_pairs else f"{RELATIVE_TOLERANCE:.0%} of the earlier mean KL"
     table = Table(
-        f"against-{panel}",
-        f"Panel {panel} against the earlier results",
+        f"against-{compared[0].panel}",
+        f"{heading} against the earlier results",
         ["Arm", *_titles([judged]), f"Change, by {cluster}", *_titles(others), "Result"],
         f"It reproduces when the 95% interval of the change lies within {margin}.",
     )
@@ -219,9 +222,9 @@ def _tails_table(changes: list[TailChange]) -> Table:
     return table
 
 
-def _window_table(one: Reproduction) -> Table:
+def _window_table(heading: str, one: Reproduction) -> Table:
     shown = {title: column for title, column in SHOWN_MEANS.items() if column[0] in one.now}
-    title = f"Panel {one.panel}, {one.arm}, by window"
+    title = f"{heading}, {one.arm}, by window"
     table = Table(
         f"against-{one.panel}-{one.arm}", title, ["Window", *_titles(shown)], detail=one.result == "identical"
     )

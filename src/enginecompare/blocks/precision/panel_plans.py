@@ -5,7 +5,7 @@ from dataclasses import replace
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes
-from enginecompare.base.text import counted, listing
+from enginecompare.base.text import capitalised, counted, listing
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.records import PANEL_PLAN, PanelPlan, PublishedRows, WindowRecord
 from enginecompare.blocks.precision.windows import cut_prefix_windows, cut_windows, shared_row_counts
@@ -37,6 +37,7 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
         windows=[],
     )
     files: dict[str, bytes] = {}
+    heading = capitalised(build.protocol.title_of(name))
     documents = [document for key in panel.documents for document in build.library.documents(key)]
     if panel.source:
         windows = _read_published(plan, panel, build.locate(panel.source))
@@ -46,7 +47,7 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
         files = {str(window.labels["source_file"]): content for window, content in cut.items()}
         files[f"{name}/index.json"] = json_bytes(prefix_index(windows))
     else:
-        windows, plan.text = cut_windows(name, panel, documents)
+        windows, plan.text = cut_windows(heading, panel, documents)
         if panel.kind == "reference":
             plan.reference = ReferenceFacts(teacher=panel.teacher, top_k=panel.reference_top_k)
 
@@ -75,7 +76,7 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
             build.warnings.append(f"{file} does not have the hash that the protocol expects.")
     if isinstance(panel.windows, int) and not panel.takes_prefixes and len(windows) < panel.windows:
         build.warnings.append(
-            f"Panel {name} asks for {panel.windows} windows, and its documents have text for {len(windows)}."
+            f"{heading} asks for {panel.windows} windows, and its documents have text for {len(windows)}."
         )
 
 

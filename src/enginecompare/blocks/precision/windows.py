@@ -96,18 +96,18 @@ def _share(documents: Sequence[Document], tokens_taken: Mapping[Document, int]) 
     )
 
 
-def cut_windows(name: str, panel: Panel, documents: Sequence[Document]) -> tuple[list[Window], TextShare]:
+def cut_windows(heading: str, panel: Panel, documents: Sequence[Document]) -> tuple[list[Window], TextShare]:
     """Windows of which no two overlap."""
     wanted = None if panel.windows == "all" else panel.windows or len(documents)
     spans = list(islice(_spans_in_turn(documents, panel), wanted))
     if not spans and any(document.turns is not None for document in documents):
         raise InputError(
-            f"Panel {name} has no window: in no conversation does the assistant speak within a window's length."
+            f"{heading} has no window: in no conversation does the assistant speak within a window's length."
         )
     if not spans:
         fewest = panel.lengths[0] if panel.cut == "llama-perplexity" else MIN_WINDOW_TOKENS
         advice = " To make one text of them, give the documents `join`." if len(documents) > 1 else ""
-        raise InputError(f"Panel {name} has no window: each of its documents has under {fewest} tokens.{advice}")
+        raise InputError(f"{heading} has no window: each of its documents has under {fewest} tokens.{advice}")
     kinds = list(dict.fromkeys(document.kind for document in documents))
     numbers: Counter[str] = Counter()
     windows = []
