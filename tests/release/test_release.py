@@ -1,4 +1,4 @@
-"""What release 1.0.0 promised. Everything under 1.0.0/ was written by that release, and never changes."""
+"""What each release promised. Everything in the folder of a release was written by it, and never changes."""
 
 import shutil
 import tarfile
@@ -15,22 +15,34 @@ from enginecompare.base.jsonio import json_bytes
 from enginecompare.base.stored import Stored
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
 from enginecompare.blocks.records import Records
+from enginecompare.protocol.bundle import find_protocol, load_bundle
 
 RELEASE = Path(__file__).with_name("1.0.0")
 PROMISES = read(RELEASE / "promises.json")
 PUBLISHED = ROOT / "results/2026-12-25-cpu-demo"
+RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": ROOT / "results/2026-12-29-quickstart"}
 
 
-def test_every_command_keeps_its_flags_and_needs_no_new_one():
+@pytest.fixture(params=RUN_OF_RELEASE)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def promises(release):
+    return read(RELEASE.with_name(release) / "promises.json")
+
+
+def test_every_command_keeps_its_flags_and_needs_no_new_one(promises):
     now = commands()
-    for name, flags in PROMISES["commands"].items():
+    for name, flags in promises["commands"].items():
         assert {flag: now[name].get(flag) for flag in flags} == flags
         assert all("required: False" in now[name][flag] for flag in now[name].keys() - flags)
 
 
-def test_every_public_name_keeps_its_arguments_and_needs_no_new_one():
+def test_every_public_name_keeps_its_arguments_and_needs_no_new_one(promises):
     now = python_interface()
-    for name, promised in PROMISES["python"].items():
+    for name, promised in promises["python"].items():
         if name.endswith("must override"):
             assert set(now[name]) <= set(promised)
         elif promised is None:
@@ -51,9 +63,14 @@ def test_a_released_protocol_keeps_its_hash_and_its_plan(ec, name):
     assert (plan["captures"], plan["serving"]) == (promised["captures"], promised["serving"])
 
 
-def test_the_published_run_verifies_with_its_digest():
-    result = verify_run(PUBLISHED, expect=PROMISES["published_digest"], deny=())
-    assert result.failures == [] and result.digest == PROMISES["published_digest"]
+def test_a_built_in_protocol_keeps_its_hash(promises):
+    promised = {name: one["sha256"] for name, one in promises["protocols"].items() if name != "extension"}
+    assert {name: load_bundle(find_protocol(name)).sha256 for name in promised} == promised
+
+
+def test_the_published_run_verifies_with_its_digest(release, promises):
+    result = verify_run(RUN_OF_RELEASE[release], expect=promises["published_digest"], deny=())
+    assert result.failures == [] and result.digest == promises["published_digest"]
     assert all(text.endswith("another matplotlib") for text in result.reservations)
 
 

@@ -134,7 +134,7 @@ def test_runs_on_other_tokens_are_not_compared(base):
 def test_two_urls_need_no_weights_and_a_server_30_percent_slower_fails_on_speed(ec):
     with ScriptedServer(steady(0.05, 0.010)) as quick, ScriptedServer(steady(0.05, 0.010 / 0.7)) as slow:
         ec("init", "mine", "--arm", f"quick={quick.url}", "--arm", f"slow={slow.url}/v1/")
-        assert "slow against quick, decode rate: differs, worse" in ec("run", "--protocol", "mine").out
+        assert "Against quick, slow is worse in speed." in ec("run", "--protocol", "mine").said
     assert statuses(ec("gate", "--json", status=1))["t.decode"] == "regression"
     reverse = ec("gate", "--baseline", "slow", "--candidate", "quick", "--json", status=4)
     # The rounds stopped at the regression, with too few requests to bound the share that fails.

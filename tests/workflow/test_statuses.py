@@ -61,7 +61,7 @@ def test_a_failure_beside_the_grid_fails_the_run(ec, failing, where):
     cache_probe = { arms = ["own"], document = "texts", lengths = [32] }"""
     with ScriptedServer(script) as server:
         (ec.folder / "ec.toml").write_text(f'urls.own = "{server.url}"')
-        assert f"failed in {where}" in ec("run", "--protocol", toy_study(ec, BY_URL, GRID, more), status=1).out
+        assert f"failed in {where}" in ec("run", "--protocol", toy_study(ec, BY_URL, GRID, more), "--all", status=1).out
 
 
 @pytest.mark.parametrize("line", ["ERROR the sampler stumbled", "CUDA out of memory"])

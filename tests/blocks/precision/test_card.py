@@ -60,7 +60,7 @@ def carded(tmp_path_factory):
     protocol = toy_study(ec, "\n".join(lines), PANEL.replace("ARMS", json.dumps(list(FILES))), documents=8)
     for name, (weights, _) in FILES.items():
         write_gguf(protocol.with_name(f"{name}.gguf"), weights)
-    ec.said = ec("run", "--protocol", protocol, "--all").out
+    ec.said = ec("run", "--protocol", protocol, "--all").said
     return ec
 
 
