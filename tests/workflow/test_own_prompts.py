@@ -187,7 +187,7 @@ def test_a_broken_evaluation_does_not_pass(ec):
         edit(ec.folder / "study/protocol.toml", '"auto"', '"math"')
         out = ec("run", "--protocol", "study").said
     assert "no verdict on passed tasks, since no reply passed, or no answer could be found" in out
-    assert "Block L, a: no answer could be found in 30 of 30" in out and "Likewise for b." in out
+    assert "Block L, a: no answer could be found in 60 of 60" in out and "Likewise for b." in out
     ec("gate", status=4)
 
 
