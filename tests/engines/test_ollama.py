@@ -50,9 +50,18 @@ def test_a_running_ollama_has_its_traps_reported(ec, is_ollama):
 
 def test_the_ggufs_template_is_said_in_ollamas_language_and_stays_text(tmp_path):
     jinja = '{{ "{{ .Secret }}" }}\n{% for one in messages %}<u>{{ one.content }}{% endfor %}<a>"'
-    before, after = json.dumps("{{ .Secret }}\n<u>"), json.dumps('<a>"')
-    expected = "{{ " + before + " }}{{ range .Messages }}{{ .Content }}{{ end }}{{ " + after + " }}"
-    assert template_of(write_gguf(tmp_path / "m.gguf", template=jinja)) == expected
+    template = template_of(write_gguf(tmp_path / "m.gguf", template=jinja))
+    opening, ending = json.dumps("{{ .Secret }}\n<u>"), json.dumps('<a>"')
+    assert '{{ if and (eq $last "") (eq .Role "user") }}{{ ' + opening + " }}{{ end }}" in template
+    assert '{{ if and (eq $last "user") (eq .Role "assistant") }}{{ "<u>" }}{{ end }}' in template
+    assert template.endswith("{{ .Content }}{{ $last = .Role }}{{ end }}{{ " + ending + " }}")
+
+
+def test_a_template_that_refuses_a_system_message_is_still_translated(tmp_path):
+    refusal = "{% if one.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    jinja = "{% for one in messages %}" + refusal + "<{{ one.role }}>{{ one.content }}{% endfor %}"
+    template = template_of(write_gguf(tmp_path / "m.gguf", template=jinja))
+    assert '"<assistant>"' in template and "system" not in template
 
 
 def test_a_setting_that_ollama_would_ignore_is_refused(ec):

@@ -8,15 +8,16 @@ from pydoc_data.topics import topics
 import bench_card
 import numpy as np
 import pytest
-from real_support import ec_among, smol_snapshot, write_smol_ggufs
+from real_support import GRANITE, SMOL, ec_among, smol_snapshot, write_smol_ggufs
+from requests import post
 from support import edit, needs_cpu_extra, needs_program, read
 
+from enginecompare.base.chat_templates import render_chat
 from enginecompare.libllama.finding import find_library
 from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer
 
 pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FEW_ROWS = "--text", "text.txt", "--windows", 4, "--window-tokens", 64
 
 
@@ -87,7 +88,7 @@ def test_its_figures_are_those_of_llama_perplexity(files, tmp_path):
 def test_two_versions_are_two_arms_and_each_is_exact_in_f32(ec):
     exact = "F32 --cache-type-k f32 --cache-type-v f32 --flash-attn off"
     arms = (f"--arm=v{version}=llama-server@{version}:{exact}" for version in (7880, 9222))
-    ec("init", "study", "--model", MODEL, *arms, "--teacher", "float32", "--blocks", "q", *FEW_ROWS)
+    ec("init", "study", "--model", SMOL, *arms, "--teacher", "float32", "--blocks", "q", *FEW_ROWS)
     ec("run", "--protocol", "study", "--discard-rows")
     engines = [read(ec.run / f"q/captures/pa/v{version}.json")["engine"] for version in (7880, 9222)]
     assert [engine["version"] for engine in engines] == ["llama-server 7880", "llama-server 9222"]
@@ -131,7 +132,7 @@ def test_a_ggufs_tokenizer_and_template_are_the_models(files, snapshot):
     assert (ours.size, ours.opening, ours.chat_frame(None)) == (49_152, original.opening, original.chat_frame(None))
 
 
-def test_ollama_runs_blocks_t_and_l_on_the_models_own_prompt(bare):
+def test_ollama_runs_blocks_t_and_l_on_the_models_own_prompt(bare, snapshot):
     bare("init", "study", "--model", "F16.gguf", "--arm", "served=ollama@0.24.0:quants/Q8_0.gguf", "--blocks", "t,l")
     protocol = bare.folder / "study/protocol.toml"
     edit(protocol, "cap = 32", "cap = 4")
@@ -145,27 +146,20 @@ def test_ollama_runs_blocks_t_and_l_on_the_models_own_prompt(bare):
     assert (launch["observed"]["version"], launch["differences"]) == ("Ollama 0.24.0", [])
     assert bare("status", "--json").json["complete"]
 
+    bare("serve", "served")
+    url, original = f"http://127.0.0.1:{bare.env['EC_PORT']}/api/chat", read(snapshot / "tokenizer_config.json")
+    for roles in ("user", "system user", "system user assistant user assistant user"):
+        messages = [{"role": role, "content": f"Text {number}."} for number, role in enumerate(roles.split())]
+        body = {"model": "model", "messages": messages, "stream": False, "_debug_render_only": True}
+        rendered = post(url, json=body, timeout=60).json()["_debug_info"]["rendered_template"]
+        assert rendered == render_chat(original["chat_template"], SMOL, messages, {})
+
 
 @needs_cpu_extra
 def test_another_architecture_is_converted_by_llama_cpps_converter(ec):
     arms = "--arm", "exact=llama-server@9222:F32 -ctk f32 -ctv f32 -fa off", "--arm", "llama-server@9222:Q8_0"
-    model = "ibm-granite/granite-4.0-350m"
-    ec(
-        "init",
-        "study",
-        "--model",
-        model,
-        *arms,
-        "--teacher",
-        "float32",
-        "--blocks",
-        "q",
-        *FEW_ROWS[:2],
-        "--windows",
-        2,
-        "--window-tokens",
-        48,
-    )
+    amount = *FEW_ROWS[:2], "--windows", 2, "--window-tokens", 48
+    ec("init", "study", "--model", GRANITE, *arms, "--teacher", "float32", "--blocks", "q", *amount)
     ec("run", "--protocol", "study", "--discard-rows")
     print("Granite's KL:", kls := [mean_kl(ec, "exact"), mean_kl(ec, "Q8_0-9222")])
     assert kls[0] < 1e-9 < kls[1] < 0.02

@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
@@ -59,13 +60,14 @@ def template_variables(special_tokens: Mapping[str, str], thinking: bool | None)
     return {**special_tokens, **({} if thinking is None else {"enable_thinking": thinking})}
 
 
-def chat_frame(template: str, owner: str, special_tokens: Mapping[str, str], thinking: bool | None) -> tuple[str, str]:
-    """What the template puts before and after a single user message."""
-    marker = "MESSAGE0MARKER"
-    text = render_chat(
-        template, owner, [{"role": "user", "content": marker}], template_variables(special_tokens, thinking)
-    )
-    if text.count(marker) != 1:
-        raise InputError(f"The chat template of {owner} does not hold the user's message exactly once.")
-    before, _, after = text.partition(marker)
-    return before, after
+def chat_joints(
+    template: str, owner: str, special_tokens: Mapping[str, str], thinking: bool | None, roles: Sequence[str]
+) -> list[str]:
+    """What the template puts before, between and after messages of those roles."""
+    markers = [f"MESSAGE{number}MARKER" for number in range(len(roles))]
+    messages = [{"role": role, "content": marker} for role, marker in zip(roles, markers, strict=True)]
+    text = render_chat(template, owner, messages, template_variables(special_tokens, thinking))
+    any_marker = "|".join(markers)
+    if re.findall(any_marker, text) != markers:
+        raise InputError(f"The chat template of {owner} does not hold each message exactly once.")
+    return re.split(any_marker, text)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from enginecompare.base.chat_templates import chat_frame, render_chat, template_variables
+from enginecompare.base.chat_templates import chat_joints, render_chat, template_variables
 from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Array
@@ -57,7 +57,8 @@ class Tokenizer:
         """What the chat template puts before and after a single user message."""
         if self._template is None:
             return "", ""
-        return chat_frame(self._template, str(self.name), self._special_tokens, thinking)
+        before, after = chat_joints(self._template, str(self.name), self._special_tokens, thinking, ["user"])
+        return before, after
 
     def render(self, chat: Chat, thinking: bool | None, *, day: date | None = None, is_prompt: bool = True) -> str:
         """A chat as the model reads it. Unless it `is_prompt`, it ends without the opening of a next reply."""
