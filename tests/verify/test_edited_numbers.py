@@ -200,3 +200,8 @@ def test_an_earlier_ec_may_have_rounded_otherwise(text, differences):
 def test_an_unknown_analysis_version_is_said_plainly(run):
     change_json(run / "findings.json", "provenance/analysis_version", lambda _: 99)
     assert names(repaired(run), "findings.json: made with analysis version 99")
+
+
+def test_a_summary_of_an_analysis_that_no_release_had_is_not_recomputed_under_another(run):
+    change_json(run / "findings.json", "provenance/analysis_version", lambda _: 3)
+    assert names(repaired(run), "which no release had")

@@ -38,7 +38,7 @@ class ReceiptResults(Results, Generic[ReceiptT]):
     def hold_against_plan(self, tally: Tally, receipt: ReceiptT | None) -> ReceiptT | None:
         """Note a receipt's tally, and give the receipt without the items that do not agree with the rest."""
         self._tallies.append(tally)
-        if receipt is None or not self.records.follows_plan:
+        if receipt is None or not self.records.is_revised:
             return receipt
         amiss = tally.unusable | set(() if tally.deviates else tally.surplus)
         # Stale items that are all there is agree with each other, and the caveat says what they are.

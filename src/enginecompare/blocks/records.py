@@ -1,13 +1,13 @@
 """A run's raw records, read once. Summaries, findings and pages are pure functions of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
+from enginecompare.base.version import FIRST_ANALYSIS
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.prompt_state import has_current_prompts
 from enginecompare.blocks.results import Results
@@ -80,24 +80,9 @@ class Records:
         return named
 
     @property
-    def follows_plan(self) -> bool:
-        """Whether figures and verdicts heed the plan. Those of analysis 1 took whatever was there."""
-        return self.analysis >= 2
-
-    @property
-    def is_strict(self) -> bool:
-        """Whether intervals allow for skew and shared prompts, and no figure is shown that its count cannot carry."""
-        return self.analysis >= 3
-
-    @property
-    def shows_changes(self) -> bool:
-        """Whether answers that changed are counted both ways, and a grading that found none gives no verdict."""
-        return self.analysis >= 4
-
-    @property
-    def has_answer(self) -> bool:
-        """Whether a summary opens with the answer, and spares its reader names that only the published study needs."""
-        return self.analysis >= 5
+    def is_revised(self) -> bool:
+        """False only while a summary of release 1.0.0 is computed again, under that release's rules and words."""
+        return self.analysis > FIRST_ANALYSIS
 
     @cached_property
     def tallies(self) -> list[Tally]:
@@ -126,7 +111,7 @@ class Records:
 
     def hindrance(self, part: str, arm: str) -> str | None:
         """Why an arm's results in a panel or block cannot go into a verdict, if they cannot."""
-        if (absence := self.absence(part, arm)) or not self.follows_plan:
+        if (absence := self.absence(part, arm)) or not self.is_revised:
             return absence
         repeats = [name for name, other in self.protocol.arms.items() if other.relaunch_of == arm]
         own = (tally for tally in self.tallies if tally.part == part and tally.arm in (arm, *repeats))
@@ -137,7 +122,7 @@ class Records:
         """Those that made its records, or any if there are none. Others are of engines that have been replaced."""
         own = {name: launch for name, launch in self.launches.items() if launch.arm == arm}
         used = {name for file in self.files.values() for name in file.provenance.hashes if name in own}
-        return {name: own[name] for name in own if name in used} if used and self.follows_plan else own
+        return {name: own[name] for name in own if name in used} if used and self.is_revised else own
 
     @property
     def deviations(self) -> dict[str, list[Deviation]]:
@@ -211,9 +196,7 @@ class Records:
 
     def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
         absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in dict.fromkeys(pair))))
-        if self.analysis < measure.reason_since:
-            measure = replace(measure, why_no_difference="")
-        return judge(pair, measure, self.difference(measure, pair, question), absence, is_strict=self.is_strict)
+        return judge(pair, measure, self.difference(measure, pair, question), absence, is_revised=self.is_revised)
 
     @cached_property
     def verdicts(self) -> list[Verdict]:

@@ -24,24 +24,24 @@ def audit_run(records: Records) -> Audit:
         *_deviations(records),
         *_gaps(records),
         *_launches(records),
-        *(_narrow_builds(records) if records.is_strict else ()),
+        *(_narrow_builds(records) if records.is_revised else ()),
         *_of_the_blocks(records),
         *multiplicity(records),
         *_several_factors(records),
         *(finding for results in records.results for finding in results.limits()),
     ]
-    return Audit.of(records.verdicts, map(in_first_wording, findings) if records.analysis == 1 else findings)
+    return Audit.of(records.verdicts, findings if records.is_revised else map(in_first_wording, findings))
 
 
 def _of_the_blocks(records: Records) -> Findings:
     for results in records.results:
         # Nobody misses the checks of a block that the protocol lacks.
-        is_missed = bool(results.parts) or not records.has_answer
+        is_missed = bool(results.parts) or not records.is_revised
         yield from (one for one in results.findings() if is_missed or isinstance(one, Finding))
 
 
 def _gaps(records: Records) -> Findings:
-    if not records.follows_plan:
+    if not records.is_revised:
         return
     # An exploratory run has its own caveat, which says what was chosen in place of the plan.
     if gaps := [gap for gap in records.gaps if not (gap.tally and gap.tally.deviates and not gap.tally.faults)]:
@@ -71,13 +71,10 @@ def _narrow_builds(records: Records) -> Findings:
     for arm in records.protocol.arms:
         for facts in records.build_facts(arm):
             if caveat := unused_features_caveat(facts):
-                build = f"{facts.get('version')}" + ("" if records.has_answer else f", {facts.get('build')}")
-                arms.setdefault((build, caveat), {})[arm] = None
-    for number, ((build, caveat), names) in enumerate(arms.items(), 1):
-        text = f"The build of {listing(names)} ({build}) {caveat}"
-        yield Finding(
-            f"cpu-features:{':'.join(names) if records.has_answer else number}", "caveat", text, {"arms": len(names)}
-        )
+                arms.setdefault((str(facts.get("version")), caveat), {})[arm] = None
+    for (version, caveat), names in arms.items():
+        text = f"The build of {listing(names)} ({version}) {caveat}"
+        yield Finding(f"cpu-features:{':'.join(names)}", "caveat", text, {"arms": len(names)})
 
 
 def _deviations(records: Records) -> Findings:
@@ -88,7 +85,7 @@ def _deviations(records: Records) -> Findings:
             " protocol."
         )
         yield Finding("exploratory", "caveat", text, {"files": len(records.deviations)})
-    yield from _settings_by_arm(records) if records.is_strict else _settings_by_launch(records)
+    yield from _settings_by_arm(records) if records.is_revised else _settings_by_launch(records)
 
 
 def _settings_by_arm(records: Records) -> Findings:
@@ -131,20 +128,20 @@ def multiplicity(records: Records) -> Findings:
         stricter = records.difference(measure, pair, Question(clusters[pair, measure.name], level))
         if stricter is None or stricter.declared is None:
             continue
-        is_lost = stricter.is_never_zero and result_of(measure, stricter, records.is_strict) != "differs"
+        is_lost = stricter.is_never_zero and result_of(measure, stricter, records.is_revised) != "differs"
         if is_lost or not stricter.widest.excludes_zero:
             weak.append(f"{in_words(pair)} in {measure.title}, {measure.spell_interval(stricter.widest)}")
             estimates[verdict.id] = measure.shown(stricter.estimate)
     text = f"The protocol declares {len(verdicts)} comparisons, each judged at 95%; every other figure is descriptive. "
     text += f"At {level:.2%}, which allows for their number, "
-    if weak and records.has_answer:  # the answer may have room for only the first sentence
+    if weak and records.is_revised:  # the answer may have room for only the first sentence
         text = f"At {level:.2%}, which allows for there being {len(verdicts)} verdicts, "
     text += (
-        f"these no longer {'differ' if records.is_strict else 'exclude zero'}: {'; '.join(weak)}. Take them as leads."
+        f"these no longer {'differ' if records.is_revised else 'exclude zero'}: {'; '.join(weak)}. Take them as leads."
         if weak
         else "every difference still stands."
     )
-    numbers = {"comparisons": len(verdicts), "weakened": len(weak), **(estimates if records.has_answer else {})}
+    numbers = {"comparisons": len(verdicts), "weakened": len(weak), **(estimates if records.is_revised else {})}
     yield Finding(MULTIPLICITY, "caveat" if weak else "note", text, numbers)
 
 

@@ -36,11 +36,11 @@ class Summary:
     def of(cls, records: Records) -> "Summary":
         declared = [results for results in records.results if results.parts]
         tables = {results: results.tables() for results in declared}
-        if records.has_answer:
+        if records.is_revised:
             tables = {results: [one for one in own if not one.says_nothing] for results, own in tables.items()}
         card = next(filter(None, (results.card() for results in declared)), None)
         headline, audit = _headline(records, declared), audit_run(records)
-        screen = answer_of(records, audit, headline, card) if records.has_answer else None
+        screen = answer_of(records, audit, headline, card) if records.is_revised else None
         return cls(records, headline, audit, tables, _arms(records), card, screen)
 
     @property
@@ -111,9 +111,9 @@ def _holds_anything(cells: Iterable[Cell]) -> bool:
 def _headline(records: Records, declared: Sequence[Results]) -> Table:
     shares = [results.headline() for results in declared]
     columns = {title: (share.part, cell) for share in shares for title, cell in share.columns.items()}
-    if records.has_answer:
+    if records.is_revised:
         columns = {title: one for title, one in columns.items() if _holds_anything(map(one[1], records.labels))}
-    heading = "Each arm's own figures" if records.has_answer else "The answer"
+    heading = "Each arm's own figures" if records.is_revised else "The answer"
     table = Table("headline", heading, ["Arm", *columns], " ".join(share.note for share in shares if share.note))
     for label in records.labels:
         cells = [_marked(records, part, label, cell(label)) for part, cell in columns.values()]
@@ -125,10 +125,10 @@ def _headline(records: Records, declared: Sequence[Results]) -> Table:
 
 def _arms(records: Records) -> Table:
     columns = ["Arm", "Description", "Engine", "Checkpoint", "Bits per weight"]
-    if records.is_strict:
+    if records.is_revised:
         columns.append("Served model")
     # Nothing else says what a server that somebody else runs has served.
-    is_needed = records.is_strict and any(launch.engine == "url" for launch in records.launches.values())
+    is_needed = records.is_revised and any(launch.engine == "url" for launch in records.launches.values())
     table = Table("arms", "What each arm is", columns, detail=not is_needed)
     for name in records.protocol.used_arms:
         arm = records.protocol.arms[name]
@@ -142,9 +142,9 @@ def _arms(records: Records) -> Table:
             str(next(versions, arm.engine)),
             arm.model or "",
             figure(bits, figures.fixed(2)) if bits else "",
-            *([records.served_models(name)] if records.is_strict else []),
+            *([records.served_models(name)] if records.is_revised else []),
         )
-    for label in records.labels if records.is_strict else ():
+    for label in records.labels if records.is_revised else ():
         if label not in records.protocol.used_arms and (models := records.served_models(label)):
             table.add(label, "", "url", "", "", models)
     return table

@@ -78,8 +78,6 @@ class Measure:
     """The baseline's, where that is another value than the candidate's."""
     why_no_difference: str = ""
     """Why `compare` can give nothing of two arms that have both been measured."""
-    reason_since: int = 1
-    """The first version of the analysis that gives this reason."""
     says_which_is_right: bool = True
     """A distance between two arms does not."""
     belongs_to_its_run: bool = False

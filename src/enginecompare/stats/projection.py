@@ -1,6 +1,6 @@
-"""How many more units would settle a verdict, as analyses 1 and 2 said.
+"""How many more units would settle a verdict, as release 1.0.0 said.
 
-Later ones do not say it: measuring on until it is settled calls equal arms different in 17% of trials.
+Later releases do not say it: measuring on until it is settled calls equal arms different in 17% of trials.
 """
 
 import math

@@ -43,7 +43,7 @@ def is_told_from_zero(difference: Difference) -> bool:
     return difference.widest.excludes_zero and abs(difference.estimate) > (difference.floor or 0)
 
 
-def result_of(measure: Measure, difference: Difference | None, is_strict: bool) -> Outcome:
+def result_of(measure: Measure, difference: Difference | None, is_revised: bool) -> Outcome:
     if difference and math.isinf(difference.estimate):
         return "differs"
     if difference is None or not difference.is_claimable:
@@ -55,18 +55,18 @@ def result_of(measure: Measure, difference: Difference | None, is_strict: bool) 
         return "differs"
     if difference.bound <= measure.margin and not is_too_noisy(measure, difference):
         return "no difference"
-    return "no worse" if is_strict and status == "pass" else "inconclusive"
+    return "no worse" if is_revised and status == "pass" else "inconclusive"
 
 
 def judge(
-    pair: Pair, measure: Measure, difference: Difference | None, absence: str = "", *, is_strict: bool = True
+    pair: Pair, measure: Measure, difference: Difference | None, absence: str = "", *, is_revised: bool = True
 ) -> Verdict:
-    """`absence` says why there is no difference to judge. `is_strict` is that of `Records`."""
-    (baseline, candidate), result = pair, result_of(measure, difference, is_strict)
+    """`absence` says why there is no difference to judge. `is_revised` is that of `Records`."""
+    (baseline, candidate), result = pair, result_of(measure, difference, is_revised)
     head = verdict_id(measure, pair), baseline, candidate, measure.name, result
     subject = f"{in_words(pair)}, {measure.title}"
     if difference is None:
-        absence = absence or (measure.why_no_difference if is_strict else "")
+        absence = absence or (measure.why_no_difference if is_revised else "")
         return Verdict(*head, f"{subject}: inconclusive, since {absence or 'it has not been measured on both'}.")
     numbers = _figures(measure, difference)
     if not math.isfinite(difference.estimate):
@@ -82,13 +82,13 @@ def judge(
     if difference.is_never_zero and result != "inconclusive":
         text = f"{'within' if status == 'pass' else 'beyond'} {margin}, at {evidence}"
     elif result == "differs":
-        text = _differs(measure, difference, evidence, status if is_strict else None)
+        text = _differs(measure, difference, evidence, status if is_revised else None)
     elif result == "no difference":
         text = _no_difference(measure, difference, evidence)
         numbers["bound"] = measure.shown(difference.bound)
     elif result == "no worse":
         text = f"no worse, within {margin}; {evidence}"
-    elif is_strict:
+    elif is_revised:
         reason = why_undecided(measure, difference) if difference.is_claimable else "that is too few to go by"
         text = f"inconclusive; {evidence}; {reason}"
     else:

@@ -220,12 +220,13 @@ def supported(tail: Tail) -> Tail:
     return {key: value for key, value in tail.items() if key not in thin}
 
 
-def tails_table(tails: Tails, *, is_strict: bool = True) -> Table:
+def tails_table(tails: Tails, subject: str | None = None, *, is_revised: bool = True) -> Table:
     shown = {"Mean": "mean", "Median": "p50", "p90": "p90", "p99": "p99", "p99.9": "p99.9", "Max": "max"}
     columns = ["Of", "Rows", *shown, "Share of worst 1%"]
-    table = Table(f"{tails.panel}-tails", f"Panel {tails.panel}: tails of {tails.metric}, nats", columns, detail=True)
+    subject = subject or f"Panel {tails.panel}: tails of {tails.metric}"
+    table = Table(f"{tails.panel}-tails", f"{subject}, nats", columns, detail=True)
     for name, whole in tails.by_series.items():
-        tail = supported(whole) if is_strict else whole
+        tail = supported(whole) if is_revised else whole
         if len(tail) < len(whole):
             table.note = f"A quantile with fewer than {FEWEST_BEYOND} rows beyond it is left out."
         cells = (figure(tail.get(f"kl_{key}"), figures.nats) for key in shown.values())

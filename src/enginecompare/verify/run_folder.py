@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, listing
-from enginecompare.base.version import ANALYSIS_VERSION
+from enginecompare.base.version import ANALYSIS_VERSION, RELEASED_ANALYSES
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS, blocks_of, load_protocol, records_of
 from enginecompare.inspection.folder import Folder
@@ -100,6 +100,11 @@ def _read_records(check: Check, inspection: Inspection, origins: Mapping[str, Pr
     for block in blocks_of(inspection.protocol):
         block.require_small(inspection)
     analysis = origins.get(layout.FINDINGS, Provenance()).analysis_version
+    if analysis not in RELEASED_ANALYSES:
+        raise InputError(
+            f"{layout.FINDINGS}: made with analysis version {analysis}, which no release had."
+            " Run `ec summarize` on a copy of the run, and verify that."
+        )
     records = records_of(inspection.run, analysis)
     inspection.covered |= records.files.keys()
     check.detail = f"{counted(len(records.files), 'record')}, analysis version {analysis}"

@@ -110,17 +110,15 @@ def empty_parts(run: Run, unable: Unable) -> Iterator[str]:
             yield f"{run.protocol.title_of(name)} is left with nothing to measure ({reasons})"
 
 
-def require_engines(run: Run, redo: Redo, unable: Unable) -> None:
+def engine_needs(run: Run, redo: Redo, unable: Unable) -> Iterator[tuple[str, HostNeed]]:
     """The packages, programs and secrets of the arms that have work left."""
     protocol = run.protocol
     arms = {arm for name, part in protocol.parts.items() for arm in part.measured_arms if arm not in unable[name]}
     if run.has(layout.RUN) and redo is not Redo.ALL:
         tallies = records_of(run).tallies
         arms &= {one.arm for one in tallies if not one.is_whole or redo.covers(failed=one.failed > 0)}
-    needs: list[tuple[str, HostNeed]] = []
     for arm in (arm for arm in protocol.used_arms if arm in arms):
-        needs += [(f"Arm {arm}", need) for need in arm_engine(run, arm, starts=True).host_needs()]
-    _require(run, [*needs, *source_needs(run, protocol.used_sources)])
+        yield from ((f"Arm {arm}", need) for need in arm_engine(run, arm, starts=True).host_needs())
 
 
 def _require(run: Run, needs: Iterable[tuple[str, HostNeed]]) -> None:
@@ -164,8 +162,11 @@ def unconvertible(run: Run, keys: Sequence[str], *, may_download: bool) -> Itera
             yield key, reason
 
 
-def require_sources_can_be_made(run: Run, keys: Sequence[str]) -> None:
-    """It may download a model's configuration and tokenizer, and the converter, but no weights."""
-    _require(run, source_needs(run, keys))
+def require_sources_can_be_made(run: Run, keys: Sequence[str], also: Iterable[tuple[str, HostNeed]] = ()) -> None:
+    """It may download a model's configuration and tokenizer, and the converter, but no weights.
+
+    What is lacking among `also` is named in the same error.
+    """
+    _require(run, [*also, *source_needs(run, keys)])
     for key, reason in unconvertible(run, keys, may_download=True):
         raise run.bundle.error(("sources", key), reason)

@@ -21,7 +21,7 @@ from enginecompare.workflow.build_prompts import build_prompts, try_prompts
 from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
 from enginecompare.workflow.preflight import (
     empty_parts,
-    require_engines,
+    engine_needs,
     require_publishable_protocol,
     require_publishable_run,
     require_something_to_measure,
@@ -67,8 +67,7 @@ def check_before_running(run: Run, redo: Redo) -> None:
     unable = inabilities(run)
     require_publishable_protocol(run)
     require_something_to_measure(run, unable)
-    require_engines(run, redo, unable)
-    require_sources_can_be_made(run, run.protocol.used_sources)
+    require_sources_can_be_made(run, run.protocol.used_sources, engine_needs(run, redo, unable))
     warn_of_idle_settings(run)
 
 

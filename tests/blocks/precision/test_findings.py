@@ -167,7 +167,7 @@ def test_equal_arms_are_called_different_no_more_often_than_the_level(documents,
         sides = contrast(
             panel_of({"A": {}, "B": {"kl": 0.05 + gaps}}, names, sizes=rng.integers(2, 20, count).tolist())
         )
-        called += result_of(sides.measure("kl"), sides.difference("kl", unit), is_strict=True) == "differs"
+        called += result_of(sides.measure("kl"), sides.difference("kl", unit), is_revised=True) == "differs"
     assert called > 0 and stats.binomtest(called, trials, 0.05, alternative="greater").pvalue > 0.05
 
 

@@ -22,7 +22,7 @@ from enginecompare.blocks.long_output.replies import (
 )
 from enginecompare.blocks.long_output.reply_judging import sandbox_image
 from enginecompare.blocks.long_output.results import LongOutputResults
-from enginecompare.blocks.long_output.stages import declared_stages, has_answers
+from enginecompare.blocks.long_output.stages import declared_stages, grades_answers, has_answers
 from enginecompare.blocks.long_output.stages_step import StagesStep
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY
 from enginecompare.blocks.loose import FileSummary, LooseFiles
@@ -71,7 +71,7 @@ class LongOutput(Block):
         if protocol.block_l is None:
             return []
         # Short answers have no room to loop in, and one that does loop has not passed.
-        on_request = LOOPED if has_answers(protocol, *protocol.block_l.contents.values()) else PASSED
+        on_request = LOOPED if grades_answers(protocol) else PASSED
         rates = [_measure(rate, protocol.margins, rate is not on_request) for rate in (PASSED, LOOPED, FAILED)]
         return rates + [_length_measure(length, protocol.margins) for length in LENGTHS]
 
@@ -173,9 +173,9 @@ def _length_measure(length: Length, margins: Margins) -> Measure:
 def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
     def compare(baseline: _Arm, candidate: _Arm, question: Question) -> Difference | None:
         pairs, records = _pairs(baseline, candidate), candidate.results.records
-        if rate is PASSED and records.shows_changes and is_broken_evaluation(pairs):
+        if rate is PASSED and records.is_revised and is_broken_evaluation(pairs):
             return None
-        return rate.difference(pairs, question.level, is_strict=records.is_strict)
+        return rate.difference(pairs, question.level, is_revised=records.is_revised)
 
     def figure(side: _Arm) -> str | None:
         share = side.results.summary.side_by_side[side.arm].rates[rate.metric]
@@ -192,7 +192,6 @@ def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
         compare=compare,
         figure=figure,
         why_no_difference=_WHY_NO_DIFFERENCE.get(rate.metric, ""),
-        reason_since=4 if rate is PASSED else 1,
         gating="by default" if is_default else "on request",
     )
 

@@ -95,7 +95,7 @@ class ReplyRate:
         return None if self.had_no_chance(reply) else self.counts(reply)
 
     def difference(
-        self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL, *, is_strict: bool = True
+        self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL, *, is_revised: bool = True
     ) -> Difference | None:
         """Second minus first. Replies to one prompt are not independent, so the unit is the prompt."""
         by_prompt: dict[tuple[str, int], list[tuple[bool, bool]]] = {}
@@ -111,7 +111,7 @@ class ReplyRate:
                 by_prompt.setdefault(a.prompt, []).append((first, second))
         if not (prompts := list(by_prompt.values())):
             return None
-        if not is_strict:
+        if not is_revised:
             return _difference_by_reply(prompts, level)
         interval = clustered_rate_interval(prompts, level)
         remark = f"without {counted(left_out, 'pair')} in which a reply was too short to loop"
@@ -119,7 +119,7 @@ class ReplyRate:
 
 
 def _difference_by_reply(prompts: Sequence[Sequence[tuple[bool, bool]]], level: float) -> Difference:
-    """As analyses 1 and 2 had it: the interval for independent pairs, widened to cover that of the prompts' means."""
+    """As release 1.0.0 had it: the interval for independent pairs, widened to cover that of the prompts' means."""
     by_prompt = [[second - first for first, second in pairs] for pairs in prompts]
     gaps = list(chain.from_iterable(by_prompt))
     of_pairs = paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level)

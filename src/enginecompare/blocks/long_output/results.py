@@ -20,7 +20,7 @@ from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest
 from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
 from enginecompare.blocks.long_output.reply_judging import ReplyJudging
 from enginecompare.blocks.long_output.reply_texts import in_data_folder
-from enginecompare.blocks.long_output.stages import declared_stages, has_answers, stages_of
+from enginecompare.blocks.long_output.stages import declared_stages, grades_answers, stages_of
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY, LongOutputSummary
 from enginecompare.blocks.long_output.tables import long_output_tables
 from enginecompare.blocks.receipt_results import ReceiptResults
@@ -56,7 +56,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             if kept := self.hold_against_plan(tally, receipt):
                 self.receipts[label] = kept
         block_l = self.protocol.block_l
-        min_loop = block_l.analysis.min_loop if block_l and records.is_strict else 0
+        min_loop = block_l.analysis.min_loop if block_l and records.is_revised else 0
         self.replies = {
             label: replies_of(receipt, self._analyses.get(label, []), min_loop)
             for label, receipt in self.receipts.items()
@@ -64,7 +64,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
 
     @cached_property
     def summary(self) -> LongOutputSummary:
-        return LongOutputSummary.of(self.receipts, self.replies, self.pairs, is_strict=self.records.is_strict)
+        return LongOutputSummary.of(self.receipts, self.replies, self.pairs, is_revised=self.records.is_revised)
 
     def documents(self) -> Mapping[str, Artifact]:
         return {LONG_OUTPUT_SUMMARY.path(): self.summary} if self.receipts else {}
@@ -87,9 +87,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         for label, receipt in self.receipts.items():
             nonces = {nonce for results in self.records.results for nonce in results.nonces(label)}
             yield from reply_findings(label, self.replies[label], len(receipt.abandoned), nonces)
-            if self.records.is_strict:
+            if self.records.is_revised:
                 yield from server_findings(label, receipt)
-            if self.records.shows_changes:
                 yield from answer_findings(label, self.replies[label])
             if short := sum(reply.is_too_short_to_loop for reply in self.replies[label]):
                 text = (
@@ -102,12 +101,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             yield from pairing_findings(a, b, paired_replies(self.replies[a], self.replies[b]))
 
     @property
-    def _are_answers(self) -> bool:
-        return has_answers(self.protocol, *declared_stages(self.protocol).contents.values())
-
-    @property
     def topic(self) -> str:
-        return "answers" if self._are_answers else "long output"
+        return "answers" if grades_answers(self.protocol) else "long output"
 
     def amount(self) -> str:
         replies = [reply for own in self.replies.values() for reply in own]
@@ -123,11 +118,11 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             share = self.summary.side_by_side[arm].rates[rate.metric]
             return Cell(f"{share.count} of {share.n}", {"value": share.value}) if share else NOT_AVAILABLE
 
-        is_partial = self.records.follows_plan and any(self.records.hindrance("l", label) for label in self.receipts)
+        is_partial = self.records.is_revised and any(self.records.hindrance("l", label) for label in self.receipts)
         note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
         if shared := self.summary.shared:
             note = f"Long output: {shared.scope}{', as far as they are measured' if is_partial else ''}."
-        rates = [PASSED] if self._are_answers else [LOOPED, PASSED]
+        rates = [PASSED] if grades_answers(self.protocol) else [LOOPED, PASSED]
         return Headline({rate.column: partial(cell, rate) for rate in rates}, note, "l")
 
     def tables(self) -> list[Table]:
@@ -138,9 +133,9 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             closed = (f"not run: the gate of {name} is closed" for name, stage in stages.items() if stage.gate_reasons)
             reason = next(closed, self.records.remark_on_absent("l", label))
             absent |= {(label, name): reason for name in stages_of(block, label) if name not in stages}
-        flag = "N-gram loop flag" if self.records.has_answer else "Study's loop flag"
+        flag = "N-gram loop flag" if self.records.is_revised else "Study's loop flag"
         tables = long_output_tables(self.summary, absent, flag)
-        if self.records.shows_changes:
+        if self.records.is_revised:
             more = changes_table(self.replies, self.pairs), calls_table(self.replies), recall_table(self._recalled)
             tables += [table for table in more if table.rows]
         return tables

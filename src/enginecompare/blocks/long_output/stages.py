@@ -15,6 +15,11 @@ def declared_stages(protocol: Protocol) -> BlockL:
     return protocol.block_l
 
 
+def grades_answers(protocol: Protocol) -> bool:
+    """Whether every prompt of the block has an answer to grade by."""
+    return has_answers(protocol, *declared_stages(protocol).contents.values())
+
+
 def has_answers(protocol: Protocol, *contents: Content) -> bool:
     """Whether all their tasks are graded as short answers."""
     return all(protocol.tasks[name].has_answers for content in contents for name in content.tasks)

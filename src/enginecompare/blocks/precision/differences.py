@@ -165,21 +165,21 @@ def panel_difference(
     level: float = LEVEL,
     bucket: str | None = None,
     *,
-    is_strict: bool = True,
+    is_revised: bool = True,
 ) -> Difference | None:
-    """`is_strict` is that of `Records`."""
+    """`is_revised` is that of `Records`."""
     before, after, rows = baseline.values(metric), candidate.values(metric), candidate.rows(bucket)
-    gaps, is_same = minus(after, before), is_strict and _score_alike(baseline, candidate, rows)
+    gaps, is_same = minus(after, before), is_revised and _score_alike(baseline, candidate, rows)
     widening = None
-    if is_strict and not is_same and metric == "kl":
+    if is_revised and not is_same and metric == "kl":
         widening = for_skew(before + after, level)
-    elif is_strict and not is_same and metric == "top1":
+    elif is_revised and not is_same and metric == "top1":
         widening = for_disagreement(2.0 - before - after, level)
     difference = row_difference(candidate.panel, candidate.table, gaps, unit, rows, level, widening)
     if difference is None:
         return None
     difference = replace(difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)]))
-    if is_strict:
+    if is_revised:
         remarks = ("every row scores the same to the last bit",) if is_same else ()
         is_never_zero = metric == "kl" and not baseline.labels
         return _with_its_reach(replace(difference, remarks=remarks, is_never_zero=is_never_zero))
@@ -204,7 +204,7 @@ def disagreement(
 
 
 def pair_difference(
-    panel: ScoredPanel, baseline: str, candidate: str, unit: str, level: float = LEVEL, *, is_strict: bool = True
+    panel: ScoredPanel, baseline: str, candidate: str, unit: str, level: float = LEVEL, *, is_revised: bool = True
 ) -> Difference | None:
     """NLL in a pair panel."""
 
@@ -222,4 +222,4 @@ def pair_difference(
     table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
     difference = row_difference(panel, table, of_means, panel.independent(unit), primary_rows(table), level)
     floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
-    return difference and replace(_with_its_reach(difference) if is_strict else difference, floor=largest(floors))
+    return difference and replace(_with_its_reach(difference) if is_revised else difference, floor=largest(floors))

@@ -156,7 +156,7 @@ def _audit(panels: dict[str, WindowMeans]) -> Audit:
         panel = _as_panel(name, means)
         results += few_clusters(panel)
         results += [NotRun(f"{check}:{name}", "it needs per-row results") for check in _ROW_CHECKS]
-        for contrast in Contrast.all_in(panel, _comparisons(panel, means), Margins(top1=0.005), is_strict=False):
+        for contrast in Contrast.all_in(panel, _comparisons(panel, means), Margins(top1=0.005), is_revised=False):
             for metric in contrast.metrics:
                 verdicts.append(judge(contrast.names, contrast.measure(metric), contrast.difference(metric)))
             results += [result for check in WINDOW_CHECKS for result in check(contrast)]

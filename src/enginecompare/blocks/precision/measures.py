@@ -88,16 +88,16 @@ def _compare(
     question: Question,
     bucket: str | None = None,
 ) -> Difference | None:
-    panel, is_strict = candidate.results.panels[name], candidate.results.records.is_strict
+    panel, is_revised = candidate.results.panels[name], candidate.results.records.is_revised
     if panel.kind == "pair":
         arms, unit, level = (baseline.arm, candidate.arm), question.cluster, question.level
         if metric == "nll":
-            return pair_difference(panel, *arms, unit, level, is_strict=is_strict)
+            return pair_difference(panel, *arms, unit, level, is_revised=is_revised)
         return disagreement(panel, *arms, metric, unit, level)
     first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
     if first is None or second is None:
         return None
-    return panel_difference(first, second, metric, question.cluster, question.level, bucket, is_strict=is_strict)
+    return panel_difference(first, second, metric, question.cluster, question.level, bucket, is_revised=is_revised)
 
 
 def _figure(name: str, metric: str, side: Side["PrecisionResults"], bucket: str | None = None) -> str | None:

@@ -61,10 +61,10 @@ class PrecisionResults(Results):
         self.captures = {name: records.by_name(CAPTURE, lambda capture: capture.label, name) for name in self.parts}
         indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
         self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
-        self._are_named = self.protocol.names_panels or not records.has_answer
+        self._are_named = self.protocol.names_panels or not records.is_revised
         for name, panel in self.panels.items():
             panel.heed(self.protocol.panels[name], is_named=self._are_named)
-        protocol = self.protocol if records.is_strict else None
+        protocol = self.protocol if records.is_revised else None
         self.derived = {name: PanelFigures(panel, protocol) for name, panel in self.panels.items()}
 
     def measures(self) -> list[Measure]:
@@ -103,18 +103,18 @@ class PrecisionResults(Results):
         return [capture.engine or {} for capture in self._all_captures() if capture.arm == arm]
 
     def findings(self) -> Findings:
-        is_strict = self.records.is_strict
+        is_revised = self.records.is_revised
         if not self.panels:
             yield NotRun("precision", "Block Q has not been scored")
         for name, panel in self.panels.items():
             yield from row_checks.broken_arms(panel)
             yield from row_checks.faulty_rows(self.derived[name])
             yield from self.derived[name].fidelity.findings(panel)
-            yield from few_clusters(panel, is_strict=is_strict)
+            yield from few_clusters(panel, is_revised=is_revised)
             for check in _PANEL_CHECKS:
                 yield from check(panel)
             for contrast in Contrast.all_in(
-                panel, self.protocol.comparisons, self.protocol.margins, is_strict=is_strict
+                panel, self.protocol.comparisons, self.protocol.margins, is_revised=is_revised
             ):
                 for contrast_check in (*WINDOW_CHECKS, row_checks.repeat_noise):
                     yield from contrast_check(contrast)
@@ -131,7 +131,7 @@ class PrecisionResults(Results):
             if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
                 text = f"The text of {self._title(name)} {origin}, and may favour the engine family that wrote it."
                 yield Finding(f"text-origin:{name}", "note", text)
-            if self.records.is_strict:
+            if self.records.is_revised:
                 yield from self._on_the_text(name)
 
     def _on_the_text(self, name: str) -> Findings:
@@ -159,7 +159,7 @@ class PrecisionResults(Results):
     @property
     def _leading(self) -> PanelFigures | None:
         """The primary panel, or else the first that holds two arms against each other."""
-        between = (panel for panel in self.panels.values() if panel.pairs and self.records.is_strict)
+        between = (panel for panel in self.panels.values() if panel.pairs and self.records.is_revised)
         panel = self._primary_panel or next(between, None)
         return self.derived[panel.name] if panel else None
 
@@ -191,7 +191,7 @@ class PrecisionResults(Results):
 
     def card(self) -> Card | None:
         derived = self._leading
-        return CardMaker(self.records, derived).make() if derived and self.records.is_strict else None
+        return CardMaker(self.records, derived).make() if derived and self.records.is_revised else None
 
     def divergences(self) -> Divergences | None:
         if (panel := self._primary_panel) is None:
@@ -207,8 +207,7 @@ class PrecisionResults(Results):
         for name in self.parts:
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
-                is_strict, is_plain = self.records.is_strict, self.records.has_answer
-                tables += panel_tables(self.derived[name], absent, is_strict=is_strict, in_plain_words=is_plain)
+                tables += panel_tables(self.derived[name], absent, is_revised=self.records.is_revised)
                 tables += filter(
                     None, [self._by_domain(name) if self.protocol.scores_chats(name) else self._by_context(name)]
                 )
@@ -231,7 +230,7 @@ class PrecisionResults(Results):
         for name, spec in self.protocol.panels.items():
             own = [table for table in tables if table.id.rpartition("-")[0] == name]
             panel = self.panels.get(name)
-            plots = list(panel_plots(self.records.look, panel, is_strict=self.records.is_strict)) if panel else []
+            plots = list(panel_plots(self.records.look, panel, is_revised=self.records.is_revised)) if panel else []
             is_declared = any(comparison.metrics_of(name) for comparison in self.protocol.comparisons)
             plots += self.records.difference_plots(name) if is_declared else self._undeclared_plots(name)
             sections.append(Section(capitalised(self._title(name)), spec.about, own[:1], plots, own[1:]))

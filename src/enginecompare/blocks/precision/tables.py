@@ -53,16 +53,13 @@ def describe_kl(panel: ScoredPanel) -> str:
     return f"KL between arms{cut or ', with no teacher'}"
 
 
-def panel_tables(
-    derived: PanelFigures, absent: Mapping[str, str], *, is_strict: bool = True, in_plain_words: bool = True
-) -> list[Table]:
+def panel_tables(derived: PanelFigures, absent: Mapping[str, str], *, is_revised: bool = True) -> list[Table]:
     """`absent` holds the reason for each label that should be there and is not."""
     _, tails = derived.positions
     tables = main_tables(derived, absent)
     if tails:
-        tables.append(tails_table(tails, is_strict=is_strict))
-        if in_plain_words:
-            tables[-1].title = f"{derived.panel.heading}: tails of KL, nats"
+        subject = f"{derived.panel.heading}: tails of KL" if is_revised else None
+        tables.append(tails_table(tails, subject, is_revised=is_revised))
     return [table for table in (*tables, _worst_rows(derived.panel)) if table.rows]
 
 

@@ -33,19 +33,19 @@ class Contrast:
     """Those that are declared."""
     unit: str
     margins: Margins
-    is_strict: bool = True
+    is_revised: bool = True
     """That of `Records`."""
 
     @classmethod
     def all_in(
-        cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins, *, is_strict: bool = True
+        cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins, *, is_revised: bool = True
     ) -> Iterator["Contrast"]:
         of_all_rows = panel_measures(panel.name, panel.kind, margins)
         for comparison in comparisons:
             metrics = tuple(metric for metric in comparison.metrics_of(panel.name) if metric in of_all_rows)
             baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
             if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():
-                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins, is_strict)
+                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins, is_revised)
 
     @property
     def panel(self) -> ScoredPanel:
@@ -76,16 +76,16 @@ class Contrast:
         return panel_measures(self.panel.name, self.panel.kind, self.margins, is_named=self.panel.is_named)[metric]
 
     def difference(self, metric: str, unit: str | None = None) -> Difference | None:
-        return panel_difference(self.baseline, self.candidate, metric, unit or self.unit, is_strict=self.is_strict)
+        return panel_difference(self.baseline, self.candidate, metric, unit or self.unit, is_revised=self.is_revised)
 
 
-def few_clusters(panel: ScoredPanel, *, is_strict: bool = False) -> Findings:
+def few_clusters(panel: ScoredPanel, *, is_revised: bool = False) -> Findings:
     table = panel.fullest_table
     label, unit = ("doc_id", "document") if panel.kind == "pair" else ("window_id", "window")
     count = len(np.unique(panel.label_of_rows(table, label)[primary_rows(table)]))
     if count < MIN_BOOTSTRAP_CLUSTERS:
         advice = "Draw no conclusion from it" if count < MIN_CLUSTERS else "Go by the t-intervals, as the verdicts do"
-        which = "the bootstrap intervals in its result files" if is_strict else "its bootstrap intervals"
+        which = "the bootstrap intervals in its result files" if is_revised else "its bootstrap intervals"
         text = f"{panel.heading} has only {counted(count, unit)}, so {which} are too narrow. {advice}, or add {unit}s."
         yield Finding(
             f"few-clusters:{panel.name}", "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
@@ -101,7 +101,7 @@ def shared_sources(contrast: Contrast) -> Findings:
     measure, gaps = contrast.measure("kl"), contrast.gaps()
     coarse, fine = cluster_interval(documents, gaps), windows.estimate(Metric(gaps))
     name, subject = contrast.id("shared-sources"), contrast.subject
-    if contrast.is_strict and len(documents.ids) == 1:  # the same for every pair, and so said once
+    if contrast.is_revised and len(documents.ids) == 1:  # the same for every pair, and so said once
         name, subject = f"shared-sources:{contrast.panel.name}", contrast.panel.heading
     text = f"{subject}: the {len(windows.ids)} windows come from {counted(len(documents.ids), 'document')}"
     numbers: dict[str, float] = {"windows": len(windows.ids), "documents": len(documents.ids)}
@@ -113,7 +113,7 @@ def shared_sources(contrast: Contrast) -> Findings:
             numbers,
         )
         return
-    if contrast.is_strict:
+    if contrast.is_revised:
         yield from _by_either_unit(contrast, text, numbers)
         return
     low, high = fine.ci95
@@ -201,7 +201,7 @@ def overstated_null(contrast: Contrast) -> Findings:
         m: contrast.difference(m) for m in ("kl", "top1", "nll") if m in contrast.table
     }
     results = {
-        metric: result_of(contrast.measure(metric), gap, contrast.is_strict) for metric, gap in differences.items()
+        metric: result_of(contrast.measure(metric), gap, contrast.is_revised) for metric, gap in differences.items()
     }
     null = [metric for metric in contrast.metrics if results[metric] == "no difference"]
     for metric, gap in differences.items():

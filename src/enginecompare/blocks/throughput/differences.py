@@ -36,7 +36,7 @@ class Timings:
     protocol: Protocol
     receipts: Mapping[str, GridReceipt]
     drift: Mapping[str, Drifts] = field(default_factory=dict)
-    is_strict: bool = True
+    is_revised: bool = True
 
     @property
     def common_cells(self) -> list[GridCell]:
@@ -90,7 +90,7 @@ def speed_ratio(
     drifts = filter(None, (side.timings.drift.get(side.arm) for side in (baseline, candidate)))
     band = noise_band(drifts, speed, least_band(candidate.timings.protocol))
     difference = Difference.of_gaps(over_cells(by_cell), _REPLICATE, level, band and math.log(band))
-    if difference is None or not candidate.timings.is_strict:
+    if difference is None or not candidate.timings.is_revised:
         return difference
     remarks = *_worst_cell(by_cell, speed), "this covers one launch of each, and one stretch of time"
     return replace(difference, pass_needs_floor=True, remarks=remarks)
@@ -102,7 +102,7 @@ def failure_gap(baseline: Timed, candidate: Timed, level: float) -> Difference |
     batches = [[(one.failed, other.failed) for one, other in pairs] for _, pairs in first.pairs_by_batch(second)]
     if not batches:
         return None
-    if candidate.timings.is_strict:
+    if candidate.timings.is_revised:
         rate = clustered_rate_interval(batches, level_of(first, second, level))
         return Difference(rate.estimate, len(batches), _BATCH, rate)
     failed = [pair for batch in batches for pair in batch]

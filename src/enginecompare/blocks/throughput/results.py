@@ -97,7 +97,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 if kept := self.hold_against_plan(tally, repeat):
                     repeats[label] = kept
                 # Its ratios would set two engines or settings side by side.
-                if tally.stale and self.records.follows_plan:
+                if tally.stale and self.records.is_revised:
                     del repeats[label]
 
     @property
@@ -109,7 +109,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     @cached_property
     def timings(self) -> Timings:
-        return Timings(self.protocol, self.receipts, self.summary.drift, self.records.is_strict)
+        return Timings(self.protocol, self.receipts, self.summary.drift, self.records.is_revised)
 
     @property
     def _load(self) -> SustainedLoad | None:
@@ -117,8 +117,8 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     @cached_property
     def summary(self) -> ThroughputSummary:
-        band, is_strict = least_band(self.protocol), self.records.is_strict
-        summary = ThroughputSummary.of(self.receipts, self.repeats, self.pairs, band, is_strict=is_strict)
+        band, is_revised = least_band(self.protocol), self.records.is_revised
+        summary = ThroughputSummary.of(self.receipts, self.repeats, self.pairs, band, is_revised=is_revised)
         if load := self._load:
             summary.sustained = {label: rate_summaries(receipt, load) for label, receipt in self.receipts.items()}
         return summary
@@ -133,9 +133,9 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if not self.receipts:
             yield NotRun("throughput", "Block T has not been measured")
         yield from throughput_findings(self.receipts, self.repeats, self.summary)
-        for label, receipt in self.receipts.items() if self.records.is_strict else ():
-            yield from server_findings(label, receipt)
-        if self.records.follows_plan:
+        if self.records.is_revised:
+            for label, receipt in self.receipts.items():
+                yield from server_findings(label, receipt)
             yield from self._failures_beside_the_grid()
         if self._course:
             yield from _how_rounds_ended(self._course)
@@ -197,7 +197,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     def headline(self) -> Headline:
         summaries, scope = self._in_primary_cell()
-        common = self.timings.common_cells if self.records.is_strict else []
+        common = self.timings.common_cells if self.records.is_revised else []
         if common:
             scope = f"geometric mean over {counted(len(common), 'cell')}" if len(common) > 1 else common[0].name
             scope += f", in {counted(self.summary.rounds, 'round')}" if self.summary.rounds else ""
@@ -234,7 +234,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             return f"skipped: {reason}" if reason else self.records.remark_on_absent("t", label)
 
         labels = list(dict.fromkeys([*block.arms, *self.receipts]))
-        tables = throughput_tables(self.summary, labels, grid_cells(block), absence, is_strict=self.records.is_strict)
+        tables = throughput_tables(self.summary, labels, grid_cells(block), absence, is_revised=self.records.is_revised)
         tables += sustained_tables(self.summary.sustained, block.sustained) if block.sustained else []
         return [*tables, cache_probe_table(self.cache_probes.values())] if self.cache_probes else tables
 

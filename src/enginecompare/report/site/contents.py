@@ -19,7 +19,7 @@ def _overview(records: Records, blocks: list[Page]) -> Page:
     others = [[plot for plot in page.plots if plot not in paired] for page in blocks]
     in_turn = [plot for rank in range(2) for plots in others for plot in plots[rank : rank + 1]]
     chosen = [*precision_against_speed(records), *paired[:1], *in_turn][:_KEY_PLOTS]
-    template = "answer" if records.has_answer else "index"
+    template = "answer" if records.is_revised else "index"
     return Page("index", "Overview", sections=[Section("Key plots", plots=chosen)], template=template)
 
 

@@ -36,7 +36,7 @@ _MARKS = [
 ]
 
 
-def _reading_rule(protocol: Protocol, is_strict: bool) -> Facts:
+def _reading_rule(protocol: Protocol, is_revised: bool) -> Facts:
     margins = protocol.margins
     shares = {
         "top-1 agreement": margins.top1,
@@ -53,10 +53,10 @@ def _reading_rule(protocol: Protocol, is_strict: bool) -> Facts:
     return [
         ("Differs", "The 95% interval excludes zero, and the gap is above the noise floor."),
         ("No difference", "It does not differ, and both the interval and the noise floor lie within the margin."),
-        ("No worse", no_worse if is_strict else ""),
+        ("No worse", no_worse if is_revised else ""),
         (
             "Inconclusive",
-            f"{'None of these' if is_strict else 'Neither'} holds, or there are too few observations to say.",
+            f"{'None of these' if is_revised else 'Neither'} holds, or there are too few observations to say.",
         ),
         ("Noise floor", "The largest gap between repeats of one arm."),
         ("Margins", f"KL {margins.kl:g} nats, NLL {margins.nll:g} nats, speed {speed}, {points}."),
@@ -104,8 +104,8 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     sections |= {
         "Sampling": _sampling(protocol) if protocol.used_tasks else [],
         "Declared comparisons": _comparisons(protocol),
-        "Marks": _MARKS if records.has_answer else [],
-        "Reading rule": _reading_rule(protocol, records.is_strict),
+        "Marks": _MARKS if records.is_revised else [],
+        "Reading rule": _reading_rule(protocol, records.is_revised),
         "Sources": _sources(protocol),
         "Hardware": [("Machine", run_record.hardware), ("GPUs required", str(protocol.gpus or ""))],
         "Freeze": _freeze(records),
