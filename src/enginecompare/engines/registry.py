@@ -1,5 +1,6 @@
 """The table of adapters. Each is imported on first use; other packages add theirs through an entry point."""
 
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from enginecompare.base.errors import InputError, MachineError
@@ -34,6 +35,7 @@ def adapter_names() -> list[str]:
     return sorted(_adapters())
 
 
+@cache  # reading the entry points opens a file of every installed package
 def engine_class(name: str) -> type[Engine]:
     table = _adapters()
     if name.lower() not in table and name not in table:
