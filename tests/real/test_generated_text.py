@@ -10,7 +10,7 @@ from real_support import SMOL, llama_server, write_smol_ggufs
 from scripted_server import ScriptedServer
 from support import Ec, edit, needs_program, read
 
-pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
+pytestmark = [pytest.mark.lengthy, needs_program("llama-quantize", "conda-forge's llama.cpp")]
 
 
 @pytest.fixture(scope="module")

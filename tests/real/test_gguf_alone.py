@@ -85,6 +85,7 @@ def test_its_figures_are_those_of_llama_perplexity(files, tmp_path):
 
 
 @needs_cpu_extra
+@pytest.mark.lengthy
 def test_two_versions_are_two_arms_and_each_is_exact_in_f32(ec):
     exact = "F32 --cache-type-k f32 --cache-type-v f32 --flash-attn off"
     arms = (f"--arm=v{version}=llama-server@{version}:{exact}" for version in (7880, 9222))
@@ -156,6 +157,7 @@ def test_ollama_runs_blocks_t_and_l_on_the_models_own_prompt(bare, snapshot):
 
 
 @needs_cpu_extra
+@pytest.mark.lengthy
 def test_another_architecture_is_converted_by_llama_cpps_converter(ec):
     arms = "--arm", "exact=llama-server@9222:F32 -ctk f32 -ctv f32 -fa off", "--arm", "llama-server@9222:Q8_0"
     amount = *FEW_ROWS[:2], "--windows", 2, "--window-tokens", 48

@@ -22,6 +22,7 @@ def rows_of(ec, name):
     return [[cell.get("value", cell["text"]) for cell in row] for row in found["rows"]]
 
 
+@pytest.mark.lengthy
 def test_two_commands_give_both_scores_and_the_flips_and_a_third_shows_them(ec):
     questions = ROOT / "tests/data/questions.csv"
     ec("init", "study", "--model", SMOL, "--arm", "Q8_0,Q4_0", "--prompts", questions, "--blocks", "l")
@@ -32,6 +33,7 @@ def test_two_commands_give_both_scores_and_the_flips_and_a_third_shows_them(ec):
     assert ec("show", "--json").json["totals"]["flipped"] == to_wrong + to_right + repeat[3] + repeat[4] > 0
 
 
+@pytest.mark.lengthy
 def test_granite_is_graded_on_tool_calls(ec):
     def tool(name, about, **properties):
         schema = {"type": "object", "properties": properties, "required": list(properties)}

@@ -25,6 +25,7 @@ def gate(ec, baseline, candidate, status):
     return {check["measure"]: check["status"] for check in checks}
 
 
+@pytest.mark.lengthy
 def test_the_gate_passes_f16_against_f32_and_fails_q4_against_q8(ec):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ec("init", "study", "--model", model, "--arm", "Q8_0,Q4_0,F16", "--text", "my texts", "--blocks", "q")

@@ -20,7 +20,7 @@ from enginecompare.report.summary import Summary
 from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.private import hide_private
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")]
 
 HOSTILE = r"<script>alert(1)</script> & <b>$\frac{$</b> {{ 7 * 7 }} " + "x" * 80
 COMPARISON = """

@@ -10,6 +10,8 @@ from verify_support import change_json, change_row, change_text, names, next_dig
 from enginecompare import __version__
 from enginecompare.inspection.compare import Comparer
 
+pytestmark = pytest.mark.thorough
+
 T, L = "t/fine-block-t.json", "l/fine-block-l.json"
 REQUEST = "batches/1/groups/0/0"
 # In each pair: the file that is edited, and the place in it.
@@ -56,7 +58,6 @@ def test_the_untouched_run_passes_every_check(run):
 
 
 @pytest.mark.parametrize(("name", "place"), FIGURES)
-@pytest.mark.thorough
 def test_an_edited_figure_fails(run, name, place):
     change_json(run / name, place)
     assert names(repaired(run), name)
@@ -118,7 +119,6 @@ def test_a_digit_fails_even_if_it_is_changed_wherever_its_text_is_shown(run, nam
         ("q/pa/pa-rough.json", "overall/better_kl", lambda _: 0.001),
     ],
 )
-@pytest.mark.thorough
 def test_a_changed_verdict_label_or_list_fails(run, name, place, change):
     change_json(run / name, place, change)
     assert names(repaired(run), f"{name}: ")
@@ -138,7 +138,6 @@ def test_a_result_does_not_escape_by_losing_its_records(run):
 
 
 @pytest.mark.parametrize(("gap", "ok"), [(5e-4, True), (2e-3, False)])
-@pytest.mark.thorough
 def test_the_engines_own_logprobs_are_held_against_the_scores(run, gap, ok):
     row = (run / "q/rows/pa-rows.csv").read_text().splitlines()[:2]
     nll = float(dict(zip(*(line.split(",") for line in row), strict=True))["nll_rough"])
@@ -182,7 +181,6 @@ def test_an_answer_that_favours_another_arm_gets_no_plain_ok(run, version):
     assert not result.closing_line.startswith("OK, digest") and "The margins favour fine" in " ".join(result.answer)
 
 
-@pytest.mark.thorough
 def test_a_field_that_an_earlier_ec_did_not_write_is_no_failure(run):
     name = "q/pa/pa-rough.json"
     change_json(run / name, "overall", lambda group: {key: group[key] for key in group if key != "entropy"})

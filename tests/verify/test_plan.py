@@ -178,7 +178,14 @@ def tamper(run, generator):
     return f"{action} in {path.relative_to(run)}, {place}"
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 1)) for seed in range(60)])
+SEEDS = [
+    0,
+    *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16)),
+    *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.lengthy]) for seed in range(16, 60)),
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_item_can_be_removed_duplicated_or_relabelled_for_a_plain_ok(whole, run, seed):
     done = tamper(run, random.Random(seed))
     assert not closing_line(whole, run).startswith("OK, digest"), done

@@ -14,6 +14,8 @@ from enginecompare.runs import private
 from enginecompare.runs.manifest import write_manifest
 from enginecompare.workflow.verify import verify_run
 
+pytestmark = pytest.mark.thorough
+
 # Split, so that this file passes a scan itself.
 PRIVATE = {
     "local path": "/ho" + "me/ann/models",
@@ -25,7 +27,6 @@ PRIVATE = {
 }
 
 
-@pytest.mark.thorough
 def test_the_command_prints_a_digest_that_can_be_expected(whole):
     digest = sha256(whole.run / "SHA256SUMS")
     shown = whole("verify", "--expect", digest.upper()).out
@@ -77,7 +78,6 @@ def test_deviations_need_their_label_everywhere(run):
     assert all(names(result, f"{name}: does not say") for name in ("SUMMARY.md", "site/index.html"))
 
 
-@pytest.mark.thorough
 def test_an_exploratory_run_that_says_so_passes(whole, run):
     deviation = {"key": "block_t.max_tokens", "frozen": 9, "used": 8}
     change_json(run / "t/fine-block-t.json", "provenance/deviations", lambda _: [deviation])
@@ -87,7 +87,6 @@ def test_an_exploratory_run_that_says_so_passes(whole, run):
     assert verify_run(run).ok and read(run / "RUN.json")["kind"] == "exploratory"
 
 
-@pytest.mark.thorough
 def test_another_releases_site_has_no_script_remote_resource_or_broken_link(run):
     change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     faults = {
@@ -219,7 +218,6 @@ def test_deep_scores_every_row_and_judges_every_reply_again(whole):
     assert result["not_checked"] == []
 
 
-@pytest.mark.thorough
 def test_deep_finds_what_is_consistent_within_the_run(run, data):
     change_row(run / "q/pa/pa-rough.rows.npz", "ref_argmax", lambda value: value + 1)
     change_json(run / "l/fine-analysis.json", "results/0/position_rates/bucket_tokens")
@@ -251,7 +249,6 @@ def test_deep_says_what_is_not_at_hand(run, data):
     assert result.ok and "160 rows of panel q2" in said and "1 reply of" in said
 
 
-@pytest.mark.thorough
 def test_deep_follows_no_path_that_the_run_names(run, data, monkeypatch):
     change_json(run / "l/fine-block-l.json", "text_dir", lambda _: "<data>/../..")
     assert names(deeply(run, data), "leads out of")

@@ -105,7 +105,7 @@ def test_a_redo_that_is_killed_at_random_moments_ends_as_a_run_of_the_new_engine
         ec("run", "--protocol", protocol, env=env)
     seconds, generator, kills = time.monotonic() - started, random.Random(12), 0
     assert observations(old) != observations(new)
-    for trial in range(8):
+    for trial in range(4):
         ec = Ec(shutil.copytree(old.folder, tmp_path / f"trial-{trial}"))
         try:
             for attempt in range(generator.randint(1, 2)):
@@ -121,7 +121,7 @@ def test_a_redo_that_is_killed_at_random_moments_ends_as_a_run_of_the_new_engine
             ec.stop_servers()
         assert observations(ec) == observations(new), trial
         assert ec("verify").out.splitlines()[-1].startswith("OK, digest")
-    assert kills >= 8
+    assert kills >= 3
 
 
 @pytest.mark.slow

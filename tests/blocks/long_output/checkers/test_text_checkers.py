@@ -25,6 +25,7 @@ def array(reply, schema, n=1):
     return judge({"kind": "json", "n": n, "schema": schema}, reply)
 
 
+@pytest.mark.thorough
 def test_the_known_answers_hold():
     failures = {check.name: check.failure() for check in checks()}
     assert len(failures) >= 16 and failures == dict.fromkeys(failures)
