@@ -90,6 +90,6 @@ def test_gate_an_upgrade(ec):
 
 
 def test_review_a_run(ec):
-    shutil.copytree(ROOT / "results/2026-12-29-quickstart", ec.folder / "results/2026-12-29-quickstart")
+    shutil.copytree(ROOT / "results/2026-12-30-quickstart", ec.folder / "results/2026-12-30-quickstart")
     verified, planned = follow(ec, "review-a-run")
     assert verified.out.splitlines()[-1].startswith("OK") and "ec block-t" in planned.out

@@ -20,7 +20,7 @@ from enginecompare.protocol.bundle import find_protocol, load_bundle
 RELEASE = Path(__file__).with_name("1.0.0")
 PROMISES = read(RELEASE / "promises.json")
 PUBLISHED = ROOT / "results/2026-12-25-cpu-demo"
-RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": ROOT / "results/2026-12-29-quickstart"}
+RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": ROOT / "results/2026-12-30-quickstart"}
 
 
 @pytest.fixture(params=RUN_OF_RELEASE)

@@ -160,7 +160,7 @@ def test_very_many_caveats_leave_it_on_one_screen_and_are_counted(six):
 
 @pytest.fixture
 def quickstart():
-    return records_in(ROOT / "results/2026-12-29-quickstart")
+    return records_in(ROOT / "results/2026-12-30-quickstart")
 
 
 def speed_marks(records):
