@@ -13,6 +13,8 @@ from tokenizers import Tokenizer, processors
 
 from enginecompare.protocol.toml_file import parse_toml
 
+pytestmark = pytest.mark.thorough
+
 STUDY = """
 sources.files = { kind = "local", path = "files" }
 pools.code = { source = "files", include = ["pkg/**/*.py"], min_bytes = 200, header = "Licence: free", seed = 261001 }
@@ -214,7 +216,6 @@ def test_json_tasks_ask_for_records_that_their_schema_describes(built):
         assert (len(set(categories)), len(schema["required"])) == (8, 9)
 
 
-@pytest.mark.thorough
 def test_a_rebuild_elsewhere_is_identical_to_the_byte(built, ec):
     fetched(ec)("build-prompts", env={"PYTHONHASHSEED": "7"})
     for name in built.manifest["files"]:
@@ -223,7 +224,6 @@ def test_a_rebuild_elsewhere_is_identical_to_the_byte(built, ec):
         assert (ec.run / "prompts" / name).read_bytes() == (built.run / "prompts" / name).read_bytes()
 
 
-@pytest.mark.thorough
 def test_expected_hashes_are_compared(built, ec):
     path = built.prompts / "q2/q2-prose-book-0256.json"
     tokens = sha256(struct.pack("<256I", *read(path)["tokens"]))
@@ -242,7 +242,6 @@ def test_expected_hashes_are_compared(built, ec):
         ("lengths = [256, 512]", "lengths = [99999]", "Too short"),
     ],
 )
-@pytest.mark.thorough
 def test_a_set_that_cannot_be_the_protocols_is_refused(ec, old, new, problem):
     assert problem in fetched(ec, old, new)("build-prompts", status=2).err
 

@@ -117,6 +117,7 @@ def test_with_six_arms_it_fits_a_screen_and_opens_every_output(six):
     assert answer["found"] in six.result.said and answer["found"] in (six.run / "site/index.html").read_text()
 
 
+@pytest.mark.thorough
 def test_its_reader_meets_no_name_of_the_published_study(six):
     pages = [path.read_text() for pattern in ("*.md", "site/*.html", "site/plots/*") for path in six.run.glob(pattern)]
     commands = six("summarize", "--all"), six("status"), six("run", "--dry-run"), six("verify"), six.result
@@ -124,6 +125,7 @@ def test_its_reader_meets_no_name_of_the_published_study(six):
         assert not re.search(r".{0,40}(panel pa|kl100n|the study|study(.|&#39;)s).{0,40}", text, re.IGNORECASE)
 
 
+@pytest.mark.thorough
 def test_with_all_no_table_is_printed_twice_and_no_caveat(six):
     lines, said = (shown := six("summarize", "--all")).out.splitlines(), shown.said
     titles = [table["title"] for table in read(six.run / "tables/tables.json")["tables"] if table["id"] != "answer"]

@@ -23,6 +23,8 @@ from enginecompare.engines.launch_record import Unexpected
 from enginecompare.report.run_checks import audit_run, multiplicity
 from enginecompare.stats.verdicts import Verdict
 
+pytestmark = pytest.mark.thorough
+
 COMPARISONS = """
 [[comparisons]]
 baseline = "fine"
@@ -130,7 +132,6 @@ def test_a_readme_section_is_refreshed_and_the_rest_left_alone(finished):
     assert "needs one line" in finished("summarize", "--readme", readme, status=2).err
 
 
-@pytest.mark.thorough
 def test_what_is_missing_stays_visible(ec):
     prepared(ec, TOY_PANEL, TOY_BLOCK_T, TOY_BLOCK_L, COMPARISONS)
     for step in (["capture", "exact"], ["capture", "fine"], ["score"], ["block-t", "fine", "--max-tokens", "4"]):
@@ -154,7 +155,6 @@ def test_what_is_missing_stays_visible(ec):
         ('"toy" }', '"toy", settings.noise = 1e-2 }', "not comparable"),
     ],
 )
-@pytest.mark.thorough
 def test_against_says_whether_a_run_reproduces_an_earlier_one(finished, ec, old, new, result):
     protocol = toy_study(ec, TOY_PANEL)
     edit(protocol, old, new)

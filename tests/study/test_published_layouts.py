@@ -9,7 +9,7 @@ from verify_support import save_json
 
 from enginecompare.study.labels import own_label
 
-pytestmark = needs_shared
+pytestmark = [needs_shared, pytest.mark.thorough]
 LAYOUTS = SHARED / "published/layouts"
 MAIN, K4 = "results/2026-10-26-main", "results/2026-10-27-k4"
 
@@ -79,7 +79,6 @@ def results(against):
 
 
 @pytest.mark.parametrize("place", ["", MAIN])
-@pytest.mark.thorough
 def test_the_root_or_a_runs_folder_is_searched_for_q2_and_tails_too(ours, checkout, place):
     against = ours("summarize", "--against", checkout / place, "--json").json["against"]
     assert results(against) == {(panel, arm): "identical" for panel in ("pa", "q2") for arm in ("C1", "V1")}
@@ -121,7 +120,6 @@ def test_a_run_with_the_studys_own_numbers_reproduces_it(ours, tmp_path):
 
 
 @pytest.mark.parametrize(("factor", "result"), [(1, "identical"), (1.03, "reproduces"), (1.2, "does not reproduce")])
-@pytest.mark.thorough
 def test_k4_is_compared_by_its_means(ours, checkout, tmp_path_factory, factor, result):
     kl = read(LAYOUTS / "pa20.json")["per_arm"]["V-r1"]["kl_e20"]["value"] * factor
     windows = {f"final-{n:04d}": {"rows": 2047, "kl_e20": kl + 1e-3 * (n - 12)} for n in range(25)}

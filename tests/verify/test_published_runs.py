@@ -9,6 +9,8 @@ from enginecompare import verify_run
 from enginecompare.report.exports import with_results_section
 from enginecompare.report.summary import Summary
 
+pytestmark = pytest.mark.thorough
+
 RUNS = sorted((ROOT / "results").glob("20*"))
 
 
@@ -23,7 +25,6 @@ def test_it_verifies(published):
     assert {"receipts", "summary", "site"} <= {check.name for check in result.checks}
 
 
-@pytest.mark.thorough
 def test_it_is_summarised_again_without_its_bulk_data(ec, published):
     ec("summarize", "--run", published)
     ec("verify", published)

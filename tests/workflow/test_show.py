@@ -10,6 +10,8 @@ from generated_support import generated_study
 from support import Ec, needs_program, read, toy_text
 from toy_model import ToyChat, logits_after, toy_tokenizer
 
+pytestmark = pytest.mark.thorough
+
 HOSTILE = "<script>alert(1)</script><img src=x> [bold red]{{ 7*7 }}\x1b[2J"
 QUESTIONS = {"flip": "ash", "flop": "elm", "loop": "fir", "fail": "oak", f"nobody {HOSTILE}": "yew", "fine": "pine"}
 MORE = """

@@ -5,6 +5,8 @@ import pytest
 from scipy import stats
 from support import Ec, read, toy_study
 
+pytestmark = pytest.mark.thorough
+
 PANELS = """
 [arms.again]
 relaunch_of = "fine"

@@ -17,6 +17,8 @@ from verify_support import repair, repaired
 from enginecompare.blocks.throughput.receipt import GridReceipt
 from enginecompare.stats.looks import level_at, looks
 
+pytestmark = pytest.mark.thorough
+
 GRID = """
 format = 1
 title = "Rounds"
@@ -70,7 +72,6 @@ def test_the_looks_spend_five_percent_with_the_multipliers_of_a_table():
 
 
 @pytest.mark.parametrize("side_by_side", [True, False])
-@pytest.mark.thorough
 def test_the_verdict_holds_on_a_machine_that_drifts_and_stalls(side_by_side):
     """Peeking with 95% intervals would miss in a quarter of these."""
     outcomes = simulate(MACHINES["All of these"], side_by_side, 0.9, trials=150)
@@ -265,7 +266,6 @@ def test_two_arms_on_one_server_never_send_the_same_prompt(ec):
     assert len(set(timed)) == len(timed) == 2 * (1 + 4 * 3)
 
 
-@pytest.mark.thorough
 def test_a_cliff_in_one_cell_is_named_and_can_be_gated_singly(ec):
     def slow_when_busy(call):
         (steady(0.02, 0.02) if call.body["seed"] // 10**4 % 10 else steady(0.02, 0.001))(call)
