@@ -87,10 +87,15 @@ def test_any_other_are_refused(counts, log, words):
         confirmed(ASKED, COUNTS | counts, log)
 
 
-def test_a_script_or_a_static_program_has_no_library(tmp_path):
+def test_a_script_has_no_library(tmp_path):
     (tmp_path / "libllama.so").touch()
     (tmp_path / "script").write_text("#!/bin/sh\n")
     assert find_library(tmp_path / "script") is None
+
+
+@needs_program("ldd", "the C library's tools")
+def test_a_program_that_does_not_link_the_library_beside_it_has_none(tmp_path):
+    (tmp_path / "libllama.so").touch()
     assert find_library(shutil.copy(shutil.which("ls"), tmp_path / "program")) is None
 
 
