@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import platformdirs
 import requests
@@ -27,6 +28,15 @@ def write_smol_ggufs(folder):
     for name in ("Q8_0", "Q4_0"):
         command = ["llama-quantize", "F16.gguf", f"quants/{name}.gguf", name]
         subprocess.run(command, cwd=folder, capture_output=True, check=True)
+
+
+@contextmanager
+def ggufs_and_text(folder, text_name):
+    """The folder, with those GGUFs and Python's help topics in it. It is large, and is deleted afterwards."""
+    (folder / text_name).write_text("\n".join(topics.values()))
+    write_smol_ggufs(folder)
+    yield folder
+    shutil.rmtree(folder)
 
 
 @contextmanager

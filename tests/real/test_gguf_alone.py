@@ -3,12 +3,11 @@
 import shutil
 import subprocess
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import bench_card
 import numpy as np
 import pytest
-from real_support import GRANITE, SMOL, ec_among, smol_snapshot, write_smol_ggufs
+from real_support import GRANITE, SMOL, ec_among, ggufs_and_text, smol_snapshot
 from requests import post
 from support import edit, needs_cpu_extra, needs_program, read
 
@@ -28,11 +27,8 @@ def snapshot():
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ggufs")
-    (folder / "text.txt").write_text("\n".join(topics.values()))
-    write_smol_ggufs(folder)
-    yield folder
-    shutil.rmtree(folder)
+    with ggufs_and_text(tmp_path_factory.mktemp("ggufs"), "text.txt") as folder:
+        yield folder
 
 
 @pytest.fixture

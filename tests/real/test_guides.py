@@ -3,11 +3,10 @@
 import re
 import shutil
 from contextlib import ExitStack
-from pydoc_data.topics import topics
 
 import pytest
 from docs_support import fenced_commands
-from real_support import ec_among, llama_server, write_smol_ggufs
+from real_support import ec_among, ggufs_and_text, llama_server
 from support import ROOT, as_program, needs_program, read
 
 pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
@@ -17,11 +16,8 @@ LESS = {"windows": 4, "lengths": [128], "prompts": 8, "max_tokens": 8, "levels":
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guides")
-    (folder / "wiki.test.raw").write_text("\n".join(topics.values()))
-    write_smol_ggufs(folder)
-    yield folder
-    shutil.rmtree(folder)
+    with ggufs_and_text(tmp_path_factory.mktemp("guides"), "wiki.test.raw") as folder:
+        yield folder
 
 
 @pytest.fixture
