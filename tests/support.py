@@ -23,6 +23,7 @@ from enginecompare.workflow.opening import RunChoice, stored_run
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 STANDINS = ROOT / "tests" / "standins"
+QUICKSTART_RUN = ROOT / "results/2026-12-30-quickstart"
 
 
 def needs(available, reason):

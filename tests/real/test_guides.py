@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 from docs_support import fenced_commands
 from real_support import ec_among, ggufs_and_text, llama_server
-from support import ROOT, as_program, needs_program, read
+from support import QUICKSTART_RUN, ROOT, as_program, needs_program, read
 
 pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
 
@@ -86,6 +86,6 @@ def test_gate_an_upgrade(ec):
 
 
 def test_review_a_run(ec):
-    shutil.copytree(ROOT / "results/2026-12-30-quickstart", ec.folder / "results/2026-12-30-quickstart")
+    shutil.copytree(QUICKSTART_RUN, ec.folder / QUICKSTART_RUN.relative_to(ROOT))
     verified, planned = follow(ec, "review-a-run")
     assert verified.out.splitlines()[-1].startswith("OK") and "ec block-t" in planned.out

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from release_support import commands, python_interface
 from stored_formats import stored_formats
-from support import ROOT, read, records_in
+from support import QUICKSTART_RUN, ROOT, read, records_in
 
 from enginecompare import verify_run
 from enginecompare.base.jsonio import json_bytes
@@ -20,7 +20,7 @@ from enginecompare.protocol.bundle import find_protocol, load_bundle
 RELEASE = Path(__file__).with_name("1.0.0")
 PROMISES = read(RELEASE / "promises.json")
 PUBLISHED = ROOT / "results/2026-12-25-cpu-demo"
-RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": ROOT / "results/2026-12-30-quickstart"}
+RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": QUICKSTART_RUN}
 
 
 @pytest.fixture(params=RUN_OF_RELEASE)

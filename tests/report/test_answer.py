@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import ROOT, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, read, records_in, toy_study
+from support import QUICKSTART_RUN, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, read, records_in, toy_study
 
 from enginecompare.base.console import warn
 from enginecompare.display.table import NOT_AVAILABLE, Table, count
@@ -162,7 +162,7 @@ def test_very_many_caveats_leave_it_on_one_screen_and_are_counted(six):
 
 @pytest.fixture
 def quickstart():
-    return records_in(ROOT / "results/2026-12-30-quickstart")
+    return records_in(QUICKSTART_RUN)
 
 
 def speed_marks(records):
