@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -9,9 +10,11 @@ from functools import cache
 
 import numpy as np
 from jinja2 import Template
+from scripted_server import ScriptedServer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from enginecompare.engines.adapter import Engine, Scorer
+from enginecompare.engines.processes import ProcessServer
 
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}<s>Be kind.{% endif %}{% for tool in tools or [] %}<s>{{ tool.function"
@@ -62,18 +65,44 @@ def log_softmax(row):
     return row - np.logaddexp.reduce(row)
 
 
+@dataclass
 class _Scorer(Scorer):
+    noise: float = 0.0
+
     def facts(self):
         return {"version": os.environ.get("TOY_VERSION", "toy 1")}
 
     def rows(self, window):
         tokens = window.tokens.tolist()
-        yield np.array([logits_after(tokens[: row + 1]) for row in window.rows], np.float32)
+        rows = np.array([logits_after(tokens[: row + 1]) for row in window.rows])
+        yield (rows + self.noise * np.random.default_rng(tokens).normal(size=rows.shape)).astype(np.float32)
 
 
 class ToyModelEngine(Engine):
     def scorer(self, endpoint):
         return nullcontext(_Scorer())
+
+
+class _PortableServer(ProcessServer):
+    """It is the same engine on every machine, so that a stored run can be resumed on it."""
+
+    def plan(self):
+        return super().plan() | {"command": self.command[2:]}
+
+    def program_files(self):
+        return []
+
+
+class ServedToyModelEngine(Engine):
+    """Gives rows and serves, with the settings `noise` and `gap_s`."""
+
+    def scorer(self, endpoint):
+        return nullcontext(_Scorer(self.setup.arm.settings.get("noise", 0.0)))
+
+    def server(self, capture):
+        settings = (self.setup.arm.settings.get(name, 0) for name in ("noise", "gap_s"))
+        command = [sys.executable, __file__, *map(str, (self.setup.machine.port, *settings))]
+        return _PortableServer(setup=self.setup, command=command, describe=lambda _: {"version": "toy 1"})
 
 
 @dataclass
@@ -123,7 +152,7 @@ class ToyChat:
         time.sleep(10 * self.gap_s)
         met = {"cache": prompt in self.seen, "load": len(self.running) > 1, "long": len(prompt) > 200}
         noise = sum(more for condition, more in self.noise_when.items() if met[condition])
-        for token, logprobs in self.generate(prompt, count, body["seed"], noise):
+        for token, logprobs in self.generate(prompt, count, body.get("seed", 0), noise):
             texts.append(tokenizer.decode([token]))
             choice = {"index": 0, "delta": {"content": texts[-1]}}
             if body.get("logprobs") and self.gives in ("ids", "log-probs"):
@@ -141,3 +170,8 @@ class ToyChat:
         call.finish_reply(
             "length", prompt_tokens=len(prompt), completion_tokens=generated, prompt_tokens_details=cached
         )
+
+
+if __name__ == "__main__":
+    port, noise, gap_s = sys.argv[1:]
+    ScriptedServer(ToyChat(noise=float(noise), gap_s=float(gap_s)), int(port)).serve_forever()
