@@ -17,6 +17,7 @@ from forked import run_forked
 from scripted_server import WORDS
 
 from enginecompare.blocks.registry import records_of
+from enginecompare.protocol.bundle import CORRECTED
 from enginecompare.runs.journal import with_journal
 from enginecompare.workflow.opening import RunChoice, stored_run
 
@@ -55,8 +56,8 @@ def read_growing(path, kind):
     return with_journal(kind.read(path), path).as_json()
 
 
-def records_in(run, analysis=None):
-    return records_of(stored_run(RunChoice(run)), analysis)
+def records_in(run):
+    return records_of(stored_run(RunChoice(run)))
 
 
 def free_port():
@@ -231,3 +232,12 @@ def as_program(folder, standin):
     path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{STANDINS / standin}" "$@"\n')
     path.chmod(0o755)
     return path
+
+
+def runnable(folder, name):
+    """A built-in protocol. One that is superseded starts no run, but can be extended."""
+    if name not in CORRECTED:
+        return name
+    (extension := folder / f"like-{name}").mkdir(exist_ok=True)
+    (extension / "protocol.toml").write_text(f'format = 1\nextends = "{name}"')
+    return extension

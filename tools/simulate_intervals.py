@@ -18,12 +18,13 @@ from enginecompare.blocks.precision.differences import PanelSide, panel_differen
 from enginecompare.blocks.precision.measures import panel_measures
 from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
+from enginecompare.layouts.reference_facts import ReferenceFacts
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.stats.gate import status_of
-from enginecompare.stats.intervals import LEVEL
+from enginecompare.stats.decision import PASSES, outcome_of
+from enginecompare.stats.difference import Difference, Unit
+from enginecompare.stats.intervals import LEVEL, paired_rate_interval
 from enginecompare.stats.looks import level_at, looks
-from enginecompare.study.reference_facts import ReferenceFacts
 
 MARGINS = Margins()
 _MEASURES = panel_measures("p", "teacher", MARGINS)
@@ -31,7 +32,7 @@ _FIRST_LOOK = 8
 _ROWS = 256
 
 
-def _status(metric: str, columns: dict[str, Array], is_revised: bool, level: float = LEVEL) -> str:
+def _status(metric: str, columns: dict[str, Array], widened: bool, level: float = LEVEL) -> str:
     """Of an arm against the teacher. Each column has a line for each document."""
     documents, rows = columns[metric].shape
     windows = [WindowRecord(window_id=f"w{n}", doc_id=f"d{n}") for n in range(documents)]
@@ -39,44 +40,47 @@ def _status(metric: str, columns: dict[str, Array], is_revised: bool, level: flo
     where = {"window": np.repeat(np.arange(documents), rows), "row": np.tile(np.arange(rows), documents)}
     panel.tables[Series(TEACHER, "arm")] = where | {name: values.ravel() for name, values in columns.items()}
     sides = PanelSide(panel, []), PanelSide(panel, ["arm"])
-    return status_of(_MEASURES[metric], panel_difference(*sides, metric, "document", level, is_revised=is_revised))
+    if widened:
+        return outcome_of(_MEASURES[metric], panel_difference(*sides, metric, "document", level))
+    gaps = columns[metric].mean(axis=1) - (metric == "top1")
+    return outcome_of(_MEASURES[metric], Difference.of_gaps(gaps.tolist(), Unit("document"), level))
 
 
 def _lognormal(rng: np.random.Generator, mean: float, log_sd: float, documents: int) -> Array:
     return mean * rng.lognormal(-(log_sd**2) / 2, log_sd, (documents, 1))
 
 
-def kl_passes(log_sd: float, documents: int, trials: int, *, is_revised: bool, stops_early: bool = False) -> float:
+def kl_passes(log_sd: float, documents: int, trials: int, *, widened: bool, stops_early: bool = False) -> float:
     """Mean KL lies at its margin, and that of documents is log-normal."""
     rng, passes = np.random.default_rng(1), 0
     sizes = looks(documents, _FIRST_LOOK) if stops_early else [documents]
     for _ in range(trials):
         kl = _lognormal(rng, MARGINS.kl, log_sd, documents)
         levels = ((size, level_at(size, documents, first=sizes[0])) for size in sizes)
-        statuses = (_status("kl", {"kl": kl[:size]}, is_revised, level) for size, level in levels)
-        passes += next((status for status in statuses if status != "inconclusive"), None) == "pass"
+        statuses = (_status("kl", {"kl": kl[:size]}, widened, level) for size, level in levels)
+        passes += next((status for status in statuses if status != "undecided"), None) in PASSES
     return passes / trials
 
 
-def kl_passes_with_a_rare_kind(documents: int, trials: int, *, is_revised: bool) -> float:
+def kl_passes_with_a_rare_kind(documents: int, trials: int, *, widened: bool) -> float:
     """Mean KL lies at its margin, and 5% of documents are ten times worse than the others."""
     rng, passes = np.random.default_rng(2), 0
     for _ in range(trials):
         kinds = np.where(rng.random((documents, 1)) < 0.05, 10, 1) / 1.45
-        passes += _status("kl", {"kl": kinds * _lognormal(rng, MARGINS.kl, 0.13, documents)}, is_revised) == "pass"
+        passes += _status("kl", {"kl": kinds * _lognormal(rng, MARGINS.kl, 0.13, documents)}, widened) in PASSES
     return passes / trials
 
 
-def top1_passes(log_sd: float, documents: int, rows: int, trials: int, *, is_revised: bool) -> float:
+def top1_passes(log_sd: float, documents: int, rows: int, trials: int, *, widened: bool) -> float:
     """The share of rows that lose their top-1 lies at its margin, and that of documents is log-normal."""
     rng, passes = np.random.default_rng(3), 0
     for _ in range(trials):
         kept = rng.random((documents, rows)) >= _lognormal(rng, MARGINS.top1, log_sd, documents)
-        passes += _status("top1", {"top1": kept, "kl": np.full(kept.shape, 1e-3)}, is_revised) == "pass"
+        passes += _status("top1", {"top1": kept, "kl": np.full(kept.shape, 1e-3)}, widened) in PASSES
     return passes / trials
 
 
-def rate_passes(share: float, prompts: int, replies: int, trials: int, *, is_revised: bool) -> float:
+def rate_passes(share: float, prompts: int, replies: int, trials: int, *, widened: bool) -> float:
     """One arm always loops on this share of all prompts, and the other never does."""
     rng, passes = np.random.default_rng(4), 0
     measure = replace(_MEASURES["kl"], tolerance=MARGINS.loops)
@@ -88,7 +92,9 @@ def rate_passes(share: float, prompts: int, replies: int, trials: int, *, is_rev
     pairs = [{loops: (reply(n, False), reply(n, loops)) for loops in (False, True)} for n in range(prompts)]
     for _ in range(trials):
         drawn = [pair[bool(rng.random() < share)] for pair in pairs] * replies
-        passes += status_of(measure, rate.difference(drawn, is_revised=is_revised)) == "pass"
+        plain = paired_rate_interval(0, sum(bool(rate.counts(second)) for _, second in drawn), len(drawn))
+        difference = rate.difference(drawn) if widened else Difference(plain.estimate, len(drawn), Unit("reply"), plain)
+        passes += outcome_of(measure, difference) in PASSES
     return passes / trials
 
 
@@ -100,18 +106,18 @@ def main(trials: int) -> None:
     both = False, True
     print("| Case | Plain | ec's |\n|---|--:|--:|")
     for log_sd in (0.13, 0.67, 1.0):
-        _row(f"KL, 12 documents, log sd {log_sd}", [kl_passes(log_sd, 12, trials, is_revised=one) for one in both])
+        _row(f"KL, 12 documents, log sd {log_sd}", [kl_passes(log_sd, 12, trials, widened=one) for one in both])
     for log_sd in (0.13, 0.67, 1.0):
-        shares = [kl_passes(log_sd, 64, trials, is_revised=one, stops_early=True) for one in both]
+        shares = [kl_passes(log_sd, 64, trials, widened=one, stops_early=True) for one in both]
         _row(f"KL, looks from 8 to 64 documents, log sd {log_sd}", shares)
     for documents in (12, 64):
-        shares = [kl_passes_with_a_rare_kind(documents, trials, is_revised=one) for one in both]
+        shares = [kl_passes_with_a_rare_kind(documents, trials, widened=one) for one in both]
         _row(f"KL, {documents} documents, 5% of all ten times worse", shares)
     for log_sd, rows in ((0.13, _ROWS), (0.67, _ROWS), (1.0, _ROWS), (1.0, 32)):
-        shares = [top1_passes(log_sd, 8, rows, trials, is_revised=one) for one in both]
+        shares = [top1_passes(log_sd, 8, rows, trials, widened=one) for one in both]
         _row(f"Top-1, 8 documents of {rows} rows, log sd {log_sd}", shares)
     for share, prompts, replies in ((0.25, 4, 8), (0.15, 17, 1), (0.15, 24, 1), (0.15, 36, 1), (0.15, 64, 1)):
-        shares = [rate_passes(share, prompts, replies, trials, is_revised=one) for one in both]
+        shares = [rate_passes(share, prompts, replies, trials, widened=one) for one in both]
         _row(f"Loops on {share:.0%} of prompts, {prompts} prompts x {replies}", shares)
 
 

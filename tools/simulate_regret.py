@@ -21,9 +21,8 @@ from enginecompare.blocks.generated.measures import Contrast
 from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level
 from enginecompare.blocks.generated.records import BLUNDER_NATS, Regrets, ReplyScore
 from enginecompare.protocol.model import Margins
-from enginecompare.stats.gate import status_of, worst_status
+from enginecompare.stats.decision import PASSES, outcome_of
 from enginecompare.stats.looks import looks
-from enginecompare.stats.verdicts import result_of
 
 QUANTITIES = {quantity: Contrast(quantity).measure(Margins()) for quantity in (REGRET, BLUNDERS)}
 _MEAN_GAP, _LOG_SD_OF_PROMPTS, _MOST_TOKENS = 2.0, 0.5, 128
@@ -65,10 +64,11 @@ def shares(baseline: float, candidate: float, prompts: int, trials: int, *, stop
         for size in looks(prompts, FIRST_LOOK) if stops_early else [prompts]:
             level, taken = interval_level(size, prompts if stops_early else None), dict(islice(second.items(), size))
             gaps = [(measure, difference(quantity, first, taken, level)) for quantity, measure in QUANTITIES.items()]
-            if "inconclusive" not in (statuses := [status_of(*one) for one in gaps]):
+            if "undecided" not in (outcomes := [outcome_of(*one) for one in gaps]):
                 break
-        found[worst_status(statuses)] += 1
-        found["differs"] += any(result_of(*one, True) == "differs" for one in gaps)
+        found["regression"] += "worse" in outcomes
+        found["pass"] += all(outcome in PASSES for outcome in outcomes)
+        found["differs"] += any(gap and gap.is_claimable and gap.is_told_from_zero for _, gap in gaps)
     return {name: found[name] / trials for name in ("differs", "pass", "regression")}
 
 

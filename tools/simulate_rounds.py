@@ -18,7 +18,8 @@ from enginecompare.blocks.throughput.receipt import Batch, GridReceipt
 from enginecompare.blocks.throughput.schedule import Round, Schedule
 from enginecompare.blocks.throughput.speeds import DECODE
 from enginecompare.protocol.model import Protocol
-from enginecompare.stats.gate import status_of
+from enginecompare.report.gate import gate_status
+from enginecompare.stats.decision import outcome_of
 from enginecompare.stats.intervals import LEVEL
 from enginecompare.stats.looks import looks
 
@@ -79,7 +80,9 @@ class Trial:
     def _measure(self, number: int) -> None:
         machine, turns = self._machine, self._schedule.turns(Round(number), ARMS)
         launches = {arm: self._gauss(0, machine.launch) for arm in ARMS}
-        stints = [turns] if self._schedule.is_side_by_side else [list(own) for _, own in groupby(turns, lambda t: t[0])]
+        stints = (
+            [turns] if self._schedule.pace.side_by_side else [list(own) for _, own in groupby(turns, lambda t: t[0])]
+        )
         seen = set()
         for stint in stints:
             self._pass_time(LAUNCH_S * len(ARMS) / len(stints))
@@ -105,9 +108,10 @@ class Trial:
             }
             timings = Timings(self._protocol, receipts)
             difference = speed_ratio(DECODE, None, Timed(timings, ARMS[0]), Timed(timings, ARMS[1]), LEVEL)
-            if (status := status_of(decode, difference)) != "inconclusive":
+            if (outcome := outcome_of(decode, difference)) != "undecided":
                 break
         assert difference and difference.declared
+        status = gate_status(outcome)
         return Outcome(not difference.declared.low <= math.log(self._ratio) <= difference.declared.high, status, size)
 
 

@@ -1,6 +1,7 @@
 """The docs' example of a block, which the package knows only through an entry point."""
 
 import shutil
+from collections import Counter
 
 import pytest
 from scripted_server import ScriptedServer
@@ -51,17 +52,17 @@ def finished(tmp_path_factory, servers):
     return ec
 
 
-def test_it_is_measured_and_summarised(finished):
+def test_it_stops_at_the_first_look_that_decides_and_is_summarised(finished):
     assert "Block REFUSALS" in finished.result.err and "wary is worse in refusals" in finished.result.out
-    assert "| willing | 1 of 40 |\n| wary | 20 of 40 |" in (finished.run / "SUMMARY.md").read_text()
+    assert "| willing | 4.2% |\n| wary | 50.0% |" in (finished.run / "SUMMARY.md").read_text()
     [verdict] = read(finished.run / "findings.json")["verdicts"]
-    assert (verdict["measure"], verdict["verdict"]) == ("refusals.share", "differs")
-    assert verdict["figures"]["estimate"] == pytest.approx(19 / 40)
+    assert (verdict["measure"], verdict["verdict"]) == ("refusals.share", "worse")
+    assert verdict["figures"]["estimate"] == pytest.approx(11 / 24)
     assert "plots/" in (finished.run / "site/refusals.html").read_text()
 
 
 def test_its_steps_are_in_the_status(finished):
-    assert finished("status").out.count("40 of 40 replies") == 2
+    assert finished("status").out.count("24 of 24 samples") == 2
 
 
 def test_its_measure_is_gated(finished):
@@ -73,7 +74,7 @@ def test_its_measure_is_gated(finished):
 def test_its_figures_are_verified(finished, tmp_path):
     assert "Not checked" not in finished("verify", finished.run).out
     forged = shutil.copytree(finished.run, tmp_path / "forged")
-    change_json(forged / "refusals/wary-answers.json", "answers/0/refused", lambda _: False)
+    change_json(forged / "refusals/wary-samples.json", "samples/0/values/share", lambda _: 0)
     repair(forged)
     assert "refusals.share" in finished("verify", forged, status=1).out
 
@@ -89,13 +90,28 @@ def test_it_resumes_at_the_item_that_failed(ec):
     failed = []
     with ScriptedServer(failing_once) as server:
         ec("run", "--protocol", with_example(ec, server, server), status=3)
-        assert "30 of 40 replies" in ec("status").out
+        assert "30 of 40 samples" in ec("status").out
         ec("run")
-    assert [call.body["seed"] for call in server.calls if call.message == "May I?"] == [
-        *range(31),
-        *range(30, 40),
-        *range(40),
+    sent = Counter(call.body["seed"] for call in server.calls if call.message == "May I?")
+    assert sent == dict.fromkeys(range(40), 2) | {30: 3}
+
+
+@pytest.mark.thorough
+def test_it_gets_rounds_by_declaring_them(ec):
+    with ScriptedServer(refusing_every(40)) as willing, ScriptedServer(refusing_every(1)) as wary:
+        protocol = with_example(ec, willing, wary)
+        edit(ec.folder / "package/refusal_block.py", "first_look=16)", "first_look=12, in_rounds=True)")
+        assert "Round 12 of up to 40" in ec("run", "--protocol", protocol).err
+    calls = [
+        (call.started, call.body["seed"], one.url)
+        for one in (willing, wary)
+        for call in one.calls
+        if call.message == "May I?"
     ]
+    _, rounds, urls = zip(*sorted(calls), strict=True)
+    assert rounds == tuple(sorted([*range(12)] * 2)) and len(set(urls[::2])) == 2
+    assert "over 12 rounds" in read(ec.run / "findings.json")["verdicts"][0]["text"]
+    ec("verify", "--strict")
 
 
 def test_a_run_whose_block_is_not_installed_says_so(finished, ec):

@@ -5,7 +5,7 @@ import random
 import pytest
 from scripted_server import ScriptedServer
 from serving_support import made_receipt, measure, one_group, with_grid
-from support import Ec
+from support import Ec, runnable
 
 from enginecompare.blocks.long_output.reply_analysis import analyse_reply
 from enginecompare.blocks.long_output.reply_texts import ReplyText
@@ -155,7 +155,9 @@ def test_the_studys_formula_has_the_true_rate_beside_it():
 
 @pytest.mark.parametrize("name", builtin_names())
 def test_only_repeats_of_the_study_keep_its_formula(name, tmp_path):
-    run = planned_run(RunChoice(tmp_path / "run", name, {"cache_dir": tmp_path, "data_dir": tmp_path}))
+    run = planned_run(
+        RunChoice(tmp_path / "run", runnable(tmp_path, name), {"cache_dir": tmp_path, "data_dir": tmp_path})
+    )
     assert Target(label="A").sampling(run).as_in_study == name.startswith("glm53")
 
 

@@ -58,7 +58,7 @@ def test_sizes_may_have_a_suffix(tmp_path):
         ("max_tokens = 8", "max_tokens = 0", "greater than or equal to 1"),
         ("max_tokens = 8", "max_tokens = true", "not true or false"),
         ("levels = [1, 4]", "levels = [4, 4]", "listed twice"),
-        ("format = 1", "format = 2", "needs a later ec"),
+        ("format = 1", "format = 3", "needs a later ec"),
         ('title = "A toy study"', "title = \u201cA toy study\u201d", "typographic quotes"),
         ("stage0/small/throughput.toml", "../secret.toml", "There is no ../secret.toml"),
     ],

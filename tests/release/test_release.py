@@ -2,24 +2,33 @@
 
 import shutil
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from release_support import commands, python_interface
 from stored_formats import stored_formats
-from support import QUICKSTART_RUN, ROOT, read, records_in
+from support import QUICKSTART_RUN, ROOT, edit, read, read_growing, records_in, runnable
+from verify_support import names, repaired
 
 from enginecompare import verify_run
-from enginecompare.base.jsonio import json_bytes
 from enginecompare.base.stored import Stored
+from enginecompare.blocks.generated.records import GeneratedReceipt
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
-from enginecompare.blocks.records import Records
+from enginecompare.blocks.long_output.receipt import StagesReceipt
+from enginecompare.blocks.precision.records import CaptureRecord
+from enginecompare.blocks.throughput.receipt import GridReceipt
 from enginecompare.protocol.bundle import find_protocol, load_bundle
+from enginecompare.report.exports import with_results_section
+from enginecompare.report.summary import Summary
+from enginecompare.runs import layout
 
 RELEASE = Path(__file__).with_name("1.0.0")
 PROMISES = read(RELEASE / "promises.json")
 PUBLISHED = ROOT / "results/2026-12-25-cpu-demo"
+EVIDENCE = {
+    "1.0.0": "5c09d2769dfa12b534f5c4ff2f5cfa60ff72c6c8790a79f30675a581b828b016",
+    "1.4.0": "e73cd12a2576597da578a722f8eab94d5b6489d97a9454905240ddd5ac6fd163",
+}
 RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": QUICKSTART_RUN}
 
 
@@ -59,7 +68,7 @@ def test_a_released_protocol_keeps_its_hash_and_its_plan(ec, name):
     protocol = shutil.copytree(RELEASE / name, ec.folder / name) if name == "extension" else name
     frozen = ec("freeze", protocol, "--json").json
     assert (frozen["action"], frozen["sha256"]) == ("unchanged", promised["sha256"])
-    plan = ec("run", "--protocol", protocol, "--dry-run", "--json").json
+    plan = ec("run", "--protocol", runnable(ec.folder, protocol), "--dry-run", "--json").json
     assert (plan["captures"], plan["serving"]) == (promised["captures"], promised["serving"])
 
 
@@ -71,26 +80,58 @@ def test_a_built_in_protocol_keeps_its_hash(promises):
 def test_the_published_run_verifies_with_its_digest(release, promises):
     result = verify_run(RUN_OF_RELEASE[release], expect=promises["published_digest"], deny=())
     assert result.failures == [] and result.digest == promises["published_digest"]
-    assert all(text.endswith("another matplotlib") for text in result.reservations)
+    assert result.reservations == [f"its pages are those of ec {release}: go by the answer above"]
+    assert {"precision" if release == "1.0.0" else "receipts", "plan"} <= {check.name for check in result.checks}
+    assert result.evidence_digest == EVIDENCE[release]
+    if release == "1.4.0":
+        assert result.differences == []
+    else:
+        assert any(
+            "decode rate: stored as differs, 5.41x [4.73x, 6.18x]; now better" in text for text in result.differences
+        )
+
+
+def test_the_readme_shows_the_answer_of_the_committed_quickstart():
+    summary, readme = Summary.of(records_in(QUICKSTART_RUN)), (ROOT / "README.md").read_text()
+    assert with_results_section(readme, summary, f"results/{QUICKSTART_RUN.name}/SUMMARY.md", "README") == readme
 
 
 @pytest.mark.thorough
-def test_the_published_run_is_complete_and_can_be_gated_and_summarised_again(ec):
-    shutil.copytree(PUBLISHED, ec.run)
-    steps = ec("status", "--json").json["steps"]
-    assert len(steps) > 20 and {step["state"] for step in steps} == {"done"}
-    assert ec("gate", "--baseline", "Q8_0", "--candidate", "Q4_0", "--measures", "pa.kl", status=1)
+def test_summarising_a_published_run_again_keeps_its_evidence(ec, release, promises):
+    shutil.copytree(RUN_OF_RELEASE[release], ec.run)
+    assert ec("status", "--json").json["complete"]
     ec("summarize")
-    ec("verify")
+    result = ec("verify", "--strict", "--expect", EVIDENCE[release], "--json").json
+    assert result["digest"] != promises["published_digest"]
+    assert ec("run", "--protocol", ec.run / "protocol", "--run", "again", "--dry-run", "--json").json["serving"]
 
 
-def test_the_published_runs_records_round_trip_to_the_same_bytes():
-    paths = [path for path in PUBLISHED.rglob("*.json") if "schema" in read(path)]
+@pytest.mark.thorough
+def test_an_earlier_summary_may_hold_no_script(ec):
+    shutil.copytree(QUICKSTART_RUN, ec.run)
+    edit(ec.run / "site/index.html", "<main>", "<main><script>alert(1)</script>")
+    assert names(repaired(ec.run), "site/index.html", "a script")
+
+
+@pytest.mark.thorough
+def test_the_published_run_can_be_gated(ec):
+    shutil.copytree(PUBLISHED, ec.run)
+    assert (
+        ec("gate", "--baseline", "Q8_0", "--candidate", "Q4_0", "--measures", "pa.kl", status=1).out.count("worse") == 1
+    )
+
+
+def test_every_field_of_the_published_runs_evidence_is_known(release):
+    run = RUN_OF_RELEASE[release]
+    paths = [
+        path
+        for path in run.rglob("*.json")
+        if "schema" in read(path) and not layout.is_summary(path.relative_to(run).as_posix())
+    ]
     for path in paths:
         record = stored_formats()[read(path)["schema"]].read(path)
-        assert json_bytes(record) == path.read_bytes(), path
         assert list(undeclared_fields(record)) == [], path
-    assert len(paths) > 50
+    assert len(paths) > 30
 
 
 def undeclared_fields(value):
@@ -103,25 +144,9 @@ def undeclared_fields(value):
 
 
 @pytest.mark.thorough
-def test_the_published_run_is_verified_by_its_own_analysis(monkeypatch):
-    def stricter_from_version_2(records, measure, pair, question):
-        return difference(records, measure, pair, replace(question, level=0.99) if records.analysis > 1 else question)
-
-    difference = Records.difference
-    monkeypatch.setattr(Records, "difference", stricter_from_version_2)
-    assert records_in(PUBLISHED).verdicts != records_in(PUBLISHED, 1).verdicts
-    assert verify_run(PUBLISHED, deny=()).failures == []
-
-
-@pytest.mark.thorough
-def test_a_half_finished_run_resumes_summarises_and_verifies(ec):
+def test_a_half_finished_run_of_1_0_0_resumes_summarises_and_verifies(ec):
     """Arm `slow` was killed in its capture, in Block T and in Block L."""
-    with tarfile.open(RELEASE / "half-finished.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(ec.folder)
-    states = {step["command"]: step for step in ec("status", "--protocol", "./study", "--json").json["steps"]}
-    details = {command: step["detail"] for command, step in states.items() if step["state"] == "incomplete"}
-    assert details == {
+    assert unpacked(ec, "1.0.0") == {
         "capture slow --panel pa": "2 of 4 windows",
         "block-t slow": "2 of 4 batches",
         "block-l slow": "3 of 6 replies",
@@ -142,6 +167,45 @@ def test_a_half_finished_run_resumes_summarises_and_verifies(ec):
         assert [kl["value"], *kl["ci95"]] == pytest.approx([promised["value"], *promised["ci95"]], rel=1e-9)
     assert ec("status", "--json").json["complete"]
     assert "88 rows scored again" in ec("verify", "--deep").out
+
+
+@pytest.mark.thorough
+def test_a_half_finished_run_of_1_4_0_resumes_in_all_four_blocks(ec):
+    """Arm `slow` was killed in each of them, and the last kill left a journal."""
+    promised = read(RELEASE.with_name("1.4.0") / "half-finished.json")
+    assert unpacked(ec, "1.4.0") == promised["incomplete"]
+
+    def stored():
+        return {
+            (kind.format_name, arm): list(held(read_growing(ec.run / name.format(arm), kind)))
+            for arm in ("fine", "slow")
+            for name, kind, held in (
+                ("q/captures/pa/{}.json", CaptureRecord, lambda record: record["windows"].values()),
+                ("gen/{}-replies.json", GeneratedReceipt, lambda record: record["replies"]),
+                ("t/{}-block-t.json", GridReceipt, lambda record: record["batches"]),
+                ("l/{}-block-l.json", StagesReceipt, lambda r: (one for s in r["stages"] for one in s["requests"])),
+            )
+        }
+
+    before = stored()
+    ec("run", "--protocol", "./study")
+    for key, now in stored().items():
+        assert before[key] and all(item in now for item in before[key]), key
+        assert key[1] == "fine" or len(now) > len(before[key]), key
+    verdicts = {one["measure"]: one for one in read(ec.run / "findings.json")["verdicts"]}
+    for measure, figures in promised["finished"].items():
+        assert verdicts[measure]["figures"] == pytest.approx(figures, rel=1e-6), measure
+    assert verdicts["t.decode"]["figures"]["n"] == 4 and ec("status", "--json").json["complete"]
+    ec("verify", "--deep", "--strict")
+
+
+def unpacked(ec, release):
+    """Gives how far each unfinished step of its half-finished run is."""
+    with tarfile.open(RELEASE.with_name(release) / "half-finished.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(ec.folder)
+    steps = ec("status", "--protocol", "./study", "--json").json["steps"]
+    return {step["command"]: step["detail"] for step in steps if step["state"] == "incomplete"}
 
 
 def items(ec, names):

@@ -1,7 +1,5 @@
 """The answer: its marks, whom it favours, its caveats, and that it fits one screen."""
 
-import math
-import random
 import re
 from dataclasses import replace
 
@@ -10,17 +8,14 @@ from support import QUICKSTART_RUN, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, rea
 
 from enginecompare.base.console import warn
 from enginecompare.display.table import NOT_AVAILABLE, Table, count
-from enginecompare.report.answer.caveats import caveats_of
 from enginecompare.report.answer.making import answer_of
-from enginecompare.report.answer.readings import Reading, readings_of
-from enginecompare.report.answer.sentences import favour, what_was_found
 from enginecompare.report.summary import Summary
+from enginecompare.stats.decision import Audit, Decision, outcome_of
 from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.finding import Audit, Finding
-from enginecompare.stats.gate import status_of
+from enginecompare.stats.finding import Finding, Subject
 from enginecompare.stats.intervals import Interval
-from enginecompare.stats.marks import mark_of
 from enginecompare.stats.measure import NATS, RATIO, Measure
+from enginecompare.stats.pick import pick, what_was_found
 
 KL = Measure(part="p", metric="kl", title="mean KL", scale=NATS, higher_is_better=False, tolerance=0.005, compare=None)
 DECODE = Measure(
@@ -46,25 +41,17 @@ def gap(low, high):
     ],
 )
 def test_a_loss_a_gain_and_a_trifle_each_have_their_own_mark(low, high, mark):
-    assert mark_of(KL, gap(low, high)) == mark
+    assert outcome_of(KL, gap(low, high)) == mark
 
 
-def test_a_mark_never_contradicts_the_gate():
-    generator = random.Random(0)
-    allowed = {"regression": {"worse"}, "pass": {"better", "within margin"}, "inconclusive": {"undecided"}}
-    for _ in range(2000):
-        difference = gap(*sorted(generator.gauss(0, 0.2) for _ in range(2)))
-        assert mark_of(DECODE, difference) in allowed[status_of(DECODE, difference)]
-    assert mark_of(DECODE, gap(math.log(1.5), math.log(2))) == "better"
-
-
-def readings(text):
+def decisions(text):
     """From entries such as `b kl worse`, against the arm `a` unless another is named last."""
     found = []
     for entry in text.split(", "):
         arm, metric, mark, baseline = [*entry.split(), "a"][:4]
-        measure, topic = (KL, "precision") if metric == "kl" else (DECODE, "speed")
-        found.append(Reading(baseline, arm, measure, topic, None, mark.replace("within", "within margin"), True))
+        measure = replace(KL, topic="precision") if metric == "kl" else replace(DECODE, topic="speed")
+        outcome = {"within": "within margin", "unchecked": "not checked"}.get(mark, mark)
+        found.append(Decision(baseline, arm, measure, None, outcome, ""))
     return found
 
 
@@ -74,7 +61,8 @@ def readings(text):
         ("b kl worse, b decode better", ["a"], "favour a."),
         ("b kl within, b decode better, c kl within, c decode within", ["b"], "favour b."),
         ("b kl within, c kl within, d kl worse", ["c"], "favour c, the smallest"),
-        ("b kl undecided, b decode better", [], "lean to b, but leave mean KL undecided"),
+        ("b kl undecided, b decode better", [], "lean to b, but leave mean KL open"),
+        ("b kl within, b decode unchecked", [], "no arm yet"),
         ("b kl within, c kl undecided", ["b"], "favour b, the smallest"),
         ("same kl within", [], "allow same in place of a"),
         ("b kl undecided", [], "no arm yet"),
@@ -84,12 +72,12 @@ def readings(text):
     ],
 )
 def test_which_arm_the_margins_favour(found, arms, sentence):
-    favoured = favour(readings(found), {"a": 4, "same": 4, "b": 3, "c": 2, "d": 1})
+    favoured = pick(decisions(found), {"a": 4, "same": 4, "b": 3, "c": 2, "d": 1})
     assert favoured.arms == arms and sentence in favoured.sentence
 
 
 def test_arms_with_one_story_share_a_clause():
-    assert what_was_found(readings("b kl worse, b decode better, c kl within, d kl within, e kl undecided")) == (
+    assert what_was_found(decisions("b kl worse, b decode better, c kl within, d kl within, e kl undecided")) == (
         "Against a, b is worse in precision but better in speed; c and d are within the margin in precision; e is"
         " undecided."
     )
@@ -134,30 +122,31 @@ def test_with_all_no_table_is_printed_twice_and_no_caveat(six):
     assert caveats and [said.count(text) for text in caveats] == [1] * len(caveats)
 
 
-def test_caveats_are_merged_across_arms_and_kept_only_if_they_bear_on_a_verdict(six):
-    records = records_in(six.run)
-    ids = (
-        "t-cache:rough",
-        "t-cache:Q2_K",
-        "t-prefill-share:rough",
-        "t-cache:exact",
-        "l-no-answer:fine",
-        "t-failures:Q2_K",
-    )
-    findings = [Finding(name, "caveat", f"{name}. More.") for name in ids]
-    kept = caveats_of(records, findings, readings_of(records))
-    assert [caveat.wordings()[0] for caveat in kept if caveat.text.startswith(ids)] == [
-        "t-failures:Q2_K.",
-        "t-cache:rough. Likewise for Q2_K.",
+def answer_with(six, findings):
+    return answer_of(records_in(six.run), Audit.of([], findings), Table("", "", []), None, "")
+
+
+def test_a_caveat_is_kept_only_if_it_bears_on_a_decision_and_is_said_only_of_its_own_arm(six):
+    findings = [
+        Finding("t-probe", Subject.arm("t", "rough"), "caveat", "rough lacks seeds."),
+        Finding("t-probe", Subject.arm("t", "Q2_K"), "caveat", "Q2_K lacks thinking."),
+        Finding("t-prefill-share", Subject.arm("t", "rough"), "caveat", "Of another measure.", metrics=("aggregate",)),
+        Finding("t-client", Subject.arm("t", "exact"), "caveat", "Of another arm."),
+        Finding("t-cache", Subject.arm("t", "Q2_K"), "objection", "The gravest."),
     ]
+    answer = answer_with(six, findings).answer
+    assert answer.caveats[0] == "The gravest."
+    assert "rough lacks seeds. This check also has a finding on Q2_K." in answer.caveats
+    assert not any("Of another" in text for text in answer.caveats)
 
 
-def test_very_many_caveats_leave_it_on_one_screen_and_are_counted(six):
-    records = records_in(six.run)
-    findings = [Finding(f"odd-{number}", "caveat", "A long sentence" + " goes on" * 60 + ".") for number in range(9)]
-    usual = len(caveats_of(records, [], readings_of(records)))
-    screen = answer_of(records, Audit.of([], findings), Table("", "", []), None)
-    assert len(screen.plain_lines()) <= 36 and len(screen.answer.caveats) + screen.answer.more_caveats == 9 + usual
+def test_very_many_caveats_leave_it_on_one_screen_and_none_is_cut_off(six):
+    text = "A long sentence" + " goes on" * 30 + "."
+    usual = answer_with(six, []).answer
+    screen = answer_with(six, [Finding(f"odd-{number}", Subject(), "caveat", text) for number in range(9)])
+    shown = screen.answer.caveats
+    assert len(screen.plain_lines()) <= 36 and shown[0] == text and set(shown) <= {text, *usual.caveats}
+    assert len(shown) + screen.answer.more_caveats == 9 + len(usual.caveats) + usual.more_caveats
 
 
 @pytest.fixture
@@ -166,14 +155,14 @@ def quickstart():
 
 
 def speed_marks(records):
-    return {one.candidate: one.mark for one in readings_of(records) if one.measure.name == "t.decode"}
+    return {one.candidate: one.outcome for one in records.decisions if one.measure.name == "t.decode"}
 
 
 def test_a_build_without_vector_instructions_gives_no_conclusion_on_the_speed_of_quantisations(quickstart):
-    assert speed_marks(quickstart)["llama-Q8_0"] == "worse"
+    assert speed_marks(records_in(QUICKSTART_RUN))["llama-Q8_0"] == "worse"
     arms = quickstart.protocol.arms
     arms["llama-Q8_0"] = arms["llama-Q8_0"].model_copy(update={"model": "gguf-q4"})
-    assert speed_marks(quickstart)["llama-Q8_0"] == "undecided"
+    assert speed_marks(quickstart)["llama-Q8_0"] == "not checked"
 
 
 def test_a_loss_that_was_not_declared_still_counts_if_the_gate_would_fail_on_it(quickstart):

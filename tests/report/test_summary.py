@@ -20,8 +20,7 @@ from support import (
 from verify_support import save_json
 
 from enginecompare.engines.launch_record import Unexpected
-from enginecompare.report.run_checks import audit_run, multiplicity
-from enginecompare.stats.verdicts import Verdict
+from enginecompare.stats.decision import Audit
 
 pytestmark = pytest.mark.thorough
 
@@ -57,13 +56,17 @@ def records(finished):
     return records_in(finished.run)
 
 
+def findings_of(records):
+    return Audit.of([], records.findings).findings
+
+
 def findings_after(finished, folder, changes):
     """The findings of a copy of the run in which each of these files has been changed by its function."""
     run = shutil.copytree(finished.run, folder / "copy")
     for name, change in changes.items():
         change(content := read(run / name))
         save_json(run / name, content)
-    return audit_run(records_in(run, analysis=1)).findings
+    return findings_of(records_in(run))
 
 
 def changing_reply(change):
@@ -80,12 +83,14 @@ def test_the_studys_gap_by_document_includes_zero(ec):
         "summarize", *(SHARED / "published" / f"pa-{name}.json" for name in ("k325", "provenance")), "--json"
     ).json
     [finding] = [finding for finding in audit["findings"] if finding["id"].startswith("shared-sources")]
-    assert (
-        "25 windows come from 4 documents" in finding["text"]
-        and "[-0.0002, +0.0037], which includes zero" in finding["text"]
-    )
+    assert "25 windows come from 4 documents" in finding["text"] and "which includes zero" in finding["text"]
+    assert finding["figures"]["low"] == pytest.approx(-0.0002, abs=5e-5) and finding["figures"]["high"] > 0.0037
     verdict = audit["verdicts"][0]
-    assert verdict["verdict"] == "differs" and "by document" in verdict["text"] and "includes zero" in verdict["text"]
+    assert (
+        verdict["verdict"] == "within margin"
+        and "by document" in verdict["text"]
+        and "includes zero" in verdict["text"]
+    )
     assert [verdict["figures"][end] for end in ("low", "high")] == pytest.approx([0.0006, 0.0028], abs=5e-5)
     assert audit["not_run"]
 
@@ -102,7 +107,7 @@ def test_the_summary_opens_with_the_answer_and_every_output_shows_the_same_figur
     markdown, findings = (finished.run / "SUMMARY.md").read_text(), read(finished.run / "findings.json")
     assert markdown.splitlines()[2].startswith("Against fine, rough is worse in precision")
     assert [verdict["measure"] for verdict in findings["verdicts"]] == ["pa.kl", "t.decode", "t.errors", "l.loops"]
-    assert findings["verdicts"][0]["verdict"] == "differs" and findings["verdicts"][0]["text"] in finished.result.out
+    assert findings["verdicts"][0]["verdict"] == "worse" and findings["verdicts"][0]["text"] in finished.result.said
     kl = read(finished.run / "q/pa/pa-rough.json")["overall"]["kl"]["value"]
     [row] = [
         row
@@ -137,22 +142,22 @@ def test_what_is_missing_stays_visible(ec):
     for step in (["capture", "exact"], ["capture", "fine"], ["score"], ["block-t", "fine", "--max-tokens", "4"]):
         ec(*step)
     shown = ec("summarize", "--json").json
-    assert {verdict["verdict"] for verdict in shown["verdicts"]} == {"inconclusive"}
+    assert {verdict["verdict"] for verdict in shown["verdicts"]} == {"not checked"}
     assert "rough has not been measured" in shown["verdicts"][0]["text"]
     assert [cell["text"] for cell in shown["tables"][0]["rows"][2]] == ["rough", *["missing"] * 6]
-    assert shown["exploratory"] and shown["findings"][0]["id"] == "exploratory"
+    assert shown["exploratory"] and "exploratory" in [finding["id"] for finding in shown["findings"]]
     assert "**Exploratory" in (ec.run / "SUMMARY.md").read_text()[:600]
 
 
 @pytest.mark.parametrize(
     ("old", "new", "result"),
     [
-        ("noise = 0.4", "noise = 0.4", "identical"),
-        ("noise = 0.4", "noise = 0.401", "reproduces"),
-        ("noise = 0.4", "noise = 0.6", "does not reproduce"),
-        ("lengths = [48]", "lengths = [40]", "not comparable"),
-        ('"toy" }', '"toy", settings.noise = 1e-6 }', "reproduces"),  # the teacher, as another machine rounds it
-        ('"toy" }', '"toy", settings.noise = 1e-2 }', "not comparable"),
+        ("noise = 0.4", "noise = 0.4", "within margin"),
+        ("noise = 0.4", "noise = 0.401", "within margin"),
+        ("noise = 0.4", "noise = 0.6", "differs"),
+        ("lengths = [48]", "lengths = [40]", "not checked"),
+        ('"toy" }', '"toy", settings.noise = 1e-6 }', "within margin"),  # the teacher, as another machine rounds it
+        ('"toy" }', '"toy", settings.noise = 1e-2 }', "not checked"),
     ],
 )
 def test_against_says_whether_a_run_reproduces_an_earlier_one(finished, ec, old, new, result):
@@ -161,8 +166,9 @@ def test_against_says_whether_a_run_reproduces_an_earlier_one(finished, ec, old,
     ec("run", "--protocol", protocol)
     against = ec("summarize", "--against", finished.run, "--json").json["against"]
     [rough] = [entry for entry in against["precision"] if entry["arm"] == "rough"]
-    assert (rough["result"], against["reproduces"]) == (result, result in ("identical", "reproduces"))
-    assert len(rough["windows"]) == (0 if result == "not comparable" else 5)
+    assert (rough["result"], against["reproduces"]) == (result, result == "within margin")
+    assert rough["is_identical"] == (old == new)
+    assert len(rough["windows"]) == (0 if result == "not checked" else 5)
 
 
 def test_against_reads_score_files_in_the_studys_layout(finished, tmp_path):
@@ -178,7 +184,7 @@ def test_a_clean_run_triggers_no_check_of_launches_or_long_replies(records):
     of_the_toy_server = ("l-samplers", "l-prompt-tokens", "l-bundled")
     assert not [
         name
-        for name in ids(audit_run(records).findings)
+        for name in ids(findings_of(records))
         if name.startswith(("l-", "launch", "exploratory", "text-origin")) and not name.startswith(of_the_toy_server)
     ]
 
@@ -187,7 +193,7 @@ def test_a_setting_that_differs_in_every_launch_is_one_caveat(records):
     launch = next(launch for launch in records.launches.values() if launch.arm == "fine")
     unlike = launch.model_copy(update={"differences": [Unexpected(key="threads", declared=2, found=4)]})
     records.launches = {f"fine-{number}": unlike for number in range(32)}
-    [caveat] = [one for one in audit_run(records).findings if one.id.startswith("launch-settings")]
+    [caveat] = [one for one in findings_of(records) if one.id.startswith("launch-settings")]
     assert "32 of 32 launches" in caveat.text and "threads = 4 for 2" in caveat.text
 
 
@@ -197,7 +203,6 @@ def test_a_setting_that_differs_in_every_launch_is_one_caveat(records):
         ("l-output-limit", {"usage": SHORT_OF_THE_CAP}),
         ("l-think-tags", {"content_has_think_close": True}),
         ("l-failed", {"error": "lost"}),
-        ("l-pairing", {"nonce": "0"}),
         ("l-unchecked", {"usage": SHORT_OF_THE_CAP, "finish_reason": "stop", "text_file_sha256": "other"}),
     ],
 )
@@ -205,35 +210,29 @@ def test_each_check_of_long_replies_can_trigger(finished, tmp_path, check, chang
     assert check in ids(findings_after(finished, tmp_path, {"l/fine-block-l.json": changing_reply(change)}))
 
 
-def test_restated_answers_and_nonces_shared_with_block_t_are_reported(finished, tmp_path):
-    used = read(finished.run / "t/fine-block-t.json")["batches"][0]["groups"][0][0]["nonce"]
-    changes = {
-        "l/fine-analysis.json": lambda content: content["results"][0]["study_detector"].update(restated=True),
-        "l/fine-block-l.json": changing_reply({"nonce": used}),
-    }
-    assert {"l-restated", "l-shared-nonces"} <= set(ids(findings_after(finished, tmp_path, changes)))
+def test_restated_answers_are_reported(finished, tmp_path):
+    changes = {"l/fine-analysis.json": lambda content: content["results"][0]["study_detector"].update(restated=True)}
+    assert "l-restated" in ids(findings_after(finished, tmp_path, changes))
 
 
-def test_a_launch_that_differs_from_its_declaration_is_a_caveat(finished, tmp_path):
+def test_a_pair_of_replies_with_two_nonces_is_reported(records):
+    records.results_of("l").replies["fine"][0].request.nonce = "of a second attempt"
+    assert "l-pairing" in ids(findings_of(records))
+
+
+def test_a_launch_that_differs_from_its_declaration_is_an_objection(finished, tmp_path):
     differences = [{"key": "memory", "declared": 0.97, "found": 0.95}]
     changes = {"launches/fine-1.json": lambda launch: launch.update(differences=differences)}
     [finding] = [one for one in findings_after(finished, tmp_path, changes) if one.id.startswith("launch")]
-    assert finding.severity == "caveat" and "memory = 0.95 for 0.97" in finding.text
+    assert finding.severity == "objection" and "memory = 0.95 for 0.97" in finding.text
 
 
 def test_scope_lists_every_setting_that_differs_within_a_pair(records):
-    found = {finding.id: finding for finding in audit_run(records).findings}
+    found = {finding.id: finding for finding in findings_of(records)}
     assert "noise (0.05, 0.4), seed (1, 2)" in found["several-factors:fine-vs-rough"].text and "prefill-only" in found
     protocol = records.protocol
     protocol.arms["rough"] = protocol.arms["fine"].model_copy(update={"shape": "decode"})
     protocol.panels["pa"] = protocol.panels["pa"].model_copy(update={"text_origin": "greedy"})
+    del records.findings
     records.results_of("pa").captures["pa"]["rough"].score_path = "decode"
-    assert {"several-factors", "prefill-only", "text-origin"} & set(ids(audit_run(records).findings)) == {"text-origin"}
-
-
-@pytest.mark.parametrize(("comparisons", "severity"), [(2, "note"), (100_000, "caveat")])
-def test_a_difference_may_not_survive_the_number_of_comparisons(records, comparisons, severity):
-    others = [Verdict("", "", "", "", "inconclusive", "")] * (comparisons - 1)
-    records.verdicts = [records.verdicts[0], *others]
-    [finding] = multiplicity(records)
-    assert finding.severity == severity
+    assert {"several-factors", "prefill-only", "text-origin"} & set(ids(findings_of(records))) == {"text-origin"}

@@ -28,8 +28,8 @@ def toy_rows(window, vocab, noise=0.0, seed=0):
 
 
 class ToyScorer(Scorer):
-    """Settings: `noise`, `seed`, `dtype`, `window_pause`. TOY_LOG names a file that lists each window with the row
-    files then on disk; TOY_KILL_AT is the number of the window in the middle of which the process
+    """Settings: `noise`, `seed`, `dtype`, `window_pause`, `nan_in`. TOY_LOG names a file that lists each
+    window with the row files then on disk; TOY_KILL_AT is the number of the window in the middle of which the process
     kills itself.
     """
 
@@ -54,6 +54,8 @@ class ToyScorer(Scorer):
         noise = settings.get("noise", 0.0) * int(toy_version().split()[-1])
         rows = toy_rows(window, self.job.vocab, noise, settings.get("seed", 0))
         time.sleep(settings.get("window_pause", 0))
+        if window.id == settings.get("nan_in"):
+            rows[1, 2] = np.nan
         rows = rows.astype(settings.get("dtype", "float32"))
         yield rows[: len(rows) // 2]
         if os.environ.get("TOY_KILL_AT") == f"{self.job.label}:{self.asked}":

@@ -20,18 +20,18 @@ def agrees(share, expected):
     ("log_sd", "plain", "widened"), [(0.13, 0.033, 0.026), (0.67, 0.098, 0.041), (1, 0.156, 0.051)]
 )
 def test_false_passes_of_skewed_kl(log_sd, plain, widened):
-    assert agrees(kl_passes(log_sd, 12, TRIALS, is_revised=False), plain)
-    assert agrees(kl_passes(log_sd, 12, TRIALS, is_revised=True), widened)
+    assert agrees(kl_passes(log_sd, 12, TRIALS, widened=False), plain)
+    assert agrees(kl_passes(log_sd, 12, TRIALS, widened=True), widened)
 
 
 def test_false_passes_of_skewed_top1_are_halved():
-    before, now = (top1_passes(1, 8, 256, TRIALS, is_revised=is_revised) for is_revised in (False, True))
+    before, now = (top1_passes(1, 8, 256, TRIALS, widened=widened) for widened in (False, True))
     assert now < before / 2
 
 
 def test_many_replies_to_few_prompts_no_longer_pass_an_arm_that_loops_on_a_quarter():
-    assert agrees(rate_passes(0.25, 4, 8, TRIALS, is_revised=False), 0.75**4)
-    assert max(rate_passes(0.25, prompts, 8, TRIALS, is_revised=True) for prompts in (4, 17, 32)) <= 0.031
+    assert agrees(rate_passes(0.25, 4, 8, TRIALS, widened=False), 0.75**4)
+    assert max(rate_passes(0.25, prompts, 8, TRIALS, widened=True) for prompts in (4, 17, 32)) <= 0.031
 
 
 def test_widening_moves_only_the_far_end_and_does_not_depend_on_which_arm_is_first():

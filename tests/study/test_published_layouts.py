@@ -81,7 +81,7 @@ def results(against):
 @pytest.mark.parametrize("place", ["", MAIN])
 def test_the_root_or_a_runs_folder_is_searched_for_q2_and_tails_too(ours, checkout, place):
     against = ours("summarize", "--against", checkout / place, "--json").json["against"]
-    assert results(against) == {(panel, arm): "identical" for panel in ("pa", "q2") for arm in ("C1", "V1")}
+    assert results(against) == {(panel, arm): "within margin" for panel in ("pa", "q2") for arm in ("C1", "V1")}
     assert {(entry["panel"], entry["series"]) for entry in against["tails"]} >= {("pa", "C1"), ("q2", "KL(C1 || V1)")}
     assert against["earlier"] == str(checkout / MAIN) and against["passed_over"] == ["C1 in panel pb", "V1 in panel pb"]
 
@@ -93,7 +93,7 @@ def test_another_nll_in_q2_does_not_reproduce(ours, checkout):
         window["nll_A"], window["nll_B"] = window["nll_A"] + 0.003, window["nll_B"] + 0.03
     save_json(path, content)
     found = results(ours("summarize", "--against", checkout, "--json").json["against"])
-    assert (found["q2", "C1"], found["q2", "V1"]) == ("reproduces", "does not reproduce")
+    assert (found["q2", "C1"], found["q2", "V1"]) == ("within margin", "differs")
 
 
 def with_results(ours, folder, files):
@@ -119,7 +119,7 @@ def test_a_run_with_the_studys_own_numbers_reproduces_it(ours, tmp_path):
     assert "This run reproduces the precision results" in result.out and result.out.count("identical") == 2
 
 
-@pytest.mark.parametrize(("factor", "result"), [(1, "identical"), (1.03, "reproduces"), (1.2, "does not reproduce")])
+@pytest.mark.parametrize(("factor", "result"), [(1, "within margin"), (1.03, "within margin"), (1.2, "differs")])
 def test_k4_is_compared_by_its_means(ours, checkout, tmp_path_factory, factor, result):
     kl = read(LAYOUTS / "pa20.json")["per_arm"]["V-r1"]["kl_e20"]["value"] * factor
     windows = {f"final-{n:04d}": {"rows": 2047, "kl_e20": kl + 1e-3 * (n - 12)} for n in range(25)}

@@ -1,7 +1,7 @@
 """The built-in protocols against the study's published files. They are only ever dry-run."""
 
 import pytest
-from support import SHARED, needs_shared, read
+from support import SHARED, needs_shared, read, runnable
 
 from enginecompare.protocol.bundle import builtin_root, load_bundle
 
@@ -57,7 +57,7 @@ def test_every_arm_in_use_is_listed_here():
 def test_a_dry_run_of_serve_gives_the_published_launch(ec, name, arm, flags, launch):
     study, home = published("launch-settings"), ec.folder / "hf"
     launch, env = study["launches"][launch], {"HF_HOME": str(home), "EC_PORT": ""}
-    plan = ec("serve", arm, *flags, "--protocol", name, "--dry-run", "--json", env=env).json
+    plan = ec("serve", arm, *flags, "--protocol", runnable(ec.folder, name), "--dry-run", "--json", env=env).json
     engine, pins = study["engines"][launch["engine"]], plan["pins"]
     assert with_placeholders(plan["plan"]["settings"], home) == with_placeholders(launch["settings"], home)
     assert (plan["engine"], plan["plan"]["container"]) == (launch["engine"], engine["container"])
@@ -77,7 +77,7 @@ def test_a_dry_run_of_serve_gives_the_published_launch(ec, name, arm, flags, lau
 )
 def test_a_dry_run_of_fetch_gives_the_size_first_and_then_the_pins(ec, name, checkpoints):
     study = published("launch-settings")
-    out = ec("fetch", "--protocol", name, "--dry-run", env={"HF_HOME": str(ec.folder / "hf")}).out
+    out = ec("fetch", "--protocol", runnable(ec.folder, name), "--dry-run", env={"HF_HOME": str(ec.folder / "hf")}).out
     cuteafd, fork = study["engines"]["cuteafd"], study["engines"]["vllm-fork"]
     pins = [
         study["checkpoints"][key][part] for key in [*checkpoints.split(), "dflash2"] for part in ("repo", "revision")
@@ -141,7 +141,7 @@ def test_every_other_hash_occurs_in_the_published_files():
 
 
 def test_block_l_plans_100_requests_with_the_studys_seeds(ec):
-    plan = ec("block-l", "V1", "--protocol", "glm53-k325", "--dry-run", "--json").json
+    plan = ec("block-l", "V1", "--protocol", runnable(ec.folder, "glm53-k325"), "--dry-run", "--json").json
     shapes = [(4, (0, 1))] * 3 + [(1, (9,))]
     expected = [
         740_000_000 + 10**6 * stage + 10**5 * content + 1000 * prompt + replicate
@@ -155,7 +155,7 @@ def test_block_l_plans_100_requests_with_the_studys_seeds(ec):
 
 
 def test_a_dry_run_lists_the_captures_launch_by_launch(ec):
-    captures = ec("run", "--protocol", "glm53-k325", "--dry-run", "--json").json["captures"]
+    captures = ec("run", "--protocol", runnable(ec.folder, "glm53-k325"), "--dry-run", "--json").json["captures"]
     assert [capture["arm"] for capture in captures] == ["C1"] * 3 + ["C0"] + ["V1"] * 3 + ["V2"] * 2
 
 
@@ -176,6 +176,6 @@ def test_k4_plans_the_studys_requests(ec):
     assert plan("run")["serving"] == [*(f"block-t {turn}" for turn in order), "block-l V", "block-l C"]
 
 
-def test_a_protocol_that_was_corrected_leads_to_its_successor_and_a_capture_is_planned_without_its_teacher(ec):
-    result = ec("capture", "V", "--protocol", "glm53-k4", "--dry-run")
-    assert result.err.count("Use glm53-k4-r2") == 1 and "pb, Vr" in result.out
+def test_a_capture_is_planned_without_its_teacher(ec):
+    result = ec("capture", "V", "--protocol", runnable(ec.folder, "glm53-k4"), "--dry-run")
+    assert "pb, Vr" in result.out

@@ -112,7 +112,7 @@ def test_a_digit_fails_even_if_it_is_changed_wherever_its_text_is_shown(run, nam
 @pytest.mark.parametrize(
     ("name", "place", "change"),
     [
-        ("findings.json", "verdicts/0/verdict", lambda _: "no difference"),
+        ("findings.json", "verdicts/0/verdict", lambda _: "within margin"),
         ("findings.json", "findings", lambda findings: findings[1:]),
         ("findings.json", "findings", lambda findings: [*findings, findings[0] | {"id": "invented"}]),
         ("tables/tables.json", "tables/0/rows/1/0/text", lambda _: "rough"),
@@ -154,7 +154,7 @@ def test_the_last_bits_may_differ_on_another_machine(run):
 @pytest.mark.parametrize(("value", "differences"), [(0.9575, 0), (0.9574, 1)])
 def test_a_last_digit_may_differ_only_where_the_figure_is_half_way(value, differences):
     cells = {"text": "95.8%", "value": value}, {"text": "95.7%", "value": value}
-    assert len(list(Comparer(complete=True).differences(*cells))) == differences
+    assert len(list(Comparer().differences(*cells))) == differences
 
 
 def test_other_wording_passes_only_as_another_releases_and_with_a_reservation(run):
@@ -163,43 +163,33 @@ def test_other_wording_passes_only_as_another_releases_and_with_a_reservation(ru
     assert names(repaired(run), "findings.json", "the divergence")
     change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     result = repaired(run)
-    assert result.ok and "reword" in result.closing_line
+    assert result.ok and "its pages are those of ec 1.0.0" in result.closing_line
 
 
 def test_a_verdict_that_was_turned_round_fails(run):
     for name in ("findings.json", "SUMMARY.md", "site/findings.html"):
-        edit(run / name, "differs, worse", "differs, better")
-    assert names(repaired(run), "findings.json", "differs, better")
+        edit(run / name, ": worse; ", ": better; ")
+    assert names(repaired(run), "findings.json", ": better; ")
 
 
 @pytest.mark.parametrize("version", [__version__, "1.0.0"])
 def test_an_answer_that_favours_another_arm_gets_no_plain_ok(run, version):
     for name in ("answer.json", "SUMMARY.md", "site/index.html"):
         edit(run / name, "The margins favour fine", "The margins favour rough")
-    change_json(run / "answer.json", "provenance/ec_version", lambda _: version)
+    for name in ("answer.json", "findings.json"):
+        change_json(run / name, "provenance/ec_version", lambda _: version)
     result = repaired(run)
     assert not result.closing_line.startswith("OK, digest") and "The margins favour fine" in " ".join(result.answer)
 
 
-def test_a_field_that_an_earlier_ec_did_not_write_is_no_failure(run):
+def test_a_result_file_that_lacks_a_field_fails_whatever_release_it_claims(run):
     name = "q/pa/pa-rough.json"
     change_json(run / name, "overall", lambda group: {key: group[key] for key in group if key != "entropy"})
     assert names(repaired(run), name, "overall.entropy is missing")
     change_json(run / name, "provenance/ec_version", lambda _: "0.9.0")
-    assert "overall.entropy" in repaired(run).closing_line.partition("OK with reservations")[2]
-
-
-@pytest.mark.parametrize(("text", "differences"), [("About 0.22 nats in 12", 0), ("About 0.23 nats in 12", 1)])
-def test_an_earlier_ec_may_have_rounded_otherwise(text, differences):
-    computed = {"text": "Over 12 documents: 0.221 nats", "figures": {"estimate": 0.2207}}
-    assert len(list(Comparer(complete=False).differences(computed | {"text": text}, computed))) == differences
+    assert names(repaired(run), name, "overall.entropy is missing")
 
 
 def test_an_unknown_analysis_version_is_said_plainly(run):
     change_json(run / "findings.json", "provenance/analysis_version", lambda _: 99)
     assert names(repaired(run), "findings.json: made with analysis version 99")
-
-
-def test_a_summary_of_an_analysis_that_no_release_had_is_not_recomputed_under_another(run):
-    change_json(run / "findings.json", "provenance/analysis_version", lambda _: 3)
-    assert names(repaired(run), "which no release had")

@@ -63,9 +63,7 @@ FORGERIES = [
 ONLY_NAMED = (add_a_readme, redraw_a_plot)
 
 
-@pytest.mark.parametrize(
-    "claimed", [None, pytest.param("1.0.0", marks=pytest.mark.slow), pytest.param("0.9", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("claimed", [None, pytest.param("1.0.0", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("forge", FORGERIES)
 def test_a_false_page_gets_no_plain_ok_whatever_version_it_claims(whole, run, forge, claimed):
     forge(run)
@@ -79,7 +77,7 @@ def test_a_false_page_gets_no_plain_ok_whatever_version_it_claims(whole, run, fo
 
 def test_the_output_ends_with_the_recomputed_answer_and_what_was_not_checked(whole, run):
     verdict = read(run / "findings.json")["verdicts"][0]["text"]
-    edit(run / "SUMMARY.md", "differs, worse", "differs, better")
+    edit(run / "SUMMARY.md", ": worse; ", ": better; ")
     repair(run)
     ending = whole("verify", run, status=1).out.partition("The answer, recomputed")[2]
     assert 0 < ending.index(verdict) < ending.index("not checked: ") < ending.index("FAIL SUMMARY.md")

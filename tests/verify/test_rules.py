@@ -87,7 +87,7 @@ def test_an_exploratory_run_that_says_so_passes(whole, run):
     assert verify_run(run).ok and read(run / "RUN.json")["kind"] == "exploratory"
 
 
-def test_another_releases_site_has_no_script_remote_resource_or_broken_link(run):
+def test_another_releases_site_has_no_script_and_no_remote_resource(run):
     change_json(run / "findings.json", "provenance/ec_version", lambda _: "1.0.0")
     faults = {
         "<SCRIPT>1</SCRIPT>": "a script",
@@ -96,9 +96,7 @@ def test_another_releases_site_has_no_script_remote_resource_or_broken_link(run)
         "<style>@font-face {}</style>": "an @font-face",
         '<img src="https://example.org/a.svg">': "a remote resource",
         '<p onclick="f()">': "active content (onclick)",
-        '<a href="javascript:f()">': "not a web address",
-        '<a href="../../outside.html">': "outside.html, which is not in the run",
-        '<a href="findings.html#nowhere">': "no such id",
+        '<a href="javascript:f()">': "a link that runs code",
     }
     sound = '<a href="../tables/headline.csv"></a><a href="https://example.org"></a><a href="index.html#headline"></a>'
     (run / "site/more.html").write_text(sound)

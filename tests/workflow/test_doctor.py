@@ -6,7 +6,7 @@ import socket
 import pytest
 from docker_api import IMAGE_IS_THERE, FakeDocker
 from gpu_study_support import as_the_hub_stores_it
-from support import STANDINS, TOY_BLOCK_T, edit, toy_study
+from support import STANDINS, TOY_BLOCK_T, edit, runnable, toy_study
 
 from enginecompare.workflow import doctor
 from enginecompare.workflow.opening import RunChoice, planned_run
@@ -54,7 +54,7 @@ def test_a_disk_too_small_for_k4_fails(ec, monkeypatch):
         return [need.what for need in doctor.examine_host(run) if not need.met]
 
     assert any(what.startswith("202 GB for downloads") for what in unmet("glm53-k4-r2"))
-    assert any(what.startswith("disk for") and "k4" in what for what in unmet("glm53-k4"))
+    assert any(what.startswith("disk for") and "k4" in what for what in unmet(runnable(ec.folder, "glm53-k4")))
 
 
 @pytest.mark.parametrize("engine", ["container", "vllm"])

@@ -7,7 +7,7 @@ import pytest
 from scripted_server import ScriptedServer, steady
 from support import TOY_PANEL, Ec, edit, read, records_in, toy_study
 
-from enginecompare.report.gate_reports import gate_tables
+from enginecompare.report.gate import gate_tables
 from enginecompare.workflow.gate import GateChoice, gate_records
 
 COMPARISON = '[[comparisons]]\nbaseline = "exact"\ncandidate = "fine"\nmeasures = ["pa.kl"]\n[margins]\ntop1 = 0.1\n'
@@ -45,7 +45,7 @@ def test_the_gate_goes_by_the_interval_and_not_the_estimate(base):
     where = extension(base, "strict", f"margins.kl = {between}")
     base("run", *where, "--reuse", "run")
     result = base("gate", *where, "--measures", "kl", "--json", status=4)
-    assert statuses(result) == {"pa.kl": "inconclusive"} and "spans the limit" in result.json["checks"][0]["reason"]
+    assert statuses(result) == {"pa.kl": "inconclusive"} and "spans the margin" in result.json["checks"][0]["reason"]
     for flags, status, tag in (([], 4, "error"), (["--skip-inconclusive"], 0, "skipped")):
         assert "Gate: inconclusive" in base("gate", *where, "--junit", "s.xml", *flags, status=status).out
         assert ElementTree.parse(base.folder / "s.xml").find(f"testsuite/testcase[@name='pa.kl']/{tag}") is not None
@@ -71,8 +71,11 @@ def test_speeds_of_two_runs_stand_side_by_side_and_decide_nothing(base):
         return gate_records(earlier, records, GateChoice(baseline="fine", candidate="fine", measures=measures))
 
     whole, alone = gated("q"), gated("kl")
-    assert (whole.status, [one.measure for one in whole.checks]) == ("pass", ["pa.top1"])
-    assert whole.beside[0].baseline_value == whole.beside[0].candidate_value != "" and not whole.beside[0].difference
+    assert (whole.status, [one.decision.measure.name for one in whole.checks]) == ("pass", ["pa.top1"])
+    assert (
+        whole.beside[0].baseline_value == whole.beside[0].candidate_value != ""
+        and not whole.beside[0].decision.difference
+    )
     assert "make the old build an arm of the same run" in gate_tables(whole, skips_inconclusive=False)[1].note
     assert (alone.status, gated("pa.nll").status) == ("inconclusive", "pass")
 

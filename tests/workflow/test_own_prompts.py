@@ -186,8 +186,8 @@ def test_a_broken_evaluation_does_not_pass(ec):
     with study(ec, *write_questions(ec), a=answering(), b=answering()):
         edit(ec.folder / "study/protocol.toml", '"auto"', '"math"')
         out = ec("run", "--protocol", "study").said
-    assert "no verdict on passed tasks, since no reply passed, or no answer could be found" in out
-    assert "Block L, a: no answer could be found in 60 of 60" in out and "Likewise for b." in out
+    assert "no decision on passed tasks, since no reply passed, or no answer could be found" in out
+    assert "Block L, a: no answer could be found in 60 of 60" in out and "also has a finding on b." in out
     ec("gate", status=4)
 
 

@@ -237,9 +237,9 @@ def test_a_run_resumes_without_its_data_folder(ec):
     assert "Verified" in ec("run").err
 
 
-def test_without_its_extra_the_default_protocol_stops_at_once_and_names_quickstart(ec, monkeypatch):
+def test_without_its_extra_cpu_demo_stops_at_once_and_names_quickstart(ec, monkeypatch):
     monkeypatch.setattr("enginecompare.engines.processes.find_spec", lambda name: None)
     settings = {"cache_dir": ec.folder / "cache", "data_dir": ec.folder / "data"}
     with pytest.raises(MachineError, match="ec run --protocol quickstart") as refusal:
-        check_before_running(planned_run(RunChoice(ec.run, settings=settings)), Redo.NONE)
+        check_before_running(planned_run(RunChoice(ec.run, "cpu-demo", settings)), Redo.NONE)
     assert str(refusal.value).count("Install the cpu extra") == 1 and not ec.run.exists()

@@ -11,6 +11,7 @@ from typing import Annotated, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from typing_extensions import Self
 
+from enginecompare.base.earlier import upgraded
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import expecting_layout, read_object
 
@@ -66,7 +67,7 @@ class Format(Stored):
             advice = " It was written by a later ec: upgrade to read it." if is_later else ""
             raise InputError(f"{where} has schema {stated}, not {wanted}.{advice}")
         with expecting_layout(where, f"a {cls.format_name} record"):
-            return cls.model_validate({key: value for key, value in document.items() if key != "schema"})
+            return cls.model_validate({key: value for key, value in upgraded(document).items() if key != "schema"})
 
     @classmethod
     def read(cls, path: Path) -> Self:

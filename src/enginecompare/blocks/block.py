@@ -3,12 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from enginecompare.base.known_answer import KnownAnswer
-from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles
-from enginecompare.blocks.step import RunOptions, Step
 from enginecompare.display.page import Facts
 from enginecompare.drafts.drafter import Drafter
 from enginecompare.engines.adapter import Engine, HostNeed
@@ -17,7 +14,9 @@ from enginecompare.prompts.building import PromptBuild
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import RunOptions, Step
 from enginecompare.stats.measure import Measure
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ Unable = Mapping[str, Mapping[str, str]]
 class Outline:
     """A block's share of `ec run --dry-run`."""
 
-    commands: Sequence[str] = ()
+    commands: Sequence[Command] = ()
     details: Mapping[str, Sequence[object]] = field(default_factory=dict)
     """For `--json`. Lists of one name are joined over the blocks."""
 
@@ -49,8 +48,6 @@ class Block(ABC):
     """Its other JSON files, which follow from those or from the protocol."""
     bulk_data: ClassVar[Mapping[str, str]] = {}
     """Its folders in the data folder, each with what can no longer be done without it."""
-    narrow_checks: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    """Its checks whose caveats bear on only some of its measures, with how the names of those metrics begin."""
     drafter: ClassVar[Drafter | None] = None
     """How `ec init` writes it into a protocol."""
 
@@ -91,7 +88,7 @@ class Block(ABC):
         """Its steps, as far as they are known before anything is fetched."""
         parts = self.parts(run.protocol)
         arms = [arm for part in parts for arm in run.protocol.parts[part].arms if arm not in unable[part]]
-        return Outline([f"run  ({self.title}: {arm})" for arm in arms])
+        return Outline([Command("run", remark=f"{self.title}: {arm}") for arm in arms])
 
     def files(self, run: Run) -> list[str]:
         """What `ec run --redo all` takes out of a run: all that it holds of the protocol's arms."""
@@ -115,12 +112,6 @@ class Block(ABC):
     def is_binary(self, name: str) -> bool:
         """Whether a file of this name is exempt from the rule that a run holds only text. Asked of built-in blocks."""
         return False
-
-    def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:  # noqa: B027
-        """Add what it can read of files outside a run."""
-
-    def lay_beside(self, run: Path, earlier: Path, beside: Beside) -> None:  # noqa: B027
-        """Add how a run's results compare with earlier ones."""
 
     def known_answers(self) -> dict[str, Iterable[KnownAnswer]]:
         """For `ec selfcheck`, by group."""

@@ -19,7 +19,7 @@ def prompts_fingerprint(run: Run, blocks: Iterable[Block]) -> str:
     return fingerprint(
         protocol.declared("tokenizer", "vocab", "pools", "documents", "tasks", "prompts"),
         protocol.sampling.thinking,
-        # Release 1.0.0 had no block that is part of another, so one that is not declared must leave no trace.
+        # Stored fingerprints have a place for Q, T and L. Any other block counts only where it is declared.
         *(block.prompt_settings(protocol) for block in blocks if block.name == block.letter or block.parts(protocol)),
         run.inputs(*filter(run.has, map(SOURCE.path, protocol.prompt_sources))),
         material,

@@ -10,12 +10,12 @@ from enginecompare.base.jsonio import expecting_layout
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.blocks.tally import Tally
 from enginecompare.client.receipt import ReceiptT
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import Place
+from enginecompare.schedule.tally import Tally
 from enginecompare.stats.measure import Side
 
 
@@ -38,9 +38,9 @@ class ReceiptResults(Results, Generic[ReceiptT]):
     def hold_against_plan(self, tally: Tally, receipt: ReceiptT | None) -> ReceiptT | None:
         """Note a receipt's tally, and give the receipt without the items that do not agree with the rest."""
         self._tallies.append(tally)
-        if receipt is None or not self.records.is_revised:
+        if receipt is None:
             return receipt
-        amiss = tally.unusable | set(() if tally.deviates else tally.surplus)
+        amiss = tally.outdated
         # Stale items that are all there is agree with each other, and the caveat says what they are.
         return receipt.without(amiss) if amiss and amiss != receipt.origins.keys() else receipt
 

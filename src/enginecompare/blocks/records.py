@@ -1,57 +1,64 @@
 """A run's raw records, read once. Summaries, findings and pages are pure functions of them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
-from enginecompare.base.version import FIRST_ANALYSIS
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.prompt_state import has_current_prompts
 from enginecompare.blocks.results import Results
-from enginecompare.blocks.tally import Gap, Tally, mixed_builds, unmeasured
+from enginecompare.blocks.run_findings import run_findings
 from enginecompare.client.receipt import Receipt
 from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE
+from enginecompare.engines.failures import FAILED_ARMS, ArmFailure
 from enginecompare.engines.launch_record import LAUNCH, LaunchRecord
-from enginecompare.engines.unstarted import UNSTARTED
 from enginecompare.prompts.index import PROMPTS_MANIFEST
 from enginecompare.protocol.model import Pair, with_default_pairs
 from enginecompare.protocol.sources import DerivedSource, LocalSource
+from enginecompare.runs.amended import AMENDED
 from enginecompare.runs.artifacts import Artifact, ArtifactT, Deviation, Place
 from enginecompare.runs.journal import with_journal
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE
+from enginecompare.schedule.tally import Gap, Tally, mixed_builds, unmeasured
 from enginecompare.sources.places import source_path
 from enginecompare.sources.record import SOURCE, SourceRecord
-from enginecompare.stats.difference import Difference
+from enginecompare.stats.decision import Decision, decide, outcome_of
+from enginecompare.stats.finding import Finding, NotRun
+from enginecompare.stats.intervals import LEVEL
 from enginecompare.stats.measure import Measure, Question, Side
-from enginecompare.stats.verdicts import Verdict, judge
 
 if TYPE_CHECKING:
     from enginecompare.display.canvas import Look
 
 
 class Records:
-    def __init__(self, run: Run, blocks: Sequence[Block], analysis: int) -> None:
+    def __init__(self, run: Run, blocks: Sequence[Block]) -> None:
         self.run, self.folder, self.protocol = run, run.folder, run.protocol
-        self.analysis = analysis
-        """The version of the analysis to apply: the latest, unless an earlier summary is being verified."""
         self.files: dict[str, Artifact] = {}
         """Every record that was read, by its path in the run."""
         inabilities = self.find(UNABLE)
         self.unable = inabilities.unable if inabilities else {}
-        self._unstarted = self.find(UNSTARTED)
+        self._failed = self.find(FAILED_ARMS)
+        self.amended = self.find(AMENDED)
         self.find(PROMPTS_MANIFEST)
         self.has_plan = has_current_prompts(run, blocks)
         """Without the prompts, the items that a run should hold are not known."""
         self.sources = self.by_name(SOURCE, lambda source: source.key)
         self.launches = self.by_path(LAUNCH)
         self.results = [block.read(self) for block in blocks]
-        self.measures = {measure.name: measure for results in self.results for measure in results.measures()}
+        self.measures = {
+            measure.name: replace(measure, topic=results.topic)
+            for results in self.results
+            for measure in results.block.measures(self.protocol)
+        }
+        self._decided: dict[tuple[str, Pair], Decision] = {}
 
     def find(self, place: Place[ArtifactT], *names: str) -> ArtifactT | None:
         name = place.path(*names)
@@ -79,11 +86,6 @@ class Records:
                 raise InputError(f"{self.folder / path} should be of {owner}, and is of {name_of(record)}. Restore it.")
         return named
 
-    @property
-    def is_revised(self) -> bool:
-        """False only while a summary of release 1.0.0 is computed again, under that release's rules and words."""
-        return self.analysis > FIRST_ANALYSIS
-
     @cached_property
     def tallies(self) -> list[Tally]:
         if self.has_plan:
@@ -101,28 +103,33 @@ class Records:
         gaps = [Gap(tally.arm, tally.in_words(), tally) for tally in self.tallies if not tally.is_whole]
         return gaps + [Gap(arm, text) for arm, text in mixed_builds(self.tallies)]
 
-    @property
-    def unstarted(self) -> dict[str, str]:
-        """Why each arm would not start, unless it has been measured since."""
-        if not self._unstarted:
-            return {}
+    @cached_property
+    def failed_arms(self) -> dict[str, ArmFailure]:
+        """Those that failed in the last `ec run`, unless they have been measured since."""
         lacking = {tally.arm for tally in self.tallies if tally.missing}
-        return {arm: why for arm, why in self._unstarted.arms.items() if arm in lacking}
+        return {arm: one for arm, one in self._failed.failures.items() if arm in lacking} if self._failed else {}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of each arm's weights, where that is known."""
+        checkpoints = {name: self.sources.get(arm.model or "") for name, arm in self.protocol.arms.items()}
+        return {
+            name: size for name, source in checkpoints.items() if source and (size := source.facts.checkpoint_bytes)
+        }
 
     def hindrance(self, part: str, arm: str) -> str | None:
         """Why an arm's results in a panel or block cannot go into a verdict, if they cannot."""
-        if (absence := self.absence(part, arm)) or not self.is_revised:
+        if absence := self.absence(part, arm):
             return absence
         repeats = [name for name, other in self.protocol.arms.items() if other.relaunch_of == arm]
         own = (tally for tally in self.tallies if tally.part == part and tally.arm in (arm, *repeats))
-        gap = next((tally.in_words() for tally in own if not tally.can_stand), None)
-        return gap or self.results_of(part).objection(part, arm)
+        return next((tally.in_words() for tally in own if not tally.can_stand), None)
 
     def launches_of(self, arm: str) -> dict[str, LaunchRecord]:
         """Those that made its records, or any if there are none. Others are of engines that have been replaced."""
         own = {name: launch for name, launch in self.launches.items() if launch.arm == arm}
         used = {name for file in self.files.values() for name in file.provenance.hashes if name in own}
-        return {name: own[name] for name in own if name in used} if used and self.is_revised else own
+        return {name: own[name] for name in own if name in used} if used else own
 
     @property
     def deviations(self) -> dict[str, list[Deviation]]:
@@ -174,12 +181,20 @@ class Records:
         reason = self.unable.get(part, {}).get(arm)
         if reason:
             return f"{arm} cannot be measured so ({reason})"
-        return f"{arm} would not start" if arm in self.unstarted else f"{arm} has not been measured"
+        return failure.in_words(arm) if (failure := self.failed_arms.get(arm)) else f"{arm} has not been measured"
 
     def remark_on_absent(self, part: str, arm: str) -> str:
         """What stands in a table in place of an arm's missing results."""
-        reason = self.unable.get(part, {}).get(arm)
-        return f"cannot: {reason}" if reason else "would not start" if arm in self.unstarted else "not measured"
+        state, reason = self.state_of_absent(part, arm)
+        return f"{state}: {reason}" if reason else state
+
+    def state_of_absent(self, part: str, arm: str) -> tuple[str, str]:
+        """In a word or two, and with the reason if there is one."""
+        if reason := self.unable.get(part, {}).get(arm):
+            return "cannot", reason
+        if failure := self.failed_arms.get(arm):
+            return failure.state, failure.reason if failure.state == "broken" else ""
+        return "not measured", ""
 
     def headline_of_absent(self, part: str, arm: str) -> Cell:
         if arm not in self.protocol.parts[part].arms:
@@ -189,23 +204,81 @@ class Records:
     def side(self, measure: Measure, arm: str) -> Side[Results]:
         return Side(self.results_of(measure.part), arm)
 
-    def difference(self, measure: Measure, pair: Pair, question: Question) -> Difference | None:
-        if any(self.hindrance(measure.part, arm) for arm in pair):
-            return None
-        return measure.compare(self.side(measure, pair[0]), self.side(measure, pair[1]), question)
-
-    def verdict(self, measure: Measure, pair: Pair, question: Question) -> Verdict:
-        absence = " and ".join(filter(None, (self.hindrance(measure.part, arm) for arm in dict.fromkeys(pair))))
-        return judge(pair, measure, self.difference(measure, pair, question), absence, is_revised=self.is_revised)
+    @cached_property
+    def findings(self) -> list[Finding | NotRun]:
+        """Of every check that needs no decision."""
+        declared = [results for results in self.results if results.parts]
+        return [*run_findings(self), *(one for results in declared for one in results.findings())]
 
     @cached_property
-    def verdicts(self) -> list[Verdict]:
-        """One for each measure of each declared comparison."""
-        return [
-            self.verdict(self.measures[name], comparison.pair, Question(comparison.unit))
-            for comparison in self.protocol.questions
-            for name in comparison.measures
-        ]
+    def objections(self) -> list[Finding]:
+        return [one for one in self.findings if isinstance(one, Finding) and one.severity == "objection"]
+
+    @cached_property
+    def declared(self) -> dict[tuple[str, Pair], str]:
+        """Each measure and pair that the protocol asks about, with the unit of its interval."""
+        return {(name, one.pair): one.unit for one in self.protocol.questions for name in one.measures}
+
+    @property
+    def strict_level(self) -> float:
+        """With it, all the declared intervals hold together."""
+        return 1 - (1 - LEVEL) / max(1, len(self.declared))
+
+    def question(self, measure: Measure, pair: Pair, level: float = LEVEL) -> Question:
+        return Question(self.declared.get((measure.name, pair)) or self.protocol.unit_of(measure.part, pair), level)
+
+    def decision(self, measure: Measure, pair: Pair) -> Decision:
+        if (measure.name, pair) not in self._decided:
+            self._decided[measure.name, pair] = self.decision_against(self, measure, pair)
+        return self._decided[measure.name, pair]
+
+    def decision_against(self, earlier: "Records", measure: Measure, pair: Pair) -> Decision:
+        """`earlier` holds the baseline, and may be this run."""
+        part, (baseline, candidate) = measure.part, pair
+        sides = earlier.side(measure, baseline), self.side(measure, candidate)
+        names = pair if earlier is self else (f"{baseline} in {earlier.folder.name}", candidate)
+        failure = self.failed_arms.get(candidate)
+        if failure and (failure.state, failure.part) == ("broken", part):
+            return Decision(*names, measure, None, "worse", failure.in_words(candidate))
+        reasons = [earlier.hindrance(part, baseline), self.hindrance(part, candidate)]
+        if not any(reasons) and (unlike := sides[0].results.unlike(part, baseline, sides[1])):
+            reasons.append(f"they are not comparable: {unlike}")
+        if earlier is not self and measure.belongs_to_its_run:
+            reasons.append(measure.why_its_run)
+        if any(reasons):
+            return decide(names, measure, None, absence=" and ".join(dict.fromkeys(filter(None, reasons))))
+
+        difference, doubt = measure.compare(*sides, self.question(measure, pair)), ""
+        if outcome_of(measure, difference) == "better":
+            stricter = measure.compare(*sides, self.question(measure, pair, self.strict_level))
+            if outcome_of(measure, stricter) != "better":
+                doubt = f"its gain does not hold at {self.strict_level:.2%}, which allows for the number of decisions"
+        objections = self.objections
+        if earlier is not self:
+            objections = [*earlier._objections_to(baseline, names[0]), *self._objections_to(candidate, candidate)]
+        return decide(names, measure, difference, objections, doubt_of_gain=doubt)
+
+    def _objections_to(self, arm: str, name: str) -> Iterator[Finding]:
+        """For a comparison with another run, in which the arm has this name."""
+        for one in self.objections:
+            if arm in (one.subject.arms or [arm]) and not one.subject.is_pair:
+                yield replace(one, subject=replace(one.subject, arms=(name,)))
+
+    @cached_property
+    def declared_decisions(self) -> list[Decision]:
+        return [self.decision(self.measures[name], pair) for name, pair in self.declared]
+
+    @cached_property
+    def decisions(self) -> list[Decision]:
+        """What the answer rests on: those that are declared, and any other for which `ec gate` would fail a pair."""
+        beside = {
+            (name, comparison.pair): self.decision(measure, comparison.pair)
+            for comparison in self.protocol.comparisons
+            for name, measure in self.measures.items()
+            if measure.is_gated_by_default and comparison.metrics_of(measure.part)
+        }
+        losses = [one for key, one in beside.items() if key not in self.declared and one.outcome == "worse"]
+        return [*self.declared_decisions, *losses]
 
     def look(self, label: str) -> "Look":
         """Colour and marker. A later pass looks like its arm."""
@@ -218,9 +291,10 @@ class Records:
     def difference_plots(self, part: str) -> Iterator[Plot]:
         from enginecompare.display.difference_plots import difference_plot
 
-        for name in dict.fromkeys(verdict.measure for verdict in self.verdicts):
+        for name in dict.fromkeys(name for name, _ in self.declared):
             if (measure := self.measures[name]).part == part:
-                yield from difference_plot(self.look, measure, [one for one in self.verdicts if one.measure == name])
+                own = [one for one in self.declared_decisions if one.measure.name == name]
+                yield from difference_plot(self.look, measure, own)
 
     def require_own_place(self, run: Run, key: str) -> None:
         """A source's path in the run's copy of the protocol is a stranger's, and is not followed."""

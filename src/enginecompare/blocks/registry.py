@@ -7,7 +7,6 @@ from pathlib import Path
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.text import unknown_name
-from enginecompare.base.version import ANALYSIS_VERSION
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.generated.block import GeneratedText
 from enginecompare.blocks.long_output.block import LongOutput
@@ -48,8 +47,8 @@ def declared_blocks(protocol: Protocol) -> list[Block]:
     return [block for block in blocks_of(protocol) if block.parts(protocol)]
 
 
-def records_of(run: Run, analysis: int | None = None) -> Records:
-    return Records(run, blocks_of(run.protocol), analysis or ANALYSIS_VERSION)
+def records_of(run: Run) -> Records:
+    return Records(run, blocks_of(run.protocol))
 
 
 def load_protocol(folder: Path, *, alone: bool = False) -> Bundle:

@@ -9,17 +9,16 @@ from typing_extensions import Self
 
 from enginecompare.base.jsonio import Json
 from enginecompare.blocks.block import Block
-from enginecompare.blocks.tally import Tally, unmeasured
 from enginecompare.display.card import Card
 from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Facts, Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
-from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.runs.run import Run
+from enginecompare.schedule.tally import Tally
 from enginecompare.stats.finding import Findings
-from enginecompare.stats.measure import Measure, Side
+from enginecompare.stats.measure import Side
 from enginecompare.stats.spread import Spread
 
 if TYPE_CHECKING:
@@ -64,57 +63,29 @@ class Results(ABC):
         """What the answer says that an arm is better or worse in."""
         return self.block.title.lower()
 
-    def measures(self) -> list[Measure]:
-        return self.block.measures(self.protocol)
-
     @abstractmethod
     def has(self, part: str, arm: str) -> bool:
         """Whether anything of this arm has been measured there."""
-
-    def is_complete(self, part: str, arm: str) -> bool:
-        """For a block that has no `tallies` of its own: whether it has all of the arm."""
-        return True
 
     def labels(self) -> list[str]:
         """What it has measured, where that can be other than the protocol's arms."""
         return []
 
+    @abstractmethod
     def tallies(self) -> Iterator[Tally]:
-        """Its records, held against the plan. A block that can name its items says which are amiss."""
-        for part in self.parts:
-            for label in dict.fromkeys([*self.records.able_arms(part), *self.labels()]):
-                subject = f"{self.protocol.title_of(part)} of {label}"
-                if not self.has(part, label):
-                    yield unmeasured(part, label, subject)
-                elif not self.is_complete(part, label):
-                    yield unmeasured(part, label, f"the rest of {subject}")
-
-    def objection(self, part: str, arm: str) -> str | None:
-        """Why an arm's figures would mislead, whole as they are, so that it gets no verdict."""
-        return None
-
-    def would_mislead(self, measure: Measure, pair: Pair) -> bool:
-        """Whether a difference, true as it is of these two arms, is no ground to choose between them."""
-        return False
+        """Its records, held against the plan."""
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         """Why this arm's results and another's may not be compared, if they may not."""
         return None
 
     def findings(self) -> Findings:
-        """How far the records support their figures."""
-        return iter(())
-
-    def limits(self) -> Findings:
-        """What the figures do not speak for, however sound they are."""
+        """How far the records support their figures, and what those do not speak for."""
         return iter(())
 
     def engine_facts(self, arm: str) -> list[Json]:
         """What the arm's adapter said of itself, beside what the launch records hold."""
         return []
-
-    def nonces(self, label: str) -> set[str | None]:
-        return set()
 
     def headline(self) -> Headline:
         return Headline()

@@ -9,19 +9,19 @@ from enginecompare.cli.output import emit, name_next, require_no_failed_requests
 from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
-    from enginecompare.blocks.long_output.stages_step import StagesStep
+    from enginecompare.blocks.long_output.stages_step import StagesJob
 
 
-def _print_plan(as_json: bool, step: "StagesStep") -> None:
-    lines, total = [], sum(len(stage.requests) for stage in step.chosen)
-    for stage in step.chosen:
+def _print_plan(as_json: bool, job: "StagesJob") -> None:
+    lines, total = [], sum(len(stage.requests) for stage in job.chosen)
+    for stage in job.chosen:
         gates = ", ".join(stage.gates) or "none"
         lines.append(f"{stage.stage}: cap {stage.cap:,}, {counted(stage.workers, 'worker')}, gates: {gates}")
         lines += [
             f"    {r.content:10} prompt {r.prompt_index} replicate {r.rep}  seed {r.seed}" for r in stage.requests
         ]
-    lines.append(f"{counted(total, 'request')} in {counted(len(step.chosen), 'stage')}.")
-    emit(as_json, {"label": step.target.label, "requests": total, "stages": step.chosen}, lines)
+    lines.append(f"{counted(total, 'request')} in {counted(len(job.chosen), 'stage')}.")
+    emit(as_json, {"label": job.target.label, "requests": total, "stages": job.chosen}, lines)
 
 
 def command(
@@ -52,9 +52,10 @@ def command(
 ) -> None:
     """Collect long replies in stages, and judge them (Block L)."""
     from enginecompare.blocks.long_output.stages import declared_stages
-    from enginecompare.blocks.long_output.stages_step import StagesStep
+    from enginecompare.blocks.long_output.stages_step import StagesJob, StagesStep
     from enginecompare.cli.summarize import emit_receipts
     from enginecompare.client.targets import Target
+    from enginecompare.schedule.scheduler import carry_out
     from enginecompare.workflow.build_prompts import require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
@@ -70,23 +71,22 @@ def command(
             max_tokens=max_tokens,
             idle_timeout_s=idle_timeout,
             probe=not no_probe,
-            redo=redo,
         )
-        step = StagesStep(opened, target, options.names(stages), ignore_gates)
+        job = StagesJob(opened, target, options.names(stages), ignore_gates)
         if dry_run:
-            _print_plan(as_json, step)
+            _print_plan(as_json, job)
             return
         if analyse:
-            step.analyse_again()
+            job.analyse_again()
         else:
             require_prompts(opened)
-            step.carry_out(redo)
-        emit_receipts(as_json, [opened.folder / step.name])
+            carry_out(StagesStep(job), redo)
+        emit_receipts(as_json, [opened.folder / job.name])
         name_next(opened)
     if analyse:
         return
-    if reason := step.why_stopped(step.chosen[-1]):
+    if reason := job.why_stopped(job.chosen[-1]):
         raise CheckFailed(
             f"Later stages do not run: {reason}.\nMend the cause and pass --redo failed, or go on with --ignore-gates."
         )
-    require_no_failed_requests(opened, step.failed())
+    require_no_failed_requests(opened, job.failed())

@@ -3,25 +3,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted
 from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next, require_no_failed_requests
 from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
-    from enginecompare.blocks.throughput.grid_step import GridStep
+    from enginecompare.blocks.throughput.steps import GridJob
     from enginecompare.client.request import Request
     from enginecompare.client.targets import Target
     from enginecompare.runs.run import Run
 
 
-def _plan_lines(step: "GridStep") -> list[str]:
-    plan = step.outline()
+def _plan_lines(job: "GridJob") -> list[str]:
+    plan = job.outline()
     lines = [
         f"{slot.kind:8} replicate {slot.rep:2}  {slot.length:>7,} {slot.content:10} x {slot.level:<3} seeds"
         f" {seeds[0]}-{seeds[-1]}"
-        for slot, seeds in ((batch.slot, batch.seeds) for batch in step.plan.chosen)
+        for slot, seeds in ((batch.slot, batch.seeds) for batch in job.plan.chosen)
     ]
     lines += ["skipped  {length:,} {content} x {level}: {reason}".format_map(skip) for skip in plan.skipped]
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in plan.plan_requests.items())
@@ -32,25 +32,25 @@ def _plan_lines(step: "GridStep") -> list[str]:
     ]
 
 
-def _rounds(run: "Run", flags: "Target", dry_run: bool, as_json: bool) -> None:
+def _rounds(run: "Run", flags: "Target", redo: Redo, dry_run: bool, as_json: bool) -> None:
     from enginecompare.blocks.throughput.receipt import GRID_RECEIPT
-    from enginecompare.blocks.throughput.rounds_step import RoundsStep
+    from enginecompare.blocks.throughput.steps import GridRounds
     from enginecompare.cli.summarize import emit_receipts
+    from enginecompare.schedule.scheduler import carry_out, require_sound_arms
     from enginecompare.workflow.build_prompts import require_prompts
 
     if dry_run:
-        outline = RoundsStep(run, flags).outline()
+        outline = GridRounds(run, flags).outline()
         emit(as_json, outline, outline.lines())
         return
     require_prompts(run)
-    step = RoundsStep(run, flags)
-    step.carry_out(flags.redo)
-    if measured := [arm for arm, receipt in step.receipts.items() if receipt.batches]:
+    step = GridRounds(run, flags)
+    errors = carry_out(step, redo)
+    if measured := step.participants():
         emit_receipts(as_json, [run.folder / GRID_RECEIPT.path(arm) for arm in measured])
-    if step.unstarted:
-        raise MachineError("\n".join(map(str, step.unstarted.values())))
+    require_sound_arms(errors)
     name_next(run)
-    require_no_failed_requests(run, step.failed_requests())
+    require_no_failed_requests(run, step.failed())
 
 
 def command(
@@ -89,11 +89,11 @@ def command(
 ) -> None:
     """Measure throughput and latency (Block T). In rounds, it measures all arms."""
     from enginecompare.blocks.throughput.grid import Subset, declared_grid
-    from enginecompare.blocks.throughput.grid_step import GridStep
-    from enginecompare.blocks.throughput.probe_step import CacheProbeStep
+    from enginecompare.blocks.throughput.steps import CacheProbeJob, GridJob
     from enginecompare.blocks.throughput.tables import cache_probe_table
     from enginecompare.cli.summarize import emit_receipts
     from enginecompare.client.targets import Target
+    from enginecompare.schedule.scheduler import carry_out
     from enginecompare.workflow.build_prompts import require_prompts
     from enginecompare.workflow.opening import planned_run
 
@@ -123,38 +123,35 @@ def command(
             max_tokens=max_tokens,
             idle_timeout_s=idle_timeout,
             probe=not no_probe,
-            redo=redo,
         )
         is_alone = cache_probe or base_url or model or out or max_tokens or subset != Subset()
         if declared_grid(opened.protocol).rounds and phase != "main":
             emit(as_json, {}, ["Rounds need no drift repeat, so there is nothing to measure."])
             return
         if declared_grid(opened.protocol).rounds and not is_alone:
-            _rounds(opened, target.checked(opened) if name else target, dry_run, as_json)
+            _rounds(opened, target.checked(opened) if name else target, redo, dry_run, as_json)
             return
         if not (name or dry_run):
             raise InputError("These flags measure one arm alone, outside the rounds. Name that arm.")
         if cache_probe:
-            probe = CacheProbeStep(opened, target)
+            probe = CacheProbeJob(opened, target)
             if dry_run:
                 probed, total = list(probe.spec.lengths), len(probe.spec.lengths) * probe.spec.sends
-                plan = {"label": probe.target.label, "lengths": probed, "requests": total}
+                plan = {"label": probe.arm, "lengths": probed, "requests": total}
                 emit(as_json, plan, [f"{total} requests, at lengths {probed}."])
                 return
             require_prompts(opened)
-            probe.carry_out(redo)
-            record = probe.record()
-            assert record
-            emit(as_json, record, tables=[cache_probe_table([record])])
-            failed: Sequence[Request] = [send for send in record.requests if send.failed]
+            carry_out(probe.as_step(), redo)
+            emit(as_json, probe.record, tables=[cache_probe_table([probe.record])])
+            failed: Sequence[Request] = probe.failed()
         else:
-            step = GridStep(opened, target, subset, phase=phase)
+            job = GridJob(opened, target, subset, phase=phase)
             if dry_run:
-                emit(as_json, step.outline(), _plan_lines(step))
+                emit(as_json, job.outline(), _plan_lines(job))
                 return
             require_prompts(opened)
-            step.carry_out(redo)
-            emit_receipts(as_json, [opened.folder / step.name])
-            failed = step.receipt.failures
+            carry_out(job.as_step(), redo)
+            emit_receipts(as_json, [opened.folder / job.name])
+            failed = job.failed()
         name_next(opened)
     require_no_failed_requests(opened, failed)

@@ -26,13 +26,14 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Capture an arm's teacher-forced rows of logits (Block Q)."""
-    from enginecompare.blocks.precision.capture import CaptureStep
+    from enginecompare.blocks.precision.capture import capture_step
     from enginecompare.blocks.precision.capture_plan import CaptureSize, Pass, announce, passes_of
     from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
-    from enginecompare.blocks.step import RunOptions
     from enginecompare.engines.adapter import Endpoint
     from enginecompare.engines.arms import require_sources
     from enginecompare.protocol.panels import TEACHER
+    from enginecompare.schedule.scheduler import carry_out
+    from enginecompare.schedule.step import RunOptions
     from enginecompare.workflow.build_prompts import prompts_state, require_prompts
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
@@ -68,6 +69,6 @@ def command(
             model = opened.protocol.arms[name].served_model
             endpoint = Endpoint.at(base_url, opened.settings.api_key(name), model)
         size = announce(opened, passes, discard_rows)
-        CaptureStep(labels, RunOptions(discard_rows=discard_rows, redo=redo), endpoint).carry_out(redo)
+        carry_out(capture_step(labels, RunOptions(discard_rows=discard_rows, redo=redo), endpoint), redo)
         emit(as_json, size, [] if size.passes else [f"Arm {name} is already captured."])
         name_next(opened)

@@ -35,7 +35,7 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Exit 1 on a regression beyond the margins, 4 if that is unclear."""
-    from enginecompare.report.gate_reports import gate_markdown, gate_tables, junit_xml
+    from enginecompare.report.gate import gate_markdown, gate_tables, junit_xml
     from enginecompare.workflow.gate import GateChoice, gate
 
     choice = GateChoice(baseline=baseline, candidate=candidate, against=against, measures=options.names(measures))

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name
 from enginecompare.cli import options
 from enginecompare.cli.output import emit, name_next, require_no_failed_requests
@@ -26,12 +26,11 @@ def command(
 ) -> None:
     """Collect greedy replies, and have a teacher score them (Block Q)."""
     from enginecompare.blocks.generated.course import Course
-    from enginecompare.blocks.generated.panel_step import PanelStep
     from enginecompare.blocks.generated.plan import PanelPlan, declared_panel
     from enginecompare.blocks.generated.records import ALONE
-    from enginecompare.blocks.generated.reply_step import ReplyStep
-    from enginecompare.blocks.generated.score_step import ScoreStep
+    from enginecompare.blocks.generated.steps import PanelStep
     from enginecompare.blocks.generated.tables import regret_table
+    from enginecompare.schedule.scheduler import carry_out, require_sound_arms
     from enginecompare.workflow.build_prompts import require_prompts
 
     if arm and score:
@@ -47,18 +46,12 @@ def command(
             emit(as_json, {"arms": arms, "conditions": ways, "teacher": teacher}, lines)
             return
         require_prompts(opened)
-        plan, whole = PanelPlan(opened), None
-        if arm:
-            step = ReplyStep(plan, resolve_name("arm of this panel", arm, plan.arms), redo)
-            step.carry_out(redo)
-        elif score:
-            ScoreStep(plan, redo).carry_out(redo)
-        else:
-            whole = PanelStep(plan, redo)
-            whole.carry_out(redo)
+        plan = PanelPlan(opened)
+        name = resolve_name("arm of this panel", arm, plan.arms) if arm else None
+        step = PanelStep.part(plan, name) if arm or score else PanelStep.whole(plan)
+        errors = carry_out(step, redo)
         table = regret_table(Course.on_disk(plan))
         emit(as_json, {"tables": [table]}, [], [table] if table.rows else [])
         name_next(opened)
-    if whole and whole.unstarted:
-        raise MachineError("\n".join(map(str, whole.unstarted.values())))
-    require_no_failed_requests(opened, whole.failed() if whole else step.failed() if arm else [])
+    require_sound_arms(errors)
+    require_no_failed_requests(opened, step.failed())

@@ -52,7 +52,7 @@ def _root(
 ) -> None:
     """What an engine, quantisation or setting costs in precision, throughput and long output.
 
-    Start with `ec run --protocol quickstart`, which compares two real engines on this CPU in a few minutes. For a
+    Start with `ec run`, which compares two real engines on this CPU in a few minutes. For a
     study of your own, start with `ec init`.
     """
 

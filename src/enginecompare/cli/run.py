@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from enginecompare.base.console import note
-from enginecompare.base.errors import CheckFailed, InputError, MachineError
+from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 from enginecompare.runs.redo import Redo
@@ -39,8 +39,9 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Run every step in order. Run it again to resume."""
-    from enginecompare.blocks.step import RunOptions
     from enginecompare.cli.summarize import emit_summary
+    from enginecompare.schedule.scheduler import require_sound_arms
+    from enginecompare.schedule.step import RunOptions
     from enginecompare.workflow.opening import open_run, planned_run, unchanged_run
     from enginecompare.workflow.run_all import RunPlan, check_before_running, run_all
     from enginecompare.workflow.verify import verify_written
@@ -75,13 +76,16 @@ def command(
     else:
         note(f"Verified {opened.folder}: digest {verification.digest}")
     failures = finished.failures + verification.failures
-    emit_summary(as_json, opened, finished.summary, {"digest": verification.digest, "failures": failures}, everything)
-    if finished.unstarted:
-        raise MachineError(
-            "\n".join([*finished.unstarted, "The rest of the run has ended. The same command tries again."])
-        )
+    emit_summary(
+        as_json,
+        opened,
+        finished.summary,
+        {"digest": verification.digest, "evidence_digest": verification.evidence_digest, "failures": failures},
+        everything,
+    )
+    require_sound_arms(finished.arm_errors, "The rest of the run has ended. The same command tries again.")
     if failures:
         tallies = finished.summary.records.tallies
         can_retry = any(tally.failed or tally.obstacle for tally in tallies)
-        advice = [f"To measure again what failed: {opened.command('run --redo failed')}"] if can_retry else []
+        advice = [f"To measure again what failed: {opened.command('run', '--redo', 'failed')}"] if can_retry else []
         raise CheckFailed("\n  ".join(["The run has ended, with failures:", *failures[:20], *advice]))

@@ -106,6 +106,7 @@ def command(
 
     from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
     from enginecompare.blocks.precision.score import ScoreStep
+    from enginecompare.schedule.scheduler import carry_out
     from enginecompare.workflow.build_prompts import require_prompts
     from enginecompare.workflow.opening import open_run
     from enginecompare.workflow.status import next_command
@@ -115,7 +116,7 @@ def command(
         require_prompts(opened)
         steps = [ScoreStep(PanelState(opened, name), options.default_jobs(jobs)) for name in panels]
         for step in steps:
-            step.complete()
+            carry_out(step)
         if not (scored := [step.scored for step in steps if step.scored]):
             raise InputError(f"There is nothing to score yet. Next: {next_command(opened)}")
         _emit_scores(as_json, scored, opened.folder / "q")

@@ -68,4 +68,4 @@ def command(
     url = launch.server.endpoint.url
     emit(as_json, {"arm": name, "mode": plan.mode, "url": url, "record": launch.state.record}, [url])
     step = "capture" if capture else "block-t"
-    note(f"Next: {opened.command(f'{step} {name}')}\nThen: {opened.command(f'serve {name} --stop')}")
+    note(f"Next: {opened.command(step, name)}\nThen: {opened.command('serve', name, '--stop')}")

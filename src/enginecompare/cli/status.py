@@ -26,7 +26,7 @@ def command(
     ]
     table = Table("status", f"{planned.folder}: {record.protocol.name}, {record.kind}", ["Step", "State", "Detail"])
     for item in items:
-        table.add(planned.protocol.as_typed(item.command), item.state, item.detail)
+        table.add(item.command.shown(planned.protocol.names_panels), item.state, item.detail)
     left_out = arms_left_out(planned)
     content = {
         "run": str(planned.folder),

@@ -25,10 +25,9 @@ def emit_summary(
     if as_json:
         totals = {key: value for results in summary.records.results for key, value in results.totals().items()}
         head = {"run": run.folder, "exploratory": summary.exploratory, **summary.audit.lists()}
-        if summary.screen:
-            head["answer"] = summary.screen.answer
+        head["answer"] = summary.screen.answer
         if card := summary.card:
-            head["card"] = {"conclusions": card.conclusions, "facts": dict(card.facts)}
+            head["card"] = {"conclusions": summary.card_conclusions, "facts": dict(card.facts)}
         emit(True, {**head, **totals, "tables": summary.tables, **more})
         return
     print_summary(summary, terminal(), everything=everything)
@@ -38,7 +37,7 @@ def emit_summary(
 
 
 def emit_receipts(as_json: bool, files: Sequence[Path], everything: bool = False) -> None:
-    from enginecompare.workflow.summarize_files import summarize_files
+    from enginecompare.study.files import summarize_files
 
     summary = summarize_files(files)
     content = summary.content | {
@@ -77,9 +76,9 @@ def command(
     if files:
         emit_receipts(as_json, [file.expanduser() for file in files], everything=True)
         return
+    from enginecompare.study.against import lay_beside
     from enginecompare.workflow.opening import open_run
     from enginecompare.workflow.summarize import refresh_readme, summarize
-    from enginecompare.workflow.summarize_files import lay_beside
 
     with open_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir), stored=True) as opened:
         beside = lay_beside(opened, against) if against else None

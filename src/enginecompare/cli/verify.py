@@ -15,7 +15,8 @@ def command(
         Path | None, typer.Argument(metavar="[PATH]", help="A run's folder, or a checkout of the published study.")
     ] = None,
     expect: Annotated[
-        str | None, typer.Option("--expect", metavar="DIGEST", help="Fail unless the folder has this digest.")
+        str | None,
+        typer.Option("--expect", metavar="DIGEST", help="Fail unless the folder, or its evidence, has this digest."),
     ] = None,
     deep: Annotated[
         bool, typer.Option("--deep", help="Also score the rows and judge the replies again, where they are at hand.")
@@ -38,8 +39,10 @@ def command(
         for check in result.checks
     ]
     lines += ["", "The answer, recomputed from the records:", *result.answer, ""] if result.answer else []
+    lines += [f"differs from the stored answer: {text}" for text in result.differences]
     lines += [f"not checked: {text}" for text in result.not_checked]
     lines += [f"FAIL {failure}" for failure in result.failures]
+    lines += [f"evidence digest {result.evidence_digest}"] if result.ok and result.evidence_digest else []
     if result.needs_summary:
         note(f"Next: {ec_command('summarize', '--run', folder)}")
     emit(as_json, result.as_json(), [*lines, result.closing_line])

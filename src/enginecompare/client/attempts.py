@@ -1,11 +1,11 @@
 """How often a server has been sent each item, so that a later attempt has nonces which it has never seen."""
 
-from collections import Counter
 from pathlib import Path
 
+from enginecompare.base.earlier import earlier_attempts
 from enginecompare.base.files import append_durably
 from enginecompare.base.hashing import fingerprint
-from enginecompare.base.jsonio import MAX_JSON_BYTES, read_object
+from enginecompare.base.jsonio import MAX_JSON_BYTES
 from enginecompare.base.text import read_text
 
 
@@ -13,10 +13,8 @@ class Attempts:
     def __init__(self, data: Path, audience: str) -> None:
         """`audience` names whoever may still have earlier prompts in a cache."""
         self.audience = audience
-        totals = data / "attempts" / f"{fingerprint(audience)[:16]}.json"
-        self._log = totals.with_suffix(".log")
-        # Release 1.0.0 kept the totals in a file of their own.
-        self._counts = Counter[str](read_object(totals) if totals.is_file() else {})
+        self._log = data / "attempts" / f"{fingerprint(audience)[:16]}.log"
+        self._counts = earlier_attempts(self._log)
         if self._log.is_file():
             self._counts.update(read_text(self._log, MAX_JSON_BYTES).split("\n"))
 

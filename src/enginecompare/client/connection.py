@@ -1,11 +1,10 @@
 """A step's connection to its server: who that is, whether it stays the same, and whether it is still there."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from enginecompare.base.console import note, warn
-from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.urls import parse_server_url, shown_url
 from enginecompare.client.attempts import Attempts
@@ -20,17 +19,15 @@ from enginecompare.client.request import Counted, Request
 from enginecompare.client.samplers import samplers_for
 from enginecompare.client.targets import Target
 from enginecompare.client.telemetry import Telemetry
-from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.dialect import Dialect
-from enginecompare.engines.external import ExternalServer
+from enginecompare.engines.failures import ArmFailed, WillNotStart
 from enginecompare.engines.http import served_model
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.launch_record import LaunchRecord
-from enginecompare.engines.launch_recording import address_of, numeric_url
-from enginecompare.engines.launches import Launch, meet, running_at, serving
+from enginecompare.engines.launch_recording import numeric_url
+from enginecompare.engines.launches import Launch
 from enginecompare.engines.self_description import OLLAMA_VERSION
-from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.prompts.prompt_set import Prompt, load_tokenizer
 from enginecompare.protocol.secrets import with_secrets
 from enginecompare.runs.afresh import AnotherEngine
@@ -70,7 +67,7 @@ class Connection:
         """Enter in a receipt, new or resumed, whom its requests go to and how."""
         conversation, door, now = self.conversation, self.run.door, self.identity
         if receipt.origins:
-            self.require_same(self._begun_with(receipt), f"Block {receipt.block} of {receipt.label}")
+            self.require_same(receipt.engine(self.run).identity, f"Block {receipt.block} of {receipt.label}")
         if not (receipt.origins and receipt.identity):
             receipt.identity = now
         receipt.base_url = door.foreign(shown_url(conversation.endpoint.url))
@@ -106,13 +103,6 @@ class Connection:
                 receipt.samplers_known = self.ollama.samplers == {}
         elif self.ollama and not receipt.ollama:
             self.conversation = replace(self.conversation, thinks_by_effort=False)
-
-    def _begun_with(self, receipt: Receipt) -> Identity:
-        identity, door = receipt.engine(self.run).identity, self.run.door
-        if receipt.identity or self.launch.server.launches or "<" in f"{receipt.base_url}{receipt.model}":
-            return identity
-        # Of a server that was given by URL, release 1.0.0 recorded only these.
-        return identity.adding(model=door.name(receipt.model), address=address_of(receipt.base_url, door))
 
     def require_room(self, tokens: int, what: str) -> None:
         """Beyond its KV pool a server queues or refuses requests, and that would pass for its speed."""
@@ -188,66 +178,65 @@ class Connection:
                 reason = f"even a short request now ends in {trial.error}"
         if reason is None:
             return None
-        stopping = self.run.command(f"serve {launch.arm} --stop")
+        stopping = self.run.command("serve", launch.arm, "--stop")
         advice = f" Stop it with: {stopping}\n" if launch.server.launches and launch.state.kept else " "
-        return MachineError(
+        return ArmFailed(
             f"{launch.is_down(reason)}{advice}What was finished is saved, and the same command goes on with the"
-            " requests that were lost."
+            " requests that were lost.",
+            "its server went down",
         )
 
 
-@contextmanager
 def connect(
-    run: Run, target: Target, extra_body: Json, *, beside: Collection[str] = (), earlier: Connection | None = None
-) -> Iterator[Connection]:
-    """The arms `beside` may be running too. What an `earlier` launch of the arm was probed for is not asked again."""
+    run: Run, target: Target, launch: Launch, extra_body: Json, earlier: Connection | None = None
+) -> Connection:
+    """To a server that is running. What an `earlier` launch of the arm was probed for is not asked again."""
     dialect = arm_engine(run, target.label).dialect if target.label in run.protocol.arms else Dialect()
     body = with_secrets(extra_body, lambda name: run.settings.secret(name, target.label))
-    with _reach(run, target, beside) as launch:
-        named = target.model or (parse_server_url(target.base_url).model if target.base_url else None)
-        endpoint = replace(launch.server.endpoint, model=named or launch.server.endpoint.model)
-        model = served_model(endpoint)
-        identity, rate_limit = launch.identity(run).adding(model=run.door.name(model)), RateLimit(target.label)
-        samplers = samplers_for(dialect, identity, is_probed=target.probe)
-        ollama_version = identity.says.get(OLLAMA_VERSION)
-        if earlier:
-            conversation, probe = replace(earlier.conversation, endpoint=endpoint, model=model), earlier.probe
-        else:
-            sampling = target.sampling(run)
-            neutral = {} if sampling.as_in_study else samplers.neutral
-            conversation = Conversation(
-                endpoint, model, dialect, sampling, body, load_tokenizer(run), neutral, bool(ollama_version)
-            )
-            conversation, probe = _probed(launch, conversation, rate_limit) if target.probe else (conversation, None)
-        if probe and not earlier:
-            if refused := probe.dialect.rejected_fields:
-                note(f"  {target.label} refuses {', '.join(refused)}; requests to it leave that out")
-            for lack in probe.lacks:
-                note(f"  {target.label} lacks {lack}")
-            if probe.error:
-                warn(f"The probe of {target.label} failed: {probe.error}")
-        ollama = inspect_ollama(conversation, str(ollama_version)) if ollama_version else None
-        for text in ollama.warnings().values() if ollama and target.probe and not earlier else ():
-            warn(f"{target.label} is an Ollama that {text}")
-        # Copies of a run share the count, since they would send the same nonces.
-        audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
-        attempts = earlier.attempts if earlier else Attempts(data_folder(run.settings, run.uid), audience)
-        arm = run.protocol.arms.get(target.label)
-        telemetry = Telemetry(endpoint, launch.state.pid, arm.gpus if arm else "all")
-        yield Connection(
-            run,
-            target,
-            launch,
-            identity,
-            conversation,
-            probe,
-            telemetry,
-            attempts,
-            rate_limit,
-            samplers.is_known,
-            ollama,
-            bool(probe and not probe.error),
+    named = target.model or (parse_server_url(target.base_url).model if target.base_url else None)
+    endpoint = replace(launch.server.endpoint, model=named or launch.server.endpoint.model)
+    model = served_model(endpoint)
+    identity, rate_limit = launch.identity(run).adding(model=run.door.name(model)), RateLimit(target.label)
+    samplers = samplers_for(dialect, identity, is_probed=target.probe)
+    ollama_version = identity.says.get(OLLAMA_VERSION)
+    if earlier:
+        conversation, probe = replace(earlier.conversation, endpoint=endpoint, model=model), earlier.probe
+    else:
+        sampling = target.sampling(run)
+        neutral = {} if sampling.as_in_study else samplers.neutral
+        conversation = Conversation(
+            endpoint, model, dialect, sampling, body, load_tokenizer(run), neutral, bool(ollama_version)
         )
+        conversation, probe = _probed(launch, conversation, rate_limit) if target.probe else (conversation, None)
+    if probe and not earlier:
+        if refused := probe.dialect.rejected_fields:
+            note(f"  {target.label} refuses {', '.join(refused)}; requests to it leave that out")
+        for lack in probe.lacks:
+            note(f"  {target.label} lacks {lack}")
+        if probe.error:
+            warn(f"The probe of {target.label} failed: {probe.error}")
+    ollama = inspect_ollama(conversation, str(ollama_version)) if ollama_version else None
+    for text in ollama.warnings().values() if ollama and target.probe and not earlier else ():
+        warn(f"{target.label} is an Ollama that {text}")
+    # Copies of a run share the count, since they would send the same nonces.
+    audience = launch.arm if launch.server.launches else f"{numeric_url(endpoint.url)} {model}"
+    attempts = earlier.attempts if earlier else Attempts(data_folder(run.settings, run.uid), audience)
+    arm = run.protocol.arms.get(target.label)
+    telemetry = Telemetry(endpoint, launch.state.pid, arm.gpus if arm else "all")
+    return Connection(
+        run,
+        target,
+        launch,
+        identity,
+        conversation,
+        probe,
+        telemetry,
+        attempts,
+        rate_limit,
+        samplers.is_known,
+        ollama,
+        bool(probe and not probe.error),
+    )
 
 
 def _probed(launch: Launch, conversation: Conversation, limit: RateLimit) -> tuple[Conversation, ProbeRecord]:
@@ -257,18 +246,3 @@ def _probed(launch: Launch, conversation: Conversation, limit: RateLimit) -> tup
         if not launch.server.launches:
             raise
         raise MachineError(launch.with_log(str(error))) from error
-
-
-@contextmanager
-def _reach(run: Run, target: Target, beside: Collection[str]) -> Iterator[Launch]:
-    if target.base_url is None:
-        with serving(run, target.label, capture=target.capture, beside=beside) as launch:
-            yield launch
-        return
-    endpoint = Endpoint.at(target.base_url, run.settings.api_key(target.label), target.model)
-    if ours := running_at(run, endpoint.url, target.label):
-        if ours.state.capture and not target.capture:
-            raise InputError(f"{endpoint.url} is arm {ours.arm} in capture mode, whose timings would be wrong.")
-        yield ours
-    else:
-        yield meet(run, target.label, ExternalServer(endpoint))

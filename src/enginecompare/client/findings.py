@@ -8,8 +8,11 @@ from enginecompare.base.text import counted
 from enginecompare.client.delivery import NO_RATE_REASONS
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.request import Request
-from enginecompare.stats.finding import Finding, Findings
+from enginecompare.stats.finding import Finding, Findings, Subject
 
+DECODING = ("decode", "aggregate", "goodput")
+"""The metrics that rest on the rate of decoding."""
+TIMED = (*DECODING, "ttft", "prefill")
 _NOTABLE = 0.02
 
 
@@ -24,35 +27,56 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
     if reasons := Counter(request.no_rate for request in corrected if request.no_rate):
         why = " ".join(f"In {n:,}, {NO_RATE_REASONS.get(reason, reason)}." for reason, n in reasons.most_common())
         text = f"{subject}: there is no decode rate for {some(reasons.total())}. {why}"
-        yield Finding(f"{block}-no-rate:{label}", "caveat", text, {"requests": reasons.total()})
+        yield Finding(
+            f"{block}-no-rate",
+            Subject.arm(block, label),
+            "caveat",
+            text,
+            {"requests": reasons.total()},
+            metrics=DECODING,
+        )
     if hidden := [request.hidden_tokens for request in corrected if request.hidden_tokens]:
         text = (
             f"{subject}: in {some(len(hidden))}, up to {max(hidden):,} tokens were generated and never streamed."
             " Decode rates leave them out, and first-token time and prefill rate are unknown. Compare the time to"
             " the answer, or the aggregate rate."
         )
-        yield Finding(f"{block}-hidden-tokens:{label}", "caveat", text, {"requests": len(hidden)})
+        yield Finding(
+            f"{block}-hidden-tokens",
+            Subject.arm(block, label),
+            "caveat",
+            text,
+            {"requests": len(hidden)},
+            metrics=(*TIMED, "length", "reasoning"),
+        )
     if late := sum(bool(request.opens_late and not request.no_rate) for request in corrected):
         text = (
             f"{subject}: in {some(late)}, the first text came as a bundle of tokens. Decode rates count from the end"
             " of it, first-token time includes the wait for it, and the prefill rate is unknown."
         )
-        yield Finding(f"{block}-bundled:{label}", "caveat", text, {"requests": late})
+        yield Finding(f"{block}-bundled", Subject.arm(block, label), "caveat", text, {"requests": late}, metrics=TIMED)
     if differing := [request for request in requests if request.by_study_formula and _differs(request)]:
-        yield _beside_the_study(f"{block}-study-formula:{label}", f"{subject}: in {some(len(differing))}", differing)
+        yield _beside_the_study(Subject.arm(block, label), f"{subject}: in {some(len(differing))}", differing)
     if doubtful := sum(_looks_inflated(request) for request in requests if not request.delivery):
         text = (
             f"{subject}: in {some(doubtful)}, tokens were bundled or hidden, and the record is too old to allow for"
             " that. Their decode rates are probably too high. Measure again with `--redo all`."
         )
-        yield Finding(f"{block}-doubtful-rate:{label}", "caveat", text, {"requests": doubtful})
+        yield Finding(
+            f"{block}-doubtful-rate",
+            Subject.arm(block, label),
+            "objection",
+            text,
+            {"requests": doubtful},
+            metrics=("decode",),
+        )
     if loops := sum(request.was_cut_as_loop for request in requests):
         text = (
             f"{subject}: the server broke off {some(loops)} because one token kept repeating, as Ollama does. They are"
             " no failures, and Block L counts them as loops. Another engine would have gone on, and might have"
             " recovered."
         )
-        yield Finding(f"{block}-repeat-limit:{label}", "caveat", text, {"requests": loops})
+        yield Finding(f"{block}-repeat-limit", Subject.arm(block, label), "caveat", text, {"requests": loops})
     if requests and receipt.ollama:
         yield from receipt.ollama.findings(receipt.block, label, requests)
     elif requests and receipt.samplers_known is False:
@@ -61,7 +85,7 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
             f"{subject}: it is not known whether the server applies a top-k, min-p or repetition penalty of its own;"
             f" it {sent}. Turn them off on the server, or set `top_k` and the others in `extra_body`."
         )
-        yield Finding(f"{block}-samplers:{label}", "caveat", text)
+        yield Finding(f"{block}-samplers", Subject.arm(block, label), "caveat", text)
 
 
 def _differs(request: Request) -> bool:
@@ -69,7 +93,7 @@ def _differs(request: Request) -> bool:
     return bool(study and (request.no_rate or (true and abs(study / true - 1) > _NOTABLE)))
 
 
-def _beside_the_study(name: str, opening: str, requests: Sequence[Request]) -> Finding:
+def _beside_the_study(subject: Subject, opening: str, requests: Sequence[Request]) -> Finding:
     both = [(r.decode_tok_s, r.corrected_decode_tok_s) for r in requests if r.decode_tok_s and r.corrected_decode_tok_s]
     text = f"{opening}, the published study's formula, which the tables use, counts tokens that its time span does not"
     text += " cover."
@@ -80,7 +104,7 @@ def _beside_the_study(name: str, opening: str, requests: Sequence[Request]) -> F
         text += f" Their median decode rate is {study:.1f} tokens/s by that formula, and {true:.1f} corrected."
     if unknown := len(requests) - len(both):
         text += f" For {unknown:,}, no true rate can be had."
-    return Finding(name, "caveat", text, numbers)
+    return Finding(f"{subject.part}-study-formula", subject, "caveat", text, numbers, metrics=DECODING)
 
 
 def _looks_inflated(request: Request) -> bool:

@@ -14,7 +14,7 @@ from enginecompare.client.exchange import CHAT_ROUTE
 from enginecompare.client.request import Request
 from enginecompare.engines.http import call
 from enginecompare.engines.ollama import api
-from enginecompare.stats.finding import Finding, Findings
+from enginecompare.stats.finding import Finding, Findings, Subject
 
 _LOAD_S = 600.0
 _MESSAGE = "MESSAGE0MARKER"
@@ -83,7 +83,8 @@ class OllamaFacts(Stored):
                 " Their speeds and texts are those of a shorter context. Raise `num_ctx`, and measure again."
             )
         for word, text in texts.items():
-            yield Finding(f"{block.lower()}-ollama-{word}:{label}", "caveat", f"{subject} {text}")
+            check, arm = f"{block.lower()}-ollama-{word}", Subject.arm(block.lower(), label)
+            yield Finding(check, arm, "objection" if word == "context" and context else "caveat", f"{subject} {text}")
 
 
 def _prompt_tokens(request: Request) -> int:

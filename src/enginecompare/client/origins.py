@@ -27,7 +27,7 @@ class Origins:
         self._launches: dict[str | None, LaunchRecord | None] = {None: None}
         self._objections: dict[Origin, list[str]] = {}
         origins = list(observed)
-        # Release 1.0.0 declared none, so its latest launch has to stand for the record.
+        # A record that declares none goes by its latest launch.
         self.identity = declared or (self._identity_of(origins[-1]) if origins else Identity())
         own = [origin for origin in dict.fromkeys(origins) if origin.build in (None, self._digest)]
         for origin in reversed(own):  # what the first replies said counts
@@ -43,7 +43,7 @@ class Origins:
 
     def _identity_of(self, origin: Origin) -> Identity:
         launch = self.launch(origin.launch)
-        return (launch.who if launch else Identity()).adding(
+        return (launch.identity if launch else Identity()).adding(
             answers_as=origin.served_model, system_fingerprint=origin.system_fingerprint
         )
 

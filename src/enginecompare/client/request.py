@@ -9,6 +9,7 @@ from enginecompare.base.stored import Stored
 from enginecompare.base.text import counted
 from enginecompare.client.delivery import Delivery, Pace, Stream, pace_of
 from enginecompare.client.origins import Origin
+from enginecompare.runs.command import Command
 
 NO_TEXT = "no text"
 REPEAT_LIMIT = "repeat_limit"
@@ -41,7 +42,7 @@ class Request(Stored):
     content_has_think_close: bool = False
     http_status: int | None = None
     error: str | None
-    """Why it failed, in ec's own words. In release 1.0.0, one that brought no text has failed without an error."""
+    """Why it failed, in ec's own words. One that brought no text has failed, with or without this."""
     error_file: str | None = None
     """Where the server's own words are."""
     served_model: str | None = None
@@ -237,7 +238,7 @@ class Request(Stored):
         return problems
 
 
-def failed_requests(command: str, failed: Sequence[Request]) -> list[str]:
+def failed_requests(command: Command, failed: Sequence[Request]) -> list[str]:
     """What a step says of its failures, if it has any."""
     if not failed:
         return []

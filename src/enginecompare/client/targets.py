@@ -13,7 +13,6 @@ from enginecompare.engines.arms import arm_engine, arm_fingerprint
 from enginecompare.protocol.fields import NAME
 from enginecompare.protocol.tasks import Sampling
 from enginecompare.runs.artifacts import Deviation
-from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
 
 # The released protocol that every repeat of the study extends. It cannot change, so it cannot say this of itself.
@@ -33,7 +32,6 @@ class Target:
     max_tokens: int | None = None
     idle_timeout_s: float | None = None
     probe: bool = True
-    redo: Redo = Redo.NONE
     capture: bool = False
     """Whether its block times it in capture mode."""
     frozen_idle_s: float | None = None

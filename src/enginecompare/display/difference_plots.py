@@ -1,4 +1,4 @@
-"""Paired differences with their intervals and noise floors: one plot a measure, from the verdicts' own figures."""
+"""Paired differences with their intervals and noise floors: one plot a measure, from the decisions' own figures."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,18 @@ from enginecompare.base.text import capitalised
 from enginecompare.display.canvas import BAND, MUTED, PAPER, Canvas, Look, Looks, shortened
 from enginecompare.display.page import Plot
 from enginecompare.display.scales import ratio_scale, scale_from_zero
+from enginecompare.stats.decision import Decision
 from enginecompare.stats.measure import Measure
-from enginecompare.stats.verdicts import Verdict
 
 _ROW_HEIGHT, _ROW_CHARACTERS = 44, 60
 _ENDS = ("estimate", "low", "high", "by_document_low", "by_document_high")
 
 
 def difference_plot(
-    looks: Looks, measure: Measure, verdicts: Sequence[Verdict], *, declared: bool = True
+    looks: Looks, measure: Measure, decisions: Sequence[Decision], *, declared: bool = True
 ) -> Iterator[Plot]:
-    rows = [verdict for verdict in verdicts if "estimate" in verdict.figures]
-    if not any(math.isfinite(verdict.figures["estimate"]) for verdict in rows):
+    rows = [decision for decision in decisions if "estimate" in decision.figures]
+    if not any(math.isfinite(decision.figures["estimate"]) for decision in rows):
         return
     label, factor, spell = measure.scale.axis, measure.scale.axis_factor, measure.scale.spell
     title = capitalised(measure.title)
@@ -29,13 +29,13 @@ def difference_plot(
     axes, extent, texts = canvas.axes, [], []
     axes.set(yticks=[], ylim=(len(rows) - 0.65, -0.65))
     axes.axvline(float(measure.scale.is_ratio), color=MUTED, linewidth=1)
-    for place, verdict in enumerate(rows):
-        on_axis = {key: factor * value for key, value in verdict.figures.items() if math.isfinite(value)}
-        legend |= _draw_row(canvas, looks(verdict.candidate), measure, on_axis, place)
+    for place, decision in enumerate(rows):
+        on_axis = {key: factor * value for key, value in decision.figures.items() if math.isfinite(value)}
+        legend |= _draw_row(canvas, looks(decision.candidate), measure, on_axis, place)
         extent += [on_axis[key] for key in _ENDS if key in on_axis]
         extent += _noise(measure, on_axis)
-        estimate = spell(verdict.figures["estimate"])
-        texts.append(_row_text(verdict, f"{estimate}, {verdict.verdict}" if declared else estimate))
+        estimate = spell(decision.figures["estimate"])
+        texts.append(_row_text(decision, f"{estimate}, {decision.outcome}" if declared else estimate))
         backing = {"facecolor": PAPER, "edgecolor": "none", "pad": 1.5}
         axes.text(0, place - 0.3, texts[-1], transform=axes.get_yaxis_transform(), size=10, bbox=backing)
     if measure.scale.is_ratio:
@@ -58,13 +58,13 @@ def difference_plot(
     yield canvas.finish(f"difference-{measure.part}-{measure.metric}", f"{title}. {'; '.join(texts)}.", caption, legend)
 
 
-def _draw_open_ends(canvas: Canvas, looks: Looks, factor: float, rows: Sequence[Verdict]) -> bool:
+def _draw_open_ends(canvas: Canvas, looks: Looks, factor: float, rows: Sequence[Decision]) -> bool:
     """Each such interval runs to the edge, so the axis must have its limits. Returns whether there was any."""
     axes, is_drawn = canvas.axes, False
-    for place, verdict in enumerate(rows):
-        own = "", place, looks(verdict.candidate)["color"], 2.2
+    for place, decision in enumerate(rows):
+        own = "", place, looks(decision.candidate)["color"], 2.2
         for prefix, height, colour, width in (own, ("by_document_", place + 0.14, MUTED, 1)):
-            low, high = (factor * verdict.figures.get(f"{prefix}{end}", 0) for end in ("low", "high"))
+            low, high = (factor * decision.figures.get(f"{prefix}{end}", 0) for end in ("low", "high"))
             if math.isinf(low) or math.isinf(high):
                 left, right = axes.get_xlim()
                 ends, arrow = ((low, right), ">") if math.isinf(high) else ((high, left), "<")
@@ -74,12 +74,12 @@ def _draw_open_ends(canvas: Canvas, looks: Looks, factor: float, rows: Sequence[
     return is_drawn
 
 
-def _row_text(verdict: Verdict, result: str) -> str:
-    if verdict.baseline == verdict.candidate:
-        return f"{shortened(verdict.candidate, _ROW_CHARACTERS - len(f': {result}'))}: {result}"
+def _row_text(decision: Decision, result: str) -> str:
+    if decision.baseline == decision.candidate:
+        return f"{shortened(decision.candidate, _ROW_CHARACTERS - len(f': {result}'))}: {result}"
     room = _ROW_CHARACTERS - len(f" against : {result}")
-    baseline = shortened(verdict.baseline, max(room // 2, room - len(verdict.candidate)))
-    return f"{shortened(verdict.candidate, room - len(baseline))} against {baseline}: {result}"
+    baseline = shortened(decision.baseline, max(room // 2, room - len(decision.candidate)))
+    return f"{shortened(decision.candidate, room - len(baseline))} against {baseline}: {result}"
 
 
 def _noise(measure: Measure, on_axis: dict[str, float]) -> list[float]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enginecompare.base.figures import Spelling, with_interval
 from enginecompare.base.stored import Number, Stored
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.marks import Mark
+from enginecompare.stats.decision import Outcome
 from enginecompare.stats.spread import Spread
 
 
@@ -15,7 +15,7 @@ from enginecompare.stats.spread import Spread
 class Cell:
     text: str
     figures: dict[str, float] = field(default_factory=dict)
-    mark: Mark | None = None
+    mark: Outcome | None = None
 
 
 NOT_AVAILABLE = Cell("n/a")
@@ -83,6 +83,10 @@ class StoredCell(Stored):
     min: Number | None = None
     max: Number | None = None
 
+    def cell(self) -> Cell:
+        stated = self.model_dump(exclude_unset=True, exclude={"text"})
+        return Cell(self.text, {key: math.nan if value is None else value for key, value in stated.items()})
+
 
 class StoredTable(Stored):
     """One table."""
@@ -92,6 +96,11 @@ class StoredTable(Stored):
     columns: list[str]
     rows: list[list[StoredCell]]
     note: str
+
+    def table(self) -> Table:
+        return Table(
+            self.id, self.title, self.columns, self.note, rows=[[one.cell() for one in row] for row in self.rows]
+        )
 
 
 class TableFigures(Artifact):

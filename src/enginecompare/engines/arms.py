@@ -147,3 +147,7 @@ def reason_not_served(engine: Engine) -> str | None:
     if (reason := engine.cannot_serve()) is None:
         engine.server(capture=False).plan()
     return reason
+
+
+def is_launched(protocol: Protocol, arm: str) -> bool:
+    return protocol.arms[arm].engine != "url"

@@ -4,6 +4,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Format, Stored
 from enginecompare.engines.identity import Identity
 from enginecompare.protocol.fields import Scalar
+from enginecompare.protocol.model import Arm
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
 
@@ -41,14 +42,9 @@ class LaunchRecord(Artifact, LaunchPlan):
     observed: Json
     """What the adapter found out, such as `version` and `settings`."""
     differences: list[Unexpected]
-    identity: Identity | None = None
+    identity: Identity
     twins: list[str] = []
     """Other arms that are started with the very same command."""
-
-    @property
-    def who(self) -> Identity:
-        """Release 1.0.0 recorded only what the adapter observed."""
-        return self.identity or Identity.stated_in(self.observed)
 
 
 LAUNCH = Place(f"{layout.LAUNCHES}/<arm>-<n>.json", LaunchRecord)
@@ -70,3 +66,5 @@ class ServerState(Format):
     record: str | None = None
     """Its launch record, once it is ready."""
     pid: int | None = None
+    made_up: Arm | None = None
+    """The arm itself, if a search made it up and so no protocol has it."""

@@ -22,7 +22,7 @@ from enginecompare.sources.known_hashes import known_sha256
 def plan_serve(run: Run, arm: str, capture: bool) -> LaunchPlan:
     engine = arm_engine(run, arm)
     if capture and not engine.captures_through_server:
-        raise InputError(f"Arm {arm} is captured without a server. Next: {run.command(f'capture {arm}')}")
+        raise InputError(f"Arm {arm} is captured without a server. Next: {run.command('capture', arm)}")
     capture = capture and engine.has_capture_mode
     return LaunchPlan(
         arm=arm,

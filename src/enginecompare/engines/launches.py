@@ -13,6 +13,7 @@ from enginecompare.base.secrets import mask
 from enginecompare.base.text import strip_colours
 from enginecompare.engines.adapter import Server
 from enginecompare.engines.arms import arm_engine, arm_fingerprint, is_sized_otherwise
+from enginecompare.engines.failures import WillNotStart
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.launch_record import LaunchRecord, ServerState
 from enginecompare.engines.launch_recording import (
@@ -23,7 +24,6 @@ from enginecompare.engines.launch_recording import (
     record_meeting,
 )
 from enginecompare.engines.ports import claimed_port, port_is_taken
-from enginecompare.engines.unstarted import WillNotStart
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 
@@ -51,7 +51,7 @@ class Launch:
 
     def identity(self, run: Run) -> Identity:
         record = run.read(self.state.record, LaunchRecord) if self.state.record else None
-        return record.who if record else Identity()
+        return record.identity if record else Identity()
 
     def failure(self) -> MachineError | None:
         reason = self.server.failure(self.state.handle)
@@ -85,12 +85,17 @@ def launches(run: Run) -> list[Launch]:
     started = []
     for path in sorted((run.data / "servers").glob("*.json")):
         state = ServerState.read(path)
-        if state.arm not in run.protocol.arms:
+        if state.arm not in run.protocol.arms and not state.made_up:
             raise InputError(
                 f"The server of arm {state.arm} was never stopped, and the arm is gone. End it, then delete {path}."
             )
-        started.append(Launch(arm_engine(_at_port(run, state.port), state.arm).server(state.capture), state))
+        started.append(Launch(_server_of(run, state), state))
     return started
+
+
+def _server_of(run: Run, state: ServerState) -> Server:
+    run = run.with_arm(state.arm, state.made_up) if state.made_up else run
+    return arm_engine(_at_port(run, state.port), state.arm).server(state.capture)
 
 
 def running_at(run: Run, url: str, label: str) -> Launch | None:
@@ -111,8 +116,8 @@ def stop(run: Run, launch: Launch) -> None:
 def _stop_unrecorded(run: Run) -> None:
     for path in (run.data / "servers").glob(f"*{_STARTING}"):
         state = ServerState.read(path)
-        if state.arm in run.protocol.arms and not _state_file(run, state.arm).exists():
-            arm_engine(_at_port(run, state.port), state.arm).server(state.capture).stop_unrecorded()
+        if (state.arm in run.protocol.arms or state.made_up) and not _state_file(run, state.arm).exists():
+            _server_of(run, state).stop_unrecorded()
         path.unlink()
 
 
@@ -141,6 +146,8 @@ def start(run: Run, arm: str, capture: bool, *, kept: bool, beside: Collection[s
     if not (server := engine.server(capture)).launches:
         return meet(run, arm, server)
     wanted = ServerState(arm=arm, capture=capture, fingerprint=arm_fingerprint(run, arm, capture=capture))
+    if arm in run.made_up:
+        wanted.made_up = engine.setup.arm
     if running := _adopt_or_stop(run, wanted, beside):
         note(f"Using the server of arm {arm} that is running at {running.server.endpoint.url}")
         running.state.kept |= kept
@@ -177,7 +184,7 @@ def _adopt_or_stop(run: Run, wanted: ServerState, beside: Collection[str]) -> La
         if is_ready and not hindrance:
             return launch
         if is_ready and launch.state.kept:
-            stopping = run.command(f"serve {launch.arm} --stop")
+            stopping = run.command("serve", launch.arm, "--stop")
             raise InputError(f"The server of arm {launch.arm} {hindrance}. Next: {stopping}")
         stop(run, launch)
     return None
@@ -281,16 +288,14 @@ def without_kept_servers(run: Run) -> Iterator[None]:
 
 @contextmanager
 def serving(run: Run, arm: str, *, capture: bool = False, beside: Collection[str] = ()) -> Iterator[Launch]:
-    """The arm's server for the length of a step. One that `ec serve` started is left, or put back, as it was."""
+    """The arm's server for as long as it is needed. One that `ec serve` started is left, or put back, as it was."""
     displaced = []
     if capture and arm_engine(run, arm).has_capture_mode:
         displaced = [one for one in launches(run) if one.arm == arm and one.state.kept and not one.state.capture]
     with _displacing(run, displaced):
         launch = start(run, arm, capture, kept=False, beside=beside)
-        lingers = False
         try:
             yield launch
-            lingers = run.lingering and not displaced
         finally:
-            if not (launch.state.kept or lingers):
+            if not launch.state.kept:
                 stop(run, launch)

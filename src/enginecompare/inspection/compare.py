@@ -1,23 +1,19 @@
 """Holding stored figures against recomputed ones, within what another machine may change."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import printable
-from enginecompare.base.version import __version__
 
 RELATIVE_TOLERANCE = 1e-9
 ABSOLUTE_TOLERANCE = 1e-12
 
 _NUMBER = re.compile(r"(?:(?<![\w)\]%])[-+])?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d{1,3}(?!\w))?", re.ASCII)
-_VERDICT_WORD = re.compile(r"\b(?:better|worse|differs|no difference|inconclusive)\b")
 _PROSE_FIELDS = frozenset(
     {"text", "title", "columns", "note", "notes", "reason", "reasons", "errors", "estimator", "not_a_result"}
 )
@@ -35,10 +31,6 @@ def is_close(stored: float, computed: float) -> bool:
 def wording(text: str) -> str:
     """A text without its numbers."""
     return _NUMBER.sub("#", text)
-
-
-def has_number(text: str) -> bool:
-    return bool(_NUMBER.search(text))
 
 
 def _numbers(text: str) -> list[Decimal]:
@@ -62,20 +54,17 @@ def _figures_beside(holder: Json) -> list[float]:
     return [value * scale for value in values for scale in (1, _PER_CENT)]
 
 
+def _says_the_same(stored: str, computed: str, figures: Sequence[float]) -> bool:
+    pairs = zip(_numbers(stored), _numbers(computed), strict=False)
+    return wording(stored) == wording(computed) and all(_is_same_spelling(old, new, figures) for old, new in pairs)
+
+
 @dataclass
 class Comparer:
-    complete: bool
-    """Whether the stored side must hold all that is recomputed, in the same words. Another release's need not."""
-    excused: list[str] = field(default_factory=list)
-    """Where it does not."""
     respelt: bool = False
     """Whether a figure that lies half way between two roundings is spelt as the other."""
     unknown: list[str] | None = None
-    """If given, collects the stored fields that are not recomputed. Otherwise they are differences."""
-
-    @classmethod
-    def for_artifact(cls, stored: Json) -> "Comparer":
-        return cls(complete=stored["provenance"]["ec_version"] == __version__)
+    """If given, only the fields that both sides have are compared, and this collects the other stored ones."""
 
     def differences(self, stored: Any, computed: Any, where: str = "") -> Iterator[str]:
         if isinstance(stored, dict) and isinstance(computed, dict):
@@ -96,10 +85,8 @@ class Comparer:
         for key in stored | computed:
             place = f"{where}.{key}" if where else key
             if key not in stored:
-                if self.complete:
+                if self.unknown is None:
                     yield f"{place} is missing"
-                else:
-                    self.excused.append(place)
             elif key not in computed and self.unknown is not None:
                 self.unknown.append(place)
             elif key not in computed:
@@ -115,44 +102,21 @@ class Comparer:
                 yield from self._of_prose(one, other, f"{where}[{index}]", figures)
         elif not (isinstance(stored, str) and isinstance(computed, str)):
             yield from self.differences(stored, computed, where)
-        elif not self._says_the_same(stored, computed, figures):
+        elif not _says_the_same(stored, computed, figures):
             yield _sentence(where, stored, computed)
-        elif wording(stored) != wording(computed):
-            self.excused.append(where)
         else:
             self.respelt |= stored != computed
 
-    def _says_the_same(self, stored: str, computed: str, figures: Sequence[float]) -> bool:
-        old, new = _numbers(stored), _numbers(computed)
-        if wording(stored) == wording(computed):
-            return all(_is_same_spelling(a, b, figures) for a, b in zip(old, new, strict=True))
-        said, due = (set(_VERDICT_WORD.findall(text)) for text in (stored, computed))
-        is_label = " " not in stored + computed  # such as an arm's name
-        if self.complete or is_label or (said and due and not said <= due):
-            return False
-        # Another release may order, round or choose its numbers otherwise.
-        known = [*map(float, new), *figures]
-        return all(
-            any(abs(float(number) - value) <= _half_a_digit(number) * 1.000001 for value in known) for number in old
-        )
 
-    def of_csv(self, stored: bytes, computed: bytes) -> Iterator[str]:
-        """The cells are spelt from stored values, so they are equal on every machine."""
-        if stored == computed:
-            return
-        # Release 1.0.0 left control characters in.
-        old, new = (list(csv.reader(io.StringIO(printable(data.decode())))) for data in (stored, computed))
+def csv_differences(stored: bytes, computed: bytes) -> Iterator[str]:
+    """The cells are spelt from stored values, so they are equal on every machine."""
+    if stored != computed:
+        old, new = (printable(data.decode()).split("\n") for data in (stored, computed))
         if len(old) != len(new):
-            yield f"has {len(old)} lines, but {len(new)} follow"
+            yield f"has {len(old) - 1} lines, but {len(new) - 1} follow"
             return
-        if old[0] != new[0] and (self.complete or not set(old[0]) <= set(new[0])):
-            yield _sentence("the header", old[0], new[0])
-            return
-        self.excused += [f"the column {name}" for name in new[0] if name not in old[0]]
-        places = range(len(new[0])) if old[0] == new[0] else [new[0].index(name) for name in old[0]]
-        for number, (row, full) in enumerate(zip(old, new, strict=True), 1):
-            if row != (expected := [full[place] for place in places]):
-                yield _sentence(f"line {number}", ",".join(row), ",".join(expected))
+        lines = enumerate(zip(old, new, strict=True), 1)
+        yield from (_sentence(f"line {number}", *both) for number, both in lines if both[0] != both[1])
 
 
 def _sentence(where: str, stored: object, computed: object) -> str:

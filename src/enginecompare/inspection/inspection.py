@@ -27,8 +27,7 @@ class Inspection:
     """As it stands in the folder, on no machine."""
     covered: set[str] = field(default_factory=set)
     """The files that were recomputed, or that something was recomputed from."""
-    comparers: dict[str, Comparer] = field(default_factory=dict)
-    """For each file that was compared: what had to be allowed for."""
+    comparer: Comparer = field(default_factory=Comparer)
 
     @property
     def protocol(self) -> Protocol:
@@ -54,23 +53,18 @@ class Inspection:
             raise InputError(f"{name} is missing or unreadable")
         return place.kind.parse(self.artifacts[name], name)
 
-    def comparer(self, name: str) -> Comparer:
-        return self.comparers.setdefault(name, Comparer.for_artifact(self.artifacts[name]))
-
-    def compare(
-        self, check: Check, name: str, computed: Artifact, align: Callable[[Json, Json, Comparer], None] | None = None
-    ) -> None:
-        """Hold a stored file against what follows from the records. `align` may first rearrange copies of both."""
+    def compare(self, check: Check, name: str, computed: Artifact, align: Callable[[Json], None] | None = None) -> None:
+        """Hold a stored file against what follows from the records. `align` may first rearrange a copy of each."""
         self.covered.add(name)
         if name not in self.names_of(type(computed)):
             check.fail(f"{name}: follows from the records, but is missing or not a {computed.format_name} file")
             return
         with check.on(name):
-            comparer = self.comparer(name)
             stored, fresh = (_body(document) for document in (self.artifacts[name], strict(computed)))
             if align:
-                align(stored, fresh, comparer)
-            check.fail_each(name, comparer.differences(stored, fresh))
+                align(stored)
+                align(fresh)
+            check.fail_each(name, self.comparer.differences(stored, fresh))
 
     def require_frozen(self, name: str, repeated: Iterable[tuple[str, object, object]]) -> None:
         """`repeated` holds each frozen value that a record repeats: what it is, as frozen, and as used."""

@@ -63,6 +63,10 @@ class Verification:
     """The run's headline and verdicts, as lines of text that were worked out from its records."""
     needs_summary: bool = False
     """Whether its summary is missing or out of date."""
+    evidence_digest: str | None = None
+    """One hash for a run's protocol, plan and records. Summarising it again does not change this one."""
+    differences: list[str] = field(default_factory=list)
+    """Where the answer that another release stored is not today's."""
 
     @property
     def failures(self) -> list[str]:
@@ -95,9 +99,11 @@ class Verification:
             "ok": self.ok,
             "layout": self.layout,
             "digest": self.digest,
+            "evidence_digest": self.evidence_digest,
             "checks": checks,
             "not_checked": self.not_checked,
             "reservations": self.reservations,
             "answer": self.answer,
+            "differences": self.differences,
             "failures": self.failures,
         }

@@ -18,7 +18,7 @@ from enginecompare.libllama.settings import ContextSettings, confirmed
 _SLOTS = 2
 
 
-class Step(NamedTuple):
+class DecodeStep(NamedTuple):
     """One forward pass. At position 0 it begins a new sequence."""
 
     position: int
@@ -55,7 +55,7 @@ class LoadedModel:
         self._slots = np.frombuffer(memory, np.float32).reshape(_SLOTS, self.step_tokens, self.vocab)
         self._asked: deque[Array] = deque()
 
-    def blocks(self, steps: Iterable[Step]) -> Iterator[Array]:
+    def blocks(self, steps: Iterable[DecodeStep]) -> Iterator[Array]:
         """The wanted rows of each step, which last until the next are asked for. A new call ends the one before."""
         while self._asked:
             self._take()

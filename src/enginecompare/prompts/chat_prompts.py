@@ -135,7 +135,7 @@ class ChatPrompts:
             self._openings.add("".join(as_read.partition(self._nonces.prepend(self._nonces.reference, ""))[:2]))
         exact = tokens if self.tokenizer.has_template and chat.is_text else None
         body = {**entry.as_json(), **chat.as_json(), "prompt_tokens": exact, **details}
-        # Indenting is slow, and is only for prompts that release 1.0.0 could build, which keep their hashes.
+        # The hashes of stored runs fix which files are indented. It is slow, so no others are.
         is_of_first_kind = chat.is_plain and entry.nonce_place == "start" and entry.input_length != OWN_LENGTH
         self.files[file] = (json.dumps(strict(body), indent=1 if is_of_first_kind else None) + "\n").encode()
         entry.prompt_tokens, entry.file, entry.sha256 = exact, file, sha256_bytes(self.files[file])

@@ -6,18 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginecompare.base.earlier import with_defaults_of_format_1
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import is_plain_relative
 from enginecompare.base.hashing import fingerprint, sha256_bytes
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import decode_text, read_bytes, unknown_name
+from enginecompare.protocol.defaults import with_defaults
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.references import reference_problems
 from enginecompare.protocol.toml_file import Key, Problem, TomlFile, problems_error, validate
 
-DEFAULT_PROTOCOL = "cpu-demo"
-QUICKSTART = "quickstart"
-"""The built-in protocol that runs on the base install."""
+DEFAULT_PROTOCOL = "quickstart"
+"""It runs on the base install."""
 PROTOCOL_FILE = "protocol.toml"
 MAX_MATERIAL_BYTES = 16_000_000
 _MAX_EXTENDS = 16
@@ -98,12 +99,19 @@ def load_bundle(folder: Path, *, alone: bool = False) -> Bundle:
     chain = _read_chain(folder, alone)
     values: Json = {}
     for file in reversed(chain):
+        formats = values.get("format"), file.values.get("format")
+        if formats == (2, 1):
+            raise problems_error([file], [(("format",), "It extends a protocol of format 2, and so needs format = 2.")])
+        if formats == (1, 2):  # what it inherits keeps its meaning
+            with_defaults_of_format_1(values)
         _drop_unwanted(values, file)
         values = _merged(values, file.values)
+    if values.get("format") == 1:
+        with_defaults_of_format_1(values)
     problems = [*_inherit(values, "arms", "arm"), *_inherit(values, "panels", "panel")]
     if problems:
         raise problems_error(chain, problems)
-    protocol = validate(Protocol, values, chain)
+    protocol = with_defaults(validate(Protocol, values, chain))
     if problems := list(reference_problems(protocol)):
         raise problems_error(chain, problems)
 

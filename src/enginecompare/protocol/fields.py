@@ -43,3 +43,8 @@ Seed = Annotated[int, Field(ge=0)]
 Name = Annotated[str, Field(pattern=f"^{NAME.pattern}$")]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Scalar = bool | int | float | str
+
+
+def false_is_none(value: Any) -> Any:
+    """For a table that is there by default. TOML has no null."""
+    return None if value is False else value

@@ -39,7 +39,7 @@ class Generated(Part):
     """The document that this context is cut from. Default: seeded filler words."""
     stop_early: bool = False
     """Judge after 16, 24, 32, 48, ... prompts, and stop once every verdict is decided. Arms that ec starts are then
-    started again for each of these looks, and so is the teacher."""
+    started again for each of these looks, and so is the teacher. It is the default where `ec` starts none of them."""
     seed: Seed = 750_000_000
     """This seeds the order of the prompts."""
     extra_body: dict[str, Any] = {}

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from enginecompare.protocol.fields import Count, Name, Record, Seed
+from enginecompare.protocol.fields import Count, Name, Record, Seed, false_is_none
 from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
 from enginecompare.protocol.tasks import MAX_STREAMS, PROMPT_ROOM_TOKENS, Content, content_problems, tasks_of
 from enginecompare.protocol.toml_file import Key, Problem
@@ -148,8 +148,11 @@ class BlockT(Part):
     turn."""
     replicates: int = Field(3, ge=1, le=MAX_REPLICATES)
     """Without rounds, each arm is sent the grid this many times."""
-    rounds: Rounds | None = None
-    """The arms take turns in rounds. Without this, they are measured one after another, as in the published study."""
+    rounds: Annotated[Rounds | None, BeforeValidator(false_is_none, json_schema_input_type=Rounds | Literal[False])] = (
+        None
+    )
+    """The arms take turns in rounds. That is the default, unless `replicates` or `drift` is given. With `false` they
+    are measured one after another, as in the published study, and speeds are decided only with a `drift` repeat."""
     sustained: SustainedLoad | None = None
     """Each round also sends requests at random times."""
     max_tokens: Count
@@ -162,8 +165,11 @@ class BlockT(Part):
     """With `capture`, every arm is timed as it is launched for Block Q. Such speeds are not those of serving."""
     skips: tuple[Skip, ...] = ()
     """These cells are left out, each with a reason."""
-    warmup: Warmup | None = None
-    """One batch is sent before the grid, and is not measured."""
+    warmup: Annotated[Warmup | None, BeforeValidator(false_is_none, json_schema_input_type=Warmup | Literal[False])] = (
+        None
+    )
+    """One batch is sent before the grid, and is not measured. By default it is one request of the first cell, and
+    `false` leaves it out."""
     cached: CachedCell | None = None
     """One prompt is sent several times after the grid, to time cache hits."""
     drift: Drift | None = None

@@ -1,11 +1,11 @@
 """A whole protocol."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from pydantic import Field
 
+from enginecompare.base.text import listing
 from enginecompare.protocol.fields import Count, Name, Record, Scalar
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.grid import BlockT
@@ -15,6 +15,7 @@ from enginecompare.protocol.sources import Source
 from enginecompare.protocol.stages import BlockL
 from enginecompare.protocol.tasks import Prompts, Recall, Sampling, Tasks
 
+ARMS_IN_TITLE = "{arms}"
 Pair = tuple[str, str]
 """A baseline and a candidate."""
 
@@ -130,10 +131,10 @@ class Margins(Record):
 class Protocol(Record):
     """Everything that decides a study's results."""
 
-    format: Literal[1]
-    """The version of this file's format."""
-    title: str
-    """The heading of the summary."""
+    format: Literal[1, 2]
+    """The version of this file's format. Write 2: format 1 has the same keys, and poorer defaults."""
+    title: str = ARMS_IN_TITLE
+    """The heading of the summary. `{arms}` stands for the arms that are compared, and follows any that are added."""
     extends: str | None = None
     """The protocol starts from this one, which is built in or a folder relative to its own. Tables merge key by key,
     and other values replace."""
@@ -215,16 +216,20 @@ class Protocol(Record):
         return dict(self.named_parts())
 
     @property
+    def arms_in_words(self) -> str:
+        """For a title. A teacher is named only if it is the baseline of a single arm."""
+        names = list(dict.fromkeys(arm for comparison in self.comparisons for arm in comparison.pair))
+        if len(names) == 2:
+            return f"{names[1]} against {names[0]}"
+        return listing([arm for arm in self.arms if any(arm in part.arms for part in self.parts.values())], 8)
+
+    @property
     def names_panels(self) -> bool:
         """A reader is spared the name of a panel that is the only one."""
         return len(self.panels) > 1
 
     def title_of(self, part: str) -> str:
         return panel_title(part, self.names_panels) if part in self.panels else self.parts[part].title(part)
-
-    def as_typed(self, command: str) -> str:
-        """A step's command, without the flag for the only panel."""
-        return command if self.names_panels else re.sub(r" --panel \S+", "", command)
 
     @property
     def own_questions(self) -> list[Comparison]:

@@ -130,7 +130,7 @@ class Panel(Part):
     """This says whether people wrote the scored text, or a model by sampling or greedily."""
     bootstrap: BootstrapSettings | None = None
     """The result files resample as this says. By default they do as the published study did for this kind of panel."""
-    resample: bool = True
+    resample: bool = False
     """If true, an interval over ten windows or more is the published study's bootstrap, which runs narrow. Otherwise it
     is Student's."""
     tokens_sha256: dict[str, Sha256] = {}

@@ -30,7 +30,8 @@ class Stage(Record):
     """Only these arms run the stage. By default all do."""
     gates: tuple[StopCondition, ...] = ("errors", "log", "memory")
     """These stop the later stages. `errors` is a failed request, `log` an error in the engine's log, and `memory` GPU
-    memory that ran out. `host` is less host memory than `min_host_memory_gib`, and also stops the stage itself."""
+    memory that ran out. `host` is less host memory than `min_host_memory_gib`, and also stops the stage itself. If
+    every prompt has an answer, the default leaves out `errors`, since a refused prompt is then a result."""
 
 
 class AnalysisSizes(Record):
@@ -56,7 +57,8 @@ class BlockL(Part):
     seed: Seed = 740_000_000
     """A request's seed is this + 10^6 stage + 10^5 content (as indexes) + 1,000 prompt + replicate."""
     greedy: bool = False
-    """Send temperature 0, whatever `[sampling]` says. Graded answers then change only where the arms differ."""
+    """Send temperature 0, whatever `[sampling]` says. Graded answers then change only where the arms differ, so it is
+    the default if every prompt has an answer."""
     extra_body: dict[str, Any] = {}
     """These fields are added to every request."""
     min_host_memory_gib: float = Field(10, gt=0)
@@ -64,7 +66,7 @@ class BlockL(Part):
     idle_timeout_s: dict[Name, Annotated[float, Field(gt=0)]] = {}
     """An arm that is named here has this time limit in place of the one in `[sampling]`."""
     analysis: AnalysisSizes = AnalysisSizes()
-    """Replies are analysed with these sizes."""
+    """Replies are analysed with these sizes. If the table is left out, they shrink to fit the first stage's cap."""
     sandbox_image: Name | None = None
     """Where bubblewrap does not work, reply code runs in this image. It needs Python 3.10 or later."""
 

@@ -146,7 +146,7 @@ def _message(detail: Json, owners: list[type[BaseModel]]) -> str:
         case "literal_error" if detail["loc"] == ("format",) and not isinstance(detail["input"], int):
             return f"The format is a whole number without quotes, not {detail['input']!r:.80}."
         case "literal_error" if detail["loc"] == ("format",):
-            return f"This ec reads format 1, not {detail['input']!r}. A later format needs a later ec."
+            return f"This ec reads formats 1 and 2, not {detail['input']!r}. A later format needs a later ec."
         case "literal_error":
             return unknown_name("value", str(detail["input"]), re.findall("'([^']+)'", context["expected"]))
         case "value_error":

@@ -57,10 +57,9 @@ def _in_single_lines(table: Table) -> Table:
 
 def _answer(summary: Summary) -> list[str]:
     banner = [f"**{EXPLORATORY}**"] if summary.exploratory else []
-    if summary.screen is None:
-        return [*banner, markdown_table(summary.headline)] if summary.headline.rows else banner
     answer, table = summary.screen.answer, _in_single_lines(summary.screen.table)
-    paragraphs = [*banner, escaped(answer.found), markdown_table(table) if table.rows else "", _facts(answer.measured)]
+    paragraphs = [*banner, escaped(answer.found), escaped(answer.amended)]
+    paragraphs += [markdown_table(table) if table.rows else "", _facts(answer.measured)]
     if answer.caveats:
         paragraphs += ["Caveats:", _list(answer.caveats), answer.remark_on_more]
     return list(filter(None, paragraphs))
@@ -81,7 +80,7 @@ def summary_markdown(summary: Summary) -> str:
 def card_markdown(summary: Summary, card: Card, plot: Plot | None) -> str:
     """It is pasted elsewhere, so it holds the caveats too."""
     paragraphs = [f"## {escaped(summary.title)}", *[f"**{EXPLORATORY}**"] * summary.exploratory]
-    paragraphs += [markdown_table(card.table), _list(card.conclusions)]
+    paragraphs += [markdown_table(card.table), _list(summary.card_conclusions)]
     if plot:
         paragraphs += [f"![Plot of mean KL]({layout.CARD_PLOT})", escaped(plot.caption)]
     paragraphs.append(_facts(dict(card.facts)))

@@ -8,15 +8,16 @@ from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
 from enginecompare.display.card import Card
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, TableFigures, figure
+from enginecompare.report.amendment import LateChange, amendment_of
 from enginecompare.report.answer.making import answer_of
 from enginecompare.report.answer.record import ANSWER
 from enginecompare.report.answer.screen import Screen
-from enginecompare.report.run_checks import audit_run
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.stats.finding import Audit
+from enginecompare.stats.decision import LOSSES, Audit, StoredAudit
+from enginecompare.stats.finding import Finding, Findings, Subject
 
-FINDINGS = Place(layout.FINDINGS, Audit)
+FINDINGS = Place(layout.FINDINGS, StoredAudit)
 TABLE_FIGURES = Place(layout.TABLE_FIGURES, TableFigures)
 
 
@@ -29,19 +30,21 @@ class Summary:
     """Of each block that the protocol declares."""
     arms: Table
     card: Card | None
-    screen: Screen | None
-    """The answer. Earlier analyses had none, and opened with the headline."""
+    amendment: LateChange | None
+    screen: Screen
 
     @classmethod
     def of(cls, records: Records) -> "Summary":
         declared = [results for results in records.results if results.parts]
-        tables = {results: results.tables() for results in declared}
-        if records.is_revised:
-            tables = {results: [one for one in own if not one.says_nothing] for results, own in tables.items()}
+        tables = {results: [one for one in results.tables() if not one.says_nothing] for results in declared}
         card = next(filter(None, (results.card() for results in declared)), None)
-        headline, audit = _headline(records, declared), audit_run(records)
-        screen = answer_of(records, audit, headline, card) if records.is_revised else None
-        return cls(records, headline, audit, tables, _arms(records), card, screen)
+        headline, audit = (
+            _headline(records, declared),
+            Audit.of(records.declared_decisions, [*records.findings, *_multiplicity(records)]),
+        )
+        amendment = amendment_of(records)
+        screen = answer_of(records, audit, headline, card, amendment.text if amendment else "")
+        return cls(records, headline, audit, tables, _arms(records), card, amendment, screen)
 
     @property
     def title(self) -> str:
@@ -54,21 +57,26 @@ class Summary:
     @property
     def caveats(self) -> list[str]:
         """Those of the audit, then the protocol's own notes."""
-        return [*self.audit.texts("caveat"), *self.records.protocol.notes]
+        return [*(finding.text for finding in self.audit.caveats), *self.records.protocol.notes]
+
+    @property
+    def card_conclusions(self) -> list[str]:
+        return [*(self.card.conclusions if self.card else ()), *([self.amendment.text] if self.amendment else ())]
 
     @property
     def verdicts_and_caveats(self) -> dict[str, list[str]]:
         """A caveat that the answer has word for word is left to it."""
-        verdicts = [verdict.text for verdict in self.audit.verdicts]
-        if self.screen is None:
-            return {"Verdicts": verdicts, "Caveats": self.caveats}
+        verdicts = [decision.text for decision in self.audit.decisions]
         rest = [text for text in self.caveats if text not in self.screen.answer.caveats]
         return {"Every verdict": verdicts, "Caveats in detail": rest}
 
     @property
     def further_lists(self) -> dict[str, list[str]]:
         not_run = [f"{check.id}: {check.reason}." for check in self.audit.not_run]
-        return {"Further findings": self.audit.texts("note"), "Checks that could not be run": not_run}
+        return {
+            "Further findings": [finding.text for finding in self.audit.notes],
+            "Checks that could not be run": not_run,
+        }
 
     @property
     def sections(self) -> dict[str, list[Table]]:
@@ -78,23 +86,40 @@ class Summary:
 
     @property
     def tables(self) -> list[Table]:
-        answer = [self.screen.table] if self.screen and self.screen.table is not self.headline else []
+        answer = [self.screen.table] if self.screen.table is not self.headline else []
         return [self.headline, *answer, *(table for tables in self.sections.values() for table in tables)]
 
     @property
     def beside_the_answer(self) -> list[Table]:
         """The headline, unless it is the answer's own table."""
-        return [self.headline] if self.headline.rows and self.screen and self.screen.table is not self.headline else []
+        return [self.headline] if self.headline.rows and self.screen.table is not self.headline else []
 
     def documents(self) -> dict[str, Artifact]:
         """Each JSON file that follows from the records, by its path in the run."""
         tables = TableFigures(tables=[table.stored() for table in self.tables])
-        documents: dict[str, Artifact] = {FINDINGS.path(): self.audit, TABLE_FIGURES.path(): tables}
-        if self.screen:
-            documents[ANSWER.path()] = self.screen.answer
+        documents: dict[str, Artifact] = {FINDINGS.path(): self.audit.stored(), TABLE_FIGURES.path(): tables}
+        documents[ANSWER.path()] = self.screen.answer
         for results in self.records.results:
             documents |= results.documents()
         return documents
+
+
+def _multiplicity(records: Records) -> Findings:
+    decisions, level = records.declared_decisions, records.strict_level
+    if len(decisions) < 2:
+        return
+    weak = []
+    for one in (one for one in decisions if one.outcome in LOSSES and one.difference):
+        sides = records.side(one.measure, one.baseline), records.side(one.measure, one.candidate)
+        stricter = one.measure.compare(*sides, records.question(one.measure, one.pair, level))
+        if stricter and stricter.declared and not stricter.widest.excludes_zero:
+            weak.append(f"{one.subject}, {one.measure.spell_interval(stricter.widest)}")
+    text = (
+        f"The protocol declares {len(decisions)} decisions, each at 95%; every other figure is descriptive. A gain must"
+        f" also hold at {level:.2%}, which allows for their number. At that level, "
+    )
+    text += f"these losses cannot be told from zero: {'; '.join(weak)}." if weak else "every loss is still real."
+    yield Finding("multiplicity", Subject(), "note", text, {"comparisons": len(decisions), "weakened": len(weak)})
 
 
 def _marked(records: Records, part: str, label: str, cell: Cell) -> Cell:
@@ -111,10 +136,9 @@ def _holds_anything(cells: Iterable[Cell]) -> bool:
 def _headline(records: Records, declared: Sequence[Results]) -> Table:
     shares = [results.headline() for results in declared]
     columns = {title: (share.part, cell) for share in shares for title, cell in share.columns.items()}
-    if records.is_revised:
-        columns = {title: one for title, one in columns.items() if _holds_anything(map(one[1], records.labels))}
-    heading = "Each arm's own figures" if records.is_revised else "The answer"
-    table = Table("headline", heading, ["Arm", *columns], " ".join(share.note for share in shares if share.note))
+    columns = {title: one for title, one in columns.items() if _holds_anything(map(one[1], records.labels))}
+    note = " ".join(share.note for share in shares if share.note)
+    table = Table("headline", "Each arm's own figures", ["Arm", *columns], note)
     for label in records.labels:
         cells = [_marked(records, part, label, cell(label)) for part, cell in columns.values()]
         is_repeat = label in records.protocol.arms and records.protocol.arms[label].relaunch_of
@@ -124,16 +148,13 @@ def _headline(records: Records, declared: Sequence[Results]) -> Table:
 
 
 def _arms(records: Records) -> Table:
-    columns = ["Arm", "Description", "Engine", "Checkpoint", "Bits per weight"]
-    if records.is_revised:
-        columns.append("Served model")
+    columns = ["Arm", "Description", "Engine", "Checkpoint", "Bits per weight", "Served model"]
     # Nothing else says what a server that somebody else runs has served.
-    is_needed = records.is_revised and any(launch.engine == "url" for launch in records.launches.values())
+    is_needed = any(launch.engine == "url" for launch in records.launches.values())
     table = Table("arms", "What each arm is", columns, detail=not is_needed)
     for name in records.protocol.used_arms:
         arm = records.protocol.arms[name]
-        observed = [launch.observed for launch in records.launches_of(name).values()]
-        versions = (facts["version"] for facts in observed + records.engine_facts(name) if facts.get("version"))
+        versions = (facts["version"] for facts in reversed(records.build_facts(name)) if facts.get("version"))
         checkpoint = records.sources.get(arm.model or "")
         bits = checkpoint.facts.bits_per_weight if checkpoint else None
         table.add(
@@ -142,9 +163,9 @@ def _arms(records: Records) -> Table:
             str(next(versions, arm.engine)),
             arm.model or "",
             figure(bits, figures.fixed(2)) if bits else "",
-            *([records.served_models(name)] if records.is_revised else []),
+            records.served_models(name),
         )
-    for label in records.labels if records.is_revised else ():
+    for label in records.labels:
         if label not in records.protocol.used_arms and (models := records.served_models(label)):
             table.add(label, "", "url", "", "", models)
     return table

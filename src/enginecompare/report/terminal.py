@@ -10,7 +10,6 @@ from enginecompare.report.summary import Summary
 
 def print_summary(summary: Summary, console: Console, *, everything: bool) -> None:
     """The answer comes last, where it stays on the screen."""
-    assert summary.screen, "only a verification applies an earlier analysis"
     if everything:
         _print_details(summary, summary.screen.answer.found, console)
     console.print()
@@ -28,5 +27,5 @@ def _print_details(summary: Summary, found: str, console: Console) -> None:
     print_tables(summary.beside_the_answer, console)
     for title, texts in summary.further_lists.items():
         print_list(title, texts, console)
-    print_list("Every verdict", [verdict.text for verdict in summary.audit.verdicts], console)
+    print_list("Every verdict", [decision.text for decision in summary.audit.decisions], console)
     print_list("Every caveat", summary.caveats, console)

@@ -9,6 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
+from enginecompare.base.earlier import upgraded
 from enginecompare.base.files import is_litter
 from enginecompare.base.stored import Format, Stored
 from enginecompare.base.version import ANALYSIS_VERSION, __version__
@@ -95,7 +96,7 @@ def same_but_for_versions(old: bytes, new: bytes) -> bool:
     """Whether two artifacts differ only in the ec and the amendment under which they were written."""
 
     def substance(data: bytes) -> Iterable[object]:
-        document = json.loads(data)
+        document = upgraded(json.loads(data))
         origin = document.pop("provenance")
         return document, origin["inputs"], origin["deviations"]
 

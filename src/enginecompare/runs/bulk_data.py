@@ -45,7 +45,7 @@ class Owner(Format):
 def other_owner(run: Run) -> str | None:
     """The run that this one is a copy of, as long as they share one data folder."""
     if not (run.data / _OWNER_FILE).is_file():
-        # Release 1.0.0 noted no owner, but a run keeps the name that its folder had.
+        # With no owner noted, there is still the name that its folder had.
         is_renamed = run.data.is_dir() and run.record.id != run.folder.resolve().name and not run.record.data
         return run.record.id if is_renamed else None
     owner = Owner.read(run.data / _OWNER_FILE)

@@ -1,6 +1,5 @@
 """The names in a run that belong to no block. A record's own place stands beside its type."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 RUN = "RUN.json"
@@ -21,16 +20,17 @@ SOURCES = "sources"
 FOLDERS = (PROTOCOL, SOURCES, PROMPTS, LAUNCHES, TABLES, SITE)
 
 
-def summary_names(blocks: Iterable[str]) -> list[str]:
-    """What `ec summarize` may write beside the tables and the site."""
-    return [ANSWER, FINDINGS, *PAGES, *map(block_summary, blocks)]
+def is_summary(name: str) -> bool:
+    """Whether a file is one that `ec summarize` writes. All others are evidence, or say what the folder holds."""
+    folder = name.partition("/")[0]
+    is_of_a_block = folder not in FOLDERS and name == block_summary(folder)
+    return is_of_a_block or folder in (ANSWER, FINDINGS, *PAGES, TABLES, SITE)
 
 
-def summary_files(folder: Path, blocks: Iterable[str]) -> list[str]:
-    """What `ec summarize` has written in a run."""
-    paths = [folder / name for name in summary_names(blocks)]
-    paths += [path for name in (TABLES, SITE) for path in (folder / name).rglob("*")]
-    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+def summary_files(folder: Path) -> list[str]:
+    return list(
+        filter(is_summary, (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()))
+    )
 
 
 def table_csv(table: str) -> str:

@@ -7,6 +7,7 @@ from enginecompare.base.files import PARTIAL_SUFFIX, is_litter, write_atomic
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes
 from enginecompare.base.stored import Format
+from enginecompare.runs import layout
 
 MANIFEST_FILE = "MANIFEST.json"
 SUMS_FILE = "SHA256SUMS"
@@ -55,3 +56,10 @@ def write_manifest(folder: Path) -> None:
         write_atomic(folder / ATTRIBUTES_FILE, ATTRIBUTES)
     for name, data in manifest_files(hash_folder(folder)).items():
         write_atomic(folder / name, data)
+
+
+def evidence_digest(hashes: Mapping[str, str], uid: str, hardware: str) -> str:
+    """Of the lines of SHA256SUMS for the evidence, and of the two facts in RUN.json that no step changes."""
+    bookkeeping = MANIFEST_FILE, SUMS_FILE, ATTRIBUTES_FILE, layout.RUN
+    names = [name for name in _in_order(hashes) if name not in bookkeeping and not layout.is_summary(name)]
+    return sha256_bytes("".join([*(f"{hashes[name]}  {name}\n" for name in names), f"{uid}\n{hardware}\n"]).encode())

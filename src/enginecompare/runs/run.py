@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from enginecompare.base.secrets import mask
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
-from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.model import Arm, Protocol
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import (
     Artifact,
@@ -26,8 +26,9 @@ from enginecompare.runs.artifacts import (
     Provenance,
     same_but_for_versions,
 )
+from enginecompare.runs.command import Command
 from enginecompare.runs.door import Door
-from enginecompare.runs.journal import Growing, append_item, journal_of, with_journal
+from enginecompare.runs.journal import append_item, journal_of, with_journal
 from enginecompare.runs.manifest import write_manifest
 from enginecompare.runs.run_record import RunRecord, StepRecord, run_kind
 from enginecompare.runs.settings import Settings, hub_cache
@@ -57,8 +58,8 @@ class Run:
     record: RunRecord
     flags: Mapping[str, object] = field(default_factory=dict)
     """The settings that were given on the command line, which advice has to repeat."""
-    lingering: bool = False
-    """Whether a step leaves its server running, for the next step."""
+    made_up: frozenset[str] = frozenset()
+    """The arms that `with_arm` has added."""
     _journalled: dict[str | Path, type[Artifact]] = field(default_factory=dict)
     _doors: dict[Path, Door] = field(default_factory=dict)
 
@@ -94,12 +95,21 @@ class Run:
         deny = [word for word in self.settings.deny if word.lower() not in own_words]
         return Door({"protocol": self.bundle.folder, **local, **places}, deny)
 
-    def command(self, words: str, *more: object) -> str:
-        """A command line for this run, ready to paste."""
-        name, *rest = self.protocol.as_typed(words).split()
+    def command(self, step: Command | str, *more: object) -> str:
+        """A command line for this run, ready to paste. `step` may be only its name."""
+        name, rest = (step, []) if isinstance(step, str) else (step.name, step.arguments(self.protocol.names_panels))
         given = [key for key in _SETTING_FLAGS.get(name, _SETTING_FLAGS["fetch"]) if self.flags.get(key) is not None]
         flags = [word for key in given for word in (f"--{key.replace('_', '-')}", self.flags[key])]
         return ec_command(name, *rest, *more, *(() if name == "verify" else ("--run",)), self.folder, *flags)
+
+    def with_protocol(self, protocol: Protocol) -> "Run":
+        """The same run, as it would be under a protocol that no file holds."""
+        return replace(self, bundle=replace(self.bundle, protocol=protocol))
+
+    def with_arm(self, name: str, arm: Arm) -> "Run":
+        """The same run with one more arm, which a search has made up."""
+        protocol = self.protocol.model_copy(update={"arms": self.protocol.arms | {name: arm}})
+        return replace(self.with_protocol(protocol), made_up=self.made_up | {name})
 
     def has(self, name: str | Path) -> bool:
         return (self.folder / name).is_file()
@@ -131,7 +141,7 @@ class Run:
         record.provenance = Provenance.of(self.protocol_sha256, inputs, deviations)
         return json_bytes(self.door.apply(record.as_json()))
 
-    def append(self, name: str | Path, kind: type[Growing], item: Stored) -> None:
+    def append(self, name: str | Path, kind: type[Artifact], item: Stored) -> None:
         """Save one more item of a record that this step has already written."""
         self._journalled[name] = kind
         append_item(self.folder / name, self.door.apply(item.as_json()))

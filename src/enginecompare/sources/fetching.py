@@ -53,7 +53,7 @@ def fetch_source(run: Run, key: str) -> SourceRecord:
     if isinstance(source, kinds.CondaSource) and facts.build:
         identity = fingerprint(identity, sorted(source.archives()))
     if earlier and earlier.identity == identity:
-        facts = earlier.facts  # measurements name this record by its hash, also those of a release that said less
+        facts = earlier.facts  # measurements name this record by its hash, so it must not gain facts
     else:
         described = describe_checkpoint(folder, files)
         facts = SourceFacts.model_validate(facts.as_json() | described.as_json())
@@ -154,7 +154,7 @@ def _local_files(run: Run, key: str) -> list[str]:
     source, path = run.protocol.sources[key], source_path(run, key)
     if path.is_file():
         earlier = run.find(SOURCE, key)
-        # Earlier releases recorded the first part of a split GGUF alone, and their runs go on that way.
+        # A record keeps its files, also if it has only the first part of a split GGUF.
         return [path.name] if earlier and [*earlier.files] == [path.name] else _whole(key, path.parent, [path.name])
     include = getattr(source, "include", ()) or [*source.sha256] or ["**"]
     if not path.is_dir():
@@ -187,7 +187,7 @@ def is_fetched(run: Run, key: str) -> bool:
 def source_record(run: Run, key: str) -> SourceRecord:
     record = run.find(SOURCE, key)
     if record is None or not is_fetched(run, key):
-        raise InputError(f"The source {key} has not been fetched. Next: {run.command(f'fetch --only {key}')}")
+        raise InputError(f"The source {key} has not been fetched. Next: {run.command('fetch', '--only', key)}")
     return record
 
 
@@ -205,5 +205,5 @@ def locate(run: Run, key: str) -> Fetched:
         path = folder / name
         if not path.is_file() or known_sha256(path, run.settings.cache_dir) != recorded:
             state = "has changed since it was fetched" if path.is_file() else "is gone"
-            raise InputError(f"{path} {state}. Next: {run.command(f'fetch --only {key}')}")
+            raise InputError(f"{path} {state}. Next: {run.command('fetch', '--only', key)}")
     return Fetched(key, folder, files, private)

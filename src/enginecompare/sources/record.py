@@ -68,10 +68,5 @@ class SourceRecord(Artifact):
     def size_bytes(self) -> int:
         return sum(file.bytes for file in self.files.values())
 
-    @property
-    def checkpoint_bytes(self) -> int | None:
-        """Earlier releases described only a GGUF, which was the source's one file."""
-        return self.facts.checkpoint_bytes or (self.size_bytes if self.facts.weights else None)
-
 
 SOURCE = Place(f"{layout.SOURCES}/<key>.json", SourceRecord)

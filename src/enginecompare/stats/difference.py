@@ -1,4 +1,4 @@
-"""One measure's difference between two arms, with all that a verdict or a gate needs to know about it."""
+"""One measure's difference between two arms, with all that a decision needs to know about it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -43,8 +43,8 @@ class Difference:
     by_document: Interval | None = None
     documents: int | None = None
     """Both are given where the unit is the window."""
-    pass_needs_floor: bool = False
-    """Whether the interval leaves out a noise that only the floor shows, so that a pass needs both in the margin."""
+    needs_floor: bool = False
+    """Whether the interval leaves out a noise that only the floor shows. Without a floor, nothing is then decided."""
     is_never_zero: bool = False
     """As KL from the teacher is. That it differs from zero then says nothing."""
     remarks: tuple[str, ...] = ()
@@ -63,6 +63,11 @@ class Difference:
     @property
     def is_claimable(self) -> bool:
         return self.declared is not None and self.count >= self.unit.fewest
+
+    @property
+    def is_told_from_zero(self) -> bool:
+        """Where the declared interval is the bootstrap's, which runs narrow, the t-interval must agree."""
+        return self.widest.excludes_zero and abs(self.estimate) > (self.floor or 0)
 
     @property
     def for_quoting(self) -> "Difference":

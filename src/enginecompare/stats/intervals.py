@@ -30,6 +30,9 @@ class Interval:
         low, high = self.estimate - half_width, self.estimate + half_width
         return Interval(self.estimate, min(self.low, low), max(self.high, high))
 
+    def within(self, low: float, high: float) -> "Interval":
+        return Interval(self.estimate, max(low, self.low), min(high, self.high))
+
     def exp(self) -> "Interval":
         return Interval(*(math.exp(min(value, 700)) for value in (self.estimate, self.low, self.high)))
 

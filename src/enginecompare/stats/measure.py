@@ -1,4 +1,4 @@
-"""A measure: declared once, by its block. Verdicts, the gate and the plots of differences follow from it."""
+"""A measure: declared once, by its block. Its decisions follow from it."""
 
 import math
 from collections.abc import Callable
@@ -63,6 +63,8 @@ class Measure:
     title: str
     short_title: str = ""
     """For a column of the answer, where the title is too long."""
+    topic: str = ""
+    """What the answer says that an arm is better or worse in, such as speed. By default its block's."""
     scale: Scale
     higher_is_better: bool
     tolerance: float

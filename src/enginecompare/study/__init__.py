@@ -1,1 +1,1 @@
-"""The published study's own layouts, names and rules, kept so that results can be laid beside its files."""
+"""Result files outside a run, the published study's or ours: read into our records, and then analysed as any run."""

@@ -1,21 +1,28 @@
-"""Score files that give only each window's means, as the study published them."""
+"""Score files that give only each window's means, as the study published them, read into a scored panel."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import cast
 
 import numpy as np
 
+from enginecompare.base import figures
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
-from enginecompare.protocol.panels import TEACHER
+from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
+from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.layouts.row_sources import RowSource
+from enginecompare.layouts.window_names import labels_in_id
+from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
 from enginecompare.study.labels import arm_in_path, own_label
-from enginecompare.study.window_names import labels_in_id
 
 ALL_WINDOWS = "all"
 """In place of a window, where a file gives only the mean over all."""
+SHOWN_MEANS = {"KL": ("kl", figures.nats), "NLL": ("nll", figures.fixed(4)), "Top-1": ("top1", figures.percent)}
 _PANEL_OF = {
     **dict.fromkeys(("pa-score/1", "pa-paired/1", "k4.pa20/1"), "pa"),
     **dict.fromkeys(("pb-score/1", "pb-paired/1", "k4.pb20/1"), "pb"),
@@ -43,6 +50,17 @@ class WindowFacts:
     bucket: str = ""
     score_from: int = 0
 
+    def record(self, window_id: str, rows: float | None) -> WindowRecord:
+        """What no file says is left unset."""
+        stated = {"tokens_sha256": self.tokens_sha256, "first_row": self.first_row, "n_rows": rows}
+        labels = {
+            "window_id": window_id,
+            "doc_id": self.doc_id or window_id,
+            "block": self.block,
+            "bucket": self.bucket,
+        }
+        return WindowRecord.model_validate(labels | {name: one for name, one in stated.items() if one is not None})
+
 
 @dataclass
 class WindowMeans:
@@ -69,6 +87,33 @@ class WindowMeans:
         sizes = [entry.get("rows", 1) for entry in entries]
         metrics = (metric for metric in entries[0] if metric != "rows")
         return {metric: float(np.average([entry[metric] for entry in entries], weights=sizes)) for metric in metrics}
+
+    def as_panel(self, name: str) -> ScoredPanel:
+        """Every row takes its window's mean, which leaves each figure by window or document as it was."""
+        sizes = {id_: entry.get("rows") for arm in self.arms.values() for id_, entry in arm.items()}
+        ids = sorted(sizes)
+        windows = [self.facts[id_].record(id_, sizes[id_]) for id_ in ids]
+        kind: PanelKind = "reference" if "plus-tail" in self.kl_kind else "teacher"
+        panel = ScoredPanel(name, kind, None, default_bootstrap(kind), windows, ReferenceFacts(), [], self._repeats())
+        panel.stated_kl_kind = self.kl_kind
+        hashes = {id_: sha256 for id_ in ids if (sha256 := self.facts[id_].teacher_sha256)}
+        panel.sources[TEACHER] = {id_: RowSource(sha256=sha256, layout="") for id_, sha256 in hashes.items()}
+        for arm, by_window in self.arms.items():
+            own = [(place, by_window[id_], self.facts[id_]) for place, id_ in enumerate(ids) if id_ in by_window]
+            metrics = set.intersection(*map(set, by_window.values())) - {"rows"}
+            columns = {metric: [means[metric] for _, means, _ in own] for metric in metrics}
+            columns |= {"window": [place for place, _, _ in own], "row": [facts.score_from for _, _, facts in own]}
+            if None not in (teacher_nll := [facts.teacher_nll for _, _, facts in own]):
+                columns["ref_nll"] = cast(list[float], teacher_nll)
+            rows = [int(means.get("rows", 1)) for _, means, _ in own]
+            panel.tables[Series(TEACHER, arm)] = {name: np.repeat(values, rows) for name, values in columns.items()}
+        return panel
+
+    def _repeats(self) -> dict[str, list[str]]:
+        """Without an index, only a label such as the study's `V1r` is taken for a repeat: `larger` may be an arm."""
+        guessed = {arm: [pass_label(arm, 2)] for arm in self.arms if not arm[-1].islower()}
+        known = guessed if self.repeats is None else self.repeats
+        return {arm: later for arm in self.arms if (later := [one for one in known.get(arm, []) if one in self.arms])}
 
     def note(self, window_id: str, stated: Json) -> None:
         known = {name: stated[name] for name in vars(WindowFacts()) if name in stated}

@@ -11,7 +11,6 @@ from enginecompare.protocol.secrets import literal_secrets
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Provenance
 from enginecompare.runs.run_record import RunRecord, run_kind
-from enginecompare.verify.earlier_pages import SITE_INDEX
 
 
 def check_labels(check: Check, folder: Folder, record: RunRecord, origins: Mapping[str, Provenance]) -> None:
@@ -22,7 +21,7 @@ def check_labels(check: Check, folder: Folder, record: RunRecord, origins: Mappi
         check.fail(f"{layout.RUN}: its kind is {record.kind}, but the records make it {kind}")
     elif record.deviating_files != deviating:
         check.fail(f"{layout.RUN}: lists {record.deviating_files} as deviating, but these do: {deviating}")
-    for name in (layout.SUMMARY, layout.CARD, SITE_INDEX):
+    for name in (layout.SUMMARY, layout.CARD, f"{layout.SITE}/index.html"):
         if deviating and name in folder.sizes and kind not in folder.text(name).lower():
             check.fail(f"{name}: does not say that the run is {kind}")
 

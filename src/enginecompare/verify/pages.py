@@ -84,6 +84,12 @@ class _Parser(HTMLParser):
             "embed",
             "base",
         }
+        # A browser ignores white space and control characters in a scheme.
+        if any(
+            re.sub(r"[\x00-\x20]", "", value).lower().startswith(("javascript:", "vbscript:"))
+            for value in values.values()
+        ):
+            page.active.add("a link that runs code")
         if values.get("http-equiv", "").lower() == "refresh":
             page.active.add("refresh")
         self._in_style = tag == "style"

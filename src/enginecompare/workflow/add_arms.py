@@ -18,7 +18,7 @@ from enginecompare.drafts.draft import Draft
 from enginecompare.engines.registry import engine_class
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.generated import GENERATED
-from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.model import ARMS_IN_TITLE, Protocol
 from enginecompare.protocol.sources import CondaSource, LocalSource
 from enginecompare.protocol.toml_file import MAX_TOML_BYTES
 from enginecompare.runs import layout
@@ -121,6 +121,9 @@ def _parts_of(protocol: Protocol, arm: ArmSpec) -> Iterator[tuple[str, tuple[str
 
 def _enter(document: _Toml, protocol: Protocol, arms: Sequence[ArmSpec]) -> None:
     """Each is asked what the study has asked of its last candidate."""
+    # A title that lists the arms would soon list the wrong ones.
+    if (title := str(document.get("title", ""))).endswith(protocol.arms_in_words):
+        document["title"] = title.removesuffix(protocol.arms_in_words) + ARMS_IN_TITLE
     members = {name: list(part.arms) for name, part in protocol.parts.items()}
     if "comparisons" not in document and protocol.comparisons:  # they are those of the protocol that it extends
         document["comparisons"] = [comparison.declared() for comparison in protocol.comparisons]

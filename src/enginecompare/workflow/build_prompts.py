@@ -7,12 +7,12 @@ from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.text import listing
 from enginecompare.blocks.prompt_state import has_current_prompts, prompts_fingerprint
 from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilities
-from enginecompare.blocks.step import State
 from enginecompare.engines.arms import UNABLE, Inabilities
 from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.index import PROMPTS_MANIFEST, PromptsManifest
 from enginecompare.prompts.prompt_set import built, prompts_folder
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import State
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.sources.record import SOURCE
 
@@ -32,7 +32,7 @@ def _next_commands(run: Run) -> str:
     """Only what the prompts need is fetched: measuring a server takes no weights."""
     building = run.command("build-prompts")
     missing = ",".join(_unfetched(run))
-    return f"{run.command(f'fetch --only {missing}')} && {building}" if missing else building
+    return f"{run.command('fetch', '--only', missing)} && {building}" if missing else building
 
 
 def require_prompts(run: Run) -> None:

@@ -10,9 +10,9 @@ from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import records_of
 from enginecompare.blocks.results import Results
 from enginecompare.protocol.model import Pair
-from enginecompare.report.gated import Gated, GatedArm
-from enginecompare.stats.gate import GateCheck, apply_margin
-from enginecompare.stats.measure import Measure, Question, Side
+from enginecompare.report.amendment import amendment_of
+from enginecompare.report.gate import GateCheck, Gated, GatedArm
+from enginecompare.stats.measure import Measure, Side
 from enginecompare.workflow.opening import RunChoice, unchanged_run
 
 
@@ -95,17 +95,8 @@ def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[s
         for measure in chosen
         if measure.gating != "where measured"
         or measure.name in named
-        or _check(earlier, records, pair, measure).difference
+        or _check(earlier, records, pair, measure).decision.difference
     ]
-
-
-def _hindrance(part: str, baseline: Side[Results], candidate: Side[Results]) -> str:
-    """Why the two cannot be compared in a panel or block, if they cannot."""
-    found = (side.results.records.hindrance(part, side.arm) for side in (baseline, candidate))
-    reasons = list(dict.fromkeys(filter(None, found)))
-    if not reasons and (unlike := baseline.results.unlike(part, baseline.arm, candidate)):
-        return f"not comparable, since {unlike}"
-    return " and ".join(reasons)
 
 
 def _own_figure(measure: Measure, side: Side[Results]) -> str:
@@ -124,15 +115,12 @@ def _can_be_judged(earlier: Records, records: Records, measure: Measure) -> bool
 
 
 def _check(earlier: Records, records: Records, pair: Pair, measure: Measure) -> GateCheck:
-    sides = earlier.side(measure, pair[0]), records.side(measure, pair[1])
-    hindrance, question = _hindrance(measure.part, *sides), Question(records.protocol.unit_of(measure.part, pair))
-    if not _can_be_judged(earlier, records, measure):
-        hindrance = "; ".join(filter(None, [hindrance, measure.why_its_run]))
-    difference = None if hindrance else measure.compare(*sides, question)
-    check = apply_margin(_names(earlier, records, pair), measure, difference, hindrance)
+    decision = (
+        records.decision(measure, pair) if earlier is records else records.decision_against(earlier, measure, pair)
+    )
     at_baseline = replace(measure, figure=measure.baseline_figure or measure.figure)
-    values = _own_figure(at_baseline, sides[0]), _own_figure(measure, sides[1])
-    return replace(check, baseline_value=values[0], candidate_value=values[1])
+    sides = earlier.side(measure, pair[0]), records.side(measure, pair[1])
+    return GateCheck(decision, _own_figure(at_baseline, sides[0]), _own_figure(measure, sides[1]))
 
 
 def gate(run: RunChoice, choice: GateChoice) -> Gated:
@@ -174,6 +162,6 @@ def gate_records(earlier: Records, records: Records, choice: GateChoice) -> Gate
         for first, pair in compared
         for name, source, arm in zip(_names(first, records, pair), (first, records), pair, strict=True)
     }
-    return Gated(
-        checks, beside, list(arms.values()), bool(records.deviations or earlier.deviations), list(dict.fromkeys(gaps))
-    )
+    is_exploratory, amendment = bool(records.deviations or earlier.deviations), amendment_of(records)
+    amended = [amendment.text] if amendment else []
+    return Gated(checks, beside, list(arms.values()), is_exploratory, list(dict.fromkeys(gaps)), amended)

@@ -8,7 +8,7 @@ from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes, write_atomic
 from enginecompare.base.jsonio import write_json
-from enginecompare.base.text import listing, resolve_name
+from enginecompare.base.text import resolve_name
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS, load_protocol
 from enginecompare.drafts.arm_engines import LLAMA_SERVER
 from enginecompare.drafts.arm_tables import ArmTables
@@ -19,7 +19,7 @@ from enginecompare.drafts.presets import MARGINS
 from enginecompare.engines.registry import engine_class
 from enginecompare.libllama.finding import find_library
 from enginecompare.protocol.bundle import PROTOCOL_FILE
-from enginecompare.protocol.model import Pair
+from enginecompare.protocol.model import ARMS_IN_TITLE, Pair
 from enginecompare.protocol.schema import editor_schema
 from enginecompare.runs.settings import SETTINGS_FILE, Settings, load_settings
 from enginecompare.sources.programs import program_path
@@ -133,9 +133,7 @@ def _drafters(study: Study) -> dict[Drafter, str]:
 
 
 def _draft(folder: Path, machine: Settings, study: Study, drafters: list[Drafter]) -> Draft:
-    names, model = [arm.name for arm in study.wishes.arms], study.model
-    title = f"{names[1]} against {names[0]}" if len(names) == 2 else listing(names, 8)
-    draft = Draft(folder)
+    draft, model = Draft(folder), study.model
     tables = ArmTables(draft, machine, model)
     draft.section("What `ec fetch` brings or makes. The place of each local source is in ec.toml.")
     tokenizer = tables.tokenizer() if model else None
@@ -148,8 +146,8 @@ def _draft(folder: Path, machine: Settings, study: Study, drafters: list[Drafter
     _write_comparisons(draft, study, drafters)
     draft.open_with(
         f"#:schema {SCHEMA_FILE}\n# Edit freely until the first `ec run`, which freezes it.\n",
-        format=1,
-        title=f"{model.repo}: {title}" if model else title,
+        format=2,
+        title=f"{model.repo}: {ARMS_IN_TITLE}" if model else ARMS_IN_TITLE,
         tokenizer=tokenizer,
         llama_cpp=_llama_cpp(tables, study),
     )

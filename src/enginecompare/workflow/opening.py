@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from enginecompare.base.console import note, warn
+from enginecompare.base.console import note
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import remove_partial_files, write_atomic
 from enginecompare.base.hashing import sha256_file
@@ -23,6 +23,8 @@ from enginecompare.protocol.secrets import literal_secrets, named_secrets
 from enginecompare.protocol.toml_file import problems_error
 from enginecompare.runs import layout
 from enginecompare.runs.afresh import Attic
+from enginecompare.runs.amended import AMENDED, note_amendment
+from enginecompare.runs.artifacts import Artifact, Place
 from enginecompare.runs.bulk_data import other_owner, take_ownership
 from enginecompare.runs.manifest import MANIFEST_FILE, Manifest
 from enginecompare.runs.run import Run, data_folder
@@ -107,8 +109,9 @@ def planned_run(choice: RunChoice) -> Run:
             raise InputError(f"{folder} is neither a run nor an empty folder. Choose another with --run.")
         bundle = _frozen_or_new(find_protocol(choice.protocol or DEFAULT_PROTOCOL))
         if bundle.is_builtin and (name := bundle.folder.name) in CORRECTED:
-            warn(
-                f"{name} departs from the published study, and is kept for the runs that use it. Use {CORRECTED[name]}."
+            raise InputError(
+                f"{name} departs from the published study, and is kept only for the runs and protocols that build on"
+                f" it. Use --protocol {CORRECTED[name]}."
             )
         return require_no_secret(_placed(choice, bundle, RunRecord.new(folder.resolve().name), bundle.folder))
 
@@ -154,11 +157,15 @@ def open_run(choice: RunChoice, *, stored: bool = False) -> Iterator[Run]:
         yield run
 
 
+def _measured(run: Run) -> list[tuple[str, Place[Artifact]]]:
+    places = (place for block in blocks_of(run.protocol) for place in block.records)
+    return [(name, place) for place in places for name in place.paths_in(run.folder)]
+
+
 def _close_journals(run: Run) -> None:
     """Those of a step that was killed."""
-    for place in (place for block in blocks_of(run.protocol) for place in block.records):
-        for name in place.paths_in(run.folder):
-            run.close_journal(name, place.kind)
+    for name, place in _measured(run):
+        run.close_journal(name, place.kind)
 
 
 @contextmanager
@@ -211,6 +218,8 @@ def _adopt_protocol(run: Run, choice: RunChoice) -> None:
     if run.record.protocol.sha256 == bundle.sha256 and run.has(MANIFEST_FILE):
         return
     warn_of_unpublishable_protocol(run)
+    if run.has(MANIFEST_FILE) and _measured(run):
+        note_amendment(run, stored_run(choice).bundle)
     # Without its manifest the run shows as unfinished, and a crash from here on is repaired by the next command.
     (run.folder / MANIFEST_FILE).unlink(missing_ok=True)
     run.record.title, run.record.protocol = run.protocol.title, ProtocolName(name=freeze.name, sha256=bundle.sha256)
@@ -232,9 +241,10 @@ def refuse_changed_measurements(run: Run) -> None:
         raise InputError(f"{run.folder / MANIFEST_FILE} does not list {layout.RUN}. Restore it.")
     if listed[layout.RUN] != sha256_file(run.folder / layout.RUN):
         return  # the last step was killed before it could write the manifest
-    blocks = [block.name for block in blocks_of(run.protocol)]
-    folders, summaries = {layout.LAUNCHES, *blocks}, set(map(layout.block_summary, blocks))
-    names = [name for name in listed if name.partition("/")[0] in folders and name not in summaries and run.has(name)]
+    folders = {layout.LAUNCHES, AMENDED.path(), *(block.name for block in blocks_of(run.protocol))}
+    names = [
+        name for name in listed if name.partition("/")[0] in folders and not layout.is_summary(name) and run.has(name)
+    ]
     if changed := [name for name, value in run.inputs(*names).items() if value != listed[name]]:
         raise InputError(
             f"In {run.folder}, {listing(changed)} changed after being measured. Restore it, or delete it to measure"

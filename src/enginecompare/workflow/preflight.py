@@ -15,7 +15,7 @@ from enginecompare.engines.processes import EXTRA_REMEDY, extra_need
 from enginecompare.engines.twins import twins_of
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
-from enginecompare.protocol.bundle import QUICKSTART
+from enginecompare.protocol.bundle import DEFAULT_PROTOCOL
 from enginecompare.protocol.conda_lock import this_platform
 from enginecompare.protocol.freeze import FREEZE_FILE
 from enginecompare.protocol.sources import CondaSource, GgufSource
@@ -131,7 +131,7 @@ def _require(run: Run, needs: Iterable[tuple[str, HostNeed]]) -> None:
         return
     lines = [" ".join([*lacks.values(), remedy]) for remedy, lacks in by_remedy.items()]
     if EXTRA_REMEDY in by_remedy and run.bundle.is_builtin:
-        lines.append(f"Or run a comparison that needs no extra: ec run --protocol {QUICKSTART}")
+        lines.append(f"Or run a comparison that needs no extra: ec run --protocol {DEFAULT_PROTOCOL}")
     raise MachineError("\n".join(lines))
 
 

@@ -41,7 +41,7 @@ def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
         )
     if delete and (running := launches(run)):
         raise InputError(
-            f"The server of arm {running[0].arm} has not been stopped. Next: {run.command('serve --stop')}"
+            f"The server of arm {running[0].arm} has not been stopped. Next: {run.command('serve', '--stop')}"
         )
     entries, sources = [], run.protocol.sources.values()
     images = [source.reference for source in sources if isinstance(source, ImageSource)]

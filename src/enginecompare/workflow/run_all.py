@@ -8,14 +8,17 @@ from functools import partial
 from enginecompare.base.console import format_duration, note, warn
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilities
-from enginecompare.blocks.step import RunOptions
 from enginecompare.display.table import Table
+from enginecompare.engines.failures import ArmFailed, record_failures
 from enginecompare.engines.launches import stop_leftovers
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.afresh import Attic, afresh, end_redo
+from enginecompare.runs.amended import AMENDED
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
+from enginecompare.schedule.scheduler import Scheduler
+from enginecompare.schedule.step import RunOptions
 from enginecompare.sources.fetching import hash_local_files_ahead, is_fetched
 from enginecompare.workflow.build_prompts import build_prompts, try_prompts
 from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
@@ -28,7 +31,6 @@ from enginecompare.workflow.preflight import (
     require_sources_can_be_made,
     warn_of_idle_settings,
 )
-from enginecompare.workflow.succession import Succession
 from enginecompare.workflow.summarize import summarize
 
 Preview = Callable[[list[Table]], None]
@@ -46,7 +48,7 @@ class RunPlan:
         plan = cls(FetchPlan.of(run), [], {})
         for block in blocks_of(run.protocol):
             outline = block.outline(run, unable)
-            plan.commands.extend(map(run.protocol.as_typed, outline.commands))
+            plan.commands.extend(command.shown(run.protocol.names_panels) for command in outline.commands)
             for name, entries in outline.details.items():
                 plan.details.setdefault(name, []).extend(entries)
         return plan
@@ -58,8 +60,7 @@ class Finished:
     pages: dict[str, bytes]
     failures: list[str]
     """What went wrong, or was not measured, without stopping the run."""
-    unstarted: list[str]
-    """The errors of the arms that would not start."""
+    arm_errors: list[ArmFailed]
 
 
 def check_before_running(run: Run, redo: Redo) -> None:
@@ -81,44 +82,47 @@ def run_all(run: Run, options: RunOptions, show: Preview | None) -> Finished:
     for part, arms in unable.items():
         for arm, reason in arms.items():
             warn(f"Arm {arm} is left out of {run.protocol.title_of(part)}: {reason}.")
-    succession = Succession(run)
-    work = partial(_measure, succession, options, heading, show)
-    try:
-        failures = afresh(run, "run", "all", partial(_discard, run), work) if options.redo is Redo.ALL else work()
-    finally:
-        succession.end()
+    scheduler = Scheduler(run)
+    work = partial(_measure, scheduler, options, heading, show)
+    failures = afresh(run, "run", "all", partial(_discard, run), work) if options.redo is Redo.ALL else work()
+    stop_leftovers(run)
+    record_failures(run, scheduler.failures)
     heading("Summary")
     summary, pages = summarize(run)
-    end_redo(run)
+    if all(failure.state != "failed" for failure in scheduler.failures.values()):  # or the same command goes on
+        end_redo(run)
     failures += [*empty_parts(run, unable), *_shortfalls(summary.records)]
-    return Finished(summary, pages, failures, list(map(str, succession.unstarted.values())))
+    return Finished(summary, pages, failures, list(scheduler.errors.values()))
 
 
 def _discard(run: Run) -> None:
     stop_leftovers(run)
     blocks = blocks_of(run.protocol)
-    summary = layout.summary_files(run.folder, [block.name for block in blocks])
-    Attic(run).take({*summary, *(name for block in blocks for name in block.files(run))})
+    summary = layout.summary_files(run.folder)
+    Attic(run).take(
+        {*summary, *filter(run.has, [AMENDED.path()]), *(name for block in blocks for name in block.files(run))}
+    )
 
 
 def _measure(
-    succession: Succession, options: RunOptions, heading: Callable[[str], None], show: Preview | None
+    scheduler: Scheduler, options: RunOptions, heading: Callable[[str], None], show: Preview | None
 ) -> list[str]:
-    run, failures = succession.run, []
+    run, failures = scheduler.run, []
     heading("Sources and prompts")
     _fetch_and_build(run)
     require_publishable_run(run)
-    for block in declared_blocks(run.protocol):
-        heading(f"Block {block.letter.upper()}: {block.title.lower()}")
-        block.prepare(run, options)
-        steps = block.steps(run, options)
-        for number, step in enumerate(steps, 1):
-            note(f"-- {number} of {len(steps)}: {run.protocol.as_typed(step.command)}")
-            succession.take(step)
-            failures += step.failures()
-            if show and (tables := step.preview()):
-                show(tables)
-                show = None
+    with scheduler:
+        for block in declared_blocks(run.protocol):
+            heading(f"Block {block.letter.upper()}: {block.title.lower()}")
+            block.prepare(run, options)
+            steps = block.steps(run, options)
+            for number, step in enumerate(steps, 1):
+                note(f"-- {number} of {len(steps)}: {step.command.shown(run.protocol.names_panels)}")
+                scheduler.take(step, options.redo)
+                failures += step.failures()
+                if show and (tables := step.preview()):
+                    show(tables)
+                    show = None
     return failures
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from enginecompare.blocks.registry import blocks_of, declared_blocks
-from enginecompare.blocks.step import Progress, RunOptions, State
-from enginecompare.blocks.tally import mixed_builds
 from enginecompare.report.summary import TABLE_FIGURES
 from enginecompare.runs import layout
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import Progress, RunOptions, State
+from enginecompare.schedule.tally import mixed_builds
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.sources.record import SOURCE
 from enginecompare.workflow.build_prompts import prompts_state
@@ -18,17 +19,17 @@ def _lines(run: Run) -> Iterator[tuple[Progress, bool]]:
     sources = run.protocol.used_sources
     missing = [key for key in sources if not is_fetched(run, key)]
     stale = sum(run.has(SOURCE.path(key)) for key in missing)
-    yield Progress.counting("fetch", "sources", total=len(sources), missing=len(missing), stale=stale), False
-    yield Progress("build-prompts", prompts := prompts_state(run)), False
+    yield Progress.counting(Command("fetch"), "sources", total=len(sources), missing=len(missing), stale=stale), False
+    yield Progress(Command("build-prompts"), prompts := prompts_state(run)), False
     if prompts != "done":
-        yield Progress("run", "to do", "the other steps wait for the prompts"), False
+        yield Progress(Command("run"), "to do", "the other steps wait for the prompts"), False
         return
     steps = [step for block in declared_blocks(run.protocol) for step in block.steps(run, RunOptions())]
     for step in steps:
         yield from ((line, step.observes) for line in step.progress())
     for _, mixture in mixed_builds(tally for step in steps for tally in step.tallies()):
-        yield Progress("run --redo all", "to do", mixture), False
-    yield Progress("summarize", _summary_state(run)), False
+        yield Progress(Command("run", flags=("--redo", "all")), "to do", mixture), False
+    yield Progress(Command("summarize"), _summary_state(run)), False
 
 
 def run_progress(run: Run) -> list[Progress]:
@@ -56,9 +57,9 @@ def next_command(run: Run) -> str:
     closed = None
     for line, observes in _lines(run):
         if line.state == "stale" and observes:
-            return run.command(f"{line.command} --redo stale")
+            return run.command(line.command, "--redo", "stale")
         if line.state == "blocked":  # what else can be done comes first
-            closed = closed or run.command(f"{line.command} --redo failed")
+            closed = closed or run.command(line.command, "--redo", "failed")
         elif line.state != "done":
-            return run.command(line.command.partition("  (")[0])
+            return run.command(line.command)
     return closed or run.command("verify")

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from enginecompare.base.files import write_atomic
 from enginecompare.base.jsonio import MAX_JSON_BYTES
 from enginecompare.base.text import read_bytes
-from enginecompare.blocks.registry import blocks_of, records_of
+from enginecompare.blocks.registry import records_of
 from enginecompare.report.exports import page_files, table_csv, with_results_section
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
@@ -27,7 +27,7 @@ def summarize(run: Run) -> tuple[Summary, dict[str, bytes]]:
         for name, data in files.items():
             write_atomic(run.folder / name, data)
 
-        for name in layout.summary_files(run.folder, [block.name for block in blocks_of(run.protocol)]):
+        for name in layout.summary_files(run.folder):
             if name not in files:
                 (run.folder / name).unlink()  # of a table or a plot that is no more
     if not summary.records.gaps:

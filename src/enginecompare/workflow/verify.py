@@ -32,7 +32,8 @@ def verify_run(
 ) -> Verification:
     """Check a run, or a checkout in the published study's layout, and recompute its numbers.
 
-    `expect` is the digest that the folder must have. `deep` also scores rows and judges replies again, from the bulk
+    `expect` is a digest that it must have: that of the whole folder, or that of its evidence.
+    `deep` also scores rows and judges replies again, from the bulk
     data in `data_dir`. `deny` lists words that must not occur. Those two default to the machine's settings.
     What fails is listed in the result; only a folder that cannot be verified at all raises `InputError`.
     """
@@ -52,8 +53,11 @@ def verify_run(
             result.not_checked.append("rows and replies: the published study does not include them")
     if wanted:
         with result.check("digest") as check:
-            if result.digest != wanted:
-                check.fail(f"The digest is {result.digest}, not the expected {wanted}")
+            if wanted not in (result.digest, result.evidence_digest):
+                check.fail(
+                    f"The digest is {result.digest}, not the expected {wanted}"
+                    + (f"; nor is that of its evidence, {result.evidence_digest}" if is_run else "")
+                )
 
     return _fit_to_show(result, root, words)
 
@@ -74,6 +78,7 @@ def _fit_to_show(result: Verification, root: Path, words: Sequence[str]) -> Veri
     for check in result.checks:
         check.failures = list(map(shown, check.failures))
     result.reservations = list(map(shown, result.reservations))
+    result.differences = list(map(shown, result.differences))
     result.answer = [printable(hide_private(line, denied)).replace("\n", " ") for line in result.answer]
     result.not_checked = [" ".join(printable(text).split()) for text in result.not_checked]
     return result

@@ -121,7 +121,7 @@ def test_each_condition_gets_a_verdict_against_alone(ec):
     assert checks["long", "gen.regret-cache"] == "pass"
     assert {arm for arm, _ in gate_checks(ec, "--candidate", "long")} == {"long"}
     summary = (ec.run / "SUMMARY.md").read_text()
-    assert "load against itself, regret under load: differs, worse" in summary
+    assert "load against itself, regret under load: worse;" in summary
     assert "| long | on a cache hit | 32 of 32 |" in summary
     assert (ec.run / "site/plots/difference-gen-regret-load.svg").is_file()
 
@@ -139,7 +139,7 @@ def test_a_condition_that_was_not_met_is_said(ec):
 
 def test_it_stops_at_the_first_look_that_decides_and_goes_on_for_a_new_arm(ec):
     with generated_study(ec, "max_tokens = 48\nstop_early = true", mine=ToyChat(ROUNDING), rough=ToyChat(2 * ROUGH)):
-        assert "decided after 16 of 64 prompts" in ec("run", "--protocol", "study").err
+        assert "Decided after 16 of 64 prompts" in ec("run", "--protocol", "study").err
         assert len(scores_of(ec, "rough")) == 16 and ec("status", "--json").json["complete"]
         with ScriptedServer(ToyChat(ROUNDING)) as same:
             ec("add-arm", f"same={same.url}")

@@ -10,10 +10,10 @@ from support import ROOT
 from enginecompare.blocks.long_output.loops import find_loop
 from enginecompare.blocks.long_output.reply_analysis import analyse_reply
 from enginecompare.blocks.long_output.reply_texts import ReplyText
+from enginecompare.layouts.loop_flag import study_detector
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.stages import AnalysisSizes
 from enginecompare.stats.repeats import longest_repeat, periodic_ending, run_names, times_seen_before
-from enginecompare.study.loop_flag import study_detector
 
 NONE = np.empty(0, np.int64)
 sequences = st.lists(st.integers(0, 2), max_size=40)

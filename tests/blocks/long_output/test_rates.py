@@ -32,7 +32,7 @@ def reply(prompt, *, tokens=100, loops=False, stage="L1"):
 
 def test_replicates_of_a_prompt_do_not_narrow_an_interval():
     once = [reply(prompt, loops=prompt == 0) for prompt in range(4)]
-    assert Share.of(LOOPED, once, True).ci95 == Share.of(LOOPED, once * 8, True).ci95
+    assert Share.of(LOOPED, once).ci95 == Share.of(LOOPED, once * 8).ci95
     pairs = [(reply(one.request.prompt_index), one) for one in once]
     assert LOOPED.difference(pairs) == LOOPED.difference(pairs * 8)
 

@@ -14,10 +14,10 @@ from enginecompare.blocks.precision.contexts import context_table
 from enginecompare.blocks.precision.measures import panel_measures
 from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
+from enginecompare.layouts.reference_facts import ReferenceFacts
 from enginecompare.protocol.model import Margins
 from enginecompare.stats.groups import Group
 from enginecompare.stats.quantiles import clustered_quantile
-from enginecompare.study.reference_facts import ReferenceFacts
 
 # Each with its weights and its noise. `bloated` is larger and worse than `small`.
 FILES = {"large": (4096, 0.02), "small": (2048, 0.05), "twin": (1920, 0.05), "bloated": (3072, 0.2), "tiny": (512, 0.4)}
@@ -90,7 +90,7 @@ def test_it_names_the_best_trade_offs_the_smallest_within_the_margin_and_neighbo
         "best trade-off" in row["Remark"] for name, row in rows.items() if name != "small"
     ]
     for text in (card, carded.said):
-        assert "The smallest arm within the margin of 0.00500 nats from exact is twin" in text
+        assert "The margins favour twin, the smallest arm that is within them." in text
         assert text.count("cannot be told apart") == 1 and "small and twin cannot be told apart" in text
     assert "from the start of 8 of 8 documents" in card and "best trade-offs" in (carded.run / "CARD.svg").read_text()
 
@@ -111,10 +111,10 @@ def by_context(kl):
 @pytest.mark.parametrize(
     ("growth", "verdict"),
     [
-        (0, "no growth beyond the margin"),
-        (0.002, "grows, within the margin"),
-        (0.1, "grows, beyond the margin"),
-        (-0.002, "falls"),
+        (0, "within margin"),
+        (0.002, "within margin: it grows"),
+        (0.1, "worse: it grows"),
+        (-0.002, "within margin: it falls"),
     ],
 )
 def test_kl_by_context_gets_a_verdict(growth, verdict):
@@ -132,7 +132,9 @@ def skewed_kl(rng, windows, rows):
 def test_an_even_kl_is_seldom_said_to_change_with_context():
     rng = np.random.default_rng(1)
     verdicts = [by_context(skewed_kl(rng, 8, 255)).rows[0][-1].text for _ in range(400)]
-    assert sum(verdict.startswith(("grows", "falls")) for verdict in verdicts) <= binom.ppf(0.99, 400, 0.05)
+    assert sum(verdict.startswith(("grows", "within margin: it falls")) for verdict in verdicts) <= binom.ppf(
+        0.99, 400, 0.05
+    )
 
 
 @pytest.mark.parametrize("windows", [4, 8, 32])

@@ -1,7 +1,5 @@
 """Each check of a precision comparison, on made-up per-row results that trigger it and on some that do not."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy import stats
@@ -14,15 +12,15 @@ from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
 from enginecompare.blocks.throughput.measures import throughput_measures
+from enginecompare.layouts.fidelity_verdicts import AbsoluteVerdict, OneSidedComparison, PairedVerdict
+from enginecompare.layouts.reference_facts import ReferenceFacts
 from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import TEACHER, BootstrapSettings
+from enginecompare.stats.decision import decide
 from enginecompare.stats.difference import Difference, Unit
 from enginecompare.stats.finding import Finding
 from enginecompare.stats.intervals import Interval
-from enginecompare.stats.verdicts import judge, result_of
-from enginecompare.study.fidelity_verdicts import AbsoluteVerdict, OneSidedComparison, PairedVerdict
-from enginecompare.study.reference_facts import ReferenceFacts
 
 ROWS = 20
 BOOTSTRAP = BootstrapSettings(iters=2000, seed=1, rng="numpy")
@@ -67,7 +65,7 @@ def said(results, severity=None):
 def verdict(panel, unit="document", metric="kl", margin=0.005):
     sides = contrast(panel)
     measure = panel_measures("p", panel.kind, Margins(**{metric: margin}))[metric]
-    return judge(("A", "B"), measure, panel_difference(sides.baseline, sides.candidate, metric, unit))
+    return decide(("A", "B"), measure, panel_difference(sides.baseline, sides.candidate, metric, unit))
 
 
 def wobble(size, count=12):
@@ -80,50 +78,50 @@ def test_the_interval_by_document_is_students_with_its_far_end_widened_for_skew(
     low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
     g = stats.t.ppf(0.975, 11) * stats.sem(0.1 + gaps) / (0.1 + gaps).mean()
     expected = low, gaps.mean() + (high - gaps.mean()) / (1 - g)
-    assert (found.verdict, found.figures["low"], found.figures["high"]) == ("differs", *map(pytest.approx, expected))
+    assert (found.outcome, found.figures["low"], found.figures["high"]) == ("worse", *map(pytest.approx, expected))
     assert "worse" in found.text and "no repeat" in found.text
 
 
-def test_a_small_and_well_measured_gap_is_no_difference_beyond_its_bound():
+def test_a_small_and_well_measured_gap_is_within_the_margin():
     found = verdict(panel_of({"A": {}, "B": {"kl": 0.05 + wobble(0.001)}}))
-    assert found.verdict == "no difference" and "no difference beyond 0.000668 nats" in found.text
+    assert found.outcome == "within margin" and "[-0.000664, +0.000668]" in found.text
     assert "12 documents can miss a kind of text that makes up 25% of all" in found.text
 
 
-def test_an_inconclusive_verdict_does_not_say_how_many_more_would_settle_it():
+def test_an_undecided_verdict_does_not_say_how_many_more_would_settle_it():
     found = verdict(panel_of({"A": {}, "B": {"kl": 0.05 + wobble(0.02)}}))
-    assert found.verdict == "inconclusive" and found.text.endswith("the interval spans the limit.")
+    assert found.outcome == "undecided" and found.text.endswith("the interval spans the margin of 0.005 nats.")
 
 
 def test_kl_from_the_teacher_is_judged_by_the_margin_alone():
     def from_teacher(kl):
         panel = panel_of({"A": {"kl": kl + wobble(kl / 10)}})
         difference = panel_difference(PanelSide(panel, []), PanelSide.of(panel, "A"), "kl", "document")
-        return judge(("teacher", "A"), panel_measures("p", "teacher", Margins())["kl"], difference)
+        return decide(("teacher", "A"), panel_measures("p", "teacher", Margins())["kl"], difference)
 
-    assert [from_teacher(kl).verdict for kl in (0.001, 0.005, 0.02)] == ["no worse", "inconclusive", "differs"]
-    assert "within the margin of 0.00500 nats" in from_teacher(0.001).text
+    assert [from_teacher(kl).outcome for kl in (0.001, 0.005, 0.02)] == ["within margin", "undecided", "worse"]
+    assert "within margin; +0.00100 nats" in from_teacher(0.001).text
 
 
-def test_a_gap_within_the_noise_floor_does_not_differ():
+def test_a_gap_within_the_noise_floor_is_undecided():
     steady = {"kl": 0.06 + wobble(0.001)}
-    assert verdict(panel_of({"A": {}, "Ar": {"kl": 0.0501}, "B": steady})).verdict == "differs"
+    assert verdict(panel_of({"A": {}, "Ar": {"kl": 0.0501}, "B": steady})).outcome == "worse"
     noisy = verdict(panel_of({"A": {"kl": 0.04}, "Ar": {"kl": 0.06}, "B": steady}))
-    assert noisy.verdict == "inconclusive" and "repeats of one arm differ by 0.0200 nats" in noisy.text
+    assert noisy.outcome == "undecided" and "repeats of one arm differ by 0.0200 nats" in noisy.text
 
 
 def test_three_documents_allow_no_claim():
     found = verdict(panel_of({"A": {}, "B": {"kl": [0.5, 0.51, 0.52]}}, ["a", "b", "c"]))
-    assert found.verdict == "inconclusive" and "too few to go by" in found.text
+    assert found.outcome == "undecided" and "too few to go by" in found.text
 
 
-def test_an_infinite_kl_differs():
-    assert verdict(panel_of({"A": {}, "B": {"kl": [np.inf] + [0.05] * 11}})).verdict == "differs"
+def test_an_infinite_kl_is_worse():
+    assert verdict(panel_of({"A": {}, "B": {"kl": [np.inf] + [0.05] * 11}})).outcome == "worse"
 
 
 def test_perfect_agreement_of_unlike_arms_is_bounded_as_documents_of_unlike_rates_allow():
     found = verdict(panel_of({"A": {}, "B": {"kl": 0.051}}), metric="top1", margin=0.05)
-    a_document = found.figures["bound"] * ROWS
+    a_document = found.difference.bound * ROWS
     assert stats.nbinom.pmf(0, 0.5, 0.5 / (0.5 + a_document)) ** 12 == pytest.approx(0.025)
 
 
@@ -132,7 +130,7 @@ def test_one_disagreement_never_gives_a_tighter_bound_than_none():
         verdict(panel_of({"A": {}, "B": {"kl": 0.051, "top1": np.arange(240) >= lost}}), metric="top1", margin=0.05)
         for lost in (0, 1)
     )
-    assert 3 / 240 < none.figures["bound"] < one.figures["bound"] < 0.05
+    assert 3 / 240 < none.difference.bound < one.difference.bound < 0.05
 
 
 @pytest.mark.parametrize("unit", ["document", "window"])
@@ -140,15 +138,15 @@ def test_one_disagreement_never_gives_a_tighter_bound_than_none():
 def test_arms_that_are_the_same_to_the_bit_pass_however_skewed_the_documents(metric, unit):
     skewed = {"kl": [1.0] + [0.001] * 11, "top1": [0.5] + [1.0] * 11}
     found = verdict(panel_of({"A": skewed, "B": skewed}), unit, metric, margin=1e-6)
-    assert found.verdict == "no difference" and "the same to the last bit; 12 documents can miss" in found.text
+    assert found.outcome == "within margin" and "the same to the last bit; 12 documents can miss" in found.text
 
 
 def test_speed_is_told_as_a_ratio():
     slower = Interval(*np.log([0.7, 0.65, 0.75]))
     protocol = load_bundle(find_protocol("cpu-demo")).protocol
     decode = next(measure for measure in throughput_measures(protocol) if measure.name == "t.decode")
-    found = judge(("A", "B"), decode, Difference(slower.estimate, 3, Unit("replicate"), slower, slower, np.log(1.1)))
-    assert "worse at 0.70x [0.65x, 0.75x] over 3 replicates" in found.text
+    found = decide(("A", "B"), decode, Difference(slower.estimate, 3, Unit("replicate"), slower, slower, np.log(1.1)))
+    assert "worse; 0.70x [0.65x, 0.75x] over 3 replicates" in found.text
     assert found.figures["noise_floor"] == pytest.approx(1.1)
 
 
@@ -167,7 +165,7 @@ def test_equal_arms_are_called_different_no_more_often_than_the_level(documents,
         sides = contrast(
             panel_of({"A": {}, "B": {"kl": 0.05 + gaps}}, names, sizes=rng.integers(2, 20, count).tolist())
         )
-        called += result_of(sides.measure("kl"), sides.difference("kl", unit), is_revised=True) == "differs"
+        called += sides.difference("kl", unit).is_told_from_zero
     assert called > 0 and stats.binomtest(called, trials, 0.05, alternative="greater").pvalue > 0.05
 
 
@@ -182,7 +180,7 @@ def test_shared_sources():
     shared = panel_of(gaps, list("abcd") * 6)
     [finding] = said(window_checks.shared_sources(contrast(shared, "window")), "caveat")
     assert "24 windows come from 4 documents" in finding.text
-    assert "by document" in verdict(shared, "window").text and verdict(shared, "window").verdict == "differs"
+    assert "by document" in verdict(shared, "window", margin=0.001).text
     assert not said(window_checks.shared_sources(contrast(panel_of(gaps, list(range(24))), "window")))
 
 
@@ -277,10 +275,7 @@ def test_the_paired_gate_stands_beside_the_absolute_verdict(gate_passes):
     absolute = dict.fromkeys("AB", AbsoluteVerdict.model_construct(passes=True))
     comparison = OneSidedComparison.model_construct(top1_loss=0.005)
     paired = {("A", "B"): (comparison, PairedVerdict.model_construct(passes=gate_passes, reasons=["top1"]))}
-    assert (
-        bool(said(FidelityVerdicts(absolute, paired).findings(SimpleNamespace(name="p", heading="Panel p"))))
-        != gate_passes
-    )
+    assert bool(said(FidelityVerdicts(absolute, paired).findings(panel_of({"A": {}})))) != gate_passes
 
 
 def test_a_broken_arm():

@@ -10,7 +10,7 @@ from support import read
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Window
-from enginecompare.study.plans import plan_bytes, read_plan, registry_bytes
+from enginecompare.layouts.plans import plan_bytes, read_plan, registry_bytes
 
 IDS = ["q2-prose-pg7412-032k", "q2-prose-pg7412-064k", "q2-prose-pg28988-032k", "q2-code-c0-032k", "q2-code-c1-032k"]
 EXAMPLE = [Window("w0", np.array([5, 0, 154879]), np.array([0, 1]))]

@@ -70,7 +70,7 @@ FAULTS = [
 @pytest.mark.parametrize(("name", "changes", "figures"), FAULTS, ids=[fault[0] for fault in FAULTS])
 def test_a_fault_gives_its_caveat(name, changes, figures):
     finding = audit(changes)[name]
-    assert finding.severity == "caveat"
+    assert finding.severity == ("objection" if finding.check in ("t-settings", "t-cache", "t-buffered") else "caveat")
     assert {key: finding.figures[key] for key in figures} == pytest.approx(figures)
 
 

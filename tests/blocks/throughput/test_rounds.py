@@ -275,7 +275,7 @@ def test_a_cliff_in_one_cell_is_named_and_can_be_gated_singly(ec):
         edit(protocol, '["t.decode"]', '["t.decode", "t.decode-in-p-128x2"]')
         ec("run", "--protocol", protocol)
     overall, single = verdicts(ec).values()
-    assert "its worst cell is p at 128 tokens x 2" in overall["text"] and "beyond the margin" not in overall["text"]
+    assert "its worst cell is p at 128 tokens x 2" in overall["text"] and overall["verdict"] == "within margin"
     assert single["figures"]["estimate"] < 0.35
 
 

@@ -3,17 +3,14 @@
 from enginecompare.blocks.block import Block, Outline, Unable
 from enginecompare.blocks.generated.drafting import GeneratedDrafter
 from enginecompare.blocks.generated.measures import contrasts
-from enginecompare.blocks.generated.panel_step import PanelStep
-from enginecompare.blocks.generated.plan import PanelPlan, declared_panel
+from enginecompare.blocks.generated.plan import PanelPlan, declared_panel, part_command
 from enginecompare.blocks.generated.prompts import build_panel_prompts
 from enginecompare.blocks.generated.records import CONDITIONS, GENERATED_RECEIPT, SCORES
-from enginecompare.blocks.generated.reply_step import ReplyStep
 from enginecompare.blocks.generated.results import GeneratedResults
 from enginecompare.blocks.generated.saved import FOLDER
-from enginecompare.blocks.generated.score_step import TEACHER_TOP_K, ScoreStep
+from enginecompare.blocks.generated.steps import TEACHER_TOP_K, PanelStep
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.blocks.step import RunOptions, Step
 from enginecompare.display.page import Facts, listed
 from enginecompare.engines.adapter import Engine
 from enginecompare.engines.arms import reason_not_served
@@ -23,7 +20,9 @@ from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import Protocol
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import RunOptions, Step
 from enginecompare.stats.measure import Measure
 
 
@@ -32,11 +31,6 @@ class GeneratedText(Block):
     title = "Generated text"
     records = (GENERATED_RECEIPT, SCORES)
     bulk_data = {FOLDER: "generated replies cannot be shown, scored again or set beside those of a new arm"}
-    narrow_checks = {
-        "gen-awkward-chats": (),
-        "gen-cache": ("regret-cache", "blunders-cache"),
-        "gen-load": ("regret-load", "blunders-load"),
-    }
     drafter = GeneratedDrafter()
 
     @property
@@ -67,15 +61,15 @@ class GeneratedText(Block):
     def outline(self, run: Run, unable: Unable) -> Outline:
         if (panel := run.protocol.generated) is None:
             return Outline()
-        each = [f"generate {arm}" for arm in panel.arms if arm not in unable[GENERATED]]
-        commands = ["generate"] if panel.stop_early else [*each, "generate --score"]
+        arms = [arm for arm in panel.arms if arm not in unable[GENERATED]]
+        commands = [Command("generate")] if panel.stop_early else list(map(part_command, [*arms, None]))
         return Outline(commands, {"generating": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
         plan = PanelPlan(run)
         if plan.panel.stop_early:
-            return [PanelStep(plan, options.redo)]
-        return [*(ReplyStep(plan, arm, options.redo) for arm in plan.arms), ScoreStep(plan, options.redo)]
+            return [PanelStep.whole(plan)]
+        return [PanelStep.part(plan, arm) for arm in (*plan.arms, None)]
 
     def read(self, records: Records) -> Results:
         return GeneratedResults(self, records)

@@ -21,10 +21,10 @@ from enginecompare.blocks.generated.records import (
     Signs,
     Slot,
 )
-from enginecompare.blocks.tally import Tally
 from enginecompare.engines.arms import awaits_sources
 from enginecompare.protocol.generated import GENERATED
-from enginecompare.stats.gate import status_of
+from enginecompare.schedule.tally import Tally
+from enginecompare.stats.decision import outcome_of
 from enginecompare.stats.intervals import LEVEL, Interval
 
 
@@ -94,12 +94,11 @@ class Course:
     @cached_property
     def size(self) -> int:
         """The prompts that count: those of the first look that decides every verdict, or else all."""
-        for size in self.plan.looks[:-1] if self.participants else ():
-            if not all(slot in self.scored[arm] for arm in self.participants for slot in self.plan.slots(size)):
-                break
-            if (decided := list(self._decisions(size))) and all(decided):
-                return size
-        return self.plan.cap
+        return self.plan.pace.end(self._is_whole, lambda size: bool(found := [*self._decisions(size)]) and all(found))
+
+    def _is_whole(self, size: int) -> bool:
+        arms, slots = self.participants, self.plan.slots(size)
+        return bool(arms) and all(slot in self.scored[arm] for arm in arms for slot in slots)
 
     @property
     def participants(self) -> list[str]:
@@ -118,7 +117,7 @@ class Course:
                 found = (
                     difference(contrast.quantity, baseline, candidate, level) if candidate and not has_cause else None
                 )
-                yield found is None or status_of(measure, found) != "inconclusive"
+                yield outcome_of(measure, found) != "undecided"
 
     def reply_tally(self, arm: str) -> Tally:
         return self.plan.tally(arm, self.receipts.get(arm), self.size)

@@ -89,6 +89,7 @@ def difference(
     if interval := t_interval(gaps.tolist(), level):
         unseen = quantity.rare_event * unseen_rate([fmean(tokens[-1])] * len(rows), level)
         interval = widened_for_skew(interval, (np.sum(shares, axis=0) + unseen).tolist(), level).at_least(unseen)
+        interval = interval.within(-1.0, 1.0) if quantity.scale is POINTS else interval
     remarks = []
     if from_text and quantity is REGRET:
         where = "" if from_text == len(rows) else f" in {counted(from_text, 'prompt')}"

@@ -69,7 +69,7 @@ class GeneratedDrafter(Drafter):
             streams=_STREAMS if "load" in conditions else None,
             long_tokens=_long_tokens(study) if "long" in conditions else None,
             # Each look starts the teacher again, and the arms that ec starts.
-            stop_early=study.is_small or all(arm.kind == "url" for arm in (study.teacher, *_arms(study))),
+            stop_early=study.is_small or None,
         )
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:

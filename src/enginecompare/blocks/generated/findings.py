@@ -8,7 +8,8 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.generated.causes import passes_over_its_own
 from enginecompare.blocks.generated.course import Course
 from enginecompare.blocks.generated.records import ALONE, GeneratedRequest, ServerChecks, Slot
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.protocol.generated import GENERATED
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 UNSCORED = {
     "failed": "the request failed",
@@ -31,7 +32,7 @@ def arm_findings(course: Course, arm: str) -> Findings:
     for cause in found:
         withheld = "That would pass for lost precision, so its regret gets no verdict"
         text = f"{arm} {cause.evidence}. {withheld}. {cause.remedy}."
-        yield Finding(f"gen-{cause.name}:{arm}", "caveat", text)
+        yield Finding(f"gen-{cause.name}", Subject.arm(GENERATED, arm), "objection", text, voids=True)
     names = {cause.name for cause in found}
     if checks and "template" not in names:
         yield from _template_findings(arm, checks)
@@ -48,13 +49,13 @@ def _template_findings(arm: str, checks: ServerChecks) -> Findings:
             f"{arm} renders some chats otherwise than the model's own template does: {differences}. Its regret speaks"
             " only for prompts like the panel's."
         )
-        yield Finding(f"gen-awkward-chats:{arm}", "caveat", text)
+        yield Finding("gen-awkward-chats", Subject.arm(GENERATED, arm), "caveat", text, metrics=())
     if refused := [one.case for one in checks.templates if one.refused]:
         text = f"{arm} refuses a chat with {', or with '.join(refused)}, which the model's own template takes."
-        yield Finding(f"gen-refused-chats:{arm}", "note", text)
+        yield Finding("gen-refused-chats", Subject.arm(GENERATED, arm), "note", text)
     if all(one.theirs is None for one in checks.templates):
         text = f"{arm} reports no prompt tokens, so another chat template would pass for lost precision."
-        yield Finding(f"gen-no-usage:{arm}", "caveat", text)
+        yield Finding("gen-no-usage", Subject.arm(GENERATED, arm), "caveat", text)
 
 
 def _unscored(course: Course, arm: str) -> Findings:
@@ -64,10 +65,10 @@ def _unscored(course: Course, arm: str) -> Findings:
         text = (
             f"{counted(reasons.total(), 'reply', 'replies')} of {len(scores):,} from {arm} could not be scored. {why}"
         )
-        yield Finding(f"gen-unscored:{arm}", "caveat", text, {"replies": reasons.total()})
+        yield Finding("gen-unscored", Subject.arm(GENERATED, arm), "caveat", text, {"replies": reasons.total()})
     if loops := sum(score.loop_onset is not None for score in scores):
         text = f"{counted(loops, 'reply', 'replies')} from {arm} ended in a loop. Each is scored up to its onset."
-        yield Finding(f"gen-loops:{arm}", "note", text, {"replies": loops})
+        yield Finding("gen-loops", Subject.arm(GENERATED, arm), "note", text, {"replies": loops})
 
 
 def _doubts(course: Course, arm: str, checks: ServerChecks) -> Findings:
@@ -77,13 +78,13 @@ def _doubts(course: Course, arm: str, checks: ServerChecks) -> Findings:
             f"{arm} gave two different replies to {repeats.parted} of {repeats.prompts} prompts that were sent twice."
             " Rounding does that, but so does a temperature a little above 0, which would count as regret."
         )
-        yield Finding(f"gen-unsteady:{arm}", "caveat", text, {"parted": repeats.parted})
+        yield Finding("gen-unsteady", Subject.arm(GENERATED, arm), "caveat", text, {"parted": repeats.parted})
     if passes_over_its_own(signs):
         text = (
             f"In {signs.passed_over:,} of {signs.tokens:,} tokens, {arm} sent another token than its own log-probs"
             " favour. Look at its sampler and its drafts, not at its weights."
         )
-        yield Finding(f"gen-passed-over:{arm}", "caveat", text, {"tokens": signs.passed_over})
+        yield Finding("gen-passed-over", Subject.arm(GENERATED, arm), "caveat", text, {"tokens": signs.passed_over})
 
 
 def _is_hit(request: GeneratedRequest) -> bool:
@@ -100,13 +101,24 @@ def _condition_findings(arm: str, requests: Sequence[GeneratedRequest]) -> Findi
             for request, first in zip(again, firsts, strict=True)
         )
         if all(request.cached_tokens is None for request in again):
-            yield NotRun(f"gen-cache:{arm}", "the server reports no cached tokens, so a cache hit is not confirmed")
+            yield NotRun(
+                "gen-cache",
+                Subject.arm(GENERATED, arm),
+                "the server reports no cached tokens, so a cache hit is not confirmed",
+            )
         elif 2 * gains <= len(again):
             text = (
                 f"Only {gains} of {len(again)} prompts that {arm} was sent again came from its cache when the first had"
-                " not, so the verdict on a cache hit says little."
+                " not, so a cache hit was hardly tried."
             )
-            yield Finding(f"gen-cache:{arm}", "caveat", text, {"hits": gains})
+            yield Finding(
+                "gen-cache",
+                Subject.arm(GENERATED, arm),
+                "objection",
+                text,
+                {"hits": gains},
+                metrics=("regret-cache", "blunders-cache"),
+            )
     spans = sorted(request.span for request in requests if request.condition == "load")
     overlapping = sum(later[0] < earlier[1] for earlier, later in pairwise(spans))
     if 4 * overlapping < len(spans) - 1:
@@ -114,4 +126,11 @@ def _condition_findings(arm: str, requests: Sequence[GeneratedRequest]) -> Findi
             f"Under load, {arm} streamed its replies one after another, so they may never have shared a batch. Give it"
             " room for more requests at once."
         )
-        yield Finding(f"gen-load:{arm}", "caveat", text, {"overlapping": overlapping})
+        yield Finding(
+            "gen-load",
+            Subject.arm(GENERATED, arm),
+            "objection",
+            text,
+            {"overlapping": overlapping},
+            metrics=("regret-load", "blunders-load"),
+        )

@@ -5,16 +5,18 @@ from functools import cached_property
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.generated.records import ALONE, GeneratedReceipt, GeneratedRequest, Slot
-from enginecompare.blocks.tally import Tally
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import able_arms, arm_fingerprint, is_sized_otherwise
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.model import Protocol
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.pace import Pace
+from enginecompare.schedule.tally import Tally
 from enginecompare.stats.intervals import LEVEL
-from enginecompare.stats.looks import level_at, looks
+from enginecompare.stats.looks import level_at
 
 FIRST_LOOK = 16
 # Raised when a reply would be scored otherwise, so that stored scores are made again.
@@ -25,6 +27,10 @@ def interval_level(size: int, cap: int | None, level: float = LEVEL) -> float:
     """With it, the intervals of regret and of blunders hold at `level` together, and over all looks up to a `cap`."""
     level = 1 - (1 - level) / 2
     return level_at(size, cap, level, FIRST_LOOK) if cap else level
+
+
+def part_command(arm: str | None) -> Command:
+    return Command("generate", arm) if arm else Command("generate", flags=("--score",))
 
 
 def declared_panel(protocol: Protocol) -> Generated:
@@ -41,11 +47,7 @@ class PanelPlan:
         self._settings: dict[str, str] = {}
         self.conditions = [ALONE, *self.panel.conditions]
         self.cap = sum(entry.content == "short" for entry in entries)
-
-    @property
-    def looks(self) -> list[int]:
-        """The numbers of prompts after which the panel may end."""
-        return looks(self.cap, FIRST_LOOK) if self.panel.stop_early else [self.cap]
+        self.pace = Pace(self.cap, FIRST_LOOK if self.panel.stop_early else None)
 
     def level(self, size: int, level: float) -> float:
         return interval_level(size, self.cap if self.panel.stop_early else None, level)
@@ -53,9 +55,9 @@ class PanelPlan:
     def slots(self, size: int) -> list[Slot]:
         return [Slot(condition, index) for index in range(size) for condition in self.conditions]
 
-    def command(self, arm: str | None) -> str:
+    def command(self, arm: str | None) -> Command:
         """What sends an arm's prompts, or without an arm scores the replies."""
-        return "generate" if self.panel.stop_early else f"generate {arm or '--score'}"
+        return Command("generate") if self.panel.stop_early else part_command(arm)
 
     def fingerprint(self, arm: str, slot: Slot) -> str:
         panel = self.panel

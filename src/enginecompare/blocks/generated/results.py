@@ -29,7 +29,7 @@ from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.runs.artifacts import Place
 from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 from enginecompare.stats.measure import Side
 
 
@@ -59,10 +59,6 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             return False
         return self._scores is not None if self._is_teacher(arm) else arm in self.course.participants
 
-    def objection(self, part: str, arm: str) -> str | None:
-        causes = self.course.causes(arm) if self.course else []
-        return f"{arm} {causes[0].evidence}" if causes else None
-
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         if other.results is self:
             return None
@@ -76,16 +72,13 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
         if self.course and self.course.participants:
             for arm in self.course.participants:
                 yield from arm_findings(self.course, arm)
-        elif self.parts:
-            yield NotRun("generated-text", "no text has been generated")
-
-    def limits(self) -> Findings:
-        if self.course and self.course.participants:
             text = (
                 "Regret sees only which token comes first at temperature 0. It says nothing of the sampler, of unlikely"
                 " tokens, of where a reply ends, or of prompts unlike these."
             )
-            yield Finding("gen-reach", "note", text)
+            yield Finding("gen-reach", Subject(GENERATED), "note", text)
+        else:
+            yield NotRun("generated-text", Subject(GENERATED), "no text has been generated")
 
     def headline(self) -> Headline:
         if (course := self.course) is None:
@@ -169,7 +162,7 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
                     if stored.rows_sha256:
                         fresh.rows_sha256 = stored.rows_sha256
                     where = f"{arm}, {slot.key}"
-                    check.fail_each(name, inspection.comparer(name).differences(strict(stored), strict(fresh), where))
+                    check.fail_each(name, inspection.comparer.differences(strict(stored), strict(fresh), where))
                 advance(1)
             check.detail = f"{counted(len(here), 'reply', 'replies')} scored again"
 

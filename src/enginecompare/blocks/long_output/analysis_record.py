@@ -7,8 +7,8 @@ from enginecompare.base.stored import Stored
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
 from enginecompare.blocks.long_output.receipt import LongRequest, PositionRates
 from enginecompare.client.request import disagreements
+from enginecompare.layouts.loop_flag import LoopFlag
 from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.study.loop_flag import LoopFlag
 
 
 class Loop(Stored):

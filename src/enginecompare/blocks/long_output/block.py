@@ -9,7 +9,6 @@ from enginecompare.blocks.long_output.analysis_record import ANALYSES
 from enginecompare.blocks.long_output.changes import LENGTHS, Length
 from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
 from enginecompare.blocks.long_output.drafting import StagesDrafter
-from enginecompare.blocks.long_output.loose import summarize_stage_files
 from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT
 from enginecompare.blocks.long_output.replies import (
     FAILED,
@@ -23,12 +22,10 @@ from enginecompare.blocks.long_output.replies import (
 from enginecompare.blocks.long_output.reply_judging import sandbox_image
 from enginecompare.blocks.long_output.results import LongOutputResults
 from enginecompare.blocks.long_output.stages import declared_stages, grades_answers, has_answers
-from enginecompare.blocks.long_output.stages_step import StagesStep
+from enginecompare.blocks.long_output.stages_step import StagesJob, StagesStep
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY
-from enginecompare.blocks.loose import FileSummary, LooseFiles
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.blocks.step import RunOptions, Step
 from enginecompare.client.targets import Target
 from enginecompare.display.page import Facts, listed, sentences
 from enginecompare.engines.adapter import Engine, HostNeed
@@ -42,7 +39,9 @@ from enginecompare.prompts.tasks import Task
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.stages import Stage
 from enginecompare.protocol.tasks import NoncePlace, tasks_of
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import RunOptions, Step
 from enginecompare.stats.difference import Difference
 from enginecompare.stats.measure import POINTS, RATIO, Measure, Question, Side
 
@@ -59,12 +58,6 @@ class LongOutput(Block):
     records = (STAGES_RECEIPT, ANALYSES)
     derived = (LONG_OUTPUT_SUMMARY,)
     bulk_data = {"replies": "replies cannot be read, analysed or judged again"}
-    narrow_checks = {
-        **dict.fromkeys(("l-no-answer", "l-right-but-cut", "l-streamed-calls", "l-unchecked"), ("passed",)),
-        # These are about its decode rates, which get no verdict.
-        **dict.fromkeys(("l-no-rate", "l-bundled", "l-doubtful-rate", "l-study-formula", "l-shared-nonces"), ()),
-        "l-hidden-tokens": ("length", "reasoning"),
-    }
     drafter = StagesDrafter()
 
     def measures(self, protocol: Protocol) -> list[Measure]:
@@ -105,11 +98,11 @@ class LongOutput(Block):
 
     def outline(self, run: Run, unable: Unable) -> Outline:
         arms = run.protocol.block_l.arms if run.protocol.block_l else ()
-        commands = [f"block-l {arm}" for arm in arms if arm not in unable["l"]]
+        commands = [Command("block-l", arm) for arm in arms if arm not in unable["l"]]
         return Outline(commands, {"serving": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
-        return [StagesStep(run, Target(label=arm, redo=options.redo)) for arm in able_arms(run, "l")]
+        return [StagesStep(StagesJob(run, Target(label=arm))) for arm in able_arms(run, "l")]
 
     def read(self, records: Records) -> Results:
         return LongOutputResults(self, records)
@@ -129,9 +122,6 @@ class LongOutput(Block):
             require_within(
                 "Block L", "planned requests", inspection.most_labels(STAGES_RECEIPT) * replies, MAX_REQUESTS
             )
-
-    def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
-        summarize_stage_files(files, summary)
 
     def known_answers(self) -> dict[str, Iterable[KnownAnswer]]:
         from enginecompare.blocks.long_output.known_answers import checks
@@ -172,10 +162,10 @@ def _length_measure(length: Length, margins: Margins) -> Measure:
 
 def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
     def compare(baseline: _Arm, candidate: _Arm, question: Question) -> Difference | None:
-        pairs, records = _pairs(baseline, candidate), candidate.results.records
-        if rate is PASSED and records.is_revised and is_broken_evaluation(pairs):
+        pairs = _pairs(baseline, candidate)
+        if rate is PASSED and is_broken_evaluation(pairs):
             return None
-        return rate.difference(pairs, question.level, is_revised=records.is_revised)
+        return rate.difference(pairs, question.level)
 
     def figure(side: _Arm) -> str | None:
         share = side.results.summary.side_by_side[side.arm].rates[rate.metric]

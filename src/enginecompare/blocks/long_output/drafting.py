@@ -12,8 +12,6 @@ from enginecompare.protocol.tasks import Recall
 from enginecompare.stats.intervals import units_to_pass
 
 _ANSWER_TOKENS, _RECALL_TOKENS = 512, 64
-# A prompt that a server refuses is a result, and no reason to leave the others unsent.
-_GATES = ["log", "memory"]
 
 
 def _prompts(study: Study) -> int:
@@ -65,7 +63,7 @@ class StagesDrafter(Drafter):
             draft.section(
                 "Block L: graded answers. The first arm is asked twice, to show how many change by themselves."
             )
-            stage = {"cap": caps[0], "gates": _GATES}
+            stage = {"cap": caps[0]}
             stages = {"answers": stage} | ({"repeat": stage | {"arms": arms[:1]}} if len(arms) > 1 else {})
         else:
             draft.section(
@@ -73,15 +71,7 @@ class StagesDrafter(Drafter):
             )
             most = max(_prompts(study), _recall_prompts(study))
             stages = {f"L{n}": {"cap": cap, "prompts": most} for n, cap in enumerate(caps, 1)}
-        window = min(4096, caps[0] // 2)
-        draft.table(
-            "block_l",
-            arms=arms,
-            greedy=_has_answers(study) or None,
-            contents=contents,
-            stages=stages,
-            analysis={"window": window, "ngram": min(50, window // 8), "rate_bucket": window // 2},
-        )
+        draft.table("block_l", arms=arms, contents=contents, stages=stages)
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
         if baseline not in study.sent_to or candidate not in study.sent_to:

@@ -1,13 +1,13 @@
 """Checks of long replies."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from enginecompare.base.console import format_duration
 from enginecompare.base.text import counted
 from enginecompare.blocks.long_output.receipt import StagesReceipt
 from enginecompare.blocks.long_output.replies import LongReply
 from enginecompare.client.findings import reply_server_findings
-from enginecompare.stats.finding import Finding, Findings
+from enginecompare.stats.finding import Finding, Findings, Severity, Subject
 
 _REPLY_TEXTS = {
     "restated": (
@@ -22,13 +22,13 @@ _REPLY_TEXTS = {
     ),
     "unchecked": "could not be judged. Provide what the analysis names, and run `ec block-l {label} --analyse`.",
     "failed": "failed, counting those that were sent again. The reasons are in the receipt.",
-    "shared-nonces": "had a nonce that Block T had used, and may have met a warm cache.",
 }
+_SEVERITY: dict[str, Severity] = {"restated": "note", "output-limit": "objection"}
+# A reply that is cut short has less chance to loop.
+_METRICS = {"output-limit": ("loops", "length", "reasoning"), "unchecked": ("passed",)}
 
 
-def reply_findings(
-    label: str, replies: Sequence[LongReply], abandoned: int, other_nonces: Collection[str | None]
-) -> Findings:
+def reply_findings(label: str, replies: Sequence[LongReply], abandoned: int) -> Findings:
     requests = [reply.request for reply in replies]
     flags = filter(None, (reply.analysis.study_detector for reply in replies if reply.analysis))
     counts = {
@@ -39,13 +39,19 @@ def reply_findings(
         "think-tags": sum(request.content_has_think_close for request in requests),
         "unchecked": sum(reply.outcome == "unchecked" for reply in replies),
         "failed": sum(request.failed for request in requests) + abandoned,
-        "shared-nonces": sum(request.nonce in other_nonces for request in requests if request.nonce),
     }
     for check, number in counts.items():
         if number:
             subject = f"Block L, {label}: {counted(number, 'reply', 'replies')} of {len(replies)}"
             text = f"{subject} {_REPLY_TEXTS[check].format(label=label)}"
-            yield Finding(f"l-{check}:{label}", "note" if check == "restated" else "caveat", text, {"count": number})
+            yield Finding(
+                f"l-{check}",
+                Subject.arm("l", label),
+                _SEVERITY.get(check, "caveat"),
+                text,
+                {"count": number},
+                metrics=_METRICS.get(check),
+            )
 
 
 def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
@@ -58,7 +64,12 @@ def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
             " and they count as wrong. `ec show` prints them; ask in the prompt for the form that the checker reads."
         )
         yield Finding(
-            f"l-no-answer:{label}", "caveat" if 10 * lacking > len(graded) else "note", text, {"count": lacking}
+            "l-no-answer",
+            Subject.arm("l", label),
+            "caveat" if 10 * lacking > len(graded) else "note",
+            text,
+            {"count": lacking},
+            metrics=("passed",),
         )
     if cut := sum(
         reply.outcome == "truncated" and bool(reply.analysis and reply.analysis.check.passed) for reply in graded
@@ -67,13 +78,22 @@ def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
             f"{subject}: {counted(cut, 'reply', 'replies')} had the right answer so far, but went on to the cap, and"
             f" so {'has' if cut == 1 else 'have'} not passed."
         )
-        yield Finding(f"l-right-but-cut:{label}", "caveat" if 10 * cut > len(graded) else "note", text, {"count": cut})
+        yield Finding(
+            "l-right-but-cut",
+            Subject.arm("l", label),
+            "caveat" if 10 * cut > len(graded) else "note",
+            text,
+            {"count": cut},
+            metrics=("passed",),
+        )
     if mended := sum(bool(reply.request.is_right_unstreamed) for reply in replies):
         text = (
             f"{subject}: {counted(mended, 'tool call')} came wrong in the stream, and right when asked for without"
             " streaming. Look at the server's parser of streamed calls, and not at the model."
         )
-        yield Finding(f"l-streamed-calls:{label}", "caveat", text, {"count": mended})
+        yield Finding(
+            "l-streamed-calls", Subject.arm("l", label), "caveat", text, {"count": mended}, metrics=("passed",)
+        )
     known = [r.request for r in replies if r.request.expected_prompt_tokens and r.request.reported("prompt_tokens")]
     if other := [request for request in known if not request.prompt_count_agrees]:
         text = (
@@ -81,7 +101,7 @@ def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
             f" chat template gives them, such as {other[0].reported('prompt_tokens'):,} tokens for"
             f" {other[0].expected_prompt_tokens:,}. Check its template before you blame the weights."
         )
-        yield Finding(f"l-prompt-tokens:{label}", "caveat", text, {"count": len(other)})
+        yield Finding("l-prompt-tokens", Subject.arm("l", label), "caveat", text, {"count": len(other)})
 
 
 def server_findings(label: str, receipt: StagesReceipt) -> Findings:
@@ -91,7 +111,9 @@ def server_findings(label: str, receipt: StagesReceipt) -> Findings:
             f"Block L, {label}: {counted(len(waits), 'wait')} for its rate limit took {format_duration(sum(waits))}. No"
             " reply's time includes them, but fewer replies than declared may have run at once."
         )
-        yield Finding(f"l-rate-limit:{label}", "note", text, {"waits": len(waits), "seconds": sum(waits)})
+        yield Finding(
+            "l-rate-limit", Subject.arm("l", label), "note", text, {"waits": len(waits), "seconds": sum(waits)}
+        )
 
 
 def pairing_findings(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]]) -> Findings:
@@ -103,4 +125,4 @@ def pairing_findings(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]
             f"Block L, {b} against {a}: {unlike} of {len(pairs)} paired requests differ in nonce, prompt or cap."
             " Compare rates, not single replies."
         )
-        yield Finding(f"l-pairing:{a}-vs-{b}", "note", text, {"count": unlike})
+        yield Finding("l-pairing", Subject.pair("l", a, b), "note", text, {"count": unlike})

@@ -9,14 +9,15 @@ from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis
 from enginecompare.blocks.long_output.receipt import LongRequest, StageSlot, StagesReceipt
 from enginecompare.blocks.long_output.stages import declared_stages, plan_stage, stages_of
-from enginecompare.blocks.tally import Tally
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import is_sized_otherwise
 from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt, PromptIndex
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.prompt_set import built, prompt_counts
 from enginecompare.protocol.stages import StopCondition
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class StagesPlan:
         """`caps` holds those that deviate from the protocol."""
         self.run, self.block = run, declared_stages(run.protocol)
         self.target = replace(target, greedy=self.block.greedy)
-        self.command = f"block-l {target.label}"
+        self.command = Command("block-l", target.label)
         counts = prompt_counts(run, "l", self.block.contents)
         self.stages = {
             name: StagePlan(

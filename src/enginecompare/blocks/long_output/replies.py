@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
-from statistics import fmean
 
 from enginecompare.base.text import counted
 from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis, by_text
 from enginecompare.blocks.long_output.receipt import LongRequest, StagesReceipt
 from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.intervals import LEVEL, Interval, clustered_rate_interval, paired_rate_interval, t_interval
+from enginecompare.stats.intervals import LEVEL, clustered_rate_interval
 
 OUTCOMES = ("failed", "looped", "truncated", "unchecked", "correct", "wrong", "finished")
-_PAIRED_REPLY = Unit("paired reply", "paired replies", has_floor=False)
 PROMPT = Unit("prompt", has_floor=False)
 
 
@@ -94,9 +91,7 @@ class ReplyRate:
     def flag(self, reply: LongReply) -> bool | None:
         return None if self.had_no_chance(reply) else self.counts(reply)
 
-    def difference(
-        self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL, *, is_revised: bool = True
-    ) -> Difference | None:
+    def difference(self, pairs: Sequence[tuple[LongReply, LongReply]], level: float = LEVEL) -> Difference | None:
         """Second minus first. Replies to one prompt are not independent, so the unit is the prompt."""
         by_prompt: dict[tuple[str, int], list[tuple[bool, bool]]] = {}
         left_out = 0
@@ -111,21 +106,9 @@ class ReplyRate:
                 by_prompt.setdefault(a.prompt, []).append((first, second))
         if not (prompts := list(by_prompt.values())):
             return None
-        if not is_revised:
-            return _difference_by_reply(prompts, level)
         interval = clustered_rate_interval(prompts, level)
         remark = f"without {counted(left_out, 'pair')} in which a reply was too short to loop"
         return Difference(interval.estimate, len(prompts), PROMPT, interval, remarks=(remark,) if left_out else ())
-
-
-def _difference_by_reply(prompts: Sequence[Sequence[tuple[bool, bool]]], level: float) -> Difference:
-    """As release 1.0.0 had it: the interval for independent pairs, widened to cover that of the prompts' means."""
-    by_prompt = [[second - first for first, second in pairs] for pairs in prompts]
-    gaps = list(chain.from_iterable(by_prompt))
-    of_pairs = paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level)
-    of_prompts = t_interval(list(map(fmean, by_prompt)), level) or Interval(0, -1, 1)
-    low, high = max(-1, min(of_pairs.low, of_prompts.low)), min(1, max(of_pairs.high, of_prompts.high))
-    return Difference(of_pairs.estimate, len(gaps), _PAIRED_REPLY, Interval(of_pairs.estimate, low, high))
 
 
 FAILED = ReplyRate("errors", "share of failed requests", "Failed", lambda reply: reply.request.failed)

@@ -10,9 +10,9 @@ from enginecompare.blocks.long_output.reply_texts import ReplyText
 from enginecompare.client.delivery import at_once_s
 from enginecompare.client.reply import CONTENT, REASONING
 from enginecompare.client.request import REPEAT_LIMIT
+from enginecompare.layouts.loop_flag import study_detector
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.stages import AnalysisSizes
-from enginecompare.study.loop_flag import study_detector
 
 
 def analyse_reply(

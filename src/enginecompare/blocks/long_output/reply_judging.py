@@ -75,7 +75,7 @@ def analyse_replies(run: Run, name: str | Path, text_folder: Path, *, again: boo
                 advance(1)
     results.sort(key=lambda analysis: analysis.request_id)
     for reason in sorted({analysis.check.reason for analysis in results if analysis.check.is_unchecked}):
-        remedy = run.command(f"block-l {receipt.label} --analyse")
+        remedy = run.command("block-l", receipt.label, "--analyse")
         warn(f"Some replies are unchecked: {reason} Then, for this arm and any later one: {remedy}", cause=str(reason))
     run.write(
         place, Analyses(label=receipt.label, fingerprint=settings, sizes=sizes.model_dump(), results=results), inputs

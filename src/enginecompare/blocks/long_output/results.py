@@ -35,7 +35,7 @@ from enginecompare.inspection.outcome import Check
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 from enginecompare.stats.measure import Side
 
 
@@ -56,7 +56,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             if kept := self.hold_against_plan(tally, receipt):
                 self.receipts[label] = kept
         block_l = self.protocol.block_l
-        min_loop = block_l.analysis.min_loop if block_l and records.is_revised else 0
+        min_loop = block_l.analysis.min_loop if block_l else 0
         self.replies = {
             label: replies_of(receipt, self._analyses.get(label, []), min_loop)
             for label, receipt in self.receipts.items()
@@ -64,7 +64,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
 
     @cached_property
     def summary(self) -> LongOutputSummary:
-        return LongOutputSummary.of(self.receipts, self.replies, self.pairs, is_revised=self.records.is_revised)
+        return LongOutputSummary.of(self.receipts, self.replies, self.pairs)
 
     def documents(self) -> Mapping[str, Artifact]:
         return {LONG_OUTPUT_SUMMARY.path(): self.summary} if self.receipts else {}
@@ -83,20 +83,18 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
 
     def findings(self) -> Findings:
         if not self.receipts:
-            yield NotRun("long-output", "Block L has not been measured")
+            yield NotRun("long-output", Subject("l"), "Block L has not been measured")
         for label, receipt in self.receipts.items():
-            nonces = {nonce for results in self.records.results for nonce in results.nonces(label)}
-            yield from reply_findings(label, self.replies[label], len(receipt.abandoned), nonces)
-            if self.records.is_revised:
-                yield from server_findings(label, receipt)
-                yield from answer_findings(label, self.replies[label])
+            yield from reply_findings(label, self.replies[label], len(receipt.abandoned))
+            yield from server_findings(label, receipt)
+            yield from answer_findings(label, self.replies[label])
             if short := sum(reply.is_too_short_to_loop for reply in self.replies[label]):
                 text = (
                     f"Block L, {label}: {counted(short, 'reply', 'replies')} of {len(self.replies[label])} had fewer"
                     f" than the {self.replies[label][0].min_loop} tokens that it takes to loop. The share of loops"
                     " leaves out such replies."
                 )
-                yield Finding(f"l-too-short:{label}", "note", text, {"count": short})
+                yield Finding("l-too-short", Subject.arm("l", label), "note", text, {"count": short})
         for a, b in self.pairs:
             yield from pairing_findings(a, b, paired_replies(self.replies[a], self.replies[b]))
 
@@ -118,7 +116,7 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             share = self.summary.side_by_side[arm].rates[rate.metric]
             return Cell(f"{share.count} of {share.n}", {"value": share.value}) if share else NOT_AVAILABLE
 
-        is_partial = self.records.is_revised and any(self.records.hindrance("l", label) for label in self.receipts)
+        is_partial = any(self.records.hindrance("l", label) for label in self.receipts)
         note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
         if shared := self.summary.shared:
             note = f"Long output: {shared.scope}{', as far as they are measured' if is_partial else ''}."
@@ -133,11 +131,9 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             closed = (f"not run: the gate of {name} is closed" for name, stage in stages.items() if stage.gate_reasons)
             reason = next(closed, self.records.remark_on_absent("l", label))
             absent |= {(label, name): reason for name in stages_of(block, label) if name not in stages}
-        flag = "N-gram loop flag" if self.records.is_revised else "Study's loop flag"
-        tables = long_output_tables(self.summary, absent, flag)
-        if self.records.is_revised:
-            more = changes_table(self.replies, self.pairs), calls_table(self.replies), recall_table(self._recalled)
-            tables += [table for table in more if table.rows]
+        tables = long_output_tables(self.summary, absent)
+        more = changes_table(self.replies, self.pairs), calls_table(self.replies), recall_table(self._recalled)
+        tables += [table for table in more if table.rows]
         return tables
 
     @cached_property
@@ -214,12 +210,10 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
                         reason = fresh.check.reason or "the run left it unchecked"
                         not_checked.append(f"the answer of {request.request_id}: {run.door.apply(reason)}")
                         fresh.check = stored.check
-                    # Release 1.0.0 published its quotes.
+                    # A record may hold the check with its quotes, or without them.
                     if run.door.apply(fresh.check.as_json()) != stored.check.as_json():
                         fresh.check = fresh.check.published()
                     computed = run.door.apply(strict(fresh))
-                    check.fail_each(
-                        name, inspection.comparer(name).differences(strict(stored), computed, request.request_id)
-                    )
+                    check.fail_each(name, inspection.comparer.differences(strict(stored), computed, request.request_id))
                 advance(1)
         return len(here)

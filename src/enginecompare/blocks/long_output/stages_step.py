@@ -1,13 +1,13 @@
 """`ec block-l`: long replies in stages, each saved as it ends."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from enginecompare.base.chats import Chat
-from enginecompare.base.console import note, progress
+from enginecompare.base.console import Advance
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import timestamp
 from enginecompare.base.text import resolve_name
@@ -27,23 +27,22 @@ from enginecompare.blocks.long_output.reply_judging import analyse_replies
 from enginecompare.blocks.long_output.reply_texts import ReplyText, write_reply_text
 from enginecompare.blocks.long_output.stages import declared_stages
 from enginecompare.blocks.long_output.stop_reasons import host_reasons, stop_reasons
-from enginecompare.blocks.step import Measuring, Use
-from enginecompare.blocks.tally import Tally
-from enginecompare.client.connection import Connection, connect
+from enginecompare.blocks.receipt_job import ReceiptJob
+from enginecompare.client.connection import Connection
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.dialogue import Dialogue
 from enginecompare.client.reply import Reply
-from enginecompare.client.request import failed_requests
 from enginecompare.client.targets import Target
 from enginecompare.client.workers import Sendable, run_queue
-from enginecompare.engines.arms import awaits_sources, require_sources
+from enginecompare.engines.arms import awaits_sources
 from enginecompare.prompts.grading import Checker
-from enginecompare.prompts.index import PROMPT_INDEX
-from enginecompare.prompts.prompt_set import BlockPrompts, Prompt, load_prompts
+from enginecompare.prompts.prompt_set import BlockPrompts, Prompt
 from enginecompare.runs.afresh import Attic
 from enginecompare.runs.artifacts import Deviation
-from enginecompare.runs.redo import refuse_stale
+from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import Items, Step, Turn
+from enginecompare.schedule.tally import Tally
 
 
 def _tokens_at_once(plan: StagePlan, slots: list[StageSlot], prompts: BlockPrompts) -> int:
@@ -60,14 +59,14 @@ def _may_be_the_stream(request: LongRequest, reply: Reply, checker: Checker, con
     return status == "broken_arguments" or (status != "correct" and conversation.sampling.temperature == 0)
 
 
-class StagesStep(Measuring):
+class StagesJob(ReceiptJob[StagesReceipt, StagePlan]):
+    """Each stage is a turn."""
+
     def __init__(self, run: Run, target: Target, stages: Sequence[str] = (), ignore_gates: bool = False) -> None:
-        self.run, self.ignore_gates, self.block = run, ignore_gates, declared_stages(run.protocol)
-        target = target.checked(run)
+        self.ignore_gates, self.block, target = ignore_gates, declared_stages(run.protocol), target.checked(run)
         self.plan = StagesPlan(run, replace(target, frozen_idle_s=self.block.idle_timeout_s.get(target.label)))
-        self.target = self.plan.target
-        self.command, self.uses = self.plan.command, Use(target.label)
-        self.name = self.target.receipt_name(STAGES_RECEIPT.path(self.target.label))
+        name, subject = STAGES_RECEIPT.path(target.label), f"Block L of {target.label}"
+        super().__init__(run, "l", self.plan.target, self.block.extra_body, name, subject)
         names = [resolve_name("stage", name, self.plan.stages) for name in stages]
         self.chosen = [plan for plan in self.plan.stages.values() if plan.stage in names or not names]
 
@@ -78,48 +77,42 @@ class StagesStep(Measuring):
             return self.name.with_name(f"{self.name.stem}-texts")
         return self.run.data / "replies" / Path(self.name).stem
 
-    @cached_property
-    def receipt(self) -> StagesReceipt:
-        """As it stands on disk; changed in place from then on."""
-        receipt = self.run.read(self.name, StagesReceipt)
-        if receipt and receipt.label != self.target.label:
-            raise InputError(f"{self.name} is the receipt of {receipt.label}. Choose another file.")
-        return receipt or StagesReceipt(label=self.target.label, block="L", stages=[], abandoned=[])
+    def new_receipt(self) -> StagesReceipt:
+        return StagesReceipt(label=self.arm, block="L", stages=[], abandoned=[])
 
     def tallies(self) -> list[Tally]:
-        if awaits_sources(self.run, self.target.label):
+        if awaits_sources(self.run, self.arm):
             return [self.plan.tally(None)]
         analyses = self.run.read(analyses_beside(Path(self.name)), Analyses)
         # While a stage runs, its replies count: they are analysed when it ends.
-        is_running = any(stage.gate == "pending" for stage in self.receipt.stages)
-        return [self.plan.tally(self.receipt, None if is_running else analyses.results if analyses else [])]
+        is_running = any(stage.gate == "pending" for stage in self.record.stages)
+        return [self.plan.tally(self.record, None if is_running else analyses.results if analyses else [])]
 
     @property
     def chosen_items(self) -> list[str]:
         return [str(self.name), *(self.plan.fingerprints[slot.key] for plan in self.chosen for slot in plan.requests)]
 
     def discard(self, attic: Attic) -> None:
-        receipt, chosen = self.receipt, {plan.stage for plan in self.chosen}
+        receipt, chosen = self.record, {plan.stage for plan in self.chosen}
         if receipt.stages:
             attic.keep_copy(self.name)
             receipt.stages = [stage for stage in receipt.stages if stage.stage not in chosen]
             receipt.abandoned = [request for request in receipt.abandoned if request.stage not in chosen]
             receipt.gates_ignored &= bool(receipt.stages)
-            self._save()
+            self.save()
             analyse_replies(self.run, self.name, self.text_folder)
 
     def _chosen_stages(self) -> Iterator[tuple[StagePlan, StageRecord]]:
-        return ((plan, stage) for plan in self.chosen if (stage := self.receipt.stage(plan.stage)))
+        return ((plan, stage) for plan in self.chosen if (stage := self.record.stage(plan.stage)))
 
-    def _drop_outdated(self) -> None:
-        """Take out what `--redo` asks to have measured again."""
-        receipt, redo = self.receipt, self.target.redo
-        tally = self.plan.tally(receipt)
-        outdated = tally.unusable | set(tally.surplus)
-        stale = [
-            request.key for _, stage in self._chosen_stages() for request in stage.requests if request.key in outdated
+    def stale(self) -> list[str]:
+        outdated = self.plan.tally(self.record).outdated
+        return [
+            f"request {one.key}" for _, stage in self._chosen_stages() for one in stage.requests if one.key in outdated
         ]
-        refuse_stale(redo, f"Block L of {self.target.label}", [f"request {key}" for key in stale])
+
+    def drop(self, redo: Redo) -> None:
+        receipt, outdated = self.record, self.plan.tally(self.record).outdated
         for plan, stage in self._chosen_stages():
             # A log or a full GPU speaks against the whole stage, so only all of it can open that gate.
             reasons_of_requests = stop_reasons(plan.gates, stage.requests, "", [])
@@ -135,67 +128,58 @@ class StagesStep(Measuring):
                 stage.requests, stage.gate_reasons = kept, []
 
     def _remaining(self, plan: StagePlan) -> list[StageSlot]:
-        stage = self.receipt.stage(plan.stage)
+        stage = self.record.stage(plan.stage)
         done = {request.key for request in stage.requests} if stage else set()
         return [slot for slot in plan.requests if slot.key not in done]
 
     def why_stopped(self, up_to: StagePlan | None = None) -> str | None:
-        return None if self.ignore_gates else self.plan.closed_gate(self.receipt, up_to.stage if up_to else None)
+        return None if self.ignore_gates else self.plan.closed_gate(self.record, up_to.stage if up_to else None)
 
     def failed(self) -> list[LongRequest]:
         return [request for _, stage in self._chosen_stages() for request in stage.requests if request.failed]
 
-    def failures(self) -> list[str]:
-        stopped = self.why_stopped()
-        return [f"{self.command}: {stopped}"] if stopped else failed_requests(self.command, self.failed())
+    def due(self, size: int) -> Iterator[Turn[StagePlan]]:
+        for plan in self.chosen:
+            # A stage that was killed after its last reply has yet to be held against its gates.
+            stage, slots = self.record.stage(plan.stage), self._remaining(plan)
+            if (slots or (stage and stage.gate == "pending")) and not self.why_stopped(plan):
+                yield Turn(f"Block L, {self.arm}, {plan.stage}", plan, len(slots) * plan.cap)
+                analyse_replies(self.run, self.name, self.text_folder)
 
-    def work(self) -> Generator[str, None, None]:
-        require_sources(self.run, self.target.label)
-        prompts, label, receipt = load_prompts(self.run, "l"), self.target.label, self.receipt
-        self._drop_outdated()
-        # A stage that was killed after its last reply has yet to be held against its gates.
-        pending = {plan.stage for plan, stage in self._chosen_stages() if stage.gate == "pending"}
-        todo = [(plan, slots) for plan in self.chosen if (slots := self._remaining(plan)) or plan.stage in pending]
-        with self.run.step("block-l"):
-            if not todo:
-                note(f"Block L of {label}: already measured")
-            elif not self.why_stopped(todo[0][0]):
-                with connect(self.run, self.target, self.block.extra_body) as connection:
-                    for plan, slots in todo:
-                        connection.require_room(_tokens_at_once(plan, slots, prompts), f"stage {plan.stage}")
-                    connection.begin(receipt, self.block.extra_body)
-                    receipt.text_dir = str(self.text_folder.absolute())
-                    receipt.gates_ignored |= self.ignore_gates
-                    for plan, slots in todo:
-                        if not self.why_stopped(plan):
-                            yield from self._run_stage(plan, slots, prompts, connection)
-                            analyse_replies(self.run, self.name, self.text_folder)
-            if receipt.stages:
-                self._save()
-            analyse_replies(self.run, self.name, self.text_folder)
+    def finish(self) -> None:
+        if self.record.stages:
+            self.save()
+        analyse_replies(self.run, self.name, self.text_folder)
 
     def analyse_again(self) -> None:
-        if not self.receipt.stages:
-            raise InputError(f"There are no replies of {self.target.label} to analyse: {self.name} does not exist.")
+        if not self.record.stages:
+            raise InputError(f"There are no replies of {self.arm} to analyse: {self.name} does not exist.")
         with self.run.step("block-l"):
             analyse_replies(self.run, self.name, self.text_folder, again=True)
 
-    def _run_stage(
-        self, plan: StagePlan, slots: list[StageSlot], prompts: BlockPrompts, connection: Connection
-    ) -> Iterator[str]:
-        launch, stage = connection.launch, self.receipt.stage(plan.stage)
+    def begin(self, session: Connection, work: StagePlan) -> None:
+        for plan in self.chosen:
+            session.require_room(_tokens_at_once(plan, self._remaining(plan), self.prompts), f"stage {plan.stage}")
+        super().begin(session, work)
+        self.record.text_dir = str(self.text_folder.absolute())
+        self.record.gates_ignored |= self.ignore_gates
+        plan, launch, stage = work, session.launch, self.record.stage(work.stage)
         if stage is None:
             stage = StageRecord(
                 stage=plan.stage, started=timestamp(), requests=[], telemetry=[], cap=plan.cap, concurrency=plan.workers
             )
-            self.receipt.stages.append(stage)
+            self.record.stages.append(stage)
         stage.cap, stage.concurrency, stage.gate, stage.gate_reasons = plan.cap, plan.workers, "pending", []
         # A resumed stage answers for all that its server has logged since the stage first began on it.
         if stage.log_start is None or stage.log_start.launch != launch.state.record:
             stage.log_start = LogStart(
                 launch=launch.state.record, characters=len(launch.server.log(launch.state.handle))
             )
-        self._save(coming_from=launch.state.record)
+        self.save()
+
+    def measure(self, session: Connection, work: StagePlan, advance: Advance) -> Items:
+        connection, plan, stage, slots = session, work, self.record.stage(work.stage), self._remaining(work)
+        assert stage
 
         stops = "errors" in plan.gates and not self.ignore_gates
         waiting = deque([] if stops and any(request.failed for request in stage.requests) else slots)
@@ -207,7 +191,7 @@ class StagesStep(Measuring):
 
             if host_is_short() and not self.ignore_gates:
                 waiting.clear()
-            for slot, reply, others_stream, record in self._send(plan, waiting, prompts, connection):
+            for slot, reply, others_stream, record in self._send(plan, waiting, connection, advance):
                 if reply.is_rate_limited:
                     outage = outage or (None if is_halted else self._wait(stage, reply, others_stream, connection))
                     if outage or is_halted:
@@ -220,28 +204,30 @@ class StagesStep(Measuring):
                 if request.failed and not outage and (outage := connection.outage([reply], others_stream)):
                     waiting.clear()
                 if request.failed and outage:
-                    self.receipt.abandoned.append(request)
+                    self.record.abandoned.append(request)
                     continue
-                self.run.append(self.name, StagesReceipt, request)
-                stage.requests.append(request)
                 if (stops and request.failed) or (host_is_short() and not self.ignore_gates):
                     waiting.clear()
                     is_halted = True
-                yield request.key
+                yield request
 
         if outage:
-            self._save()
+            self.save()
             raise outage
-        log = launch.server.log(launch.state.handle)[stage.log_start.characters :]
-        stage.unset("log_start")
         stage.telemetry.append(watch)
+
+    def end(self, session: Connection, work: StagePlan) -> None:
+        """Hold the stage against its gates."""
+        plan, launch, stage = work, session.launch, self.record.stage(work.stage)
+        assert stage and stage.log_start
+        log, watch = launch.server.log(launch.state.handle)[stage.log_start.characters :], stage.telemetry[-1]
+        stage.unset("log_start")
         stage.gate_reasons = stop_reasons(plan.gates, stage.requests, log, watch.samples, self.run.set_aside)
-        stage.gate_reasons += host_is_short()
+        stage.gate_reasons += host_reasons(plan.gates, watch.samples, self.block.min_host_memory_gib)
         stage.finished, stage.gate = timestamp(), "closed" if stage.gate_reasons else "open"
         is_here = watch.samples[0].host_available_mib is not None
         can_check = {"errors": True, "log": launch.server.launches, "memory": launch.server.launches, "host": is_here}
         stage.gates_checked = [name for name in plan.gates if can_check[name]]
-        self._save()
 
     def _wait(
         self, stage: StageRecord, reply: Reply, others_stream: Callable[[], bool], connection: Connection
@@ -257,14 +243,14 @@ class StagesStep(Measuring):
         return None
 
     def _send(
-        self, plan: StagePlan, waiting: deque[StageSlot], prompts: BlockPrompts, connection: Connection
+        self, plan: StagePlan, waiting: deque[StageSlot], connection: Connection, advance: Advance
     ) -> Iterator[tuple[StageSlot, Reply, Callable[[], bool], Callable[[], LongRequest]]]:
         """What `run_queue` gives, and the means to record the reply."""
-        label, conversation = self.target.label, connection.conversation
+        label, conversation, prompts = self.arm, connection.conversation, self.prompts
         attempts: dict[str, int] = {}
 
         def nonce(slot: StageSlot) -> str | None:
-            return nonce_of(prompts.nonces, self.receipt, slot, attempts[slot.key], prompt(slot).entry)
+            return nonce_of(prompts.nonces, self.record, slot, attempts[slot.key], prompt(slot).entry)
 
         def prompt(slot: StageSlot) -> Prompt:
             return prompts.of(slot.content)[slot.prompt_index]
@@ -292,7 +278,7 @@ class StagesStep(Measuring):
                 attempt=attempt,
                 text_file=f"{request_id}-a{attempt}.json.gz",
                 launch=connection.launch.state.record,
-                build=self.receipt.build,
+                build=self.record.build,
                 fingerprint=self.plan.fingerprints[slot.key],
             )
             if (checker := prompt(slot).checker) and _may_be_the_stream(request, reply, checker, conversation):
@@ -302,29 +288,37 @@ class StagesStep(Measuring):
             request.text_file_sha256 = write_reply_text(self.text_folder / request.text_file, request_id, text)
             return request
 
-        with progress(f"Block L, {label}, {plan.stage}", len(waiting) * plan.cap) as advance:
-            for slot, reply, others_stream in run_queue(waiting, prepare, plan.workers, plan.cap, advance):
-                yield slot, reply, others_stream, partial(record, slot, reply)
+        for slot, reply, others_stream in run_queue(waiting, prepare, plan.workers, plan.cap, advance):
+            yield slot, reply, others_stream, partial(record, slot, reply)
 
-    def _save(self, coming_from: str | None = None) -> None:
-        """`coming_from` is the launch of the requests that are about to be appended."""
-        receipt, deviations, index = self.receipt, self.target.deviations(self.run), PROMPT_INDEX.path("l")
-        receipt.stages = list(filter(None, map(receipt.stage, self.plan.stages)))
-        for stage in receipt.stages:
-            sent, reason = {request.key for request in stage.requests}, "; ".join(stage.gate_reasons) or "not reached"
-            slots = self.plan.stages[stage.stage].requests
-            stage.not_started = [NotStarted(**dict(slot), reason=reason) for slot in slots if slot.key not in sent]
-            stage.errors = stage.count_errors()
+    def deviations(self) -> list[Deviation]:
+        deviations = super().deviations()
+        for stage in self.record.stages:
             if stage.cap != (frozen := self.block.stages[stage.stage].cap):
                 deviations.append(Deviation(key=f"block_l.stages.{stage.stage}.cap", frozen=frozen, used=stage.cap))
-        if receipt.gates_ignored:
+        if self.record.gates_ignored:
             deviations.append(Deviation(key="block_l.stages.gates", frozen="enforced", used="ignored"))
-        whole = {stage.stage for stage in receipt.stages if not stage.not_started}
-        if whole == self.plan.stages.keys():
+        return deviations
+
+    def write(self) -> None:
+        receipt = self.record
+        receipt.stages = list(filter(None, map(receipt.stage, self.plan.stages)))
+        for stage in receipt.stages:
+            reason = "; ".join(stage.gate_reasons) or "not reached"
+            stage.not_started = [
+                NotStarted(**dict(slot), reason=reason) for slot in self._remaining(self.plan.stages[stage.stage])
+            ]
+        if {stage.stage for stage in receipt.stages if not stage.not_started} == self.plan.stages.keys():
             receipt.finish()
         else:
             receipt.unset("finished", "gpu_after")
-        launches = {coming_from, *(request.launch for request in receipt.requests)}
-        inputs = self.run.inputs(index, *sorted(filter(None, launches)))
-        receipt.index_sha256 = inputs[index]
-        self.run.write(self.name, receipt, inputs, deviations)
+        super().write()
+
+
+class StagesStep(Step):
+    def __init__(self, job: StagesJob) -> None:
+        super().__init__(job.run, job.plan.command, [job])
+        self._job = job
+
+    def failures(self) -> list[str]:
+        return [f"{self.command}: {stopped}"] if (stopped := self._job.why_stopped()) else super().failures()

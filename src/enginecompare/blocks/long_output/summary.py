@@ -23,11 +23,11 @@ class Share(Stored):
     ci95: list[float]
 
     @classmethod
-    def of(cls, rate: ReplyRate, replies: Iterable[LongReply], is_revised: bool) -> "Share | None":
+    def of(cls, rate: ReplyRate, replies: Iterable[LongReply]) -> "Share | None":
         by_unit: dict[object, list[bool]] = {}
-        for number, reply in enumerate(replies):
+        for reply in replies:
             if (flag := rate.flag(reply)) is not None:
-                by_unit.setdefault(reply.prompt if is_revised else number, []).append(flag)
+                by_unit.setdefault(reply.prompt, []).append(flag)
         if not (known := [flag for flags in by_unit.values() for flag in flags]):
             return None
         interval = wilson_interval(sum(map(fmean, by_unit.values())), len(by_unit))
@@ -97,7 +97,7 @@ class SharedStages(Stored):
         shared = {label: [reply for reply in own if reply.request.stage in stages] for label, own in replies.items()}
         return cls(
             stages=stages,
-            runs={label: _group(own, is_revised=True) for label, own in shared.items()},
+            runs={label: _group(own) for label, own in shared.items()},
             too_short_to_loop={label: sum(one.is_too_short_to_loop for one in own) for label, own in shared.items()},
         )
 
@@ -140,30 +140,22 @@ class LongOutputSummary(Artifact):
     outcomes: dict[str, int]
     runs: dict[str, ArmSummary]
     comparisons: list[ReplyComparison]
-    shared: SharedStages | None = None
+    shared: SharedStages | None
 
     @classmethod
     def of(
-        cls,
-        receipts: Mapping[str, StagesReceipt],
-        replies: Mapping[str, list[LongReply]],
-        pairs: Iterable[Pair],
-        *,
-        is_revised: bool = True,
+        cls, receipts: Mapping[str, StagesReceipt], replies: Mapping[str, list[LongReply]], pairs: Iterable[Pair]
     ) -> "LongOutputSummary":
         runs = {
             label: ArmSummary(
-                **dict(_group(replies[label], is_revised)),
-                stages=[_stage(stage, replies[label], is_revised) for stage in receipt.stages],
+                **dict(_group(replies[label])),
+                stages=[_stage(stage, replies[label]) for stage in receipt.stages],
             )
             for label, receipt in receipts.items()
         }
         outcomes = {outcome: sum(run.outcomes[outcome] for run in runs.values()) for outcome in OUTCOMES}
-        comparisons = [_comparison(a, b, paired_replies(replies[a], replies[b]), is_revised) for a, b in pairs]
-        summary = cls(outcomes=outcomes, runs=runs, comparisons=comparisons)
-        if is_revised:
-            summary.shared = SharedStages.of(replies)
-        return summary
+        comparisons = [_comparison(a, b, paired_replies(replies[a], replies[b])) for a, b in pairs]
+        return cls(outcomes=outcomes, runs=runs, comparisons=comparisons, shared=SharedStages.of(replies))
 
     @property
     def side_by_side(self) -> Mapping[str, ReplyGroup]:
@@ -177,7 +169,7 @@ class LongOutputSummary(Artifact):
 LONG_OUTPUT_SUMMARY = Place(layout.block_summary("l"), LongOutputSummary)
 
 
-def _group(replies: Sequence[LongReply], is_revised: bool) -> ReplyGroup:
+def _group(replies: Sequence[LongReply]) -> ReplyGroup:
     outcomes = Counter(reply.outcome for reply in replies)
     good = [reply for reply in replies if not reply.request.failed]
     analyses = [reply.analysis for reply in good if reply.analysis]
@@ -186,7 +178,7 @@ def _group(replies: Sequence[LongReply], is_revised: bool) -> ReplyGroup:
     return ReplyGroup(
         n=len(replies),
         outcomes={outcome: outcomes[outcome] for outcome in OUTCOMES},
-        rates={rate.metric: Share.of(rate, replies, is_revised) for rate in RATES},
+        rates={rate.metric: Share.of(rate, replies) for rate in RATES},
         completion_tokens=Spread.of(filter(None, (reply.request.completion_tokens for reply in good))),
         decode_tok_s_median=median_of(reply.request.decode_tok_s for reply in good),
         reasoning_share=sum(analysis.reasoning_tokens for analysis in analyses) / tokens if tokens else None,
@@ -209,26 +201,24 @@ def _by_position(replies: Sequence[LongReply]) -> list[BucketRates]:
     return [BucketRates(start=start, tok_s=spread) for start in sorted(rates) if (spread := Spread.of(rates[start]))]
 
 
-def _stage(stage: StageRecord, all_replies: Sequence[LongReply], is_revised: bool) -> StageSummary:
+def _stage(stage: StageRecord, all_replies: Sequence[LongReply]) -> StageSummary:
     replies = [reply for reply in all_replies if reply.request.stage == stage.stage]
     contents = sorted({reply.request.content for reply in replies})
     return StageSummary(
-        **dict(_group(replies, is_revised)),
+        **dict(_group(replies)),
         stage=stage.stage,
         cap=stage.cap,
         workers=stage.concurrency,
         gate=stage.gate,
         gate_reasons=stage.gate_reasons,
         not_started=len(stage.not_started),
-        contents={
-            name: _group([reply for reply in replies if reply.request.content == name], is_revised) for name in contents
-        },
+        contents={name: _group([reply for reply in replies if reply.request.content == name]) for name in contents},
         by_position=_by_position(replies),
     )
 
 
-def _comparison(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]], is_revised: bool) -> ReplyComparison:
-    gaps = {rate.metric: rate.difference(pairs, is_revised=is_revised) for rate in RATES}
+def _comparison(a: str, b: str, pairs: Sequence[tuple[LongReply, LongReply]]) -> ReplyComparison:
+    gaps = {rate.metric: rate.difference(pairs) for rate in RATES}
     return ReplyComparison(
         A=a,
         B=b,

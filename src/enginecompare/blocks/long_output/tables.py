@@ -12,15 +12,13 @@ _RATE_COLUMNS = [rate.column for rate in RATES]
 _MOST_POSITIONS = 8
 
 
-def long_output_tables(
-    summary: LongOutputSummary, absent: Mapping[tuple[str, str], str], flag: str = "N-gram loop flag"
-) -> list[Table]:
-    """`absent` holds the reason for each arm and stage that should be there and is not. `flag` names a column."""
+def long_output_tables(summary: LongOutputSummary, absent: Mapping[tuple[str, str], str]) -> list[Table]:
+    """`absent` holds the reason for each arm and stage that should be there and is not."""
     tables = [
         _outcomes(summary, absent),
         _by_position(summary),
         _rates(summary),
-        _contents(summary, flag),
+        _contents(summary),
         _paired(summary),
     ]
     return [table for table in tables if table.rows]
@@ -74,9 +72,9 @@ def _rates(summary: LongOutputSummary) -> Table:
     return table
 
 
-def _contents(summary: LongOutputSummary, flag: str) -> Table:
+def _contents(summary: LongOutputSummary) -> Table:
     columns = ["Arm", "Stage", "Content", "Replies", "Tokens", "Reasoning", "Checker passed"]
-    columns += ["Looped", flag, "Of those, restated"]
+    columns += ["Looped", "N-gram loop flag", "Of those, restated"]
     note = "Tokens: median (min-max). The checker also judges replies that were cut off or looped."
     table = Table("l-contents", "Long replies by content", columns, note, detail=True)
     for label, stage in summary.stages():

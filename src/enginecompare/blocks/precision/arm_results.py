@@ -10,10 +10,8 @@ from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import REFERENCE_PAIR, REFERENCE_SCORE, TEACHER_PAIR, TEACHER_SCORE
 from enginecompare.blocks.precision.row_faults import Faults
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
-from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.groups import Columns, Group, Metric, Metrics, minus
-from enginecompare.study.positions_csv import kl_field
-from enginecompare.study.score_files import (
+from enginecompare.layouts.positions_csv import kl_field
+from enginecompare.layouts.score_files import (
     ByRole,
     Figures,
     ReferencePair,
@@ -25,6 +23,8 @@ from enginecompare.study.score_files import (
     means_by_cluster,
     stats_of,
 )
+from enginecompare.runs.artifacts import Artifact
+from enginecompare.stats.groups import Columns, Group, Metric, Metrics, minus
 
 ResultFile = tuple[str, Artifact]
 """A path in a run, and what goes there."""

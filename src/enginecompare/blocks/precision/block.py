@@ -1,14 +1,11 @@
 """Block Q, as the rest of ec meets it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from enginecompare.base.files import format_bytes, free_bytes
 from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.blocks.block import Block, Outline, Unable
-from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles
-from enginecompare.blocks.precision.against import lay_panels_beside
-from enginecompare.blocks.precision.capture import CaptureStep
+from enginecompare.blocks.precision.capture import capture_step
 from enginecompare.blocks.precision.capture_plan import (
     CaptureSize,
     Pass,
@@ -18,7 +15,6 @@ from enginecompare.blocks.precision.capture_plan import (
     turns,
 )
 from enginecompare.blocks.precision.drafting import PanelDrafter
-from enginecompare.blocks.precision.loose import summarize_score_files
 from enginecompare.blocks.precision.measures import protocol_measures
 from enginecompare.blocks.precision.panel_plans import build_panel
 from enginecompare.blocks.precision.panel_state import PanelState, panel_states
@@ -41,15 +37,16 @@ from enginecompare.blocks.precision.score import ScoreStep
 from enginecompare.blocks.precision.verifying import require_small_panels
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.blocks.step import RunOptions, Step
 from enginecompare.display.page import Facts, listed, sentences
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.prompts.building import PromptBuild
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.panels import Panel
+from enginecompare.runs.command import Command
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import RunOptions, Step
 from enginecompare.stats.measure import Measure
 
 _WINDOW_KEYS = (
@@ -64,14 +61,13 @@ class Precision(Block):
     records = (CAPTURE, SCORES_INDEX)
     derived = (PANEL_PLAN, TEACHER_SCORE, TEACHER_PAIR, REFERENCE_SCORE, REFERENCE_PAIR, VALIDATION, PAIR_SCORE, TAILS)
     bulk_data = {"rows": "`ec verify --deep` cannot score rows again, and a new arm needs the teacher captured again"}
-    narrow_checks = {"paired-bar": (), "repeat-noise": (), "matched-floor": (), "entropy": ("nll",)}
     drafter = PanelDrafter()
 
     def parts(self, protocol: Protocol) -> list[str]:
         return list(protocol.panels)
 
     def measures(self, protocol: Protocol) -> list[Measure]:
-        return protocol_measures(protocol, are_named=protocol.names_panels)
+        return protocol_measures(protocol)
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
         return reason_not_captured(run, part, engine)
@@ -103,9 +99,9 @@ class Precision(Block):
         turn = turns(run, {arm for name, arm, _ in passes if arm not in unable[name]})
         for name, arm, _ in sorted(passes, key=lambda one: turn(*one)):
             reason = unable[name].get(arm)
-            commands.append(f"capture {arm} --panel {name}" + (f"  (cannot: {reason})" if reason else ""))
+            commands.append(Command("capture", arm, panel=name, remark=f"cannot: {reason}" if reason else ""))
             captures.append({"panel": name, "arm": arm, "passes": len(panels[name].labels(arm)), "cannot": reason})
-        return Outline([*commands, "score"] if commands else [], {"captures": captures})
+        return Outline([*commands, Command("score")] if commands else [], {"captures": captures})
 
     def files(self, run: Run) -> list[str]:
         return [path.relative_to(run.folder).as_posix() for path in (run.folder / "q").rglob("*") if path.is_file()]
@@ -126,7 +122,7 @@ class Precision(Block):
         groups = capture_order(run, states)
         last_group = {state: index for index, group in enumerate(groups) for state, _ in group}
         for index, group in enumerate(groups):
-            steps.append(CaptureStep(group, options, scores_too=True))
+            steps.append(capture_step(group, options, scores_too=True))
             steps += [ScoreStep(state, options.jobs) for state in states if last_group.get(state) == index]
         return steps
 
@@ -145,12 +141,6 @@ class Precision(Block):
 
     def is_binary(self, name: str) -> bool:
         return bool(SCORES_FILE.fullmatch(name))
-
-    def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
-        summarize_score_files(files, summary)
-
-    def lay_beside(self, run: Path, earlier: Path, beside: Beside) -> None:
-        lay_panels_beside(run, earlier, beside)
 
     def known_answers(self) -> dict[str, Iterable[KnownAnswer]]:
         from enginecompare.blocks.precision.known_answers import CHECKS

@@ -1,11 +1,10 @@
 """`ec capture`: teacher-forced rows, one window at a time."""
 
 import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import replace
 
-from enginecompare.base.console import progress
+from enginecompare.base.console import Advance
 from enginecompare.base.errors import EcError, InputError, MachineError
 from enginecompare.base.files import require_space
 from enginecompare.base.jsonio import write_json
@@ -33,73 +32,80 @@ from enginecompare.blocks.precision.window_scoring import (
     score_and_discard,
     score_in_passing,
 )
-from enginecompare.blocks.step import Measuring, RunOptions, Use
-from enginecompare.blocks.tally import Tally
 from enginecompare.client.server_fields import cause_of
-from enginecompare.engines.adapter import CaptureJob, Endpoint, Engine, Scorer
-from enginecompare.engines.arms import arm_engine, awaits_sources, require_sources
+from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer
+from enginecompare.engines.arms import arm_engine, awaits_sources
+from enginecompare.engines.failures import Broken
 from enginecompare.engines.http import Refused
 from enginecompare.engines.identity import Identity
-from enginecompare.engines.launches import Launch
-from enginecompare.engines.scorers import open_scorer, scorer_identity
+from enginecompare.layouts.reference_files import write_reference_manifest
+from enginecompare.layouts.row_sources import RowFile
+from enginecompare.layouts.teacher_files import describe_captured_teacher
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.afresh import AnotherEngine, Attic
+from enginecompare.runs.command import Command
 from enginecompare.runs.redo import Redo
-from enginecompare.study.reference_files import write_reference_manifest
-from enginecompare.study.row_sources import RowFile
-from enginecompare.study.teacher_files import describe_captured_teacher
+from enginecompare.schedule.engines import ForRows, OpenScorer
+from enginecompare.schedule.step import Items, Job, RunOptions, Step, Turn
+from enginecompare.schedule.tally import Tally
 
 
-class CaptureStep(Measuring):
-    """Passes of one arm, which is loaded or launched once, and only if a window needs it."""
+def capture_step(
+    passes: Labels, options: RunOptions, endpoint: Endpoint | None = None, *, scores_too: bool = False
+) -> Step:
+    """Passes of one arm. `endpoint` is a server to use in place of launching one. `scores_too` if scoring follows."""
+    jobs = [PassJob(state, label, options, endpoint, scores_too) for state, label in passes]
+    return Step(jobs[0].run, Command("capture", jobs[0].arm), jobs)
+
+
+class PassJob(Job[OpenScorer, Pass]):
+    """One pass of an arm over the windows of a panel."""
 
     def __init__(
-        self, passes: Labels, options: RunOptions, endpoint: Endpoint | None = None, *, scores_too: bool = False
+        self, state: PanelState, label: str, options: RunOptions, endpoint: Endpoint | None, scores_too: bool
     ) -> None:
-        """`endpoint` is a server to use in place of launching one. `scores_too` if scoring is to follow anyway."""
-        self._passes, self._options, self._endpoint, self._scores_too = passes, options, endpoint, scores_too
-        state, label = passes[0]
-        self.run, self._arm = state.run, state.arm_of[label]
-        self.command, self.uses = f"capture {self._arm}", Use(self._arm, capture=True)
+        need, subject = ForRows(state.arm_of[label], endpoint), f"The capture of {label} in {state.title}"
+        super().__init__(state.run, state.name, need, CAPTURE.path(state.name, label), subject)
+        self._state, self._label, self._options, self._scores_too = state, label, options, scores_too
+        self._earlier: dict[str, str | None] = {}
+        """For each window that is due: the hash that its rows had."""
+
+    @property
+    def record(self) -> CaptureRecord:
+        return self._state.record(self._label)
+
+    def write(self) -> None:
+        self._state.save_record(self._label)
 
     def tallies(self) -> list[Tally]:
-        tallies = [capture_tally(state, label) for state, label in self._passes]
-        if awaits_sources(self.run, self._arm):
-            return [replace(tally, missing=list(tally.planned), stale=[]) for tally in tallies]
-        return tallies
+        tally = capture_tally(self._state, self._label)
+        return [replace(tally, missing=list(tally.planned), stale=[]) if awaits_sources(self.run, self.arm) else tally]
 
     @property
     def chosen_items(self) -> list[str]:
-        return [state.fingerprint(label, one) for state, label in self._passes for one in state.window_ids(label)]
+        return [self._state.fingerprint(self._label, one) for one in self._state.window_ids(self._label)]
 
     def discard(self, attic: Attic) -> None:
-        attic.take(filter(self.run.has, (CAPTURE.path(state.name, label) for state, label in self._passes)))
-        for state, label in self._passes:
-            state.forget(label)
+        super().discard(attic)
+        self._state.forget(self._label)
 
-    def work(self) -> Generator[str, None, None]:
-        require_sources(self.run, self._arm)
-        engine, redo = arm_engine(self.run, self._arm, starts=True), self._options.redo
-        with self.run.step("capture"), ExitStack() as stack:
-            opened = None
-            for state, label in self._passes:
-                windows = state.load_windows()
-                if label == TEACHER and redo is not Redo.ALL:
-                    take_teacher_from_other_panels(state)
-                if (planned := Pass.of(state, label, redo)).window_ids:
-                    opened = opened or stack.enter_context(open_scorer(self.run, engine, self._endpoint))
-                    yield from self._capture(planned, windows, engine, *opened)
-                self._finish(state, label, windows)
+    def due(self, size: int) -> Iterator[Turn[Pass]]:
+        state, label, redo = self._state, self._label, self._options.redo
+        if label == TEACHER and redo is not Redo.ALL:
+            take_teacher_from_other_panels(state)
+        if (planned := Pass.of(state, label, redo)).window_ids:
+            tokens = sum(state.windows[window_id].n_tokens for window_id in planned.window_ids)
+            yield Turn(f"Capturing {label} in {state.title}", planned, tokens)
+        # At once, and not when the step ends: the next pass may be scored against this one.
+        self._complete()
 
-    def _take_up(self, planned: Pass, scorer: Scorer, launch: Launch | None) -> Identity:
+    def begin(self, session: OpenScorer, work: Pass) -> None:
         """Enter the engine in the pass's record, unless windows of another would stay there."""
-        state, label, facts = planned.state, planned.label, self.run.door.apply(scorer.facts())
-        record, stated = state.record(label), Identity.stated_in(facts)
-        identity = scorer_identity(self.run, facts, launch)
-        changes = state.engine(label).identity.changes(identity) or Identity.stated_in(record.engine or {}).changes(
-            stated
-        )
-        some_stay = len(planned.window_ids) < len(state.window_ids(label))
+        state, label, record, identity = self._state, self._label, self.record, session.identity
+        self._earlier = {window_id: state.rows_sha256(label, window_id) for window_id in work.window_ids}
+        stated, stated_now = (Identity.stated_in(facts) for facts in (record.engine or {}, session.facts))
+        changes = state.engine(label).identity.changes(identity) or stated.changes(stated_now)
+        some_stay = len(work.window_ids) < len(state.window_ids(label))
         if changes and some_stay:
             raise AnotherEngine(
                 f"In {state.title}, {label} was begun on another build: {'; '.join(changes)}.\nTwo builds cannot"
@@ -107,81 +113,71 @@ class CaptureStep(Measuring):
             )
         first = state.first_pass(label)
         if first and (unlike := state.engine(first).identity.other_build(identity)):
+            again = Command("capture", first, panel=state.name)
             raise AnotherEngine(
                 f"In {state.title}, {label} would repeat {first} on another build: {'; '.join(unlike)}.\nGo back to"
-                f" the first, or: {self.run.command(f'capture {first} --panel {state.name} --redo all')}"
+                f" the first, or: {self.run.command(again, '--redo', 'all')}"
             )
         if changes:
             record.windows = {}
         identity = record.identity if record.windows and record.identity else identity
-        state.set_engine(label, facts, identity)
-        return identity
+        state.set_engine(label, session.facts, identity)
 
-    def _capture(
-        self, planned: Pass, windows: list[Window], engine: Engine, scorer: Scorer, launch: Launch | None
-    ) -> Iterator[str]:
-        state, label, run, due = planned.state, planned.label, self.run, set(planned.window_ids)
-        record, earlier = state.record(label), {one: state.rows_sha256(label, one) for one in due}
-        identity = self._take_up(planned, scorer, launch)
+    def measure(self, session: OpenScorer, work: Pass, advance: Advance) -> Items:
+        state, label, run, scorer, windows = (
+            self._state,
+            self._label,
+            self.run,
+            session.scorer,
+            self._state.load_windows(),
+        )
         job = CaptureJob(
             panel=state.name,
             kind=state.spec.kind,
             label=label,
             vocab=state.plan.vocab,
             top_k=state.stored_form(label)[1] if label != TEACHER else None,
-            windows=[window for window in windows if window.id in due],
+            windows=[window for window in windows if window.id in work.window_ids],
             panel_window_ids=[window.id for window in windows],
             reference=run.protocol.sources[state.spec.source] if state.spec.source else None,
             reference_folder=state.spec.folder,
             prefill_context=state.spec.prefill_context,
         )
-        require_space(run.data, engine.scratch_bytes(job), f"The engine of arm {self._arm} needs it for its own dump.")
-        tokens = sum(len(window.tokens) for window in job.windows)
-        with (
-            progress(f"Capturing {label} in {state.title}", tokens) as advance,
-            SpareScoring(self._options.jobs) as spare,
-        ):
+        scratch = arm_engine(run, self.arm).scratch_bytes(job)
+        require_space(run.data, scratch, f"The engine of arm {self.arm} needs it for its own dump.")
+        assert self.record.identity
+        with SpareScoring(self._options.jobs) as spare:
             scorer.begin(job)
             for window in job.windows:
                 series = only_use(state, label, window.id) if self._options.discard_rows else None
-                rows, scores = self._capture_window(state, label, window, scorer, earlier[window.id], series)
-                rows.launch, rows.build = launch.state.record if launch else None, identity.digest
-                record.windows[window.id] = rows
+                rows, scores = self._capture_window(window, scorer, series)
+                rows.launch, rows.build = session.launch_record, self.record.identity.digest
+                self.record.windows[window.id] = rows
                 if series and scores:  # before the record, since these rows cannot be scored again
                     keep_if_recorded(state, series, window, scores)
-                if window is job.windows[0]:
-                    state.save_record(label)
-                else:
-                    run.append(
-                        CAPTURE.path(state.name, label), CaptureRecord, CaptureItem(window_id=window.id, rows=rows)
-                    )
+                yield CaptureItem(window_id=window.id, rows=rows)
                 if self._options.discard_rows:
                     score_and_discard(state, window)
                 elif self._scores_too:
                     spare.offer(state, window)
                 advance(len(window.tokens))
-                yield f"{state.name}/{label}/{window.id}"
 
     def _capture_window(
-        self,
-        state: PanelState,
-        label: str,
-        window: Window,
-        scorer: Scorer,
-        earlier_sha256: str | None,
-        series: Series | None,
+        self, window: Window, scorer: Scorer, series: Series | None
     ) -> tuple[CapturedWindow, WindowScores | None]:
         """With a series, the rows are scored for it and not stored."""
-        started = time.monotonic()
+        state, label, started = self._state, self._label, time.monotonic()
         try:
             written, scores = _take_window(state, label, window, scorer, series)
         except Refused as error:
             cause = f" ({found})" if (found := cause_of(error.text)) else ""
             words = f"{error.status}{cause}. Its own words are in {self.run.set_aside(error.text)}."
-            raise MachineError(f"Arm {self._arm}, {state.title}: {words}") from None
+            raise MachineError(f"Arm {self.arm}, {state.title}: {words}") from None
+        except Broken as error:
+            raise Broken(f"Arm {self.arm}, {state.title}: {error}", error.reason) from error
         except EcError as error:
-            raise MachineError(f"Arm {self._arm}, {state.title}: {error}") from error
-        if earlier_sha256 not in (None, written.sha256) and self._options.redo is Redo.NONE:
+            raise MachineError(f"Arm {self.arm}, {state.title}: {error}") from error
+        if self._earlier[window.id] not in (None, written.sha256) and self._options.redo is Redo.NONE:
             state.rows_path(label, window.id).unlink(missing_ok=True)
             raise InputError(
                 f"The rows of {label} for window {window.id} were deleted, are needed again, and now come out "
@@ -196,13 +192,14 @@ class CaptureStep(Measuring):
         }
         return CapturedWindow.model_validate({**dict(written), **origin, **scorer.window_facts(window)}), scores
 
-    def _finish(self, state: PanelState, label: str, windows: list[Window]) -> None:
-        state.save_record(label)
+    def _complete(self) -> None:
+        state, label, windows = self._state, self._label, self._state.load_windows()
+        self.save()
         folder = rows_folder(self.run, state.name, label)
         if label == TEACHER and state.spec.kind == "reference":
-            write_reference_manifest(folder, windows, state.record(label).windows, state.plan.vocab, self._arm)
+            write_reference_manifest(folder, windows, self.record.windows, state.plan.vocab, self.arm)
         elif label == TEACHER:
-            describe_captured_teacher(folder, windows, self._arm)
+            describe_captured_teacher(folder, windows, self.arm)
         if self._options.discard_rows:
             for window in windows:  # what an interrupted capture had not yet scored
                 score_and_discard(state, window)

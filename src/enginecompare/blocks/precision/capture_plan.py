@@ -84,7 +84,7 @@ def passes_of(states: Sequence[PanelState], arm: str, number: int | None) -> Lab
     raise InputError(f"{which} is not in panel {' or '.join(state.name for state in states)}.")
 
 
-Turn = tuple[bool, bool, int]
+_Rank = tuple[bool, bool, int]
 
 
 def _is_launched(run: Run, arm: str) -> bool:
@@ -94,7 +94,7 @@ def _is_launched(run: Run, arm: str) -> bool:
         return False
 
 
-def turns(run: Run, captured: set[str]) -> Callable[[str, str, bool], Turn]:
+def turns(run: Run, captured: set[str]) -> Callable[[str, str, bool], _Rank]:
     """When a pass is made, from its panel, its arm and whether it is the teacher's.
 
     A launch takes minutes, so where there is one each arm does all its panels at once. Otherwise the first panel is
@@ -110,7 +110,7 @@ def capture_order(run: Run, states: Sequence[PanelState]) -> list[Labels]:
     passes = [(state, label) for state in states for label in state.arm_of]
     turn_of = turns(run, {state.arm_of[label] for state, label in passes})
 
-    def turn(one: tuple[PanelState, str]) -> Turn:
+    def turn(one: tuple[PanelState, str]) -> _Rank:
         state, label = one
         return turn_of(state.name, state.arm_of[label], label == TEACHER)
 

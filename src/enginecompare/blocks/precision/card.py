@@ -10,18 +10,17 @@ from enginecompare.base.files import format_bytes
 from enginecompare.blocks.precision.card_facts import card_facts, changes
 from enginecompare.blocks.precision.differences import MIN_CLUSTERS, PanelSide
 from enginecompare.blocks.precision.panel_figures import PanelFigures
-from enginecompare.blocks.precision.standings import Standing, best_trade_offs, by_size, differ_in_size, neighbours
+from enginecompare.blocks.precision.standings import Standing, best_trade_offs, by_size, neighbours
 from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, gap_cell
 from enginecompare.blocks.records import Records
 from enginecompare.display.card import CARD_TABLE, Card
-from enginecompare.display.page import Plot, listed, sentences
+from enginecompare.display.page import Plot, sentences
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, figure
+from enginecompare.stats.decision import LOSSES, Decision, decide
 from enginecompare.stats.difference import Difference
-from enginecompare.stats.gate import Status, status_of
 from enginecompare.stats.measure import Measure
-from enginecompare.stats.verdicts import is_told_from_zero
+from enginecompare.stats.pick import conclusion
 
-_SIDE_OF_MARGIN = {"pass": "within", "regression": "beyond", "inconclusive": "not known to be within"}
 # A perplexity that no vocabulary can give. Beyond it, exp overflows.
 _LARGEST_NLL = 100
 
@@ -51,7 +50,9 @@ class CardMaker:
     def make(self) -> Card | None:
         if not self.arms:
             return None
-        conclusions = [*self._on_settings(), *self._on_the_margin(), *self._on_neighbours()]
+        # Where the protocol compares nothing, the arms are held against the teacher.
+        decisions = self.records.decisions or [self._decision(self.teacher, arm) for arm in self.arms]
+        conclusions = [conclusion(decisions, self.records.sizes), *self._on_settings(), *self._on_neighbours()]
         facts = card_facts(self.records, self.derived, self.teacher, self.arms)
         return Card(self._table(), conclusions, facts, self._plot)
 
@@ -96,8 +97,23 @@ class CardMaker:
     def best(self) -> list[Standing]:
         return best_trade_offs(self.arms) if self.has_teacher else []
 
-    def _status(self, arm: Standing) -> Status:
-        return status_of(self.measure, arm.kl)
+    def _decision(self, baseline: Standing, arm: Standing) -> Decision:
+        """In mean KL. Published rows are no arm, and a pair panel holds only some arms against each other."""
+        pair = baseline.name, arm.name
+        if baseline.name in self.records.protocol.arms and (self.has_teacher or baseline is self.teacher):
+            return self.records.decision(self.measure, pair)
+        return decide(pair, self.measure, arm.over(baseline, "kl"), self.records.objections)
+
+    def _remark(self, arm: Standing) -> str:
+        """Its decision in mean KL, and any other loss against the teacher that the answer has."""
+        own = self._decision(self.teacher, arm)
+        losses = [
+            f"{one.outcome} in {one.measure.label}"
+            for one in self.records.decisions
+            if (one.pair, one.measure.part) == (own.pair, self.part) and one.outcome in LOSSES
+        ]
+        remarks = [own.outcome, *(() if own.outcome in LOSSES else losses)]
+        return "; ".join(["best trade-off"] * (arm in self.best) + remarks)
 
     def _cells(self, arm: Standing) -> dict[str, Cell]:
         bits = arm.checkpoint.facts.bits_per_weight if arm.checkpoint else None
@@ -109,14 +125,13 @@ class CardMaker:
         }
         if arm.is_teacher:
             return cells | {"Remark": Cell("teacher" if self.has_teacher else "baseline")}
-        remarks = ["best trade-off"] * (arm in self.best) + ["within margin"] * (self._status(arm) == "pass")
         tail = arm.tail
         return cells | {
             "Perplexity change": _ratio_cell(arm.over(None, "nll"), _change, less=1),
             "Mean KL": gap_cell(arm.kl.for_quoting, figures.nats, POSITIVE),
             "p99 KL": figure(tail.estimate, figures.nats, tail.bounds) if tail else NOT_AVAILABLE,
             "Top-1": gap_cell(arm.over(None, "top1").for_quoting, figures.percent, SHARE, start=1),
-            "Remark": Cell("BROKEN" if arm.is_broken else "; ".join(remarks)),
+            "Remark": Cell("BROKEN" if arm.is_broken else self._remark(arm)),
         }
 
     def _table(self) -> Table:
@@ -127,7 +142,11 @@ class CardMaker:
             table.add(*(row.get(name, "") for name in columns))
         for name in (name for name in self._declared if name not in [arm.name for arm in self.arms]):
             has_some = name in self.derived.against_one.arms
-            reason = "unfinished" if has_some else self.records.remark_on_absent(self.part, name)
+            reason = (
+                "unfinished"
+                if has_some and name not in self.records.failed_arms
+                else self.records.remark_on_absent(self.part, name)
+            )
             table.add(name, *[""] * (len(columns) - 2), reason)
         return table
 
@@ -145,6 +164,7 @@ class CardMaker:
             f"Top-1 is the share of rows with the same likeliest token as {teacher}",
             intervals,
             f"Perplexity depends far more on the text than on the arm, so compare its change from {teacher}'s",
+            f"A remark gives the decision against {teacher}, by a margin of {self.measure.spelt_tolerance} in mean KL",
             "A best trade-off has a lower mean KL than every arm that is no larger" if self.best else "",
             "p99 takes 1,000 rows" if kl.is_claimable and not self.arms[0].tail else "",
         )
@@ -160,32 +180,16 @@ class CardMaker:
             margin = self.measure.spell_size(self.measure.margin)
             yield (
                 f"{arm.name} is {first.name} with {changed}. That changes mean KL by"
-                f" {gap_cell(kl, figures.signed_nats).text} nats, which is"
-                f" {_SIDE_OF_MARGIN[status_of(self.measure, kl)]} the margin of {margin}; top-1 by"
-                f" {gap_cell(top1, figures.points).text} points; and perplexity by"
+                f" {gap_cell(kl, figures.signed_nats).text} nats, and so by a margin of {margin} the decision is"
+                f' "{self._decision(first, arm).outcome}". It changes top-1 by'
+                f" {gap_cell(top1, figures.points).text} points, and perplexity by"
                 f" {_ratio_cell(nll, _change, less=1).text}."
             )
-
-    def _on_the_margin(self) -> Iterator[str]:
-        margin = f"the margin of {self.measure.spell_size(self.measure.margin)} from {self.teacher.name}"
-        within = [arm for arm in self.arms if self._status(arm) == "pass"]
-        undecided = [arm for arm in self.arms if self._status(arm) == "inconclusive"]
-        if not within:
-            closest = min(self.arms, key=lambda arm: arm.kl.estimate)
-            yield f"No arm is {'known to be ' * bool(undecided)}within {margin}. The closest is {closest.name}."
-        elif differ_in_size(self.arms) and all(arm.size for arm in within):
-            smallest = min(within, key=lambda arm: (arm.size, arm.kl.estimate))
-            undecided = [arm for arm in undecided if (arm.size or 0) < (smallest.size or 0)]
-            yield f"The smallest arm within {margin} is {smallest.name}, at {format_bytes(smallest.size or 0)}."
-        else:
-            yield f"Within {margin}: {listed(arm.name for arm in within)}."
-        if undecided:
-            yield f"Too close to the margin to say, on this much text: {listed(arm.name for arm in undecided)}."
 
     def _on_neighbours(self) -> Iterator[str]:
         gaps = {(first.name, second.name): second.over(first, "kl") for first, second in neighbours(self.arms)}
         gaps = {pair: gap for pair, gap in gaps.items() if gap.is_claimable}
-        alike = {pair: gap for pair, gap in gaps.items() if not is_told_from_zero(gap)}
+        alike = {pair: gap for pair, gap in gaps.items() if not gap.is_told_from_zero}
         for (first, second), gap in alike.items():
             paired = gap_cell(gap.for_quoting, figures.signed_nats).text
             yield f"{first} and {second} cannot be told apart in mean KL: row by row, {second} differs by {paired}."

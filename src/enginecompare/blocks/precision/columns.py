@@ -11,8 +11,8 @@ import numpy as np
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import read_bytes
 from enginecompare.base.windows import Array
+from enginecompare.layouts.row_sources import RowSource
 from enginecompare.stats.groups import Columns
-from enginecompare.study.row_sources import RowSource
 
 MAX_COLUMN_FILE_BYTES = 2_000_000_000
 

@@ -11,12 +11,11 @@ from enginecompare.blocks.precision.differences import MIN_CLUSTERS, clusters_of
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
 from enginecompare.blocks.precision.tables import gap_cell
 from enginecompare.display.table import Table, figure
+from enginecompare.stats.decision import outcome_of
 from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.gate import status_of
 from enginecompare.stats.groups import Columns, Metric
 from enginecompare.stats.intervals import t_interval, widened_for_skew
 from enginecompare.stats.measure import Measure
-from enginecompare.stats.verdicts import is_told_from_zero
 
 
 def _bands(table: Columns) -> dict[str, Array]:
@@ -42,16 +41,13 @@ def growth(panel: ScoredPanel, table: Columns, unit: str, short: Array, long: Ar
 
 
 def _verdict(measure: Measure, gap: Difference | None, unit: str) -> str:
+    """Of the long contexts against the short."""
     if gap is None:
-        return f"none: no {unit} has a finite KL at both ends"
+        return f"not checked: no {unit} has a finite KL at both ends"
+    outcome = outcome_of(measure, gap)
     if not gap.is_claimable:
-        return f"inconclusive: only {gap.unit.counted(gap.count)}"
-    status = status_of(measure, gap)
-    if not is_told_from_zero(gap):
-        return "no growth beyond the margin" if status == "pass" else "inconclusive"
-    if gap.estimate < 0:
-        return "falls"
-    return {"pass": "grows, within the margin", "regression": "grows, beyond the margin"}.get(status, "grows")
+        return f"{outcome}: only {gap.unit.counted(gap.count)}"
+    return f"{outcome}: it {'grows' if gap.estimate > 0 else 'falls'}" if gap.is_told_from_zero else outcome
 
 
 def context_table(panel: ScoredPanel, unit: str, measure: Measure) -> Table | None:

@@ -102,8 +102,7 @@ def for_disagreement(misses: Array, level: float = LEVEL) -> Widening:
     def widened(interval: Interval, group: Group) -> Interval:
         unseen = unseen_rate(group.sizes.tolist(), level)
         # With it in every cluster, a single disagreement does not look like boundless skew.
-        wide = for_skew(misses + unseen, level)(interval, group).at_least(unseen)
-        return Interval(wide.estimate, max(-1.0, wide.low), min(1.0, wide.high))
+        return for_skew(misses + unseen, level)(interval, group).at_least(unseen).within(-1.0, 1.0)
 
     return widened
 
@@ -153,40 +152,27 @@ def _with_its_reach(difference: Difference) -> Difference:
 
 def _score_alike(baseline: PanelSide, candidate: PanelSide, rows: Array) -> bool:
     """To the last bit, which no two different computations do by chance."""
-    metrics = [metric for metric in ("kl", "nll", "top1") if metric in candidate.table]
+    metrics = [metric for metric in ("kl", "nll", "top1") if metric in candidate.table and metric in baseline.table]
     return all(np.array_equal(baseline.values(metric)[rows], candidate.values(metric)[rows]) for metric in metrics)
 
 
 def panel_difference(
-    baseline: PanelSide,
-    candidate: PanelSide,
-    metric: str,
-    unit: str,
-    level: float = LEVEL,
-    bucket: str | None = None,
-    *,
-    is_revised: bool = True,
+    baseline: PanelSide, candidate: PanelSide, metric: str, unit: str, level: float = LEVEL, bucket: str | None = None
 ) -> Difference | None:
-    """`is_revised` is that of `Records`."""
     before, after, rows = baseline.values(metric), candidate.values(metric), candidate.rows(bucket)
-    gaps, is_same = minus(after, before), is_revised and _score_alike(baseline, candidate, rows)
+    gaps, is_same = minus(after, before), _score_alike(baseline, candidate, rows)
     widening = None
-    if is_revised and not is_same and metric == "kl":
+    if not is_same and metric == "kl":
         widening = for_skew(before + after, level)
-    elif is_revised and not is_same and metric == "top1":
+    elif not is_same and metric == "top1":
         widening = for_disagreement(2.0 - before - after, level)
     difference = row_difference(candidate.panel, candidate.table, gaps, unit, rows, level, widening)
     if difference is None:
         return None
     difference = replace(difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)]))
-    if is_revised:
-        remarks = ("every row scores the same to the last bit",) if is_same else ()
-        is_never_zero = metric == "kl" and not baseline.labels
-        return _with_its_reach(replace(difference, remarks=remarks, is_never_zero=is_never_zero))
-    if difference.declared and metric == "top1" and not gaps[rows].any():
-        # The rule of three, which takes rows to be independent.
-        return replace(difference, declared=Interval(0.0, -3 / rows.sum(), 3 / rows.sum()), second_opinion=None)
-    return difference
+    remarks = ("every row scores the same to the last bit",) if is_same else ()
+    is_never_zero = metric == "kl" and not baseline.labels
+    return _with_its_reach(replace(difference, remarks=remarks, is_never_zero=is_never_zero))
 
 
 def disagreement(
@@ -204,7 +190,7 @@ def disagreement(
 
 
 def pair_difference(
-    panel: ScoredPanel, baseline: str, candidate: str, unit: str, level: float = LEVEL, *, is_revised: bool = True
+    panel: ScoredPanel, baseline: str, candidate: str, unit: str, level: float = LEVEL
 ) -> Difference | None:
     """NLL in a pair panel."""
 
@@ -222,4 +208,4 @@ def pair_difference(
     table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
     difference = row_difference(panel, table, of_means, panel.independent(unit), primary_rows(table), level)
     floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
-    return difference and replace(_with_its_reach(difference) if is_revised else difference, floor=largest(floors))
+    return difference and replace(_with_its_reach(difference), floor=largest(floors))

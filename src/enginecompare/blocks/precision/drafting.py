@@ -12,7 +12,7 @@ from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import Cost, Drafter, Study
 from enginecompare.drafts.presets import START_S
 from enginecompare.prompts.texts import Text
-from enginecompare.protocol.bundle import DEFAULT_PROTOCOL, find_protocol, load_bundle
+from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.sources import Source
 
 _LLAMA_PERPLEXITY_TOKENS = 512
@@ -23,7 +23,7 @@ _CHAT_TOKENS, _CHATS_A_WINDOW = 1024, 4
 
 
 def _default_text() -> Source:
-    return load_bundle(find_protocol(DEFAULT_PROTOCOL)).protocol.sources["docutils"]
+    return load_bundle(find_protocol("cpu-demo")).protocol.sources["docutils"]
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,6 @@ class PanelDrafter(Drafter):
             cut="llama-perplexity" if wishes.like_llama_perplexity else "consecutive",
             lengths=[cut.tokens],
             windows="all" if wishes.whole_text else cut.windows,
-            resample=False,
         )
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:

@@ -7,12 +7,8 @@ from enginecompare.base.jsonio import Json, read_json
 from enginecompare.blocks.precision.records import engine_scores_file
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
 from enginecompare.display.table import Table
-from enginecompare.protocol.model import Pair
-from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Finding, Findings
-from enginecompare.stats.groups import Metric, minus
-from enginecompare.study.fidelity_records import Validation, validate_against_cli
-from enginecompare.study.fidelity_verdicts import (
+from enginecompare.layouts.fidelity_records import Validation, validate_against_cli
+from enginecompare.layouts.fidelity_verdicts import (
     AbsoluteVerdict,
     OneSidedComparison,
     PairedVerdict,
@@ -20,6 +16,10 @@ from enginecompare.study.fidelity_verdicts import (
     one_sided_comparison,
     paired_verdict,
 )
+from enginecompare.protocol.model import Pair
+from enginecompare.runs.run import Run
+from enginecompare.stats.finding import Finding, Findings
+from enginecompare.stats.groups import Metric, minus
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,12 @@ class FidelityVerdicts:
                     f" {'; '.join(verdict.reasons)}. Report both."
                 )
                 yield Finding(
-                    f"paired-bar:{panel.name}:{a}-vs-{b}", "caveat", text, {"top1_loss": comparison.top1_loss}
+                    "paired-bar",
+                    panel.pair_subject(a, b),
+                    "caveat",
+                    text,
+                    {"top1_loss": comparison.top1_loss},
+                    metrics=(),
                 )
 
 

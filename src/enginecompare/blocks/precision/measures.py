@@ -23,11 +23,13 @@ _COLUMNS = {
 }
 
 
-def protocol_measures(protocol: Protocol, *, are_named: bool) -> list[Measure]:
+def protocol_measures(protocol: Protocol) -> list[Measure]:
     return [
         measure
         for name, panel in protocol.panels.items()
-        for measure in panel_measures(name, panel.kind, protocol.margins, panel.buckets, is_named=are_named).values()
+        for measure in panel_measures(
+            name, panel.kind, protocol.margins, panel.buckets, is_named=protocol.names_panels
+        ).values()
     ]
 
 
@@ -88,16 +90,16 @@ def _compare(
     question: Question,
     bucket: str | None = None,
 ) -> Difference | None:
-    panel, is_revised = candidate.results.panels[name], candidate.results.records.is_revised
+    panel = candidate.results.panels[name]
     if panel.kind == "pair":
         arms, unit, level = (baseline.arm, candidate.arm), question.cluster, question.level
         if metric == "nll":
-            return pair_difference(panel, *arms, unit, level, is_revised=is_revised)
+            return pair_difference(panel, *arms, unit, level)
         return disagreement(panel, *arms, metric, unit, level)
     first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
     if first is None or second is None:
         return None
-    return panel_difference(first, second, metric, question.cluster, question.level, bucket, is_revised=is_revised)
+    return panel_difference(first, second, metric, question.cluster, question.level, bucket)
 
 
 def _figure(name: str, metric: str, side: Side["PrecisionResults"], bucket: str | None = None) -> str | None:

@@ -10,9 +10,9 @@ from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import PAIR_SCORE
 from enginecompare.blocks.precision.row_faults import Faults, noise_floors
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
+from enginecompare.layouts.positions_csv import kl_field
+from enginecompare.layouts.score_files import Figures, Gap, PairScore, gap_of, means_by_cluster, stats_of
 from enginecompare.stats.groups import Columns, Group, Metric, Metrics
-from enginecompare.study.positions_csv import kl_field
-from enginecompare.study.score_files import Figures, Gap, PairScore, gap_of, means_by_cluster, stats_of
 
 
 def _metrics(panel: ScoredPanel, table: Columns) -> Metrics:

@@ -12,9 +12,9 @@ from enginecompare.blocks.precision.fidelity import FidelityVerdicts
 from enginecompare.blocks.precision.records import positions_file
 from enginecompare.blocks.precision.row_faults import Faults, arm_faults, pair_faults
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
+from enginecompare.layouts.positions_csv import WINDOW_COLUMNS, CsvColumns, csv_bytes, kl_column, spelt
+from enginecompare.layouts.tails import Tails, compute_tails
 from enginecompare.protocol.model import Pair, Protocol
-from enginecompare.study.positions_csv import WINDOW_COLUMNS, CsvColumns, csv_bytes, kl_column, spelt
-from enginecompare.study.tails import Tails, compute_tails
 
 
 @dataclass

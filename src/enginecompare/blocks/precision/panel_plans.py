@@ -9,17 +9,17 @@ from enginecompare.base.text import capitalised, counted, listing
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.records import PANEL_PLAN, PanelPlan, PublishedRows, WindowRecord
 from enginecompare.blocks.precision.windows import cut_prefix_windows, cut_windows, shared_row_counts
+from enginecompare.layouts.plans import labels_of, plan_bytes, read_plan, registry_bytes
+from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.layouts.reference_files import read_reference_set
+from enginecompare.layouts.teacher_files import read_teacher_set
+from enginecompare.layouts.window_files import prefix_index
 from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.prompt_set import checked_file
 from enginecompare.protocol.panels import Panel
 from enginecompare.runs.artifacts import Input
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import Fetched
-from enginecompare.study.plans import labels_of, plan_bytes, read_plan, registry_bytes
-from enginecompare.study.reference_facts import ReferenceFacts
-from enginecompare.study.reference_files import read_reference_set
-from enginecompare.study.teacher_files import read_teacher_set
-from enginecompare.study.window_files import prefix_index
 
 _TOKENS_FILE = "cuteafd-plan"
 

@@ -28,12 +28,12 @@ from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Se
 from enginecompare.client.origins import Origin, Origins
 from enginecompare.engines.arms import able_arms, arm_fingerprint, arm_inputs
 from enginecompare.engines.identity import Identity
+from enginecompare.layouts.row_sources import RowSource
 from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.run import Run
 from enginecompare.sources.places import source_path
-from enginecompare.study.row_sources import RowSource
 
 # Raised when the same rows would be scored otherwise, so that kept scores are not used.
 _SCORING = 1

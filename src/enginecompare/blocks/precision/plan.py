@@ -3,21 +3,22 @@
 from enginecompare.blocks.precision.panel_state import PanelState
 from enginecompare.blocks.precision.records import SCORES_INDEX, ScoresIndex
 from enginecompare.blocks.precision.scored_panel import Series
-from enginecompare.blocks.tally import Tally
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.runs.command import Command
+from enginecompare.schedule.tally import Tally
 
 
 def capture_tally(state: PanelState, label: str) -> Tally:
     arm, record, planned = state.arm_of[label], state.record(label), state.window_ids(label)
-    command, labels = f"capture {arm} --panel {state.name}", state.spec.labels(arm)
+    command, labels = Command("capture", arm, panel=state.name), state.spec.labels(arm)
     if len(labels) > 1:
-        command += f" --pass {1 if label == TEACHER else labels.index(label) + 1}"
+        command = command.with_flags("--pass", str(1 if label == TEACHER else labels.index(label) + 1))
     subject = f"the capture of {label} in {state.title}"
     tally = Tally(part=state.name, arm=arm, subject=subject, command=command, items="windows", planned=planned)
     tally.count(list(record.windows), {window_id: bool(state.rows_sha256(label, window_id)) for window_id in planned})
     if record.windows:
         tally.hold_to_one_engine(state.engine(label), record.origins)
-        # Release 1.0.0 has only what the scorer said, where there was no launch.
+        # What a scorer says of itself is too little to hold against another block's engine.
         tally.identity = tally.identity if record.identity else None
     return tally
 
@@ -52,7 +53,8 @@ def score_tallies(state: PanelState) -> list[Tally]:
             part=state.name,
             arm=arm,
             subject=f"the scoring of {arm} in {state.title}",
-            command=f"score --panel {state.name}",
+            command=Command("score", panel=state.name),
+            observes=False,
             items="passes",
             planned=[series.name for series in planned],
         )

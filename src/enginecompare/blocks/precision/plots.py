@@ -80,13 +80,11 @@ def _tail_plot(looks: Looks, panel: ScoredPanel, most_rows: int, first_rank: int
     )
 
 
-def panel_plots(looks: Looks, panel: ScoredPanel, *, is_revised: bool = True) -> Iterator[Plot]:
+def panel_plots(looks: Looks, panel: ScoredPanel) -> Iterator[Plot]:
     most_rows = max((int(primary_rows(table).sum()) for table in panel.tables.values()), default=0)
     if not most_rows:
         return
-    if not is_revised:
-        yield _tail_plot(looks, panel, most_rows, 1)
-    elif most_rows // 2 > FEWEST_BEYOND:
+    if most_rows // 2 > FEWEST_BEYOND:
         yield _tail_plot(looks, panel, most_rows, FEWEST_BEYOND + 1)
 
     canvas = Canvas(f"{panel.heading}: KL by position", "Position in the window, tokens", "Mean KL, nats")

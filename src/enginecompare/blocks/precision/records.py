@@ -12,17 +12,17 @@ from enginecompare.base.stored import Number, Stored
 from enginecompare.base.windows import Window
 from enginecompare.client.origins import Origin
 from enginecompare.engines.identity import Identity
+from enginecompare.layouts.fidelity_records import Validation
+from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.layouts.row_sources import RowFile, RowSource
+from enginecompare.layouts.score_files import PairScore, ReferencePair, ReferenceScore, TeacherPair, TeacherScore
+from enginecompare.layouts.tails import Tails
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import BootstrapSettings, PanelKind
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Input, Place
 from enginecompare.runs.journal import Growing
 from enginecompare.runs.run import Run
-from enginecompare.study.fidelity_records import Validation
-from enginecompare.study.reference_facts import ReferenceFacts
-from enginecompare.study.row_sources import RowFile, RowSource
-from enginecompare.study.score_files import PairScore, ReferencePair, ReferenceScore, TeacherPair, TeacherScore
-from enginecompare.study.tails import Tails
 
 
 class WindowRecord(Stored):

@@ -13,9 +13,9 @@ from enginecompare.blocks.precision.kernel import RowScan
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows, require_finite
 from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 from enginecompare.blocks.precision.top_files import read_top_rows
+from enginecompare.layouts.reference_files import ReferenceRows, read_reference_rows
+from enginecompare.layouts.row_sources import RowSource
 from enginecompare.stats.groups import Columns
-from enginecompare.study.reference_files import ReferenceRows, read_reference_rows
-from enginecompare.study.row_sources import RowSource
 
 _RULE = RowRule(superset=True, needs_index=True)
 

@@ -16,10 +16,10 @@ from enginecompare.blocks.precision.pair_results import pair_results
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import SCORES_INDEX, TAILS, VALIDATION, positions_file
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.layouts.fidelity_records import Validation
+from enginecompare.layouts.tails import Tails
 from enginecompare.runs.artifacts import Artifact, Inputs
 from enginecompare.runs.door import Door
-from enginecompare.study.fidelity_records import Validation
-from enginecompare.study.tails import Tails
 
 _RESULTS = {"teacher": teacher_results, "reference": reference_results, "pair": pair_results}
 

@@ -11,7 +11,6 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.text import capitalised, counted
 from enginecompare.blocks.block import Block
 from enginecompare.blocks.precision import row_checks
-from enginecompare.blocks.precision.against import why_not_comparable, window_facts
 from enginecompare.blocks.precision.card import CardMaker
 from enginecompare.blocks.precision.card_facts import describe_share
 from enginecompare.blocks.precision.clusters import is_broken
@@ -19,27 +18,25 @@ from enginecompare.blocks.precision.contexts import context_table
 from enginecompare.blocks.precision.deep_check import Rescoring
 from enginecompare.blocks.precision.differences import PanelSide
 from enginecompare.blocks.precision.exhibits import kl_exhibits
-from enginecompare.blocks.precision.measures import protocol_measures
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.panel_state import panel_states
 from enginecompare.blocks.precision.plan import capture_tally, score_tallies
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord
-from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, why_not_comparable
 from enginecompare.blocks.precision.tables import describe_kl, describe_size, domain_table, panel_tables
 from enginecompare.blocks.precision.verifying import check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Divergences, Headline, Results
-from enginecompare.blocks.tally import Tally
 from enginecompare.display.card import Card
 from enginecompare.display.exhibits import Choice, Exhibits
 from enginecompare.display.page import Facts, Page, Plot, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
-from enginecompare.protocol.panels import panel_title
 from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Finding, Findings, NotRun
-from enginecompare.stats.measure import Measure, Question, Side
+from enginecompare.schedule.tally import Tally
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
+from enginecompare.stats.measure import Side
 
 _PANEL_CHECKS = (
     row_checks.determinism,
@@ -61,17 +58,9 @@ class PrecisionResults(Results):
         self.captures = {name: records.by_name(CAPTURE, lambda capture: capture.label, name) for name in self.parts}
         indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
         self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
-        self._are_named = self.protocol.names_panels or not records.is_revised
         for name, panel in self.panels.items():
-            panel.heed(self.protocol.panels[name], is_named=self._are_named)
-        protocol = self.protocol if records.is_revised else None
-        self.derived = {name: PanelFigures(panel, protocol) for name, panel in self.panels.items()}
-
-    def measures(self) -> list[Measure]:
-        return protocol_measures(self.protocol, are_named=self._are_named)
-
-    def _title(self, name: str) -> str:
-        return panel_title(name, self._are_named)
+            panel.heed(self.protocol.panels[name], is_named=self.protocol.names_panels)
+        self.derived = {name: PanelFigures(panel, self.protocol) for name, panel in self.panels.items()}
 
     def has(self, part: str, arm: str) -> bool:
         return part in self.panels and PanelSide.of(self.panels[part], arm) is not None
@@ -92,9 +81,8 @@ class PrecisionResults(Results):
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         if other.results is self:
             return None
-        sides = window_facts(self.panels[part], arm), window_facts(other.results.panels[part], other.arm)
         advice = "; start the run with --reuse-teacher to take over the earlier ones"
-        return why_not_comparable(*sides, (arm, other.arm), advice)
+        return why_not_comparable(self.panels[part], other.results.panels[part], teacher_advice=advice)
 
     def _all_captures(self) -> list[CaptureRecord]:
         return [capture for captures in self.captures.values() for capture in captures.values()]
@@ -103,53 +91,60 @@ class PrecisionResults(Results):
         return [capture.engine or {} for capture in self._all_captures() if capture.arm == arm]
 
     def findings(self) -> Findings:
-        is_revised = self.records.is_revised
         if not self.panels:
-            yield NotRun("precision", "Block Q has not been scored")
+            yield NotRun("precision", Subject(), "Block Q has not been scored")
         for name, panel in self.panels.items():
             yield from row_checks.broken_arms(panel)
             yield from row_checks.faulty_rows(self.derived[name])
             yield from self.derived[name].fidelity.findings(panel)
-            yield from few_clusters(panel, is_revised=is_revised)
+            yield from few_clusters(panel)
             for check in _PANEL_CHECKS:
                 yield from check(panel)
-            for contrast in Contrast.all_in(
-                panel, self.protocol.comparisons, self.protocol.margins, is_revised=is_revised
-            ):
+            for contrast in Contrast.all_in(panel, self.protocol.comparisons, self.protocol.margins):
                 for contrast_check in (*WINDOW_CHECKS, row_checks.repeat_noise):
                     yield from contrast_check(contrast)
                 yield from row_checks.entropy(contrast, self.protocol.panels[name].text_origin == "greedy")
 
-    def limits(self) -> Findings:
+        yield from self._limits()
+
+    def _limits(self) -> Findings:
         if {capture.score_path for capture in self._all_captures()} == {"prefill"}:
             text = (
                 "Precision was scored only in prefill, not on the path that generated tokens take. An arm with shape ="
                 ' "decode" scores that.'
             )
-            yield Finding("prefill-only", "note", text)
+            yield Finding("prefill-only", Subject(), "note", text)
         for name in self.panels:
             if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
-                text = f"The text of {self._title(name)} {origin}, and may favour the engine family that wrote it."
-                yield Finding(f"text-origin:{name}", "note", text)
-            if self.records.is_revised:
-                yield from self._on_the_text(name)
+                title = self.protocol.title_of(name)
+                text = f"The text of {title} {origin}, and may favour the engine family that wrote it."
+                yield Finding("text-origin", self.panels[name].subject(), "note", text)
+            yield from self._on_the_text(name)
 
     def _on_the_text(self, name: str) -> Findings:
         plan, lengths = self.records.run.find(PANEL_PLAN, name), self.protocol.panels[name].lengths
         if plan is None or plan.text is None:
             return
         yield Finding(
-            f"text-share:{name}", "note", f"The windows of {self._title(name)} hold {describe_share(plan.text)}."
+            "text-share",
+            self.panels[name].subject(),
+            "note",
+            f"The windows of {self.protocol.title_of(name)} hold {describe_share(plan.text)}.",
         )
         if not self.protocol.scores_chats(name) and (
             short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths))
         ):
             text = (
-                f"In {self._title(name)}, {len(short)} of {counted(len(plan.windows), 'window')} have under"
+                f"In {self.protocol.title_of(name)}, {len(short)} of {counted(len(plan.windows), 'window')} have under"
                 f" {min(lengths):,} tokens, and one only {short[0]:,}, since their documents end there. To make one"
                 " text of short records, give the documents `join`."
             )
-            yield Finding(f"short-windows:{name}", "caveat" if 2 * len(short) > len(plan.windows) else "note", text)
+            yield Finding(
+                "short-windows",
+                self.panels[name].subject(),
+                "caveat" if 2 * len(short) > len(plan.windows) else "note",
+                text,
+            )
 
     @property
     def _primary_panel(self) -> ScoredPanel | None:
@@ -159,7 +154,7 @@ class PrecisionResults(Results):
     @property
     def _leading(self) -> PanelFigures | None:
         """The primary panel, or else the first that holds two arms against each other."""
-        between = (panel for panel in self.panels.values() if panel.pairs and self.records.is_revised)
+        between = (panel for panel in self.panels.values() if panel.pairs)
         panel = self._primary_panel or next(between, None)
         return self.derived[panel.name] if panel else None
 
@@ -191,7 +186,7 @@ class PrecisionResults(Results):
 
     def card(self) -> Card | None:
         derived = self._leading
-        return CardMaker(self.records, derived).make() if derived and self.records.is_revised else None
+        return CardMaker(self.records, derived).make() if derived else None
 
     def divergences(self) -> Divergences | None:
         if (panel := self._primary_panel) is None:
@@ -207,13 +202,15 @@ class PrecisionResults(Results):
         for name in self.parts:
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
-                tables += panel_tables(self.derived[name], absent, is_revised=self.records.is_revised)
+                tables += panel_tables(self.derived[name], absent)
                 tables += filter(
                     None, [self._by_domain(name) if self.protocol.scores_chats(name) else self._by_context(name)]
                 )
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
-                tables.append(Table(f"{name}-arms", capitalised(self._title(name)), ["Arm", "Remark"], rows=rows))
+                tables.append(
+                    Table(f"{name}-arms", capitalised(self.protocol.title_of(name)), ["Arm", "Remark"], rows=rows)
+                )
         return tables
 
     def _by_domain(self, name: str) -> Table | None:
@@ -230,21 +227,21 @@ class PrecisionResults(Results):
         for name, spec in self.protocol.panels.items():
             own = [table for table in tables if table.id.rpartition("-")[0] == name]
             panel = self.panels.get(name)
-            plots = list(panel_plots(self.records.look, panel, is_revised=self.records.is_revised)) if panel else []
+            plots = list(panel_plots(self.records.look, panel)) if panel else []
             is_declared = any(comparison.metrics_of(name) for comparison in self.protocol.comparisons)
             plots += self.records.difference_plots(name) if is_declared else self._undeclared_plots(name)
-            sections.append(Section(capitalised(self._title(name)), spec.about, own[:1], plots, own[1:]))
+            sections.append(Section(capitalised(self.protocol.title_of(name)), spec.about, own[:1], plots, own[1:]))
         about = (
             "How far each arm's next-token distribution lies from another on the same text. KL is in nats, and lower is"
             " closer."
         )
-        if self._are_named:
+        if self.protocol.names_panels:
             about += " Compare figures only within a panel: each has its own text and its own kind of KL."
         return Page("precision", self.block.title, about, sections)
 
     def method(self) -> dict[str, Facts]:
         [facts] = (method := super().method()).values()
-        return method if self._are_named else {"Precision": [("Windows", text) for _, text in facts]}
+        return method if self.protocol.names_panels else {"Precision": [("Windows", text) for _, text in facts]}
 
     def _undeclared_plots(self, name: str) -> Iterator[Plot]:
         from enginecompare.display.difference_plots import difference_plot
@@ -254,9 +251,8 @@ class PrecisionResults(Results):
             pairs = [
                 pair for pair in panel.pairs if not any(MEAN_OF in one or one in panel.repeat_labels for one in pair)
             ]
-            unit = self.derived[name].unit
-            verdicts = [self.records.verdict(measure, pair, Question(unit(pair) or "document")) for pair in pairs]
-            yield from difference_plot(self.records.look, measure, verdicts, declared=False)
+            decisions = [self.records.decision(measure, pair) for pair in pairs]
+            yield from difference_plot(self.records.look, measure, decisions, declared=False)
 
     def exhibits(self, run: Run, choice: Choice) -> Exhibits:
         return kl_exhibits(run, list(self.panels.values()), choice)

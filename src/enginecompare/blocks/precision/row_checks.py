@@ -10,7 +10,7 @@ from enginecompare.blocks.precision.differences import PanelSide
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun, Severity
 from enginecompare.stats.groups import Columns, Group, Metric, minus
 
 _LARGE_KL = 1.0
@@ -27,7 +27,7 @@ def broken_arms(panel: ScoredPanel) -> Findings:
                 f"{panel.heading}: {arm} looks broken, with mean KL {figures.nats(kl)} and top-1 agreement"
                 f" {figures.percent(top1)}. Check its conversion, tokenizer and settings before comparing it."
             )
-            yield Finding(f"broken:{panel.name}:{arm}", "caveat", text, {"kl": kl, "top1": top1})
+            yield Finding("broken", panel.subject(arm, key=arm), "objection", text, {"kl": kl, "top1": top1})
 
 
 def faulty_rows(derived: PanelFigures) -> Findings:
@@ -37,7 +37,9 @@ def faulty_rows(derived: PanelFigures) -> Findings:
             text = f"{panel.heading}: {messages[0]}"
             if len(messages) > 1:
                 text += f" And {len(messages) - 1} more, under `{key}` in its result files."
-            yield Finding(f"row-{key}:{panel.name}", "caveat", text, {"count": len(messages)})
+            arms = [arm for series, faults in derived.faults.items() if getattr(faults, key) for arm in series]
+            severity: Severity = "objection" if key == "errors" else "caveat"
+            yield Finding(f"row-{key}", panel.subject(*dict.fromkeys(arms)), severity, text, {"count": len(messages)})
 
 
 def _repeated(panel: ScoredPanel) -> list[tuple[str, str, Columns, Columns]]:
@@ -56,7 +58,7 @@ def _repeated(panel: ScoredPanel) -> list[tuple[str, str, Columns, Columns]]:
 def determinism(panel: ScoredPanel) -> Findings:
     """Where repeats part says more about the cause of the noise than its size does."""
     if not _repeated(panel):
-        yield NotRun(f"determinism:{panel.name}", "no arm was repeated")
+        yield NotRun("determinism", panel.subject(), "no arm was repeated")
     for arm, label, first, second in _repeated(panel):
         equal = (first["nll"] == second["nll"]) & (first["entropy"] == second["entropy"])
         numbers, subject = {"equal_share": float(equal.mean())}, f"{panel.heading}: {label} equals {arm} to the bit"
@@ -71,7 +73,7 @@ def determinism(panel: ScoredPanel) -> Findings:
             if before:
                 text += " Look for the cause in what changes there, such as a prefill chunk."
             numbers["first_differing_row"] = start
-        yield Finding(f"determinism:{panel.name}:{label}", "note", text, numbers)
+        yield Finding("determinism", panel.subject(label, key=label), "note", text, numbers)
 
 
 def repeat_noise(contrast: Contrast) -> Findings:
@@ -81,7 +83,7 @@ def repeat_noise(contrast: Contrast) -> Findings:
         text = (
             f"{contrast.subject}: neither was captured twice, so the noise floor is unknown. Add `passes` to the panel."
         )
-        yield Finding(contrast.id("no-floor"), "note", text)
+        yield Finding("no-floor", contrast.about, "note", text)
         return
     panel, rows = contrast.panel, contrast.rows
     firsts = [PanelSide(panel, side.labels[:1]).values("nll") for side in (contrast.baseline, contrast.candidate)]
@@ -101,7 +103,9 @@ def repeat_noise(contrast: Contrast) -> Findings:
             f" {figures.whole_percent(within / between)} of the difference between the arms. Compare means, never"
             " single rows."
         )
-        yield Finding(contrast.id("repeat-noise"), "caveat", text, {"within": within, "between": between})
+        yield Finding(
+            "repeat-noise", contrast.about, "caveat", text, {"within": within, "between": between}, metrics=()
+        )
 
 
 def matched_floor(panel: ScoredPanel) -> Findings:
@@ -112,7 +116,9 @@ def matched_floor(panel: ScoredPanel) -> Findings:
         floors = [Series(arm, label) for arm in series for label in panel.repeats.get(arm, [])]
         if not floors:
             yield NotRun(
-                f"matched-floor:{panel.name}:{series.name}", "neither arm was repeated, so the noise floor is unknown"
+                "matched-floor",
+                panel.subject(*series, key=series.name),
+                "neither arm was repeated, so the noise floor is unknown",
             )
         for floor in floors:
             repeat = panel.tables[floor]
@@ -130,10 +136,12 @@ def matched_floor(panel: ScoredPanel) -> Findings:
                 )
                 numbers = {"within": within, "between": between}
                 yield Finding(
-                    f"matched-floor:{panel.name}:{series.name}:{floor.second}",
+                    "matched-floor",
+                    panel.subject(*series, key=f"{series.name}:{floor.second}"),
                     "caveat" if within > _NOISY_SHARE * between else "note",
                     text,
                     numbers,
+                    metrics=(),
                 )
 
 
@@ -164,7 +172,9 @@ def outliers(panel: ScoredPanel) -> Findings:
                 f" {figures.nats(whole)} to {figures.nats(rest)}. "
             )
             text += "Quote both." if covered else "Blame no engine before a repeat of that window."
-            yield Finding(f"outlier:{panel.name}:{series.name}", "caveat", text, {"with": whole, "without": rest})
+            yield Finding(
+                "outlier", panel.subject(*series, key=series.name), "caveat", text, {"with": whole, "without": rest}
+            )
 
 
 def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
@@ -180,10 +190,12 @@ def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
         if greedy_text:
             text += " The text was generated greedily, so NLL rewards sharpness: go by KL."
         yield Finding(
-            contrast.id("entropy"),
+            "entropy",
+            contrast.about,
             "caveat" if greedy_text else "note",
             text,
             {"estimate": interval.estimate, "higher": higher},
+            metrics=("nll",),
         )
 
 
@@ -202,7 +214,8 @@ def duplicated_text(panel: ScoredPanel) -> Findings:
             else "They are context rows, which no headline figure uses."
         )
         yield Finding(
-            f"duplicated-text:{panel.name}",
+            "duplicated-text",
+            panel.subject(),
             "caveat" if primary else "note",
             text,
             {"rows": rows, "windows": len(copies)},
@@ -220,7 +233,8 @@ def fragile_windows(panel: ScoredPanel) -> Findings:
                 " the median window. Read no difference between arms there."
             )
             yield Finding(
-                f"fragile-windows:{panel.name}:{label}",
+                "fragile-windows",
+                panel.subject(label, key=label),
                 "note",
                 text,
                 {"worst": float(noise.max()), "windows": int(odd.sum())},

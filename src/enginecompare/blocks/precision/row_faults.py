@@ -7,9 +7,9 @@ import numpy as np
 from enginecompare.base.text import counted, listing
 from enginecompare.base.windows import Array
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
+from enginecompare.layouts.score_files import Alignment
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.stats.groups import Columns
-from enginecompare.study.score_files import Alignment
 
 ALIGNMENT_MARGIN = 0.5
 # One token that a side rules out would otherwise decide the alignment of a whole window.

@@ -18,8 +18,8 @@ from enginecompare.base.text import listing
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT, CheckedRows
 from enginecompare.engines.row_dump import DUMP_MANIFEST, dump_files, dump_row_header
+from enginecompare.layouts.row_sources import RowSource
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.study.row_sources import RowSource
 
 # Small enough that a block is still in the processor's cache when the kernel comes to it.
 _BLOCK_BYTES = 4 << 20

@@ -12,8 +12,9 @@ from enginecompare.base.errors import MachineError
 from enginecompare.base.files import atomic_file
 from enginecompare.base.tensors import STORAGE, float_type, header_bytes, widen
 from enginecompare.base.windows import Array, Window
+from enginecompare.engines.failures import Broken
 from enginecompare.engines.top_rows import log_softmax_rows, top_entries
-from enginecompare.study.row_sources import RowFile
+from enginecompare.layouts.row_sources import RowFile
 
 # With fewer ids than this, equal values are an honest distribution and no sign of an unfilled buffer.
 MIN_VOCAB_FOR_CONSTANT = 16
@@ -117,6 +118,11 @@ def write_reference_rows(path: Path, window: Window, blocks: Iterable[Array], to
 def _require_distribution(row: Array, window: Window, index: int) -> None:
     peak = row.max()
     if not np.isfinite(peak):
-        raise MachineError(f"Window {window.id}, row {window.rows[index]} holds NaN, +inf or nothing but -inf.")
+        raise _broken(window, index, "holds NaN, +inf or nothing but -inf")
     if len(row) >= MIN_VOCAB_FOR_CONSTANT and row.min() == peak:
-        raise MachineError(f"Window {window.id}, row {window.rows[index]} is constant: the engine did not fill it.")
+        raise _broken(window, index, "is constant: the engine did not fill it")
+
+
+def _broken(window: Window, index: int, fault: str) -> Broken:
+    row = window.rows[index]
+    return Broken(f"Window {window.id}, row {row} {fault}.", f"row {row} of window {window.id} {fault}")

@@ -1,6 +1,5 @@
 """`ec score` in a run."""
 
-from collections.abc import Generator
 from functools import partial
 
 from enginecompare.base.console import progress, warn
@@ -13,10 +12,11 @@ from enginecompare.blocks.precision.result_files import Scored, write_panel
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.tables import arms_table
 from enginecompare.blocks.precision.window_scoring import ready_series, score_window
-from enginecompare.blocks.step import Progress, Step
 from enginecompare.display.table import Table
 from enginecompare.engines.arms import awaits_sources
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.runs.command import Command
+from enginecompare.schedule.step import Progress, Step
 
 
 class ScoreStep(Step):
@@ -25,8 +25,8 @@ class ScoreStep(Step):
     observes = False
 
     def __init__(self, state: PanelState, jobs: int) -> None:
-        self._state, self._jobs = state, jobs
-        self.command = f"score --panel {state.name}"
+        super().__init__(state.run, Command("score", panel=state.name), [])
+        self._state, self._threads = state, jobs
         self.scored: Scored | None = None
         """What was written, if there was anything."""
 
@@ -39,19 +39,16 @@ class ScoreStep(Step):
             return [Progress(self.command, "to do")]
         return [Progress(self.command, "done" if all(tally.is_whole for tally in score_tallies(state)) else "stale")]
 
-    def work(self) -> Generator[str, None, None]:
-        state = self._state
-        with state.run.step("score"):
-            windows = state.load_windows()
-            state.take_over_scores(state.run)
-            if todo := [window for window in windows if ready_series(state, window.id)]:
-                from enginecompare.blocks.precision.scoring import in_parallel
+    def finish(self) -> None:
+        state, windows = self._state, self._state.load_windows()
+        state.take_over_scores(state.run)
+        if todo := [window for window in windows if ready_series(state, window.id)]:
+            from enginecompare.blocks.precision.scoring import in_parallel
 
-                with progress(f"Scoring {state.title}", len(todo)) as advance:
-                    for window_id in in_parallel(partial(score_window, state), todo, self._jobs):
-                        advance(1)
-                        yield f"{state.name}/{window_id}"
-            self.scored = _write_results(state, windows)
+            with progress(f"Scoring {state.title}", len(todo)) as advance:
+                for _ in in_parallel(partial(score_window, state), todo, self._threads):
+                    advance(1)
+        self.scored = _write_results(state, windows)
 
     def failures(self) -> list[str]:
         return self.scored.failures if self.scored else []

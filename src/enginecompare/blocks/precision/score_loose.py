@@ -17,19 +17,19 @@ from enginecompare.blocks.precision.row_files import RowBlocks, RowRule
 from enginecompare.blocks.precision.row_writer import write_reference_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.top_files import stored_top_k
+from enginecompare.layouts.fidelity_records import read_cli_score
+from enginecompare.layouts.plans import read_plan
+from enginecompare.layouts.positions_csv import PANEL_NAMES
+from enginecompare.layouts.reference_facts import ReferenceFacts, RowSet
+from enginecompare.layouts.reference_files import read_reference_set, write_reference_manifest
+from enginecompare.layouts.row_folders import find_rows, is_quick_tier
+from enginecompare.layouts.teacher_files import read_teacher_set
 from enginecompare.protocol.fields import NAME
 from enginecompare.protocol.model import with_default_pairs
 from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Inputs, Provenance
 from enginecompare.runs.door import Door
-from enginecompare.study.fidelity_records import read_cli_score
-from enginecompare.study.plans import read_plan
-from enginecompare.study.positions_csv import PANEL_NAMES
-from enginecompare.study.reference_facts import ReferenceFacts, RowSet
-from enginecompare.study.reference_files import read_reference_set, write_reference_manifest
-from enginecompare.study.row_folders import find_rows, is_quick_tier
-from enginecompare.study.teacher_files import read_teacher_set
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A scored panel: per-row results and what they are of. Every Block Q figure is a pure function of one."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import starmap
@@ -11,19 +12,22 @@ import numpy as np
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import expecting_layout
-from enginecompare.base.text import capitalised
+from enginecompare.base.text import capitalised, listing
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.columns import WindowScores, concatenated, read_columns
 from enginecompare.blocks.precision.records import SCORES_INDEX, ScoresIndex, WindowRecord, scores_file
+from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.layouts.row_sources import RowSource
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import TEACHER, BootstrapSettings, Panel, PanelKind, panel_title
 from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP
+from enginecompare.stats.finding import Subject
 from enginecompare.stats.groups import Columns, Group
-from enginecompare.study.reference_facts import ReferenceFacts
-from enginecompare.study.row_sources import RowSource
 
 MEAN_OF = "+"
 """Joins the labels of passes whose per-row mean is one side of a pair."""
+# In a window's mean NLL, a float32 teacher moves by under 1e-6 between two CPUs, and by over 5e-5 in float16.
+_SAME_TEACHER_NLL = 1e-5
 
 
 class Series(NamedTuple):
@@ -66,6 +70,8 @@ class ScoredPanel:
     """Of a pair panel: whether the windows of a document overlap."""
     is_named: bool = True
     """Whether a reader is told its name."""
+    stated_kl_kind: str = ""
+    """Of one that was read from result files, which name it."""
 
     @property
     def title(self) -> str:
@@ -74,6 +80,15 @@ class ScoredPanel:
     @property
     def heading(self) -> str:
         return capitalised(self.title)
+
+    def subject(self, *arms: str, key: str = "") -> Subject:
+        """For a finding. A later pass stands for its arm."""
+        firsts = {label: arm for arm, later in self.repeats.items() for label in later}
+        own = tuple(firsts.get(arm, arm) for arm in arms if arm != TEACHER)
+        return Subject(self.name, own, f"{self.name}:{key}" if key else self.name)
+
+    def pair_subject(self, baseline: str, candidate: str) -> Subject:
+        return replace(Subject.pair(self.name, baseline, candidate), key=f"{self.name}:{baseline}-vs-{candidate}")
 
     def heed(self, spec: Panel, *, is_named: bool) -> None:
         """Take in what the protocol says of intervals and names. The result files do not depend on it."""
@@ -131,6 +146,8 @@ class ScoredPanel:
 
     @property
     def kl_kind(self) -> str:
+        if self.stated_kl_kind:
+            return self.stated_kl_kind
         if self.kind == "reference":
             whole = f"{'qualified-' if self.reference.qualified else ''}top{self.reference.top_k}-plus-tail"
             return f"engine-top{self.top_k}-of-{whole}" if self.top_k else whole
@@ -207,3 +224,49 @@ class ScoredPanel:
         )
         if not planned or any(len(values) != len(table["row"]) for values in table.values()):
             raise InputError(f"{path} does not hold exactly the planned rows of the panel's windows.")
+
+
+class _WindowFacts(NamedTuple):
+    """What is not known is None."""
+
+    identity: list[object]
+    teacher_sha256: str | None
+    teacher_nll: float | None
+
+
+def _window_facts(panel: ScoredPanel, table: Columns) -> dict[str, _WindowFacts]:
+    facts = {}
+    for window, span in panel.window_spans(table):
+        stated, teacher = window.as_json(), panel.sources.get(TEACHER, {}).get(window.window_id)
+        facts[window.window_id] = _WindowFacts(
+            [stated.get(name) for name in ("tokens_sha256", "first_row", "n_rows")],
+            teacher.sha256 if teacher else None,
+            float(table["ref_nll"][span].mean()) if "ref_nll" in table else None,
+        )
+    return facts
+
+
+def _has_other_teacher(first: _WindowFacts, second: _WindowFacts) -> bool:
+    """As far as is known. Another machine's rounding is allowed."""
+    if first.teacher_sha256 and first.teacher_sha256 == second.teacher_sha256:
+        return False
+    if first.teacher_nll is None or second.teacher_nll is None:
+        return bool(first.teacher_sha256 and second.teacher_sha256)
+    return not math.isclose(first.teacher_nll, second.teacher_nll, abs_tol=_SAME_TEACHER_NLL)
+
+
+def why_not_comparable(earlier: ScoredPanel, now: ScoredPanel, arm: str = "", teacher_advice: str = "") -> str | None:
+    """In the windows of an arm, or else in all."""
+    if earlier.kl_kind != now.kl_kind:
+        return f"the kind of KL was {earlier.kl_kind} and is {now.kl_kind}"
+    before, after = (_window_facts(one, one.table(arm) if arm else one.fullest_table) for one in (earlier, now))
+
+    def is_unlike(id_: str) -> bool:
+        pairs = zip(before[id_].identity, after[id_].identity, strict=True)
+        return any(None not in both and both[0] != both[1] for both in pairs)
+
+    if odd := [id_ for id_ in before | after if id_ not in before or id_ not in after or is_unlike(id_)]:
+        return f"window {listing(odd, 3)} has other tokens or rows, or is missing on one side"
+    if odd := [id_ for id_ in after if _has_other_teacher(before[id_], after[id_])]:
+        return f"the teacher's rows of window {listing(odd, 3)} differ by more than rounding{teacher_advice}"
+    return None

@@ -33,7 +33,7 @@ class Standing:
     @property
     def size(self) -> int | None:
         """Of its checkpoint's weights, in bytes."""
-        return self.checkpoint.checkpoint_bytes if self.checkpoint else None
+        return self.checkpoint.facts.checkpoint_bytes if self.checkpoint else None
 
     def over(self, baseline: "Standing | None", metric: str) -> Difference:
         """This arm less another, or else less the teacher, row by row."""

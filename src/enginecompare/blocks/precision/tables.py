@@ -20,10 +20,10 @@ from enginecompare.blocks.precision.differences import (
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, count, figure
+from enginecompare.layouts.tails import tails_table
 from enginecompare.stats.bootstrap import Estimate
 from enginecompare.stats.difference import Difference
 from enginecompare.stats.groups import Metric, minus
-from enginecompare.study.tails import tails_table
 
 _WORST_ROWS = 3
 _ANY, POSITIVE, SHARE = (-math.inf, math.inf), (0.0, math.inf), (0.0, 1.0)
@@ -53,13 +53,12 @@ def describe_kl(panel: ScoredPanel) -> str:
     return f"KL between arms{cut or ', with no teacher'}"
 
 
-def panel_tables(derived: PanelFigures, absent: Mapping[str, str], *, is_revised: bool = True) -> list[Table]:
+def panel_tables(derived: PanelFigures, absent: Mapping[str, str]) -> list[Table]:
     """`absent` holds the reason for each label that should be there and is not."""
     _, tails = derived.positions
     tables = main_tables(derived, absent)
     if tails:
-        subject = f"{derived.panel.heading}: tails of KL" if is_revised else None
-        tables.append(tails_table(tails, subject, is_revised=is_revised))
+        tables.append(tails_table(tails, f"{derived.panel.heading}: tails of KL"))
     return [table for table in (*tables, _worst_rows(derived.panel)) if table.rows]
 
 

@@ -11,7 +11,7 @@ from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, check_tokens, fault, planned_places
 from enginecompare.blocks.precision.row_writer import window_metadata, write_tensors
 from enginecompare.engines.top_rows import TopRows, cut_to_top
-from enginecompare.study.row_sources import RowFile, RowSource
+from enginecompare.layouts.row_sources import RowFile, RowSource
 
 # Float32 log-probs can add up to a little over 1. Logits given for log-probs add up to far more.
 _MAX_MASS = 1.001

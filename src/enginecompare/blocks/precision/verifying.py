@@ -18,10 +18,11 @@ from enginecompare.blocks.precision.records import (
 )
 from enginecompare.blocks.precision.result_files import result_files
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, default_bootstrap
+from enginecompare.inspection.compare import csv_differences
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.inspection.limits import MAX_DRAWS, MAX_ENTRIES, require_within
+from enginecompare.layouts.tails import Tails
 from enginecompare.protocol.panels import Panel
-from enginecompare.study.tails import Tails
 
 OWN_LOGPROB_TOLERANCE = 1e-3
 # What vLLM reports in place of minus infinity.
@@ -64,12 +65,11 @@ def check_panel(
         files, csv_name = result_files(derived), positions_file(panel.name)
         inspection.covered |= {csv_name, *map(panel.rows_file, panel.tables)}
         for name, record in files.items():
-            if isinstance(record, Tails):  # the CSV is compared by its cells, so that a later ec may add columns to it
+            if isinstance(record, Tails):  # the CSV has its own check, below
                 record = record.model_copy(update={"input_sha256": inspection.folder.hashes.get(csv_name, "")})
             inspection.compare(check, name, record)
         with check.on(csv_name):
-            comparer = inspection.comparer(next(iter(files)))
-            check.fail_each(csv_name, comparer.of_csv(inspection.folder.bytes(csv_name), derived.positions[0]))
+            check.fail_each(csv_name, csv_differences(inspection.folder.bytes(csv_name), derived.positions[0]))
         check.count(len(files) + 1, "file")
         check.count(sum(len(table["row"]) for table in panel.tables.values()), "scored row")
         for label, capture in captures.items():

@@ -9,17 +9,17 @@ import numpy as np
 from enginecompare.base import figures
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.clusters import cluster_interval, cluster_means, primary_rows, without_each
+from enginecompare.blocks.precision.clusters import cluster_means, primary_rows, without_each
 from enginecompare.blocks.precision.differences import MIN_BOOTSTRAP_CLUSTERS, MIN_CLUSTERS, PanelSide, panel_difference
 from enginecompare.blocks.precision.measures import panel_measures
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
 from enginecompare.protocol.model import Comparison, Margins
+from enginecompare.stats.decision import LOSSES, decide
 from enginecompare.stats.difference import Difference
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 from enginecompare.stats.groups import Columns, Group, Metric, minus
 from enginecompare.stats.intervals import t_quantile
 from enginecompare.stats.measure import Measure
-from enginecompare.stats.verdicts import result_of
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,15 @@ class Contrast:
     """Those that are declared."""
     unit: str
     margins: Margins
-    is_revised: bool = True
-    """That of `Records`."""
 
     @classmethod
-    def all_in(
-        cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins, *, is_revised: bool = True
-    ) -> Iterator["Contrast"]:
+    def all_in(cls, panel: ScoredPanel, comparisons: Iterable[Comparison], margins: Margins) -> Iterator["Contrast"]:
         of_all_rows = panel_measures(panel.name, panel.kind, margins)
         for comparison in comparisons:
             metrics = tuple(metric for metric in comparison.metrics_of(panel.name) if metric in of_all_rows)
             baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
             if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():
-                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins, is_revised)
+                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins)
 
     @property
     def panel(self) -> ScoredPanel:
@@ -59,8 +55,9 @@ class Contrast:
     def rows(self) -> Array:
         return primary_rows(self.table)
 
-    def id(self, check: str) -> str:
-        return f"{check}:{self.panel.name}:{self.names[0]}-vs-{self.names[1]}"
+    @property
+    def about(self) -> Subject:
+        return self.panel.pair_subject(*self.names)
 
     @property
     def subject(self) -> str:
@@ -76,79 +73,57 @@ class Contrast:
         return panel_measures(self.panel.name, self.panel.kind, self.margins, is_named=self.panel.is_named)[metric]
 
     def difference(self, metric: str, unit: str | None = None) -> Difference | None:
-        return panel_difference(self.baseline, self.candidate, metric, unit or self.unit, is_revised=self.is_revised)
+        return panel_difference(self.baseline, self.candidate, metric, unit or self.unit)
 
 
-def few_clusters(panel: ScoredPanel, *, is_revised: bool = False) -> Findings:
+def few_clusters(panel: ScoredPanel) -> Findings:
     table = panel.fullest_table
     label, unit = ("doc_id", "document") if panel.kind == "pair" else ("window_id", "window")
     count = len(np.unique(panel.label_of_rows(table, label)[primary_rows(table)]))
     if count < MIN_BOOTSTRAP_CLUSTERS:
         advice = "Draw no conclusion from it" if count < MIN_CLUSTERS else "Go by the t-intervals, as the verdicts do"
-        which = "the bootstrap intervals in its result files" if is_revised else "its bootstrap intervals"
-        text = f"{panel.heading} has only {counted(count, unit)}, so {which} are too narrow. {advice}, or add {unit}s."
+        text = (
+            f"{panel.heading} has only {counted(count, unit)}, so the bootstrap intervals in its result files are too"
+            f" narrow. {advice}, or add {unit}s."
+        )
         yield Finding(
-            f"few-clusters:{panel.name}", "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
+            "few-clusters", panel.subject(), "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
         )
 
 
 def shared_sources(contrast: Contrast) -> Findings:
-    windows, documents = contrast.group("window_id"), contrast.group("doc_id")
-    if contrast.panel.kind == "reference" and windows.ids.tolist() == documents.ids.tolist():
-        yield NotRun(contrast.id("shared-sources"), "the reference does not say which documents its windows come from")
-    if len(documents.ids) == len(windows.ids):
-        return
-    measure, gaps = contrast.measure("kl"), contrast.gaps()
-    coarse, fine = cluster_interval(documents, gaps), windows.estimate(Metric(gaps))
-    name, subject = contrast.id("shared-sources"), contrast.subject
-    if contrast.is_revised and len(documents.ids) == 1:  # the same for every pair, and so said once
-        name, subject = f"shared-sources:{contrast.panel.name}", contrast.panel.heading
-    text = f"{subject}: the {len(windows.ids)} windows come from {counted(len(documents.ids), 'document')}"
-    numbers: dict[str, float] = {"windows": len(windows.ids), "documents": len(documents.ids)}
-    if coarse is None or fine is None or fine.ci95 is None:
-        yield Finding(
-            name,
-            "caveat",
-            f"{text}, so no interval says what other text would give. Add documents.",
-            numbers,
+    windows, documents = contrast.group("window_id").ids, contrast.group("doc_id").ids
+    if contrast.panel.kind == "reference" and windows.tolist() == documents.tolist():
+        yield NotRun(
+            "shared-sources", contrast.about, "the reference does not say which documents its windows come from"
         )
+    if len(documents) == len(windows):
         return
-    if contrast.is_revised:
-        yield from _by_either_unit(contrast, text, numbers)
-        return
-    low, high = fine.ci95
-    overturns = (low > 0 or high < 0) and not coarse.excludes_zero
-    text += (
-        f". The KL gap by document is {measure.spell(coarse.estimate)} [{coarse.low:+.4f}, {coarse.high:+.4f}], which "
-        f"{'excludes' if coarse.excludes_zero else 'includes'} zero; by window it is [{low:+.4f}, {high:+.4f}]."
-    )
-    if overturns:
-        text += " Claim the gap for these texts only, or add documents."
-    numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
-    yield Finding(contrast.id("shared-sources"), "caveat" if overturns else "note", text, numbers)
-
-
-def _by_either_unit(contrast: Contrast, text: str, numbers: dict[str, float]) -> Findings:
-    if contrast.unit == "document":
-        yield Finding(contrast.id("shared-sources"), "note", f"{text}, and intervals are by document.", numbers)
-        return
-    gap, spell = contrast.difference("kl"), contrast.measure("kl").spell_interval
-    if gap and (fine := gap.declared) and (coarse := gap.by_document):
-        text += (
-            f". The KL gap by document is {spell(coarse)}, which"
+    origin = f"the {len(windows)} windows come from {counted(len(documents), 'document')}"
+    numbers: dict[str, float] = {"windows": len(windows), "documents": len(documents)}
+    if len(documents) == 1:  # the same for every pair, and so said once
+        text = f"{contrast.panel.heading}: {origin}, so no interval says what other text would give. Add documents."
+        yield Finding("shared-sources", contrast.panel.subject(), "caveat", text, numbers)
+    elif contrast.unit == "document":
+        text = f"{contrast.subject}: {origin}, and intervals are by document."
+        yield Finding("shared-sources", contrast.about, "note", text, numbers)
+    elif (gap := contrast.difference("kl")) and (fine := gap.declared) and (coarse := gap.by_document):
+        spell = contrast.measure("kl").spell_interval
+        text = (
+            f"{contrast.subject}: {origin}. The KL gap by document is {spell(coarse)}, which"
             f" {'excludes' if coarse.excludes_zero else 'includes'} zero; by window it is {spell(fine)}."
         )
         if overturns := fine.excludes_zero and not coarse.excludes_zero:
             text += " Claim the gap for these texts only, or add documents."
         numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
-        yield Finding(contrast.id("shared-sources"), "caveat" if overturns else "note", text, numbers)
+        yield Finding("shared-sources", contrast.about, "caveat" if overturns else "note", text, numbers)
 
 
 def influence(contrast: Contrast) -> Findings:
     group = contrast.group("window_id" if contrast.unit == "window" else "doc_id")
     sums, counts = group.totals(Metric(contrast.gaps()))
     if len(sums) < 3 or not np.isfinite(sums).all():
-        yield NotRun(contrast.id("influence"), f"it needs three {contrast.unit}s with finite KL")
+        yield NotRun("influence", contrast.about, f"it needs three {contrast.unit}s with finite KL")
         return
     without = without_each(sums, counts)
     low, high, positive = float(without.min()), float(without.max()), int((sums > 0).sum())
@@ -161,7 +136,11 @@ def influence(contrast: Contrast) -> Findings:
     if flips:
         text += f" Its sign hangs on a single {contrast.unit}: do not quote it."
     yield Finding(
-        contrast.id("influence"), "caveat" if flips else "note", text, {"low": low, "high": high, "positive": positive}
+        "influence",
+        contrast.about,
+        "caveat" if flips else "note",
+        text,
+        {"low": low, "high": high, "positive": positive},
     )
 
 
@@ -169,7 +148,7 @@ def baseline_choice(contrast: Contrast) -> Findings:
     """Whether the verdict depends on which pass of an arm is taken."""
     choices = [[[label] for label in side.labels] or [[]] for side in (contrast.baseline, contrast.candidate)]
     if len(choices[0]) * len(choices[1]) == 1:
-        yield NotRun(contrast.id("baseline-choice"), "neither arm was repeated")
+        yield NotRun("baseline-choice", contrast.about, "neither arm was repeated")
         return
     for measure in map(contrast.measure, contrast.metrics):
         by_passes = {}
@@ -188,7 +167,8 @@ def baseline_choice(contrast: Contrast) -> Findings:
             )
             estimates = [interval.estimate for interval in by_passes.values()]
             yield Finding(
-                contrast.id(f"baseline-choice-{measure.metric}"),
+                f"baseline-choice-{measure.metric}",
+                contrast.about,
                 "caveat",
                 text,
                 {"low": min(estimates), "high": max(estimates)},
@@ -196,22 +176,21 @@ def baseline_choice(contrast: Contrast) -> Findings:
 
 
 def overstated_null(contrast: Contrast) -> Findings:
-    """No difference in one metric says nothing of the others."""
-    differences: dict[str, Difference | None] = {
-        m: contrast.difference(m) for m in ("kl", "top1", "nll") if m in contrast.table
-    }
-    results = {
-        metric: result_of(contrast.measure(metric), gap, contrast.is_revised) for metric, gap in differences.items()
-    }
-    null = [metric for metric in contrast.metrics if results[metric] == "no difference"]
-    for metric, gap in differences.items():
-        if null and results[metric] == "differs" and gap and gap.declared:
-            measure = contrast.measure(metric)
+    """A pass in one metric says nothing of the others."""
+    decisions = [
+        decide(contrast.names, contrast.measure(metric), contrast.difference(metric))
+        for metric in ("kl", "top1", "nll")
+        if metric in contrast.table
+    ]
+    passed = [one for one in decisions if one.measure.metric in contrast.metrics and one.outcome == "within margin"]
+    for one in decisions:
+        if passed and one.difference and one.outcome in LOSSES:
             text = (
-                f"{contrast.subject}: there is no difference in {contrast.measure(null[0]).title}, but {measure.title}"
-                f" differs by {measure.spell_interval(gap.declared)}. Name the metric and the bound in any claim."
+                f"{contrast.subject}: it is within the margin in {passed[0].measure.title}, but {one.outcome} in"
+                f" {one.measure.title}, at {one.change}. Name the metric and the margin in any claim."
             )
-            yield Finding(contrast.id(f"null-scope-{metric}"), "caveat", text, {"estimate": gap.estimate})
+            numbers = {"estimate": one.difference.estimate}
+            yield Finding(f"null-scope-{one.measure.metric}", contrast.about, "caveat", text, numbers)
 
 
 def confounded_buckets(contrast: Contrast) -> Findings:
@@ -221,7 +200,7 @@ def confounded_buckets(contrast: Contrast) -> Findings:
     rows = contrast.rows
     if len(np.unique(buckets[rows])) < 2:
         reason = "all windows lie in one bucket" if buckets[0] else "the files do not give each window's bucket"
-        yield NotRun(contrast.id("confounded-bucket"), f"{reason} of context length")
+        yield NotRun("confounded-bucket", contrast.about, f"{reason} of context length")
         return
     for block in np.unique(blocks[rows]):
         its_rows = rows & (blocks == block)
@@ -234,7 +213,8 @@ def confounded_buckets(contrast: Contrast) -> Findings:
                 f" {_trend_within_a_block(contrast, blocks, buckets)}"
             )
             yield Finding(
-                contrast.id(f"confounded-bucket-{block}"),
+                f"confounded-bucket-{block}",
+                contrast.about,
                 "caveat",
                 text,
                 {"rows": int(its_rows.sum()), "bucket_rows": total},

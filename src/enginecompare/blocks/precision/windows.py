@@ -14,10 +14,10 @@ from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.text import listing
 from enginecompare.base.windows import Array, Window, last_rows
 from enginecompare.blocks.precision.records import TextShare
+from enginecompare.layouts.window_files import tokenization, window_file
+from enginecompare.layouts.window_names import context_bucket, length_label, prefix_window_id
 from enginecompare.prompts.documents import Document
 from enginecompare.protocol.panels import Panel
-from enginecompare.study.window_files import tokenization, window_file
-from enginecompare.study.window_names import context_bucket, length_label, prefix_window_id
 
 # A document that is shorter than a window is taken whole, down to this size.
 MIN_WINDOW_TOKENS = 32

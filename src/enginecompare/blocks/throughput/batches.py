@@ -1,5 +1,6 @@
 """Sending one batch of Block T."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from enginecompare.blocks.throughput.batch_summary import BatchSummary
@@ -39,7 +40,7 @@ class BatchSender:
         sent = (prompts[request.prompt_index].entry for group in planned.groups for request in group)
         return slot.level * ((slot.length or max(entry.prompt_tokens or 0 for entry in sent)) + self.plan.max_tokens)
 
-    def require_room(self, batches: list[PlannedBatch]) -> None:
+    def require_room(self, batches: Sequence[PlannedBatch]) -> None:
         largest = max(batches, key=self.tokens_at_once)
         self.connection.require_room(self.tokens_at_once(largest), largest.slot.cell.name)
 

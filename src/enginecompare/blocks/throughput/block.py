@@ -1,25 +1,18 @@
 """Block T, as the rest of ec meets it."""
 
-from pathlib import Path
-
 from enginecompare.base.text import counted
 from enginecompare.blocks.block import Block, Outline, Unable
-from enginecompare.blocks.loose import Beside, FileSummary, LooseFiles
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.results import Results
-from enginecompare.blocks.step import RunOptions, Step
 from enginecompare.blocks.throughput.course import ROUNDS_COMMAND
 from enginecompare.blocks.throughput.drafting import GridDrafter
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells
-from enginecompare.blocks.throughput.grid_step import GridStep
-from enginecompare.blocks.throughput.loose import lay_speeds_beside, summarize_grid_files
 from enginecompare.blocks.throughput.measures import throughput_measures
-from enginecompare.blocks.throughput.plan import PROBING, Turn, turns
-from enginecompare.blocks.throughput.probe_step import CacheProbeStep
+from enginecompare.blocks.throughput.plan import PROBING, phases
 from enginecompare.blocks.throughput.prompts import build_grid_prompts
 from enginecompare.blocks.throughput.receipt import CACHE_PROBE, GRID_RECEIPT, PHASES
 from enginecompare.blocks.throughput.results import ThroughputResults
-from enginecompare.blocks.throughput.rounds_step import RoundsStep
+from enginecompare.blocks.throughput.steps import CacheProbeJob, GridJob, GridRounds
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY
 from enginecompare.blocks.throughput.sustained_report import limits_in_words
 from enginecompare.client.targets import Target
@@ -32,6 +25,7 @@ from enginecompare.prompts.building import PromptBuild
 from enginecompare.protocol.grid import OWN_LENGTH, Cells
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs.run import Run
+from enginecompare.schedule.step import RunOptions, Step
 from enginecompare.stats.measure import Measure
 
 
@@ -40,14 +34,6 @@ class Throughput(Block):
     title = "Throughput"
     records = (*PHASES.values(), CACHE_PROBE)
     derived = (THROUGHPUT_SUMMARY,)
-    narrow_checks = {
-        "t-cached-cell": (),
-        **dict.fromkeys(("t-early-stops", "t-prefill-share"), ("aggregate",)),
-        **dict.fromkeys(("t-no-rate", "t-interleaving", "t-drafts"), ("decode", "aggregate", "goodput")),
-        **dict.fromkeys(
-            ("t-falls-behind", "t-sustained-lost", "t-sustained-unknown", "t-sustained-late"), ("goodput",)
-        ),
-    }
     drafter = GridDrafter()
 
     def measures(self, protocol: Protocol) -> list[Measure]:
@@ -64,18 +50,18 @@ class Throughput(Block):
 
     def outline(self, run: Run, unable: Unable) -> Outline:
         block = run.protocol.block_t
-        order = turns(block, [arm for arm in block.arms if arm not in unable["t"]]) if block else []
-        commands = [*([ROUNDS_COMMAND] if block and block.rounds else []), *(turn.command for turn in order)]
+        order = phases(block, [arm for arm in block.arms if arm not in unable["t"]]) if block else []
+        commands = [*([ROUNDS_COMMAND] if block and block.rounds else []), *(phase.command for phase in order)]
         return Outline(commands, {"serving": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
-        def step(turn: Turn) -> Step:
-            target = Target(label=turn.arm, redo=options.redo)
-            return CacheProbeStep(run, target) if turn.phase == PROBING else GridStep(run, target, phase=turn.phase)
-
         block, arms = declared_grid(run.protocol), able_arms(run, "t")
-        rounds = [RoundsStep(run, Target(label="", redo=options.redo))] if block.rounds and arms else []
-        return [*rounds, *map(step, turns(block, arms))]
+        jobs = (
+            CacheProbeJob(run, Target(label=arm)) if name == PROBING else GridJob(run, Target(label=arm), phase=name)
+            for arm, name in phases(block, arms)
+        )
+        rounds = [GridRounds(run, Target(label=""))] if block.rounds and arms else []
+        return [*rounds, *(job.as_step() for job in jobs)]
 
     def read(self, records: Records) -> Results:
         return ThroughputResults(self, records)
@@ -115,12 +101,6 @@ class Throughput(Block):
                 )
             requests = inspection.most_labels(GRID_RECEIPT) * round(of_an_arm)
             require_within("Block T", "planned requests", requests, MAX_REQUESTS)
-
-    def summarize_files(self, files: LooseFiles, summary: FileSummary) -> None:
-        summarize_grid_files(files, summary)
-
-    def lay_beside(self, run: Path, earlier: Path, beside: Beside) -> None:
-        lay_speeds_beside(run, earlier, beside)
 
 
 def _in_words(cells: Cells) -> str:

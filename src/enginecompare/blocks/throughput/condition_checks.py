@@ -8,7 +8,7 @@ from enginecompare.blocks.throughput.receipt import Batch, GridReceipt
 from enginecompare.blocks.throughput.request_checks import named_cells
 from enginecompare.client.streams import ClientLoad
 from enginecompare.client.telemetry import Sample, Watch
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 _GAP_INTERVALS = 3
 _FOREIGN_CPU_SHARE = 0.15
@@ -34,7 +34,7 @@ def _coverage(label: str, batches: int, watched: list[Watch]) -> Findings:
             f"{missing:,} of {batches:,} batches of {label} have no telemetry, so throttling or another load cannot be "
             "ruled out. `ec block-t` records it throughout."
         )
-        yield Finding(f"t-telemetry:{label}", "caveat", text, {"batches": missing})
+        yield Finding("t-telemetry", Subject.arm("t", label), "caveat", text, {"batches": missing})
     gaps = [
         later.t - earlier.t
         for record in watched
@@ -46,13 +46,18 @@ def _coverage(label: str, batches: int, watched: list[Watch]) -> Findings:
             f"The telemetry of {label} has {counted(len(gaps), 'gap')} of up to {max(gaps):.0f} s. The client or the "
             "driver stalled; measure again."
         )
-        yield Finding(f"t-telemetry-gaps:{label}", "caveat", text, {"gaps": len(gaps), "longest_s": max(gaps)})
+        yield Finding(
+            "t-telemetry-gaps", Subject.arm("t", label), "caveat", text, {"gaps": len(gaps), "longest_s": max(gaps)}
+        )
 
 
 def _gpus(label: str, samples: list[Sample]) -> Findings:
     seen = [sample.gpus for sample in samples if sample.gpus]
     if not seen:
-        yield from (NotRun(f"{check}:{label}", "no GPU was sampled") for check in ("t-throttling", "t-foreign-gpu"))
+        yield from (
+            NotRun(f"{check}", Subject.arm("t", label), "no GPU was sampled")
+            for check in ("t-throttling", "t-foreign-gpu")
+        )
         return
     reasons = [[reason for gpu in gpus for reason in gpu.throttled] for gpus in seen]
     if share := sum(map(bool, reasons)) / len(seen):
@@ -60,7 +65,7 @@ def _gpus(label: str, samples: list[Sample]) -> Findings:
             f"A GPU was throttled in {percent(share)} of the samples of {label} "
             f"({listing(sorted(set().union(*reasons)))}). Its speed holds for this power limit and cooling only."
         )
-        yield Finding(f"t-throttling:{label}", "caveat", text, {"share": share})
+        yield Finding("t-throttling", Subject.arm("t", label), "caveat", text, {"share": share})
     foreign = [[process for gpu in gpus for process in gpu.foreign] for gpus in seen]
     if share := sum(map(bool, foreign)) / len(seen):
         kinds = sorted({process.kind for processes in foreign for process in processes})
@@ -69,7 +74,7 @@ def _gpus(label: str, samples: list[Sample]) -> Findings:
             f"Other {' and '.join(kinds)} processes held up to {most:,} MiB of the GPUs in {percent(share)} of the "
             f"samples of {label}. End them and measure again."
         )
-        yield Finding(f"t-foreign-gpu:{label}", "caveat", text, {"share": share, "used_mib": most})
+        yield Finding("t-foreign-gpu", Subject.arm("t", label), "caveat", text, {"share": share, "used_mib": most})
 
 
 def _cpu(label: str, watched: list[Watch]) -> Findings:
@@ -77,14 +82,14 @@ def _cpu(label: str, watched: list[Watch]) -> Findings:
     timed = [(watch.foreign_cores or 0, watch.cores or 1) for watch in known if watch.seconds >= _MIN_CPU_SECONDS]
     if not timed:
         reason = "the batches were too short" if known else "the server's own CPU time is not known"
-        yield NotRun(f"t-foreign-cpu:{label}", reason)
+        yield NotRun("t-foreign-cpu", Subject.arm("t", label), reason)
     elif busy := [(foreign, cores) for foreign, cores in timed if foreign > _FOREIGN_CPU_SHARE * cores]:
         most = max(foreign for foreign, _ in busy)
         text = (
             f"Other programs used up to {most:.1f} of {busy[0][1]} cores during {len(busy):,} of "
             f"{len(timed):,} batches of {label}. Measure again on a quiet machine."
         )
-        yield Finding(f"t-foreign-cpu:{label}", "caveat", text, {"cores": most, "batches": len(busy)})
+        yield Finding("t-foreign-cpu", Subject.arm("t", label), "caveat", text, {"cores": most, "batches": len(busy)})
 
 
 def _delay_s(group: ClientLoad) -> float:
@@ -104,11 +109,11 @@ def _client(label: str, batches: list[Batch]) -> Findings:
         or _delay_s(group) > max(_CLIENT_DELAY_S, _CLIENT_DELAY_SHARE * (batch.summary.ttft_median_s or 0))
     ]
     if not groups:
-        yield NotRun(f"t-client:{label}", "the receipt does not record the client's lag")
+        yield NotRun("t-client", Subject.arm("t", label), "the receipt does not record the client's lag")
     elif limited:
         delay, share = (max(measure(group) for _, group in limited) for measure in (_delay_s, _core_share))
         text = (
             f"The client may have been the limit for {label} ({named_cells(batch.cell for batch, _ in limited)}): "
             f"it ran up to {1000 * delay:.0f} ms late and used up to {percent(share)} of a core. Give it a free core."
         )
-        yield Finding(f"t-client:{label}", "caveat", text, {"delay_s": delay, "core_share": share})
+        yield Finding("t-client", Subject.arm("t", label), "caveat", text, {"delay_s": delay, "core_share": share})

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from enginecompare.blocks.tally import Tally
 from enginecompare.blocks.throughput.differences import Timings
 from enginecompare.blocks.throughput.grid import declared_grid
 from enginecompare.blocks.throughput.plan import BatchPlan
 from enginecompare.blocks.throughput.receipt import Batch, GridReceipt
-from enginecompare.blocks.throughput.schedule import Round, Schedule, is_launched
+from enginecompare.blocks.throughput.schedule import Round, Schedule
 from enginecompare.blocks.throughput.stopping import Standing, standings, still_open
 from enginecompare.client.targets import Target
+from enginecompare.engines.arms import is_launched
 from enginecompare.prompts.prompt_set import prompt_counts
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
-from enginecompare.stats.looks import looks
+from enginecompare.schedule.tally import Tally
 
-ROUNDS_COMMAND = "block-t"
+ROUNDS_COMMAND = Command("block-t")
 
 
 def schedule_of(run: Run) -> Schedule:
@@ -25,7 +26,7 @@ def schedule_of(run: Run) -> Schedule:
 
 
 def plan_in_rounds(run: Run, schedule: Schedule, target: Target) -> BatchPlan:
-    return BatchPlan(run, target, order=["in rounds", schedule.rounds.cap, schedule.is_side_by_side])
+    return BatchPlan(run, target, order=["in rounds", schedule.rounds.cap, schedule.pace.side_by_side])
 
 
 def _name(number: int) -> str:
@@ -109,7 +110,7 @@ class Course:
 
     def _look(self) -> None:
         needs_load = bool(self.schedule.block.sustained)
-        for size in looks(self.schedule.rounds.cap):
+        for size in self.schedule.pace.looks:
             self.whole += [n for n in range(self.end, size) if self._is_whole(self._round(n, needs_load))]
             self.end, self.load_end = size, size if needs_load else self.load_end
             if len(self.whole) < size:

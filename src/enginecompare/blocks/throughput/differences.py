@@ -15,9 +15,9 @@ from enginecompare.blocks.throughput.ratios import (
     over_cells,
 )
 from enginecompare.blocks.throughput.receipt import GridCell, GridReceipt, GridRequest
-from enginecompare.blocks.throughput.schedule import is_launched
 from enginecompare.blocks.throughput.speeds import Speed
 from enginecompare.blocks.throughput.sustained import is_within, share_within
+from enginecompare.engines.arms import is_launched
 from enginecompare.protocol.model import Protocol
 from enginecompare.stats.difference import Difference, Unit
 from enginecompare.stats.intervals import clustered_rate_interval, paired_rate_interval, t_interval
@@ -25,7 +25,6 @@ from enginecompare.stats.measure import RATIO
 
 _REPLICATE = Unit("replicate")
 _ROUND = Unit("round", has_floor=False)
-_REQUEST = Unit("request", has_floor=False)
 _BATCH = Unit("batch", "batches", has_floor=False)
 
 
@@ -36,7 +35,6 @@ class Timings:
     protocol: Protocol
     receipts: Mapping[str, GridReceipt]
     drift: Mapping[str, Drifts] = field(default_factory=dict)
-    is_revised: bool = True
 
     @property
     def common_cells(self) -> list[GridCell]:
@@ -90,10 +88,10 @@ def speed_ratio(
     drifts = filter(None, (side.timings.drift.get(side.arm) for side in (baseline, candidate)))
     band = noise_band(drifts, speed, least_band(candidate.timings.protocol))
     difference = Difference.of_gaps(over_cells(by_cell), _REPLICATE, level, band and math.log(band))
-    if difference is None or not candidate.timings.is_revised:
-        return difference
+    if difference is None:
+        return None
     remarks = *_worst_cell(by_cell, speed), "this covers one launch of each, and one stretch of time"
-    return replace(difference, pass_needs_floor=True, remarks=remarks)
+    return replace(difference, needs_floor=True, remarks=remarks)
 
 
 def failure_gap(baseline: Timed, candidate: Timed, level: float) -> Difference | None:
@@ -102,12 +100,8 @@ def failure_gap(baseline: Timed, candidate: Timed, level: float) -> Difference |
     batches = [[(one.failed, other.failed) for one, other in pairs] for _, pairs in first.pairs_by_batch(second)]
     if not batches:
         return None
-    if candidate.timings.is_revised:
-        rate = clustered_rate_interval(batches, level_of(first, second, level))
-        return Difference(rate.estimate, len(batches), _BATCH, rate)
-    failed = [pair for batch in batches for pair in batch]
-    rate = paired_rate_interval(failed.count((True, False)), failed.count((False, True)), len(failed), level)
-    return Difference(rate.estimate, len(failed), _REQUEST, rate)
+    rate = clustered_rate_interval(batches, level_of(first, second, level))
+    return Difference(rate.estimate, len(batches), _BATCH, rate)
 
 
 def share_served(rates: Collection[float], side: Timed) -> float | None:

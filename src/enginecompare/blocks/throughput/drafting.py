@@ -81,8 +81,7 @@ class GridDrafter(Drafter):
             levels=preset.levels,
             max_tokens=preset.max_tokens,
             contents={"prompts": {"tasks": ["prompts"], **nonce}},
-            warmup=({"length": lengths[0]} if lengths else {}) | {"content": "prompts"},
-            rounds={"cap": _CAP, "side_by_side": _fit_side_by_side(study)} if is_launched else {"cap": _CAP},
+            rounds={"side_by_side": _fit_side_by_side(study)} if is_launched else None,
         )
         if load := study.wishes.load:
             draft.section("Requests that arrive at random, at each of these rates a second.")

@@ -1,6 +1,7 @@
 """How far Block T's receipts, ours or the study's, support their figures."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from enginecompare.base import figures
 from enginecompare.base.text import counted, listing
@@ -15,7 +16,8 @@ from enginecompare.blocks.throughput.request_checks import (
 )
 from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
 from enginecompare.blocks.throughput.summary import DraftAcceptance, ThroughputSummary
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.client.findings import DECODING
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 _DRAFT_SHARE_GAP = 0.05
 
@@ -30,11 +32,11 @@ def throughput_findings(
         yield from _waits(label, receipt)
         for number, repeat in enumerate(repeats.get(label, []), 1):  # a faulty repeat makes a faulty noise band
             name = f"{label}-drift" if number == 1 else f"{label}-drift-{number}"
-            yield from failure_findings(name, repeat)
-            yield from cache_findings(name, repeat)
+            for found in (*failure_findings(name, repeat), *cache_findings(name, repeat)):
+                yield replace(found, subject=replace(found.subject, arms=(label,)))
     for comparison in summary.comparisons:
         a, b = comparison.A, comparison.B
-        pair = f"{a}-vs-{b}"
+        pair = Subject.pair("t", a, b)
         yield from _pairing(pair, comparison)
         yield from _settings(pair, receipts[a], receipts[b])
         yield from _prompt_tokens(pair, receipts[a], receipts[b])
@@ -50,39 +52,41 @@ def _waits(label: str, receipt: GridReceipt) -> Findings:
             f"A rate limit held up {counted(len(waits), 'batch', 'batches')} of {label}, for {sum(waits):.0f} s in"
             " all. The waits lie between measurements and are in no figure, but they left the server idle."
         )
-        yield Finding(f"t-rate-limit:{label}", "caveat", text, {"batches": len(waits), "waited_s": sum(waits)})
+        yield Finding(
+            "t-rate-limit", Subject.arm("t", label), "caveat", text, {"batches": len(waits), "waited_s": sum(waits)}
+        )
 
 
-def _pairing(pair: str, comparison: SpeedComparison) -> Findings:
+def _pairing(pair: Subject, comparison: SpeedComparison) -> Findings:
     arms, total = f"{comparison.A} and {comparison.B}", comparison.pairing.requests
     counts = {name: comparison.pairing.differing[name] for name in ("nonce", "seed", "prompt_sha256")}
     if not total:
         text = f"{arms} share no cell, so nothing compares them. Measure both on the same grid."
-        yield Finding(f"t-pairing:{pair}", "caveat", text, {"requests": 0})
+        yield Finding("t-pairing", pair, "caveat", text, {"requests": 0})
     elif any(counts.values()):
         text = (
             f"Of {total:,} paired requests of {arms}, {counts['nonce']:,} differ in nonce, {counts['seed']:,} in seed "
             f"and {counts['prompt_sha256']:,} in prompt. For identical requests, measure both in one run, each on a "
             "server that has not seen them."
         )
-        yield Finding(f"t-pairing:{pair}", "caveat", text, {"requests": total, **counts})
+        yield Finding("t-pairing", pair, "caveat", text, {"requests": total, **counts})
 
 
-def _settings(pair: str, first: GridReceipt, second: GridReceipt) -> Findings:
+def _settings(pair: Subject, first: GridReceipt, second: GridReceipt) -> Findings:
     changes = first.other_settings(second)
     if differing := [f"{name} ({a or None} and {b or None})" for name, (a, b) in changes.items()]:
         text = (
             f"{first.label} and {second.label} were sent different settings: {listing(differing)}. Their ratios "
             "compare different work; measure both with the same settings."
         )
-        yield Finding(f"t-settings:{pair}", "caveat", text, {"settings": len(differing)})
+        yield Finding("t-settings", pair, "objection", text, {"settings": len(differing)})
 
 
-def _prompt_tokens(pair: str, first: GridReceipt, second: GridReceipt) -> Findings:
+def _prompt_tokens(pair: Subject, first: GridReceipt, second: GridReceipt) -> Findings:
     counts = [(cell, a.prompt_tokens, b.prompt_tokens) for cell, a, b in first.paired_with(second)]
     known = [(cell, a, b) for cell, a, b in counts if a and b]
     if not known:
-        yield NotRun(f"t-prompt-tokens:{pair}", "no paired request has a prompt length on both arms")
+        yield NotRun("t-prompt-tokens", pair, "no paired request has a prompt length on both arms")
     elif differing := [(cell, a, b) for cell, a, b in known if a != b]:
         _, a, b = max(differing, key=lambda entry: abs(entry[1] - entry[2]))
         text = (
@@ -90,7 +94,7 @@ def _prompt_tokens(pair: str, first: GridReceipt, second: GridReceipt) -> Findin
             f"on {first.label} against {b:,} on {second.label} ({named_cells(entry[0] for entry in differing)}). "
             "Prefill rates use each arm's own count; compare the servers' chat templates."
         )
-        yield Finding(f"t-prompt-tokens:{pair}", "caveat", text, {"requests": len(differing), "A": a, "B": b})
+        yield Finding("t-prompt-tokens", pair, "caveat", text, {"requests": len(differing), "A": a, "B": b})
 
 
 def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Findings:
@@ -99,14 +103,14 @@ def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Findings:
             f"There is no drift repeat of {' or '.join(unrepeated)}, so a change in the machine could pass for a "
             f"difference in {b} against {a}. Measure one, as `block_t.drift` declares it."
         )
-        yield Finding(f"t-no-drift:{a}-vs-{b}", "caveat", text, {"arms": len(unrepeated)})
+        yield Finding("t-no-drift", Subject.pair("t", a, b), "caveat", text, {"arms": len(unrepeated)})
 
 
-def _noise(pair: str, comparison: SpeedComparison) -> Findings:
+def _noise(pair: Subject, comparison: SpeedComparison) -> Findings:
     overall = {speed: ratio for speed in SPEEDS if (ratio := comparison.overall[speed.metric])}
     bands = {speed: ratio.noise_band for speed, ratio in overall.items() if ratio.noise_band}
     if not bands:
-        yield NotRun(f"t-noise:{pair}", "there is no drift repeat to give a noise band")
+        yield NotRun("t-noise", pair, "there is no drift repeat to give a noise band")
         return
 
     def is_noise(ratio: Ratio | None, speed: Speed) -> bool:
@@ -119,22 +123,22 @@ def _noise(pair: str, comparison: SpeedComparison) -> Findings:
             for speed, ratio in hidden.items()
         )
         text = f"These ratios of {arms} cannot be told from the noise of the drift repeat: {listing(shown)}."
-        yield Finding(f"t-noise:{pair}", "caveat", text, {speed.metric: ratio for speed, ratio in hidden.items()})
+        yield Finding("t-noise", pair, "caveat", text, {speed.metric: ratio for speed, ratio in hidden.items()})
     elif cells := [
         entry.cell for entry in comparison.cells if any(is_noise(entry.of(speed), speed) for speed in bands)
     ]:
         text = f"Some ratios of {arms} cannot be told from the noise of the drift repeat: {named_cells(cells)}."
-        yield Finding(f"t-noise:{pair}", "note", text, {"cells": len(cells)})
+        yield Finding("t-noise", pair, "note", text, {"cells": len(cells)})
 
 
-def _drafts(pair: str, drafts: Mapping[str, DraftAcceptance | None]) -> Findings:
+def _drafts(pair: Subject, drafts: Mapping[str, DraftAcceptance | None]) -> Findings:
     shares = {label: draft.accepted_share for label, draft in drafts.items() if draft}
     if not shares:
-        yield NotRun(f"t-drafts:{pair}", "draft acceptance is unknown: neither receipt has draft counters")
+        yield NotRun("t-drafts", pair, "draft acceptance is unknown: neither receipt has draft counters")
     elif len(shares) == 1 or max(shares.values()) - min(shares.values()) > _DRAFT_SHARE_GAP:
         shown = (f"{figures.percent(shares[arm]) if arm in shares else 'unknown'} on {arm}" for arm in drafts)
         text = (
             f"Draft acceptance is {' and '.join(shown)}. The decode ratio may come from the drafting rather than the "
             "engine; compare the draft settings."
         )
-        yield Finding(f"t-drafts:{pair}", "caveat", text, shares)
+        yield Finding("t-drafts", pair, "caveat", text, shares, metrics=DECODING)

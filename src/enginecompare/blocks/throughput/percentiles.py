@@ -17,10 +17,10 @@ class Percentiles(Stored):
     n: int
 
     @classmethod
-    def of(cls, values: Iterable[float | None], is_revised: bool = True) -> "Percentiles | None":
+    def of(cls, values: Iterable[float | None]) -> "Percentiles | None":
         if not (ordered := sorted(value for value in values if value is not None)):
             return None
-        known = {name: q for name, q in _LEVELS.items() if not is_revised or supports_quantile(len(ordered), q)}
+        known = {name: q for name, q in _LEVELS.items() if supports_quantile(len(ordered), q)}
         return cls(
             **{name: quantile(ordered, known[name]) if name in known else None for name in _LEVELS}, n=len(ordered)
         )

@@ -7,7 +7,6 @@ from math import isclose
 from typing import NamedTuple
 
 from enginecompare.base.hashing import fingerprint
-from enginecompare.blocks.tally import Tally
 from enginecompare.blocks.throughput.grid import PlannedBatch, Subset, declared_grid
 from enginecompare.blocks.throughput.prompts import CACHE_PROBE_TEXT
 from enginecompare.blocks.throughput.receipt import Batch, CacheProbeRecord, GridReceipt
@@ -18,32 +17,34 @@ from enginecompare.prompts.index import PROMPT_INDEX, PROMPTS_MANIFEST, PromptIn
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.prompt_set import built, prompt_counts
 from enginecompare.protocol.grid import BlockT
+from enginecompare.runs.command import Command
 from enginecompare.runs.run import Run
+from enginecompare.schedule.tally import Tally
 
 PROBING = "cache-probe"
 _SUBJECTS = {"main": "Block T", "drift": "the drift repeat", "drift-at-once": "the first drift repeat"}
 
 
-class Turn(NamedTuple):
+class Phase(NamedTuple):
     arm: str
-    phase: str
+    name: str
     """One of `PHASES`, or `PROBING`."""
 
     @property
-    def command(self) -> str:
-        return f"block-t {self.arm}" + ("" if self.phase == "main" else f" --{self.phase}")
+    def command(self) -> Command:
+        return Command("block-t", self.arm, () if self.name == "main" else (f"--{self.name}",))
 
 
-def turns(block: BlockT, arms: list[str]) -> list[Turn]:
+def phases(block: BlockT, arms: list[str]) -> list[Phase]:
     """Each arm's grid, then the repeats of the drift cells that wait for all of them, then the probes.
 
     Rounds are a step of all arms together, and leave only the probes.
     """
     drift, probe, order = block.drift, block.cache_probe, []
     for arm in () if block.rounds else arms:
-        order += [Turn(arm, "main"), *([Turn(arm, "drift-at-once")] if drift and arm in drift.at_once else [])]
-    order += [Turn(arm, "drift") for arm in arms if drift and arm in (drift.arms or arms)]
-    return order + [Turn(arm, PROBING) for arm in arms if probe and arm in probe.arms]
+        order += [Phase(arm, "main"), *([Phase(arm, "drift-at-once")] if drift and arm in drift.at_once else [])]
+    order += [Phase(arm, "drift") for arm in arms if drift and arm in (drift.arms or arms)]
+    return order + [Phase(arm, PROBING) for arm in arms if probe and arm in probe.arms]
 
 
 def in_declared_mode(run: Run, target: Target) -> Target:
@@ -60,7 +61,7 @@ class BatchPlan:
     def __init__(self, run: Run, target: Target, *, phase: str = "main", order: Sequence[object] = ()) -> None:
         """`order` holds the settings of its rounds, if it is measured in rounds."""
         self.run, self.target, self.block = run, in_declared_mode(run, target), declared_grid(run.protocol)
-        self.phase, self.command, self._order = phase, Turn(target.label, phase).command, order
+        self.phase, self.command, self._order = phase, Phase(target.label, phase).command, order
         self.max_tokens = target.max_tokens or self.block.max_tokens
 
     @cached_property
@@ -171,7 +172,7 @@ class ProbePlan:
         spec = declared_grid(run.protocol).cache_probe
         assert spec
         self.run, self.target, self.spec = run, in_declared_mode(run, target), spec
-        self.command = Turn(target.label, PROBING).command
+        self.command = Phase(target.label, PROBING).command
 
     @property
     def text_sha256(self) -> str:

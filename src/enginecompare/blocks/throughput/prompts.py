@@ -3,6 +3,7 @@
 from itertools import product
 
 from enginecompare.base.errors import InputError
+from enginecompare.layouts.window_names import size_label
 from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.chat_prompts import Wanted
 from enginecompare.prompts.contexts import filler_document
@@ -10,7 +11,6 @@ from enginecompare.prompts.index import IndexedPrompt
 from enginecompare.prompts.tasks import Task
 from enginecompare.protocol.grid import OWN_LENGTH, BlockT
 from enginecompare.protocol.tasks import Content
-from enginecompare.study.window_names import size_label
 
 CACHE_PROBE_TEXT = "T/cache-probe.txt"
 _PROBE_CHARACTERS_PER_TOKEN = 12

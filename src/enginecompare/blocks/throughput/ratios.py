@@ -145,7 +145,7 @@ def _interval(logs: Iterable[float], level: float) -> list[float] | None:
 
 
 def compare_speeds(
-    first: GridReceipt, second: GridReceipt, drifts: Sequence[Drifts], least_band: float = 0, *, is_revised: bool = True
+    first: GridReceipt, second: GridReceipt, drifts: Sequence[Drifts], least_band: float = 0
 ) -> SpeedComparison:
     sides, level = (batches_by_cell(first), batches_by_cell(second)), level_of(first, second)
     cells = [CellRatios(**cell._asdict()) for cell in sorted(sides[0].keys() | sides[1].keys())]
@@ -155,9 +155,9 @@ def compare_speeds(
         for entry in cells:
             a, b = (median_of(by_replicate(side.get(entry.cell, {}), speed).values()) for side in sides)
             own = logs.get(entry.cell, {}).values()
-            ratio = Ratio(ratio=b / a, ci95=_interval(own, level)) if a and b else None
-            if ratio and is_revised:
-                ratio = Ratio(ratio=math.exp(fmean(own)), ci95=ratio.ci95, of_medians=ratio.ratio) if own else None
+            ratio = None
+            if a and b and own:
+                ratio = Ratio(ratio=math.exp(fmean(own)), ci95=_interval(own, level), of_medians=b / a)
             setattr(entry, speed.metric, ratio)
         overall[speed.metric] = None
         if means := over_cells(logs):

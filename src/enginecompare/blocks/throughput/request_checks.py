@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 
 from enginecompare.base.figures import percent
 from enginecompare.base.text import counted, listing
-from enginecompare.blocks.throughput.plan import Turn
+from enginecompare.blocks.throughput.plan import Phase
 from enginecompare.blocks.throughput.receipt import GridCell, GridReceipt, GridRequest
 from enginecompare.blocks.throughput.summary import CellSummary, GridSummary
 from enginecompare.client.delivery import BURST_TOK_S, BURST_TOKENS
-from enginecompare.stats.finding import Finding, Findings, NotRun
+from enginecompare.client.findings import DECODING
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 _PREFILL_SHARE = 0.5
 _INTERLEAVING_FACTOR = 1.1
@@ -41,7 +42,7 @@ def request_findings(label: str, receipt: GridReceipt, run: GridSummary) -> Find
 
 
 def failure_findings(label: str, receipt: GridReceipt) -> Findings:
-    command = Turn(receipt.label, receipt.phase).command
+    command = Phase(receipt.label, receipt.phase).command
     batches = receipt.measured + receipt.of_kind("cached")
     requests = [request for batch in batches for request in batch.requests]
     if reasons := Counter(request.failure for request in requests if request.failure):
@@ -50,7 +51,13 @@ def failure_findings(label: str, receipt: GridReceipt) -> Findings:
             f"{reasons.most_common(1)[0][0][:120]!r}. The figures leave them out, which can flatter the arm. "
             f"`ec {command} --redo failed` sends them again."
         )
-        yield Finding(f"t-failures:{label}", "caveat", text, {"failed": reasons.total(), "requests": len(requests)})
+        yield Finding(
+            "t-failures",
+            Subject.arm("t", label),
+            "caveat",
+            text,
+            {"failed": reasons.total(), "requests": len(requests)},
+        )
     retried, abandoned = sum(batch.retried for batch in batches), receipt.abandoned
     if retried or abandoned:
         failed = sum(batch.summary.errors for batch in abandoned)
@@ -61,11 +68,11 @@ def failure_findings(label: str, receipt: GridReceipt) -> Findings:
                 " under `abandoned`."
             )
         numbers = {"retried": float(retried), "abandoned": len(abandoned), "failed": failed}
-        yield Finding(f"t-retries:{label}", "caveat" if abandoned else "note", text, numbers)
+        yield Finding("t-retries", Subject.arm("t", label), "caveat" if abandoned else "note", text, numbers)
     if not receipt.is_complete:
         done = len(receipt.measured)
         text = f"Block T of {label} stopped after {counted(done, 'batch', 'batches')}. Run it again to resume."
-        yield Finding(f"t-incomplete:{label}", "caveat", text, {"batches": done})
+        yield Finding("t-incomplete", Subject.arm("t", label), "caveat", text, {"batches": done})
 
 
 def _counts(label: str, receipt: GridReceipt) -> Findings:
@@ -78,13 +85,17 @@ def _counts(label: str, receipt: GridReceipt) -> Findings:
             else "The protocol's tokenizer counted their prompts and text, which can differ from the server's count."
         )
         text = f"{label} reported no usage for {missing:,} of {sources.total():,} requests. {outcome}"
-        yield Finding(f"t-token-counts:{label}", "caveat", text, {"requests": missing, "unknown": sources[None]})
+        yield Finding(
+            "t-token-counts", Subject.arm("t", label), "caveat", text, {"requests": missing, "unknown": sources[None]}
+        )
 
 
 def _prompt_tokens(label: str, receipt: GridReceipt) -> Findings:
     known = _succeeded(receipt, lambda r: r.expected_prompt_tokens and r.reported("prompt_tokens"))
     if not known:
-        yield NotRun(f"t-prompt-tokens:{label}", "it needs the server's count of a prompt and the builder's")
+        yield NotRun(
+            "t-prompt-tokens", Subject.arm("t", label), "it needs the server's count of a prompt and the builder's"
+        )
     elif off := [(cell, r) for cell, r in known if r.prompt_tokens != r.expected_prompt_tokens]:
         counts = [(r.prompt_tokens or 0, r.expected_prompt_tokens or 0) for _, r in off]
         seen, built = max(counts, key=lambda both: abs(both[0] - both[1]))
@@ -93,7 +104,7 @@ def _prompt_tokens(label: str, receipt: GridReceipt) -> Findings:
             f"most {seen:,} tokens for {built:,} ({_where(off)}). Prefill rates use its count; check its chat template."
         )
         numbers: dict[str, float] = {"requests": len(off), "reported": seen, "expected": built}
-        yield Finding(f"t-prompt-tokens:{label}", "caveat", text, numbers)
+        yield Finding("t-prompt-tokens", Subject.arm("t", label), "caveat", text, numbers)
 
 
 def _cut_replies(label: str, receipt: GridReceipt) -> Findings:
@@ -109,13 +120,15 @@ def _cut_replies(label: str, receipt: GridReceipt) -> Findings:
             f"{label} cut {counted(len(short), 'reply', 'replies')} for length at {longest:,} tokens or fewer, though "
             f"{cap:,} were allowed ({_where(short)}). Raise the server's output limit or context size."
         )
-        yield Finding(f"t-output-limit:{label}", "caveat", text, {"requests": len(short), "tokens": longest})
+        yield Finding(
+            "t-output-limit", Subject.arm("t", label), "caveat", text, {"requests": len(short), "tokens": longest}
+        )
     if unfinished := _succeeded(receipt, lambda r: r.finish_reason is None):
         text = (
             f"{counted(len(unfinished), 'reply', 'replies')} of {label} ended with no finish reason "
             f"({_where(unfinished)}). Check whether the server breaks one request off for the next."
         )
-        yield Finding(f"t-unfinished:{label}", "caveat", text, {"requests": len(unfinished)})
+        yield Finding("t-unfinished", Subject.arm("t", label), "caveat", text, {"requests": len(unfinished)})
 
 
 def _bursts(label: str, receipt: GridReceipt) -> Findings:
@@ -129,7 +142,15 @@ def _bursts(label: str, receipt: GridReceipt) -> Findings:
             f"{counted(len(bursts), 'reply', 'replies')} of {label} arrived all at once ({_where(bursts)}), so their "
             "first-token time and decode rate mean nothing. Look for a proxy that buffers the stream."
         )
-        yield Finding(f"t-buffered:{label}", "caveat", text, {"requests": len(bursts)})
+        yield Finding(
+            "t-buffered",
+            Subject.arm("t", label),
+            "objection",
+            text,
+            {"requests": len(bursts)},
+            metrics=("decode", "ttft", "prefill"),
+            voids=True,
+        )
 
 
 def _content(label: str, receipt: GridReceipt) -> Findings:
@@ -140,7 +161,7 @@ def _content(label: str, receipt: GridReceipt) -> Findings:
             f"No {' or '.join(unanswered)} request to {label} got past its reasoning. Read those cells as the speed of "
             "reasoning text, or allow more tokens."
         )
-        yield Finding(f"t-no-answer:{label}", "caveat", text, {"contents": len(unanswered)})
+        yield Finding("t-no-answer", Subject.arm("t", label), "caveat", text, {"contents": len(unanswered)})
     if early := _succeeded(receipt, lambda r: r.stopped_early):
         share = len(early) / len(requests)
         text = (
@@ -148,26 +169,35 @@ def _content(label: str, receipt: GridReceipt) -> Findings:
             "load and the aggregate rate. Force the length with `extra_body` if the arms differ in this."
         )
         yield Finding(
-            f"t-early-stops:{label}", "caveat" if share > _EARLY_STOP_SHARE else "note", text, {"share": share}
+            "t-early-stops",
+            Subject.arm("t", label),
+            "caveat" if share > _EARLY_STOP_SHARE else "note",
+            text,
+            {"share": share},
+            metrics=("aggregate",),
         )
     if tagged := _succeeded(receipt, lambda r: r.content_has_think_close):
         text = (
             f"{counted(len(tagged), 'reply', 'replies')} of {label} had `</think>` in the content: reasoning arrives "
-            "as answer text. Turn on the server's reasoning parser."
+            "as answer text. Phase on the server's reasoning parser."
         )
-        yield Finding(f"t-think-tags:{label}", "caveat", text, {"requests": len(tagged)})
+        yield Finding("t-think-tags", Subject.arm("t", label), "caveat", text, {"requests": len(tagged)})
 
 
 def _probe(label: str, receipt: GridReceipt) -> Findings:
     probe = receipt.probe
     if not probe or probe.error:
-        yield NotRun(f"t-probe:{label}", f"the probe failed: {probe.error}" if probe else "the server was not probed")
+        yield NotRun(
+            "t-probe",
+            Subject.arm("t", label),
+            f"the probe failed: {probe.error}" if probe else "the server was not probed",
+        )
     # Missing usage has a check of its own, on the measured requests.
     elif lacks := [lack for lack in probe.lacks if not lack.startswith("usage")]:
         text = (
             f"{label} lacks {'; '.join(lacks)}. It may not be doing the same work as another arm; check its settings."
         )
-        yield Finding(f"t-probe:{label}", "caveat", text, {"lacks": len(lacks)})
+        yield Finding("t-probe", Subject.arm("t", label), "caveat", text, {"lacks": len(lacks)})
 
 
 def _hit_cache(receipt: GridReceipt, request: GridRequest) -> bool:
@@ -181,7 +211,7 @@ def _hit_cache(receipt: GridReceipt, request: GridRequest) -> bool:
 def cache_findings(label: str, receipt: GridReceipt) -> Findings:
     reported = _succeeded(receipt, lambda r: r.cached_tokens is not None)
     if not reported:
-        yield NotRun(f"t-cache:{label}", "the server reports no cached tokens")
+        yield NotRun("t-cache", Subject.arm("t", label), "the server reports no cached tokens")
     elif warm := [(cell, request) for cell, request in reported if _hit_cache(receipt, request)]:
         most = max(request.cached_tokens or 0 for _, request in warm)
         text = (
@@ -189,20 +219,27 @@ def cache_findings(label: str, receipt: GridReceipt) -> Findings:
             f"requests that should be cold ({_where(warm)}), which flatters first token and prefill. Restart the "
             "server and measure again."
         )
-        yield Finding(f"t-cache:{label}", "caveat", text, {"requests": len(warm), "cached_tokens": most})
+        yield Finding(
+            "t-cache",
+            Subject.arm("t", label),
+            "objection",
+            text,
+            {"requests": len(warm), "cached_tokens": most},
+            metrics=("ttft", "prefill", "aggregate", "goodput"),
+        )
 
 
 def _cached_cell(label: str, receipt: GridReceipt) -> Findings:
     repeats = [r for batch in receipt.of_kind("cached") for r in batch.requests if not r.failed]
     if all(request.cached_tokens is None for request in repeats):
         reason = "the server reports no cached tokens" if repeats else "no cached cell was measured"
-        yield NotRun(f"t-cached-cell:{label}", reason)
+        yield NotRun("t-cached-cell", Subject.arm("t", label), reason)
     elif not any(_hit_cache(receipt, request) for request in repeats):
         text = (
             f"{label} had no cache hit in {counted(len(repeats), 'repeat')} of one prompt, so its cached cell is a "
             "cold one. A cache probe (`block_t.cache_probe`) finds the length from which its cache works."
         )
-        yield Finding(f"t-cached-cell:{label}", "caveat", text, {"requests": len(repeats)})
+        yield Finding("t-cached-cell", Subject.arm("t", label), "caveat", text, {"requests": len(repeats)}, metrics=())
 
 
 def _concurrency(label: str, cells: list[CellSummary]) -> Findings:
@@ -214,7 +251,7 @@ def _concurrency(label: str, cells: list[CellSummary]) -> Findings:
             f"({named_cells(cell.cell for cell, _ in short)}). Those cells had less load than their label; allow "
             "longer replies."
         )
-        yield Finding(f"t-concurrency:{label}", "caveat", text, {"open": streams, "level": worst.level})
+        yield Finding("t-concurrency", Subject.arm("t", label), "caveat", text, {"open": streams, "level": worst.level})
     served = [cell for cell, streams in opened if streams >= cell.level and not cell.errors]
     if queued := [cell for cell in served if cell.streams_decoding_max < cell.level]:
         worst = min(queued, key=lambda cell: cell.streams_decoding_max / cell.level)
@@ -223,7 +260,7 @@ def _concurrency(label: str, cells: list[CellSummary]) -> Findings:
             f"{label} decoded at most {most} of {level} open streams at once ({named_cells(c.cell for c in queued)}). "
             "There, first-token time includes queueing and decode is that of a lighter load; compare aggregate rates."
         )
-        yield Finding(f"t-queueing:{label}", "caveat", text, {"decoding": most, "level": level})
+        yield Finding("t-queueing", Subject.arm("t", label), "caveat", text, {"decoding": most, "level": level})
 
 
 def _prefill(label: str, cells: list[CellSummary]) -> Findings:
@@ -243,10 +280,12 @@ def _prefill(label: str, cells: list[CellSummary]) -> Findings:
             f"{undisturbed:.1f}. Read decode there as a result of scheduling."
         )
         yield Finding(
-            f"t-interleaving:{label}",
+            "t-interleaving",
+            Subject.arm("t", label),
             "caveat",
             text,
             {"decode": decode, "undisturbed": undisturbed, "cells": len(slowed)},
+            metrics=DECODING,
         )
     if heavy := [cell for cell in cells if (cell.prefill_share or 0) > _PREFILL_SHARE]:
         most = max(cell.prefill_share or 0 for cell in heavy)
@@ -254,4 +293,11 @@ def _prefill(label: str, cells: list[CellSummary]) -> Findings:
             f"Up to {percent(most)} of a batch's time on {label} passed before its last first token "
             f"({named_cells(c.cell for c in heavy)}). Read the aggregate rate there as mostly prefill and queueing."
         )
-        yield Finding(f"t-prefill-share:{label}", "caveat", text, {"share": most, "cells": len(heavy)})
+        yield Finding(
+            "t-prefill-share",
+            Subject.arm("t", label),
+            "caveat",
+            text,
+            {"share": most, "cells": len(heavy)},
+            metrics=("aggregate",),
+        )

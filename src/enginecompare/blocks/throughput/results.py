@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, combinations
 
 from enginecompare.base import figures
 from enginecompare.base.text import counted
@@ -14,7 +14,7 @@ from enginecompare.blocks.throughput.course import Course
 from enginecompare.blocks.throughput.differences import Timed, Timings, least_band, share_served
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells, skip_reason
 from enginecompare.blocks.throughput.pair_checks import throughput_findings
-from enginecompare.blocks.throughput.plan import PROBING, GridPlan, ProbePlan, turns
+from enginecompare.blocks.throughput.plan import PROBING, GridPlan, ProbePlan, phases
 from enginecompare.blocks.throughput.ratios import geometric_mean
 from enginecompare.blocks.throughput.receipt import (
     CACHE_PROBE,
@@ -31,6 +31,7 @@ from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY, CellSumm
 from enginecompare.blocks.throughput.sustained import rate_summaries
 from enginecompare.blocks.throughput.sustained_report import sustained_findings, sustained_tables
 from enginecompare.blocks.throughput.tables import cache_probe_table, throughput_tables
+from enginecompare.client.findings import TIMED
 from enginecompare.client.request import Request
 from enginecompare.client.targets import Target
 from enginecompare.display.page import Page, Section
@@ -38,10 +39,8 @@ from enginecompare.display.table import Cell, Table, figure
 from enginecompare.engines.llama_cpp.cpu_features import lacks_vector_instructions
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.grid import SustainedLoad
-from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.finding import Finding, Findings, NotRun
-from enginecompare.stats.measure import Measure
+from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 
 class ThroughputResults(ReceiptResults[GridReceipt]):
@@ -59,12 +58,12 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         block, able = declared_grid(self.protocol), self.records.able_arms("t")
         if in_rounds := [arm for arm in able if block.rounds and not self._was_measured_alone(arm)]:
             self._hold_rounds(in_rounds)
-        order = turns(block, able)
+        order = phases(block, able)
         for label in labels:
-            phases = {turn.phase for turn in order if turn.arm == label}
+            planned = {phase.name for phase in order if phase.arm == label}
             if label not in in_rounds:
-                self._hold_grid(label, phases)
-            if block.cache_probe and (PROBING in phases or label in self.cache_probes):
+                self._hold_grid(label, planned)
+            if block.cache_probe and (PROBING in planned or label in self.cache_probes):
                 probe = ProbePlan(self.records.run, Target(label=label))
                 self.hold_against_plan(probe.tally(self.cache_probes.get(label)), None)
 
@@ -80,7 +79,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if course.whole:
             self.receipts |= course.timings(course.whole).receipts
 
-    def _hold_grid(self, label: str, phases: Collection[str]) -> None:
+    def _hold_grid(self, label: str, planned: Collection[str]) -> None:
         run, block, first = self.records.run, declared_grid(self.protocol), self.receipts.get(label)
 
         def target(receipt: GridReceipt | None) -> Target:
@@ -91,13 +90,13 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if kept := self.hold_against_plan(GridPlan(run, target(first)).tally(first), first):
             self.receipts[label] = kept
         for phase, repeats in self._repeats.items():
-            if block.drift and ((repeat := repeats.get(label)) or phase in phases):
+            if block.drift and ((repeat := repeats.get(label)) or phase in planned):
                 tally = GridPlan(run, target(repeat), phase=phase).tally(repeat, first)
                 tally.deviates |= bool(first and first.deviates)
                 if kept := self.hold_against_plan(tally, repeat):
                     repeats[label] = kept
                 # Its ratios would set two engines or settings side by side.
-                if tally.stale and self.records.is_revised:
+                if tally.stale:
                     del repeats[label]
 
     @property
@@ -109,7 +108,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     @cached_property
     def timings(self) -> Timings:
-        return Timings(self.protocol, self.receipts, self.summary.drift, self.records.is_revised)
+        return Timings(self.protocol, self.receipts, self.summary.drift)
 
     @property
     def _load(self) -> SustainedLoad | None:
@@ -117,8 +116,8 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     @cached_property
     def summary(self) -> ThroughputSummary:
-        band, is_revised = least_band(self.protocol), self.records.is_revised
-        summary = ThroughputSummary.of(self.receipts, self.repeats, self.pairs, band, is_revised=is_revised)
+        band = least_band(self.protocol)
+        summary = ThroughputSummary.of(self.receipts, self.repeats, self.pairs, band)
         if load := self._load:
             summary.sustained = {label: rate_summaries(receipt, load) for label, receipt in self.receipts.items()}
         return summary
@@ -126,28 +125,39 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
     def documents(self) -> Mapping[str, Artifact]:
         return {THROUGHPUT_SUMMARY.path(): self.summary} if self.receipts else {}
 
-    def nonces(self, label: str) -> set[str | None]:
-        return {request.nonce for request in self.receipts[label].requests} if label in self.receipts else set()
-
     def findings(self) -> Findings:
         if not self.receipts:
-            yield NotRun("throughput", "Block T has not been measured")
+            yield NotRun("throughput", Subject("t"), "Block T has not been measured")
         yield from throughput_findings(self.receipts, self.repeats, self.summary)
-        if self.records.is_revised:
-            for label, receipt in self.receipts.items():
-                yield from server_findings(label, receipt)
-            yield from self._failures_beside_the_grid()
+        for label, receipt in self.receipts.items():
+            yield from server_findings(label, receipt)
+        yield from self._failures_beside_the_grid()
+        yield from self._without_fast_kernels()
+        if self.receipts and declared_grid(self.protocol).launch == "capture":
+            text = "Every arm was timed in capture mode. Its speeds compare with each other, not with those of serving."
+            yield Finding("t-capture-mode", Subject("t"), "caveat", text)
         if self._course:
             yield from _how_rounds_ended(self._course)
         if load := self._load:
             for label, rates in self.summary.sustained.items():
                 yield from sustained_findings(label, self.receipts[label], rates, load)
 
-    def would_mislead(self, measure: Measure, pair: Pair) -> bool:
-        """The speeds of two quantisations, on a build that has no fast kernel for either."""
-        facts = [one for arm in pair for one in self.records.build_facts(arm) if "cuda" not in str(one.get("build"))]
-        weights = {self.protocol.arms[arm].model for arm in pair}
-        return measure.belongs_to_its_run and len(weights) > 1 and any(map(lacks_vector_instructions, facts))
+    def _without_fast_kernels(self) -> Findings:
+        """On such a build, the order of two quantisations' speeds can be the reverse of that on a proper one."""
+        arms = self.protocol.arms
+        facts = {arm: self.records.build_facts(arm) for arm in self.receipts if arm in arms}
+        slow = {
+            arm
+            for arm, own in facts.items()
+            if any(lacks_vector_instructions(one) and "cuda" not in str(one.get("build")) for one in own)
+        }
+        for a, b in combinations(facts, 2):
+            if slow & {a, b} and arms[a].model != arms[b].model:
+                text = (
+                    f"{a} and {b} have different weights, and a build that lacks vector instructions can reverse the"
+                    " order of their speeds. Use a build that is made for this processor."
+                )
+                yield Finding("t-slow-kernels", Subject.pair("t", a, b), "objection", text, metrics=TIMED)
 
     def amount(self) -> str:
         batches = [batch for receipt in self.receipts.values() for batch in receipt.measured]
@@ -156,11 +166,6 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         requests = max(sum(len(batch.requests) for batch in one.measured) for one in self.receipts.values())
         repeats = counted(len({batch.rep for batch in batches}), "round" if self.summary.rounds else "replicate")
         return f"{counted(requests, 'request')} in {repeats}"
-
-    def limits(self) -> Findings:
-        if self.receipts and declared_grid(self.protocol).launch == "capture":
-            text = "Every arm was timed in capture mode. Its speeds compare with each other, not with those of serving."
-            yield Finding("t-capture-mode", "caveat", text)
 
     def _failures_beside_the_grid(self) -> Findings:
         for label in self.records.labels:
@@ -176,7 +181,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 text = (
                     f"{counted(total, 'request')} to {label} failed in {places}. `ec run --redo failed` repeats that."
                 )
-                yield Finding(f"t-other-failures:{label}", "caveat", text, {"failed": total})
+                yield Finding("t-other-failures", Subject.arm("t", label), "caveat", text, {"failed": total})
 
     @cached_property
     def _primary_cell(self) -> GridCell | None:
@@ -197,7 +202,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
 
     def headline(self) -> Headline:
         summaries, scope = self._in_primary_cell()
-        common = self.timings.common_cells if self.records.is_revised else []
+        common = self.timings.common_cells
         if common:
             scope = f"geometric mean over {counted(len(common), 'cell')}" if len(common) > 1 else common[0].name
             scope += f", in {counted(self.summary.rounds, 'round')}" if self.summary.rounds else ""
@@ -234,7 +239,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             return f"skipped: {reason}" if reason else self.records.remark_on_absent("t", label)
 
         labels = list(dict.fromkeys([*block.arms, *self.receipts]))
-        tables = throughput_tables(self.summary, labels, grid_cells(block), absence, is_revised=self.records.is_revised)
+        tables = throughput_tables(self.summary, labels, grid_cells(block), absence)
         tables += sustained_tables(self.summary.sustained, block.sustained) if block.sustained else []
         return [*tables, cache_probe_table(self.cache_probes.values())] if self.cache_probes else tables
 
@@ -287,7 +292,7 @@ def _how_rounds_ended(course: Course) -> Findings:
         text += f" Sustained load was sent in the first {course.load_end}."
     if later := course.beyond_the_end:
         text += f" The receipts hold {counted(later, 'later round')} too, which no figure counts."
-    yield Finding("t-rounds", "note", text, {"rounds": course.end, "undecided": still_open})
+    yield Finding("t-rounds", Subject("t"), "note", text, {"rounds": course.end, "undecided": still_open})
 
 
 def _probe_disagreements(probe: CacheProbeRecord) -> Iterator[str]:

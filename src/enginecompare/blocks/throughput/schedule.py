@@ -1,11 +1,10 @@
-"""What each round sends, and in what order. All of it follows from the protocol's seeds."""
+"""What each round sends. All of it follows from the protocol's seeds."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, product
 
-from enginecompare.base.hashing import fingerprint
 from enginecompare.base.text import counted, listing
 from enginecompare.blocks.throughput.grid import (
     PlannedBatch,
@@ -17,10 +16,12 @@ from enginecompare.blocks.throughput.grid import (
     skip_reason,
 )
 from enginecompare.blocks.throughput.receipt import BatchSlot
+from enginecompare.engines.arms import is_launched
 from enginecompare.protocol.grid import Rounds
 from enginecompare.protocol.model import Protocol
+from enginecompare.schedule.pace import Pace
 from enginecompare.stats.draws import splitmix64
-from enginecompare.stats.looks import looks
+from enginecompare.stats.looks import FIRST_LOOK
 
 _DRAWN_AT_ONCE = 256
 
@@ -57,10 +58,6 @@ class RoundsOutline:
         ]
 
 
-def is_launched(protocol: Protocol, arm: str) -> bool:
-    return protocol.arms[arm].engine != "url"
-
-
 def poisson_times(seed: int, rate: float, seconds: float) -> list[float]:
     """Arrivals with exponential gaps, to the microsecond. There is always one."""
     times, now = list[float](), 0.0
@@ -79,34 +76,30 @@ class Schedule:
         self.protocol, self.block, self._prompts = protocol, declared_grid(protocol), prompts
         assert self.block.rounds
         self.rounds: Rounds = self.block.rounds
-
-    @property
-    def is_side_by_side(self) -> bool:
-        return self.rounds.side_by_side or not any(is_launched(self.protocol, arm) for arm in self.block.arms)
+        self.pace = Pace(
+            self.rounds.cap,
+            FIRST_LOOK,
+            in_rounds=True,
+            side_by_side=self.rounds.side_by_side or not any(is_launched(protocol, arm) for arm in self.block.arms),
+            most_passes=self.rounds.most_passes,
+            seed=self.block.seed,
+        )
 
     def turns(self, round_: Round, arms: Sequence[str]) -> list[tuple[str, PlannedBatch]]:
-        """Each batch of each arm, in the order in which they are sent."""
-        batches, number = self.batches(round_), round_.number
-        if self.is_side_by_side:
-            turns = [(arm, batch) for batch in batches for arm in self.shuffled(arms, number, batch.slot.key)]
-        else:
-            turns = list(product(self.shuffled(arms, number), batches))
-        return [(arm, batch) for arm, batch in turns if self._is_sent(arm, batch.slot)]
+        """Each batch of each arm, in the order in which the scheduler sends them."""
+        turns = self.pace.turns(round_.number, arms, {batch.slot.key: batch for batch in self.batches(round_)})
+        return [(arm, batch) for arm, batch in turns if self.is_sent(arm, batch.slot)]
 
     def outline(self, arms: Sequence[str]) -> RoundsOutline:
         turns = self.turns(Round(0, is_sustained=bool(self.block.sustained)), arms)
         return RoundsOutline(
-            looks=looks(self.rounds.cap),
-            side_by_side=self.is_side_by_side,
+            looks=self.pace.looks,
+            side_by_side=self.pace.side_by_side,
             requests=sum(len(batch.seeds) for _, batch in turns),
             plan=[{"arm": arm, **batch.slot.as_json(), "seeds": batch.seeds} for arm, batch in turns],
         )
 
-    def shuffled(self, arms: Sequence[str], *occasion: object) -> list[str]:
-        """Whether one arm comes before another does not depend on what other arms there are."""
-        return sorted(arms, key=lambda arm: fingerprint(self.block.seed, *occasion, arm))
-
-    def _is_sent(self, arm: str, slot: BatchSlot) -> bool:
+    def is_sent(self, arm: str, slot: BatchSlot) -> bool:
         if slot.kind == "warmup":
             return slot.rep == 0 or is_launched(self.protocol, arm)
         return slot.kind != "measured" or not skip_reason(self.block, arm, slot.cell)

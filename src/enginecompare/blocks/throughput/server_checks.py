@@ -2,8 +2,8 @@
 
 from enginecompare.blocks.throughput.receipt import GridReceipt, GridRequest
 from enginecompare.blocks.throughput.request_checks import named_cells
-from enginecompare.client.findings import reply_server_findings
-from enginecompare.stats.finding import Finding, Findings
+from enginecompare.client.findings import TIMED, reply_server_findings
+from enginecompare.stats.finding import Finding, Findings, Subject
 
 # Another tokenizer or template changes a count too, but not by as much. Without a tokenizer, a length is rough.
 _CUT_SHARE = 0.8
@@ -45,4 +45,4 @@ def _cut_prompts(label: str, receipt: GridReceipt) -> Findings:
             " the server's context size, and measure again."
         )
         numbers: dict[str, float] = {"requests": len(cut), "reported": count, "length": cell.length}
-        yield Finding(f"t-cut-prompts:{label}", "caveat", text, numbers)
+        yield Finding("t-cut-prompts", Subject.arm("t", label), "objection", text, numbers, metrics=TIMED)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enginecompare.blocks.throughput.differences import Timed, Timings
 from enginecompare.blocks.throughput.measures import GOODPUT, OfTimings, throughput_measures
 from enginecompare.protocol.model import Pair, with_default_pairs
+from enginecompare.stats.decision import Outcome, outcome_of
 from enginecompare.stats.difference import Difference
-from enginecompare.stats.gate import Status, status_of
 from enginecompare.stats.intervals import LEVEL
 from enginecompare.stats.measure import Measure
 
@@ -22,8 +22,8 @@ class Standing:
     is_declared: bool
 
     @property
-    def status(self) -> Status:
-        return status_of(self.measure, self.difference)
+    def outcome(self) -> Outcome:
+        return outcome_of(self.measure, self.difference)
 
     @property
     def needs_load(self) -> bool:
@@ -43,8 +43,6 @@ def standings(timings: Timings) -> Iterator[Standing]:
 
 
 def still_open(all_standings: Sequence[Standing]) -> list[Standing]:
-    """Once a pair has a regression, the gate's answer is known, and only what is declared is waited for."""
-    failed = {standing.pair for standing in all_standings if standing.status == "regression"}
-    return [
-        one for one in all_standings if one.status == "inconclusive" and (one.is_declared or one.pair not in failed)
-    ]
+    """Once a pair has a loss, the gate's answer is known, and only what is declared is waited for."""
+    failed = {standing.pair for standing in all_standings if standing.outcome == "worse"}
+    return [one for one in all_standings if one.outcome == "undecided" and (one.is_declared or one.pair not in failed)]

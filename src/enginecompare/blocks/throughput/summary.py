@@ -106,21 +106,13 @@ class ThroughputSummary(Artifact):
         repeats: Mapping[str, Sequence[GridReceipt]],
         pairs: Iterable[Pair],
         least_band: float = 0,
-        *,
-        is_revised: bool = True,
     ) -> "ThroughputSummary":
         drift = {label: drifts_of(receipts[label], *later) for label, later in repeats.items() if label in receipts}
         comparisons = [
-            compare_speeds(
-                receipts[a],
-                receipts[b],
-                [drift[label] for label in (a, b) if label in drift],
-                least_band,
-                is_revised=is_revised,
-            )
+            compare_speeds(receipts[a], receipts[b], [drift[label] for label in (a, b) if label in drift], least_band)
             for a, b in pairs
         ]
-        runs = {label: _grid_summary(receipt, is_revised) for label, receipt in receipts.items()}
+        runs = {label: _grid_summary(receipt) for label, receipt in receipts.items()}
         summary = cls(runs=runs, drift=drift, comparisons=comparisons)
         if rounds := {batch.rep for receipt in receipts.values() if receipt.round_cap for batch in receipt.measured}:
             summary.rounds = len(rounds)
@@ -138,7 +130,7 @@ def _share(flags: Iterable[object]) -> float | None:
     return fmean(listed) if listed else None
 
 
-def _cell_summary(cell: GridCell, batches: Replicates, is_revised: bool) -> CellSummary:
+def _cell_summary(cell: GridCell, batches: Replicates) -> CellSummary:
     requests = [request for batch in batches.values() for request in batch.requests]
     ok = [request for request in requests if not request.failed]
     with_count = [request for request in ok if request.completion_tokens]
@@ -153,10 +145,10 @@ def _cell_summary(cell: GridCell, batches: Replicates, is_revised: bool) -> Cell
         replicates=len(batches),
         requests=len(requests),
         errors=len(requests) - len(ok),
-        ttft_s=Percentiles.of((request.ttft_s for request in ok), is_revised),
-        time_to_answer_s=Percentiles.of((request.time_to_answer_s for request in ok), is_revised),
-        time_per_token_s=Percentiles.of((request.time_per_token_s for request in ok), is_revised),
-        latency_s=Percentiles.of((request.latency_s for request in ok), is_revised),
+        ttft_s=Percentiles.of(request.ttft_s for request in ok),
+        time_to_answer_s=Percentiles.of(request.time_to_answer_s for request in ok),
+        time_per_token_s=Percentiles.of(request.time_per_token_s for request in ok),
+        latency_s=Percentiles.of(request.latency_s for request in ok),
         undisturbed_decode=median_of(rate for group in groups for rate in undisturbed_decodes(group)),
         prefill_share=median_of(one.prefill_share for one in summaries),
         streams_open_max=min(distinct(one.streams_open_max for one in summaries), default=None),
@@ -194,7 +186,7 @@ def _cached_summary(batch: Batch) -> CachedSummary:
     )
 
 
-def _grid_summary(receipt: GridReceipt, is_revised: bool) -> GridSummary:
+def _grid_summary(receipt: GridReceipt) -> GridSummary:
     batches = receipt.measured
     requests = [request for batch in batches for request in batch.requests]
     return GridSummary(
@@ -209,5 +201,5 @@ def _grid_summary(receipt: GridReceipt, is_revised: bool) -> GridSummary:
         token_sources=sorted({request.token_source or "unknown" for request in requests if not request.failed}),
         draft=_draft_acceptance(batches),
         cached_cell=next(map(_cached_summary, receipt.of_kind("cached")), None),
-        cells=[_cell_summary(cell, replicates, is_revised) for cell, replicates in batches_by_cell(receipt).items()],
+        cells=[_cell_summary(cell, replicates) for cell, replicates in batches_by_cell(receipt).items()],
     )

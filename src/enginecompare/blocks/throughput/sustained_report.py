@@ -8,7 +8,7 @@ from enginecompare.blocks.throughput.receipt import GridReceipt
 from enginecompare.blocks.throughput.sustained import RateSummary
 from enginecompare.display.table import Table, count, figure
 from enginecompare.protocol.grid import SustainedLoad
-from enginecompare.stats.finding import Finding, Findings
+from enginecompare.stats.finding import Finding, Findings, Subject
 
 ByArm = Mapping[str, Sequence[RateSummary]]
 
@@ -64,21 +64,44 @@ def sustained_findings(label: str, receipt: GridReceipt, rates: Sequence[RateSum
             f"{label} fell ever further behind {_at(behind)}, and served at most {most:.2f}. Its figures there hold for"
             f" {load.seconds:g} s of load, and would be worse over a longer time."
         )
-        yield Finding(f"t-falls-behind:{label}", "caveat", text, {"rates": len(behind), "served_per_s": most})
+        yield Finding(
+            "t-falls-behind",
+            Subject.arm("t", label),
+            "caveat",
+            text,
+            {"rates": len(behind), "served_per_s": most},
+            metrics=("goodput",),
+        )
     if lost := [one for one in rates if one.failed or one.turned_away]:
         failed, refused = sum(one.failed for one in lost), sum(one.turned_away for one in lost)
         text = (
             f"Under sustained load, {counted(failed, 'request')} to {label} failed and a rate limit turned"
             f" {refused:,} away ({_at(lost)}). They count as outside the limits, and are in no percentile."
         )
-        yield Finding(f"t-sustained-lost:{label}", "caveat", text, {"failed": failed, "turned_away": refused})
+        yield Finding(
+            "t-sustained-lost",
+            Subject.arm("t", label),
+            "caveat",
+            text,
+            {"failed": failed, "turned_away": refused},
+            metrics=("goodput",),
+        )
     if unknown := [one for one in rates if one.within_limits is None]:
         text = f"The time per token of {label} is not known {_at(unknown)}, so neither is its share within the limits."
-        yield Finding(f"t-sustained-unknown:{label}", "caveat", text, {"rates": len(unknown)})
+        yield Finding(
+            "t-sustained-unknown",
+            Subject.arm("t", label),
+            "caveat",
+            text,
+            {"rates": len(unknown)},
+            metrics=("goodput",),
+        )
     late_s = max((one.release_spread_s for batch in receipt.of_kind("sustained") for one in batch.client), default=0)
     if late_s > max(_LATE_S, _LATE_SHARE_OF_LIMIT * (load.ttft_limit_s or 0)):
         text = (
             f"Under sustained load, requests to {label} went out up to {1000 * late_s:.0f} ms after they were due,"
             " which counts against it. The client was busy, or the server was slow to accept connections."
         )
-        yield Finding(f"t-sustained-late:{label}", "caveat", text, {"late_s": late_s})
+        yield Finding(
+            "t-sustained-late", Subject.arm("t", label), "caveat", text, {"late_s": late_s}, metrics=("goodput",)
+        )

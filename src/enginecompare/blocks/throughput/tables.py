@@ -20,12 +20,7 @@ def _cell_labels(cell: GridCell) -> list[str]:
 
 
 def throughput_tables(
-    summary: ThroughputSummary,
-    labels: Sequence[str],
-    planned: Sequence[GridCell],
-    absence: Absence,
-    *,
-    is_revised: bool = True,
+    summary: ThroughputSummary, labels: Sequence[str], planned: Sequence[GridCell], absence: Absence
 ) -> list[Table]:
     measured = {(label, entry.cell): entry for label, entry in summary.cells()}
 
@@ -44,8 +39,8 @@ def throughput_tables(
         for cell in sorted({*planned, *(cell for _, cell in measured)}):
             table.add(*_cell_labels(cell), *(shown(label, cell, speed) for label in labels))
         tables.append(table)
-    tables += [_ratios(comparison, bool(summary.rounds), is_revised) for comparison in summary.comparisons]
-    tables += [_latency(summary, is_revised), *(build(summary) for build in (_behaviour, _runs, _drift, _cached))]
+    tables += [_ratios(comparison, bool(summary.rounds)) for comparison in summary.comparisons]
+    tables += [_latency(summary), *(build(summary) for build in (_behaviour, _runs, _drift, _cached))]
     return [table for table in tables if table.rows]
 
 
@@ -61,7 +56,7 @@ def _after_the_medians(ratio: Ratio | None) -> Cell:
     return Cell(f"{figures.ratio(ratio.of_medians)} (mean {mean.text})", mean.figures)
 
 
-def _ratios_note(in_rounds: bool, is_revised: bool) -> str:
+def _ratios_note(in_rounds: bool) -> str:
     if in_rounds:
         return (
             "Geometric means of the rounds' ratios; the row `all` is over the cells too. The intervals allow for the"
@@ -70,16 +65,13 @@ def _ratios_note(in_rounds: bool, is_revised: bool) -> str:
     shown = (
         "A cell shows the ratio of medians, and then the geometric mean of the replicates' ratios with its 95%"
         " t-interval; the row `all` is that mean over the cells."
-        if is_revised
-        else "A cell shows the ratio of medians, with a 95% t-interval on the replicates' log ratios; the row `all` is "
-        "their geometric mean."
     )
     return f"{shown} A ratio within the noise band, the largest drift of a repeat, cannot be told from noise."
 
 
-def _ratios(comparison: SpeedComparison, in_rounds: bool, is_revised: bool) -> Table:
+def _ratios(comparison: SpeedComparison, in_rounds: bool) -> Table:
     a, b, overall = comparison.A, comparison.B, comparison.overall.values()
-    note = _ratios_note(in_rounds, is_revised)
+    note = _ratios_note(in_rounds)
     if differing := comparison.pairing.differing["prompt_tokens"]:
         note += f" The prompt lengths differ between the arms in {differing:,} paired requests."
     table = Table(f"t-ratio-{a}-vs-{b}", f"Speed ratios, {b} / {a}", _CELL_COLUMNS + _SPEED_COLUMNS, note, detail=True)
@@ -95,7 +87,7 @@ def _ratios(comparison: SpeedComparison, in_rounds: bool, is_revised: bool) -> T
     return table
 
 
-def _latency(summary: ThroughputSummary, is_revised: bool) -> Table:
+def _latency(summary: ThroughputSummary) -> Table:
     shown = {
         "First token p50": ("ttft_s", "p50"),
         "First token p99": ("ttft_s", "p99"),
@@ -105,13 +97,12 @@ def _latency(summary: ThroughputSummary, is_revised: bool) -> Table:
         "Whole reply p99": ("latency_s", "p99"),
     }
     note = "Over the requests that succeeded."
-    if is_revised:
-        note += " A percentile with fewer than ten requests beyond it is left out."
-        shown = {
-            column: (time, level)
-            for column, (time, level) in shown.items()
-            if any(getattr(getattr(entry, time), level, None) for _, entry in summary.cells())
-        }
+    note += " A percentile with fewer than ten requests beyond it is left out."
+    shown = {
+        column: (time, level)
+        for column, (time, level) in shown.items()
+        if any(getattr(getattr(entry, time), level, None) for _, entry in summary.cells())
+    }
     table = Table("t-latency", "Latency, s", ["Arm", *_CELL_COLUMNS, "Requests", *shown], note, detail=True)
     for label, entry in summary.cells() if shown else ():
         seconds = (getattr(getattr(entry, time), level, None) for time, level in shown.values())

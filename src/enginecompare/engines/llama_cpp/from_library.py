@@ -9,7 +9,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
 from enginecompare.engines.adapter import CaptureJob, Scorer
 from enginecompare.engines.forward_steps import forward_steps
-from enginecompare.libllama.rows import LoadedModel, Step
+from enginecompare.libllama.rows import DecodeStep, LoadedModel
 
 
 class LibraryScorer(Scorer):
@@ -37,11 +37,11 @@ class LibraryScorer(Scorer):
         self._coming = deque(windows)
         self._blocks = self._model.blocks(chain.from_iterable(map(self._steps, windows)))
 
-    def _steps(self, window: Window) -> Iterator[Step]:
+    def _steps(self, window: Window) -> Iterator[DecodeStep]:
         position, end = 0, int(window.rows[-1]) + 1
         for tokens, scored in forward_steps(window, self._shape, self._model.step_tokens):
             if position < end:
-                yield Step(position, tokens[: end - position].tolist(), scored.tolist())
+                yield DecodeStep(position, tokens[: end - position].tolist(), scored.tolist())
             position += len(tokens)
 
     def rows(self, window: Window) -> Iterator[Array]:

@@ -1,28 +1,27 @@
 """The answer's table: a row for each arm, and a column for each block."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from enginecompare.base.files import format_bytes
 from enginecompare.base.text import enumerated
 from enginecompare.blocks.records import Records
 from enginecompare.display.table import NOT_DECLARED, Cell, Table, figure
-from enginecompare.report.answer.readings import Reading
-from enginecompare.stats.marks import SIGNS
+from enginecompare.stats.decision import SIGNS, Decision
 from enginecompare.stats.measure import Measure
 
 ANSWER_TABLE = "answer"
 _COLUMNS_THAT_FIT = 3
 
-Column = list[Reading]
-"""Its first reading gives it its measure and its baseline."""
+Column = list[Decision]
+"""Its first decision gives it its measure and its baseline."""
 
 
-def answer_table(records: Records, readings: Sequence[Reading], sizes: Mapping[str, int]) -> Table:
-    columns, protocol = _columns(records, readings), records.protocol
-    headings = [f"{column[0].topic.capitalize()}: {_with_unit(column[0].measure)}" for column in columns]
+def answer_table(records: Records, decisions: Sequence[Decision]) -> Table:
+    columns, protocol, sizes = _columns(records, decisions), records.protocol, records.sizes
+    headings = [f"{column[0].measure.topic.capitalize()}: {_with_unit(column[0].measure)}" for column in columns]
     table = Table(ANSWER_TABLE, "The answer", ["Arm", *headings], _note(columns))
-    compared = [*(one.baseline for one in readings), *(one.candidate for one in readings)]
+    compared = [*(one.baseline for one in decisions), *(one.candidate for one in decisions)]
     others = [arm for part in protocol.parts.values() for arm in part.arms if not protocol.arms[arm].relaunch_of]
     arms = list(dict.fromkeys([*compared, *others]))
     differ_in_size = len({sizes[arm] for arm in arms if arm in sizes}) > 1
@@ -34,7 +33,7 @@ def answer_table(records: Records, readings: Sequence[Reading], sizes: Mapping[s
     return table
 
 
-def _columns(records: Records, readings: Sequence[Reading]) -> list[Column]:
+def _columns(records: Records, decisions: Sequence[Decision]) -> list[Column]:
     """Where there is room, a block's further measures get columns too. The last block is served first."""
     blocks = [results for results in records.results if results.parts]
     columns = [
@@ -42,12 +41,16 @@ def _columns(records: Records, readings: Sequence[Reading]) -> list[Column]:
         for results in blocks
         for is_own in (False, True)
         if (
-            column := [one for one in readings if one.measure.part in results.parts and one.is_against_itself == is_own]
+            column := [
+                one for one in decisions if one.measure.part in results.parts and one.is_against_itself == is_own
+            ]
         )
     ]
     for place in reversed(range(len(columns))):
         whole = columns[place]
-        further = list(dict.fromkeys(one.measure.name for one in whole if one.is_declared))[1:]
+        further = list(
+            dict.fromkeys(one.measure.name for one in whole if (one.measure.name, one.pair) in records.declared)
+        )[1:]
         apart = further[: max(0, _COLUMNS_THAT_FIT - len(columns))]
         rest = [one for one in whole if one.measure.name not in apart]
         columns[place : place + 1] = [rest, *([one for one in whole if one.measure.name == name] for name in apart)]
@@ -67,14 +70,14 @@ def _note(columns: Sequence[Column]) -> str:
     return f"Changes against the baseline, with 95% intervals. Margins: {margins}."
 
 
-def _most_telling(column: Column, arm: str) -> Reading:
-    own = (reading for reading in column if reading.candidate == arm)
-    return min(own, key=lambda reading: list(SIGNS).index(reading.mark))
+def _most_telling(column: Column, arm: str) -> Decision:
+    own = (decision for decision in column if decision.candidate == arm)
+    return min(own, key=lambda decision: list(SIGNS).index(decision.outcome))
 
 
 def _cell(records: Records, column: Column, arm: str) -> Cell:
     lead = column[0]
-    if any(reading.candidate == arm for reading in column):
+    if any(decision.candidate == arm for decision in column):
         return _marked(records, _most_telling(column, arm), lead)
     measure = next((one.measure for one in column if one.baseline == arm), None)
     if measure is None and (lead.is_against_itself or records.absence(lead.measure.part, arm)):
@@ -87,24 +90,25 @@ def _cell(records: Records, column: Column, arm: str) -> Cell:
     return Cell(f"{role}\n{value}" if value else role)
 
 
-def _marked(records: Records, reading: Reading, lead: Reading) -> Cell:
-    measure, heading = reading.measure, f"{SIGNS[reading.mark]} {reading.mark}"
+def _marked(records: Records, decision: Decision, lead: Decision) -> Cell:
+    measure, heading = decision.measure, f"{SIGNS[decision.outcome]} {decision.outcome}"
     if measure.name != lead.measure.name:
         heading += f" in {_with_unit(measure)}"
-    if reading.baseline != lead.baseline and not reading.is_against_itself:
-        heading += f" against {reading.baseline}"
-    change = _change(records, reading)
-    return Cell(f"{heading}\n{change.text}", change.figures, reading.mark)
+    if decision.baseline != lead.baseline and not decision.is_against_itself:
+        heading += f" against {decision.baseline}"
+    change = _change(records, decision)
+    return Cell(f"{heading}\n{change.text}", change.figures, decision.outcome)
 
 
-def _change(records: Records, reading: Reading) -> Cell:
-    measure, part = reading.measure, reading.measure.part
-    if reading.difference is None:
-        hindered = [arm for arm in (reading.candidate, reading.baseline) if records.hindrance(part, arm)]
+def _change(records: Records, decision: Decision) -> Cell:
+    measure, part = decision.measure, decision.measure.part
+    if decision.difference is None:
+        hindered = [arm for arm in (decision.candidate, decision.baseline) if records.hindrance(part, arm)]
         if not hindered:
-            return Cell("nothing to compare")
-        return Cell(_lack(records, part, hindered[0]) if hindered[0] == reading.candidate else "no baseline")
-    difference = reading.difference.for_quoting
+            is_void = any(one.voids and one.bears_on(measure, decision.pair) for one in records.objections)
+            return Cell("see the caveats" if is_void else "nothing to compare")
+        return Cell(_lack(records, part, hindered[0]) if hindered[0] == decision.candidate else "no baseline")
+    difference = decision.difference.for_quoting
     if math.isinf(difference.estimate):
         return figure(measure.shown(difference.estimate), lambda _: "infinite")
     bounds = list(map(measure.shown, difference.declared.bounds)) if difference.declared else None
@@ -113,6 +117,5 @@ def _change(records: Records, reading: Reading) -> Cell:
 
 
 def _lack(records: Records, part: str, arm: str) -> str:
-    if records.absence(part, arm):
-        return records.remark_on_absent(part, arm).partition(":")[0]
-    return "see the caveats" if records.results_of(part).objection(part, arm) else "unfinished"
+    is_absent = records.absence(part, arm) or arm in records.failed_arms
+    return records.state_of_absent(part, arm)[0] if is_absent else "unfinished"

@@ -3,8 +3,7 @@
 from enginecompare.base.stored import Stored
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.stats.marks import Mark
-from enginecompare.stats.verdicts import Verdict
+from enginecompare.stats.decision import Outcome
 
 
 class Marked(Stored):
@@ -13,7 +12,7 @@ class Marked(Stored):
     baseline: str
     candidate: str
     measure: str
-    mark: Mark
+    mark: Outcome
 
 
 class Answer(Artifact):
@@ -23,6 +22,8 @@ class Answer(Artifact):
 
     found: str
     """These sentences say what was found, and which arm the margins favour."""
+    amended: str = ""
+    """What was changed in the protocol after measuring had begun, and what the answer would be without that."""
     favoured: list[str]
     """The arms that the margins favour. It is empty while that is undecided, and if they favour none."""
     marks: list[Marked]
@@ -30,13 +31,9 @@ class Answer(Artifact):
     measured: dict[str, str]
     """This names the model, the text and the amount that was measured."""
     caveats: list[str]
-    """At most five of those that bear on a verdict, merged across arms and shortened to fit one screen."""
+    """At most five of those that bear on a verdict: as many as fit one screen, the gravest first."""
     more_caveats: int
     """This many more caveats bear on a verdict."""
-
-    def mark_of(self, verdict: Verdict) -> Mark:
-        wanted = verdict.baseline, verdict.candidate, verdict.measure
-        return next(one.mark for one in self.marks if (one.baseline, one.candidate, one.measure) == wanted)
 
     @property
     def remark_on_more(self) -> str:

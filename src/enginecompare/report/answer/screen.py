@@ -8,15 +8,16 @@ from itertools import zip_longest
 from enginecompare.base.text import printable
 from enginecompare.display.table import Table
 from enginecompare.report.answer.record import Answer
-from enginecompare.stats.marks import Mark
+from enginecompare.stats.decision import Outcome
 
 EXPLORATORY = "Exploratory: this run deviates from its frozen protocol."
 WIDTH = 100
 _GAP, _NARROWEST_COLUMN = "  ", 8
-_STYLES: dict[Mark | None, str] = {
+_STYLES: dict[Outcome | None, str] = {
     "worse": "bold red",
     "differs": "bold magenta",
     "better": "bold green",
+    "not checked": "yellow",
     "undecided": "yellow",
     "within margin": "cyan",
 }
@@ -47,6 +48,7 @@ class Screen:
         if self.is_exploratory:
             yield from paragraph(EXPLORATORY, "bold red")
         yield from paragraph(self.answer.found, "bold")
+        yield from paragraph(self.answer.amended, "bold yellow")
         if self.table.rows:
             yield []
             yield from _table_lines(self.table, width)

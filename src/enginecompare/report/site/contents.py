@@ -19,8 +19,7 @@ def _overview(records: Records, blocks: list[Page]) -> Page:
     others = [[plot for plot in page.plots if plot not in paired] for page in blocks]
     in_turn = [plot for rank in range(2) for plots in others for plot in plots[rank : rank + 1]]
     chosen = [*precision_against_speed(records), *paired[:1], *in_turn][:_KEY_PLOTS]
-    template = "answer" if records.is_revised else "index"
-    return Page("index", "Overview", sections=[Section("Key plots", plots=chosen)], template=template)
+    return Page("index", "Overview", sections=[Section("Key plots", plots=chosen)], template="answer")
 
 
 def _method(summary: Summary, run_record: RunRecord) -> Page:
@@ -31,8 +30,8 @@ def _method(summary: Summary, run_record: RunRecord) -> Page:
     return Page("method", "Method", "What was measured and how it is read, from this run's protocol.", sections)
 
 
-def _card(card: Card, plot: Plot | None, caveats: list[str]) -> Page:
-    shown = Section("Size and precision", lead=[card.table], sentences=card.conclusions, plots=[plot] if plot else [])
+def _card(card: Card, plot: Plot | None, conclusions: list[str], caveats: list[str]) -> Page:
+    shown = Section("Size and precision", lead=[card.table], sentences=conclusions, plots=[plot] if plot else [])
     sections = [shown, Section("Measured", facts=card.facts), Section("Caveats", sentences=caveats)]
     about = f"To paste elsewhere, take {layout.CARD} and {layout.CARD_PLOT}."
     return Page("card", card.table.title, about, sections, template="card")
@@ -45,7 +44,7 @@ def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
         overview = _overview(summary.records, blocks)
     return [
         overview,
-        *([_card(summary.card, card_plot, summary.caveats)] if summary.card else []),
+        *([_card(summary.card, card_plot, summary.card_conclusions, summary.caveats)] if summary.card else []),
         *blocks,
         Page("findings", "Findings", "What the audit of this run's records shows.", template="findings"),
         _method(summary, run_record),

@@ -28,15 +28,7 @@ def _sampling(protocol: Protocol) -> Facts:
     return [("Temperature", f"{sampling.temperature:g}"), ("Top-p", f"{sampling.top_p:g}"), ("Thinking", thinking)]
 
 
-_MARKS = [
-    ("Worse", "The whole 95% interval lies beyond the margin, on the side of a loss."),
-    ("Better", "The interval excludes zero on the side of a gain, and reaches beyond the margin."),
-    ("Within margin", "Otherwise, the interval rules out a loss beyond the margin."),
-    ("Undecided", "None of these holds, or there is too little to go by."),
-]
-
-
-def _reading_rule(protocol: Protocol, is_revised: bool) -> Facts:
+def _reading_rule(protocol: Protocol) -> Facts:
     margins = protocol.margins
     shares = {
         "top-1 agreement": margins.top1,
@@ -46,18 +38,13 @@ def _reading_rule(protocol: Protocol, is_revised: bool) -> Facts:
     }
     points = listed(f"{name} {100 * share:g} points" for name, share in shares.items())
     speed = figures.whole_percent(margins.speed)
-    no_worse = (
-        "The interval rules out a change for the worse beyond the margin. KL from the teacher is never zero, so it is"
-        " judged by the margin alone."
-    )
     return [
-        ("Differs", "The 95% interval excludes zero, and the gap is above the noise floor."),
-        ("No difference", "It does not differ, and both the interval and the noise floor lie within the margin."),
-        ("No worse", no_worse if is_revised else ""),
-        (
-            "Inconclusive",
-            f"{'None of these' if is_revised else 'Neither'} holds, or there are too few observations to say.",
-        ),
+        ("Worse", "The whole 95% interval lies beyond the margin, on the side of a loss."),
+        ("Differs", "The same, where there is no teacher to say which arm is right."),
+        ("Better", "The interval excludes zero on the side of a gain, and reaches beyond the margin."),
+        ("Within margin", "Otherwise, the interval rules out a loss beyond the margin."),
+        ("Undecided", "None of these holds, or there is too little to go by."),
+        ("Not checked", "An arm has not been measured whole, or a finding objects to the decision."),
         ("Noise floor", "The largest gap between repeats of one arm."),
         ("Margins", f"KL {margins.kl:g} nats, NLL {margins.nll:g} nats, speed {speed}, {points}."),
     ]
@@ -104,8 +91,7 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     sections |= {
         "Sampling": _sampling(protocol) if protocol.used_tasks else [],
         "Declared comparisons": _comparisons(protocol),
-        "Marks": _MARKS if records.is_revised else [],
-        "Reading rule": _reading_rule(protocol, records.is_revised),
+        "Reading rule": _reading_rule(protocol),
         "Sources": _sources(protocol),
         "Hardware": [("Machine", run_record.hardware), ("GPUs required", str(protocol.gpus or ""))],
         "Freeze": _freeze(records),

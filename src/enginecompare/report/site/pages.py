@@ -11,7 +11,7 @@ from enginecompare.report.answer.screen import EXPLORATORY
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.run_record import RunRecord
-from enginecompare.stats.marks import SIGNS
+from enginecompare.stats.decision import SIGNS
 
 
 def _with_code(text: str) -> Markup:

@@ -14,10 +14,8 @@ from enginecompare.inspection.compare import Comparer, is_number
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.limits import MAX_DRAWS, require_within
 from enginecompare.inspection.outcome import Check
-from enginecompare.protocol.panels import BootstrapSettings
-from enginecompare.stats.bootstrap import estimate
-from enginecompare.study.fidelity_verdicts import Z_95_ONE_SIDED
-from enginecompare.study.score_files import (
+from enginecompare.layouts.fidelity_verdicts import Z_95_ONE_SIDED
+from enginecompare.layouts.score_files import (
     Gap,
     PairScore,
     ReferencePair,
@@ -26,7 +24,9 @@ from enginecompare.study.score_files import (
     TeacherPair,
     TeacherScore,
 )
-from enginecompare.study.window_names import block_of
+from enginecompare.layouts.window_names import block_of
+from enginecompare.protocol.panels import BootstrapSettings
+from enginecompare.stats.bootstrap import estimate
 
 _SCORE_FILE = re.compile(r"results/.+/(?:pa|pb|q2)[^/]*\.json")
 _SHARES = ("top1", "confident_top1", "confident_fraction", "top3", "agree_text", "top1_agree")
@@ -214,7 +214,7 @@ def check_scores(check: Check, folder: Folder, not_checked: list[str]) -> None:
             if (computed := _recomputed(name, documents, buckets)) is None:
                 left_out.append(name)
                 continue
-            comparer = Comparer(complete=False, unknown=[])
+            comparer = Comparer(unknown=[])
             stored = {key: document[key] for key in computed if document.get(key) is not None}
             check.fail_each(name, comparer.differences(stored, strict(computed)))
             unknown |= {place.rpartition(".")[2] for place in comparer.unknown or ()}

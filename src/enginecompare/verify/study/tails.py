@@ -10,9 +10,9 @@ from enginecompare.base.text import counted, listing
 from enginecompare.inspection.compare import Comparer
 from enginecompare.inspection.folder import Folder
 from enginecompare.inspection.outcome import Check
+from enginecompare.layouts.positions_csv import parse_cells
+from enginecompare.layouts.tails import Tails, compute_tails
 from enginecompare.study.labels import own_label
-from enginecompare.study.positions_csv import parse_cells
-from enginecompare.study.tails import Tails, compute_tails
 from enginecompare.study.window_means import is_score_file, read_window_means
 
 _TAILS_FILE = re.compile(r"(results/.+/q)/tails/([^/]+)-tails\.json")
@@ -109,7 +109,7 @@ def check_tails(check: Check, folder: Folder, not_checked: list[str]) -> None:
             not_checked.append(f"{name}: its per-position file is not published")
             continue
         with check.on(name):
-            comparer = Comparer(complete=False, unknown=[])
+            comparer = Comparer(unknown=[])
             check.fail_each(name, _differences(folder, folder.json(name), rows_name, comparer))
             not_checked += [f"{name}: {listing(comparer.unknown)}"] if comparer.unknown else []
             recomputed += 1

@@ -1,0 +1,290 @@
+"""`ec generate`: each arm's greedy replies, which the teacher then reads after their prompts."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from datetime import date
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from enginecompare.base.console import Advance, hushed, warn
+from enginecompare.base.windows import Window, last_rows, tokens_sha256
+from enginecompare.blocks.generated.causes import ignored_temperature
+from enginecompare.blocks.generated.course import Course
+from enginecompare.blocks.generated.findings import template_differences
+from enginecompare.blocks.generated.plan import PanelPlan, part_command
+from enginecompare.blocks.generated.records import (
+    ALONE,
+    GENERATED_RECEIPT,
+    SCORES,
+    GeneratedReceipt,
+    GeneratedRequest,
+    Scores,
+    Slot,
+)
+from enginecompare.blocks.generated.saved import SavedReply, TeacherPass, save
+from enginecompare.blocks.generated.scoring import Scoring
+from enginecompare.blocks.generated.server_checks import check_server, conversation_for
+from enginecompare.blocks.receipt_job import ReceiptJob
+from enginecompare.client.connection import Connection
+from enginecompare.client.exchange import Exchange
+from enginecompare.client.reply import Reply
+from enginecompare.client.targets import Target
+from enginecompare.client.workers import run_queue
+from enginecompare.engines.adapter import CaptureJob, Scorer
+from enginecompare.engines.identity import Identity
+from enginecompare.prompts.index import PROMPT_INDEX
+from enginecompare.prompts.prompt_set import Prompt
+from enginecompare.protocol.generated import GENERATED
+from enginecompare.runs.afresh import AnotherEngine
+from enginecompare.runs.command import Command
+from enginecompare.runs.redo import Redo
+from enginecompare.schedule.engines import ForRows, OpenScorer
+from enginecompare.schedule.pace import Pace
+from enginecompare.schedule.step import Items, Job, Progress, Step, Turn
+from enginecompare.schedule.tally import Tally
+
+TEACHER_TOP_K = 20
+"""As many as vLLM gives unless it is told otherwise."""
+# Replies to one prompt are scored in a row, and are often the same.
+_PASSES_KEPT = 64
+
+
+class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
+    def __init__(self, plan: PanelPlan, arm: str) -> None:
+        target, name = Target(label=arm, greedy=True), GENERATED_RECEIPT.path(arm)
+        super().__init__(plan.run, GENERATED, target, plan.panel.extra_body, name, f"The generated text of {arm}")
+        self.plan = plan
+
+    def new_receipt(self) -> GeneratedReceipt:
+        return GeneratedReceipt(label=self.arm, block="Q", replies=[])
+
+    def tallies(self) -> list[Tally]:
+        return [Course.on_disk(self.plan).reply_tally(self.arm)]
+
+    def failed(self) -> list[GeneratedRequest]:
+        return [request for request in self.record.replies if request.failed]
+
+    @property
+    def chosen_items(self) -> list[str]:
+        return [self.plan.fingerprint(self.arm, slot) for slot in self.plan.slots(self.plan.cap)]
+
+    def stale(self) -> list[str]:
+        return [f"reply {key}" for key in sorted(self.plan.tally(self.arm, self.record, 0).outdated)]
+
+    def drop(self, redo: Redo) -> None:
+        receipt = self.record
+        failed = {one.slot.key for one in receipt.replies if redo.covers(failed=one.failed)}
+        if again := failed | self.plan.tally(self.arm, receipt, 0).outdated:
+            receipt.replies = receipt.without(again).replies
+            self.save()
+
+    def due(self, size: int) -> Iterator[Turn[Sequence[Slot]]]:
+        done = {request.slot for request in self.record.replies}
+        if todo := [slot for slot in self.plan.slots(size) if slot not in done]:
+            yield Turn(f"Generating, {self.arm}", todo, len(todo) * self.plan.panel.max_tokens)
+
+    def begin(self, session: Connection, work: Sequence[Slot]) -> None:
+        super().begin(session, work)
+        if not self.record.replies:
+            self._check(session)
+
+    def measure(self, session: Connection, work: Sequence[Slot], advance: Advance) -> Items:
+        # A prompt is sent again at once, since some servers keep only the last one.
+        alone = [slot for slot in sorted(work, key=_by_prompt) if slot.condition in (ALONE, "cache")]
+        yield from self._send_each(session, alone, 1, advance)
+        for condition, workers in (("load", self.plan.panel.streams), ("long", 1)):
+            yield from self._send_each(
+                session, [slot for slot in work if slot.condition == condition], workers, advance
+            )
+
+    def end(self, session: Connection, work: Sequence[Slot]) -> None:
+        self.record.finish()
+
+    def _check(self, connection: Connection) -> None:
+        self.record.checks = checks = check_server(connection, self.plan.panel)
+        if differences := template_differences(checks):
+            warn(
+                f"{self.arm} does not render a chat as the model's own template does: {differences}.", cause=differences
+            )
+        if cause := ignored_temperature(self.record):
+            warn(f"{self.arm} {cause.evidence}.")
+
+    def _prompt(self, slot: Slot) -> Prompt:
+        return self.prompts.of(slot.content)[slot.prompt_index]
+
+    def _exchange(self, connection: Connection, slot: Slot) -> Exchange:
+        assert self.record.checks
+        chat, panel = self._prompt(slot).chat, self.plan.panel
+        conversation = conversation_for(connection, self.record.checks.fields, chat, slot.condition)
+        return conversation.exchange(chat, panel.max_tokens, panel.seed + slot.prompt_index)
+
+    def _send_each(self, connection: Connection, slots: list[Slot], workers: int, advance: Advance) -> Items:
+        waiting, outage, last_prompt = deque(slots), None, None
+
+        def prepare(slot: Slot) -> Exchange:
+            if slot.condition == "cache" and slot.prompt_index != last_prompt:  # after an interruption
+                connection.patiently(lambda: self._exchange(connection, slot))
+            return self._exchange(connection, slot)
+
+        for slot, reply, others_stream in run_queue(waiting, prepare, workers, self.plan.panel.max_tokens, advance):
+            if not outage and connection.wait_out([reply]) is not None:
+                waiting.appendleft(slot)
+            elif reply.error and (outage := outage or connection.outage([reply], others_stream)):
+                waiting.clear()
+            else:
+                request, last_prompt = self._record(connection, slot, reply), slot.prompt_index
+                yield request
+        if outage:
+            raise outage
+
+    def _record(self, connection: Connection, slot: Slot, reply: Reply) -> GeneratedRequest:
+        prompt, day, conversation = self._prompt(slot), date.fromtimestamp(reply.wall_send), connection.conversation
+        request = connection.record(
+            GeneratedRequest,
+            reply,
+            prompt,
+            condition=slot.condition,
+            seed=self.plan.panel.seed + slot.prompt_index,
+            reply_sha256=save(self.run, SavedReply.of(reply, day)),
+            launch=connection.launch.state.record,
+            build=self.record.build,
+            fingerprint=self.plan.fingerprint(self.arm, slot),
+        )
+        if prompt.chat.is_text:  # the prompt was counted for another day, and a template may print the date
+            tokenizer, thinking = conversation.tokenizer, conversation.sampling.thinking
+            request.expected_prompt_tokens = tokenizer.count(tokenizer.render(prompt.chat, thinking, day=day))
+        return request
+
+
+def _by_prompt(slot: Slot) -> tuple[int, bool]:
+    return slot.prompt_index, slot.condition != ALONE
+
+
+class ScoreJob(Job[OpenScorer, int]):
+    """Its work is a number of prompts: whatever has been sent of those, and has no score."""
+
+    is_essential = True
+
+    def __init__(self, plan: PanelPlan) -> None:
+        super().__init__(plan.run, GENERATED, ForRows(plan.panel.teacher), SCORES.path(), "The teacher's scoring")
+        self.plan, self._redo, self._launches = plan, Redo.NONE, list[str]()
+
+    @cached_property
+    def record(self) -> Scores:
+        """It is made anew for each turn, of the scores that stay."""
+        return Scores(teacher=self.arm, identity=Identity(), engine={}, results=[])
+
+    def write(self) -> None:
+        self.run.write(self.name, self.record, self.run.inputs(PROMPT_INDEX.path(GENERATED), *self._launches))
+
+    def tallies(self) -> list[Tally]:
+        return list(map(Course.on_disk(self.plan).score_tally, self.plan.arms))
+
+    @property
+    def chosen_items(self) -> list[str]:
+        return [self.arm]
+
+    def drop(self, redo: Redo) -> None:
+        self._redo = redo
+
+    def _todo(self, size: int) -> list[tuple[str, Slot]]:
+        return [
+            (arm, slot)
+            for slot in self.plan.slots(size)
+            for arm in self.plan.arms
+            if slot in self._course.requests[arm] and slot not in self._course.scored[arm]
+        ]
+
+    def due(self, size: int) -> Iterator[Turn[int]]:
+        self._course = Course.on_disk(self.plan)
+        if self._todo(size):
+            yield Turn(f"Scoring the replies with {self.arm}", size, 1)
+
+    def begin(self, session: OpenScorer, work: int) -> None:
+        """Keep the scores that stay, under the teacher that is here now."""
+        course = self._course
+        earlier = course.stored and course.stored.identity
+        if earlier and any(course.scored.values()) and (changes := earlier.changes(session.identity)):
+            if self._redo is Redo.NONE:
+                raise AnotherEngine(
+                    f"The replies were first scored by another build of {self.arm}: {'; '.join(changes)}.\nGo back"
+                    " to the first, or have them all scored again with --redo stale."
+                )
+            course.scored = {arm: {} for arm in course.scored}
+        kept = [score for scores in course.scored.values() for score in scores.values()]
+        self.record = Scores(teacher=self.arm, identity=session.identity, engine=session.facts, results=kept)
+        self._launches = list(filter(None, [session.launch_record]))
+
+    def measure(self, session: OpenScorer, work: int, advance: Advance) -> Items:
+        scoring, todo = Scoring(self.run, self._course), self._todo(work)
+        vocab = self.run.protocol.vocab or len(scoring.speller.pieces)
+        passes = lru_cache(_PASSES_KEPT)(lambda prompt, reply: _one_pass(session.scorer, vocab, prompt, reply))
+        for arm, slot in todo:
+            score, rows = scoring.score(arm, slot, lambda prompt, reply: passes(tuple(prompt), tuple(reply)))
+            if rows:
+                score.rows_sha256 = save(self.run, rows)
+            yield score
+            advance(1 / len(todo))
+
+
+def _one_pass(scorer: Scorer, vocab: int, prompt: Sequence[int], reply: Sequence[int]) -> TeacherPass:
+    tokens = np.array([*prompt, *reply], np.int64)
+    window = Window(f"g{tokens_sha256(tokens)[:12]}", tokens, last_rows(len(tokens), len(reply)))
+    job = CaptureJob(
+        panel=GENERATED,
+        kind="teacher",
+        label="teacher",
+        vocab=vocab,
+        top_k=TEACHER_TOP_K,
+        windows=[window],
+        panel_window_ids=[window.id],
+    )
+    with hushed():
+        scorer.begin(job)
+    top = scorer.top_rows(window, TEACHER_TOP_K, vocab)
+    return TeacherPass(
+        tokens=list(reply),
+        logprobs=top.next_token_logprob.tolist(),
+        top_ids=top.ids.tolist(),
+        top_logprobs=top.logprobs.tolist(),
+    )
+
+
+class PanelStep(Step):
+    """The replies of some arms, and then their scores. With all of them, it stops once nothing is undecided."""
+
+    unit = "prompts"
+
+    def __init__(self, plan: PanelPlan, command: Command, arms: Sequence[str], *, scores: bool) -> None:
+        jobs: list[Job[Any, Any]] = [*(ReplyJob(plan, arm) for arm in arms), *([ScoreJob(plan)] if scores else [])]
+        super().__init__(plan.run, command, jobs, plan.pace if arms and scores else Pace(plan.cap))
+        self._plan, self._scores = plan, scores
+
+    @classmethod
+    def whole(cls, plan: PanelPlan) -> "PanelStep":
+        return cls(plan, Command("generate"), plan.arms, scores=True)
+
+    @classmethod
+    def part(cls, plan: PanelPlan, arm: str | None) -> "PanelStep":
+        """One arm's replies, or else the scoring."""
+        return cls(plan, part_command(arm), [arm] if arm else [], scores=not arm)
+
+    def has_enough(self, size: int) -> bool:
+        return Course.on_disk(self._plan).size == size
+
+    def progress(self) -> list[Progress]:
+        if not self._scores:
+            return super().progress()
+        *senders, scoring = self.jobs
+        replies, scores = [tally for job in senders for tally in job.tallies()], scoring.tallies()
+        total, missing = sum(len(one.planned) for one in scores), sum(len(one.missing) for one in scores)
+        stale, failed = sum(len(one.outdated) for one in replies), sum(one.failed for one in replies)
+        line = Progress.counting(self.command, "replies", total=total, missing=missing, stale=stale)
+        may_stop = missing and self.pace.first_look
+        return [
+            line.remarking(
+                "or fewer if the verdicts are decided" if may_stop else "", f"{failed} failed" if failed else ""
+            )
+        ]

@@ -1,0 +1,119 @@
+"""Checks of a run as a whole: its plan, its launches, and what differs within a pair."""
+
+from collections import Counter
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from enginecompare.base.text import listing
+from enginecompare.engines.arms import arms_left_out
+from enginecompare.engines.llama_cpp.cpu_features import unused_features_caveat
+from enginecompare.runs.private import hide_private
+from enginecompare.stats.finding import Finding, Findings, Subject
+
+if TYPE_CHECKING:
+    from enginecompare.blocks.records import Records
+
+_GAPS_NAMED = 4
+
+
+def run_findings(records: "Records") -> Findings:
+    for check in (_deviations, _launches, _gaps, _settings_by_arm, _narrow_builds, _several_factors):
+        yield from check(records)
+
+
+def _deviations(records: "Records") -> Findings:
+    changes = [f"{one.key} is {one.used}, not {one.frozen}" for one in chain.from_iterable(records.deviations.values())]
+    if changes:
+        text = (
+            f"This run is exploratory: {listing(dict.fromkeys(changes))}. Do not set it beside runs of the frozen"
+            " protocol."
+        )
+        yield Finding("exploratory", Subject(), "caveat", text, {"files": len(records.deviations)})
+
+
+def _gaps(records: "Records") -> Findings:
+    # An exploratory run has its own caveat, which says what was chosen in place of the plan.
+    if gaps := [gap for gap in records.gaps if not (gap.tally and gap.tally.deviates and not gap.tally.faults)]:
+        text = (
+            f"This run is not what its protocol plans: {'; '.join(gap.text for gap in gaps[:_GAPS_NAMED])}"
+            + (f"; and {len(gaps) - _GAPS_NAMED} more" if len(gaps) > _GAPS_NAMED else "")
+            + ". `ec status` lists what is left to do."
+        )
+        yield Finding("plan", Subject(), "caveat", text, {"gaps": len(gaps)})
+    if left_out := arms_left_out(records.run):
+        yield Finding(
+            "left-out",
+            Subject(),
+            "caveat",
+            f"Not every arm is measured: {'; '.join(left_out)}.",
+            {"arms": len(left_out)},
+        )
+
+
+def _launches(records: "Records") -> Findings:
+    for arm, failure in records.failed_arms.items():
+        check = "not-started" if failure.state == "would not start" else "arm-failed"
+        yield Finding(check, Subject.arm("", arm), "caveat", f"Arm {failure.in_words(arm)}.")
+    launches = (launch for arm in records.protocol.arms for launch in records.launches_of(arm).values())
+    for a, b in sorted({tuple(sorted((launch.arm, twin))) for launch in launches for twin in launch.twins}):
+        text = f"{a} and {b} were started with the same command, so a gap between them is noise."
+        yield Finding("same-command", Subject.pair("", a, b), "caveat", text)
+
+
+def _settings_by_arm(records: "Records") -> Findings:
+    for arm in dict.fromkeys(launch.arm for launch in records.launches.values()):
+        launches = records.launches_of(arm)
+        seen: dict[tuple[str, str], list[str]] = {}
+        for name, launch in launches.items():
+            for one in launch.differences:
+                seen.setdefault((one.key, f"{one.found} for {one.declared}"), []).append(name)
+        numbers: Counter[str] = Counter()
+        for (key, values), names in seen.items():
+            numbers[key] += 1
+            where = names[0] if len(names) == 1 else f"{len(names)} of {len(launches)} launches, such as {names[0]}"
+            text = (
+                f"Arm {arm} did not start as declared ({where}): {key} = {values}. Amend the protocol or launch it"
+                " again."
+            )
+            subject = Subject("", (arm,), f"{arm}:{key}:{numbers[key]}")
+            yield Finding("launch-settings", subject, "objection", text, {"launches": len(names)})
+
+
+def _narrow_builds(records: "Records") -> Findings:
+    arms: dict[tuple[str, str], dict[str, None]] = {}
+    for arm in records.protocol.arms:
+        for facts in records.build_facts(arm):
+            if caveat := unused_features_caveat(facts):
+                arms.setdefault((str(facts.get("version")), caveat), {})[arm] = None
+    for (version, caveat), names in arms.items():
+        text = f"The build of {listing(names)} ({version}) {caveat}"
+        yield Finding("cpu-features", Subject("", tuple(names), ":".join(names)), "caveat", text, {"arms": len(names)})
+
+
+def _arm_settings(records: "Records", name: str) -> dict[str, object]:
+    """What an arm declares, and over that what its engine turned out to use."""
+    arm = records.protocol.arms[name]
+    declared = arm.declared("engine", "model", "drafter", "image", "config", "command", "shape", "served_model", "gpus")
+    launched = [launch.observed for launch in records.launches_of(name).values() if launch.mode == "serve"]
+    observed = next(iter(records.engine_facts(name) + launched), {})
+    return {
+        **declared,
+        **arm.settings,
+        **arm.env,
+        **({"version": observed["version"]} if "version" in observed else {}),
+    }
+
+
+def _several_factors(records: "Records") -> Findings:
+    for a, b in dict.fromkeys(comparison.pair for comparison in records.protocol.comparisons):
+        first, second = _arm_settings(records, a), _arm_settings(records, b)
+        # A version is known only of an arm that has run.
+        keys = [
+            key
+            for key in first | second
+            if first.get(key) != second.get(key) and (key != "version" or key in first.keys() & second)
+        ]
+        if len(keys) > 1:
+            each = listing((f"{key} ({first.get(key, 'default')}, {second.get(key, 'default')})" for key in keys), 12)
+            text = f"{a} and {b} differ in {len(keys)} things: {each}. A gap belongs to all of them together."
+            yield Finding("several-factors", Subject.pair("", a, b), "note", hide_private(text), {"factors": len(keys)})

@@ -1,0 +1,1 @@
+"""The scheduler, and what a block tells it."""

@@ -1,0 +1,267 @@
+"""What a block tells the scheduler: its items, how to measure them on a running engine, and when it has enough."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from enginecompare.base.console import Advance
+from enginecompare.base.stored import Stored
+from enginecompare.client.request import Request, failed_requests
+from enginecompare.display.table import Table
+from enginecompare.engines.arms import require_sources
+from enginecompare.runs.afresh import Attic
+from enginecompare.runs.artifacts import Artifact
+from enginecompare.runs.command import Command
+from enginecompare.runs.journal import Growing
+from enginecompare.runs.redo import Redo, refuse_stale
+from enginecompare.runs.run import Run
+from enginecompare.schedule.engines import Need, SessionT
+from enginecompare.schedule.pace import Pace
+from enginecompare.schedule.tally import Tally
+
+WorkT = TypeVar("WorkT")
+Items = Generator[Stored, None, None]
+State = Literal["done", "stale", "to do", "incomplete", "blocked"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A line of `ec status`."""
+
+    command: Command
+    state: State
+    detail: str = ""
+
+    @classmethod
+    def counting(cls, command: Command, what: str, *, total: int, missing: int, stale: int = 0) -> "Progress":
+        detail = f"{max(0, total - missing)} of {total} {what}"
+        if stale:
+            return cls(command, "stale", f"{detail}, {stale} stale")
+        return cls(command, "done" if not missing else "to do" if missing >= total else "incomplete", detail)
+
+    @classmethod
+    def of(cls, tally: Tally) -> "Progress":
+        planned, surplus = set(tally.planned), [] if tally.deviates else tally.surplus
+        missing = len(planned & {*tally.missing, *tally.unusable})
+        line = cls.counting(tally.command, tally.items, total=len(planned), missing=missing, stale=len(tally.unusable))
+        remarks = [
+            f"{len(surplus)} beyond the plan" if surplus else "",
+            f"{tally.failed} failed" if tally.failed else "",
+        ]
+        detail = ", ".join(filter(None, [line.detail, *remarks]))
+        if tally.obstacle and tally.missing and not tally.unusable:
+            return cls(tally.command, "blocked", f"{detail}; {tally.obstacle}")
+        return cls(tally.command, "stale" if surplus else line.state, detail)
+
+    def remarking(self, *remarks: str) -> "Progress":
+        return replace(self, detail=", ".join(filter(None, [self.detail, *remarks])))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The flags of `ec run`."""
+
+    redo: Redo = Redo.NONE
+    discard_rows: bool = False
+    jobs: int = 1
+    earlier: Run | None = None
+    """A run from which to take over what fits."""
+    only_teacher: bool = False
+    """For a run that is to show what an upgrade has changed: its arms have the same names and settings."""
+
+
+@dataclass(frozen=True)
+class Turn(Generic[WorkT]):
+    """What a job does in one stretch on its engine."""
+
+    title: str
+    work: WorkT
+    effort: float
+    """In any unit that `measure` advances by. The time left is judged by it."""
+
+
+class Job(ABC, Generic[SessionT, WorkT]):
+    """One arm's share of a step, which fills one record."""
+
+    is_essential = False
+    """Whether the rest of the step is of no use without it."""
+
+    def __init__(self, run: Run, part: str, need: Need[SessionT], name: str | Path, subject: str) -> None:
+        """`name` is that of its record in the run, and `subject` what a sentence calls the job."""
+        self.run, self.part, self.need, self.name, self.subject = run, part, need, name, subject
+        self.use = need.use(run)
+        self._unsaved: list[Stored] = []
+        self._has_journal = False
+
+    @property
+    def arm(self) -> str:
+        return self.use.arm
+
+    # What a block says
+
+    @property
+    @abstractmethod
+    def record(self) -> Artifact:
+        """As it stands on disk; changed in place from then on."""
+
+    @abstractmethod
+    def write(self) -> None:
+        """The record, whole, with its provenance."""
+
+    def check_inputs(self) -> None:
+        """Refuse now what would otherwise fail only when its engine is up."""
+        require_sources(self.run, self.arm)
+
+    def due(self, size: int) -> Iterator[Turn[WorkT]]:
+        """What is missing up to a look. Each turn is asked for when the last has ended. Rounds do not ask."""
+        return iter(())
+
+    def begin(self, session: SessionT, work: WorkT) -> None:
+        """Enter the engine in the record, or refuse it."""
+
+    @abstractmethod
+    def measure(self, session: SessionT, work: WorkT, advance: Advance) -> Items:
+        """Yield each item of the record. It has been saved by the time that this goes on."""
+
+    def end(self, session: SessionT, work: WorkT) -> None:
+        """After a turn, whose items the record now has."""
+
+    def finish(self) -> None:
+        """After the last turn, also if there was none. No engine is at hand."""
+
+    def tallies(self) -> list[Tally]:
+        """Its record, held against the plan."""
+        return []
+
+    def stale(self) -> list[str]:
+        """The items that may be replaced only with `--redo`, by name."""
+        return []
+
+    def drop(self, redo: Redo) -> None:
+        """Take out of the record what `--redo` asks to have measured again."""
+
+    @property
+    def chosen_items(self) -> list[str]:
+        """What its flags have chosen. By this, an interrupted `--redo all` is known again."""
+        return [str(self.name)]
+
+    def discard(self, attic: Attic) -> None:
+        """Take those out of the run, for `--redo all`."""
+        attic.keep_copy(self.name)
+        (self.run.folder / self.name).unlink(missing_ok=True)
+        vars(self).pop("record", None)
+
+    def failed(self) -> Sequence[Request]:
+        return []
+
+    # How its items are saved
+
+    def keep(self, item: Stored) -> None:
+        """The first is written with the whole record. Later ones go to its journal, at a cost that does not grow."""
+        self._unsaved.append(item)
+        if self._has_journal:
+            self.run.append(self.name, type(self.record), item)
+        else:
+            self.save()
+            self._has_journal = True
+
+    def catch_up(self) -> None:
+        """Bring the record in memory up to its journal."""
+        items, self._unsaved = self._unsaved, []
+        if isinstance(self.record, Growing):
+            self.record.take_in(items)
+
+    def save(self) -> None:
+        self.catch_up()
+        self.write()
+        self._has_journal = False
+
+
+class Step:
+    """What one command measures or derives."""
+
+    observes = True
+    """Whether it measures, so that stale results are replaced only with `--redo`."""
+    unit = "samples"
+    """What its pace counts."""
+
+    def __init__(
+        self,
+        run: Run,
+        command: Command,
+        jobs: Sequence[Job[Any, Any]],
+        pace: Pace | None = None,
+        *,
+        afresh: bool = False,
+    ) -> None:
+        """With `afresh`, no server that an earlier step has used may serve it."""
+        self.run, self.command, self.jobs, self.pace, self.afresh = run, command, jobs, pace or Pace(), afresh
+
+    def resume(self, redo: Redo) -> None:
+        """Nothing is dropped unless every job can go on."""
+        for job in self.jobs:
+            refuse_stale(redo, job.subject, job.stale())
+        for job in self.jobs:
+            job.drop(redo)
+
+    def has_enough(self, size: int) -> bool:
+        """Whether the records are whole up to a look, and it need not go further."""
+        return False
+
+    def finish(self) -> None:
+        """After its jobs."""
+
+    def tallies(self) -> list[Tally]:
+        return [tally for job in self.jobs for tally in job.tallies()]
+
+    def progress(self) -> list[Progress]:
+        """How far it is, by the records alone. Nothing is written."""
+        return list(map(Progress.of, self.tallies()))
+
+    def failed(self) -> list[Request]:
+        return [request for job in self.jobs for request in job.failed()]
+
+    def failures(self) -> list[str]:
+        """What went wrong in it without stopping the run."""
+        each = ((replace(self.command, arm=job.arm), job.failed()) for job in self.jobs)
+        return [line for command, failed in each for line in failed_requests(command, failed)]
+
+    def preview(self) -> list[Table]:
+        """What is worth showing before the run has ended."""
+        return []
+
+
+@dataclass(frozen=True)
+class RoundItem(Generic[WorkT]):
+    """One turn of each arm in a round."""
+
+    work: Sequence[WorkT]
+    arms: Collection[str]
+    """Those that take it."""
+    kind: Literal["warmup", "repeated", "once"] = "repeated"
+    """A further pass of the round repeats only the second kind. The first counts as a part of the launch."""
+
+
+class RoundsStep(Step, ABC):
+    """A step whose pace is in rounds. A round counts only if every arm has all of it, from one stretch of time."""
+
+    @abstractmethod
+    def begin_round(self, number: int, passes: int) -> Mapping[str, RoundItem[Any]]:
+        """Its items, by key."""
+
+    @abstractmethod
+    def whole_rounds(self) -> Collection[int]: ...
+
+    @abstractmethod
+    def participants(self) -> Collection[str]:
+        """The arms that have any round."""
+
+    @abstractmethod
+    def drop_rounds(self, numbers: Collection[int]) -> None:
+        """From every arm's record."""
+
+    def standings(self, size: int) -> list[str]:
+        """Where the decisions stand after so many rounds."""
+        return []
