@@ -24,7 +24,7 @@ import docker
 import pytest
 from support import STANDINS, free_port, needs, wait_for
 
-from enginecompare.engines.ports import port_is_taken
+from enginecompare.engines.processes import port_is_taken
 
 needs_docker = needs(all(map(shutil.which, ("docker", "docker-registry"))), "needs docker and docker-registry on PATH")
 PROGRAMS = "/opt/standins"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
-from enginecompare.blocks.precision.columns import read_columns
+from enginecompare.blocks.precision.records import read_columns
 from enginecompare.blocks.precision.score_loose import LooseRows, score_loose
 
 DTYPES = ("F32", "F16", "BF16", "F64")

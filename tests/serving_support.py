@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import Ec, Result, prepared, read
 
-from enginecompare.blocks.throughput.receipt import GridReceipt
+from enginecompare.blocks.throughput.records import GridReceipt
 
 GRID = """
 [block_t]

@@ -18,7 +18,7 @@ from scripted_server import WORDS
 
 from enginecompare.blocks.registry import records_of
 from enginecompare.protocol.bundle import CORRECTED
-from enginecompare.runs.journal import with_journal
+from enginecompare.runs.artifacts import with_journal
 from enginecompare.workflow.opening import RunChoice, stored_run
 
 ROOT = Path(__file__).parent.parent
@@ -51,7 +51,7 @@ def read(path):
     return json.loads(Path(path).read_text(), parse_constant=refuse)
 
 
-def read_growing(path, kind):
+def read_appendable(path, kind):
     """A record of a step that is at work or was killed, with the items in its journal."""
     return with_journal(kind.read(path), path).as_json()
 

@@ -6,7 +6,7 @@ import re
 
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL
 
-from enginecompare.blocks.precision.columns import columns_bytes, read_columns
+from enginecompare.blocks.precision.records import columns_bytes, read_columns
 from enginecompare.runs.manifest import write_manifest
 from enginecompare.workflow.verify import verify_run
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from enginecompare.blocks.long_output.reply_analysis import analyse_reply
-from enginecompare.blocks.long_output.reply_texts import ReplyText
+from enginecompare.blocks.long_output.analysis import analyse_reply
+from enginecompare.blocks.long_output.records import ReplyText
 from enginecompare.prompts.tokenizer import ModelTokenizer
 from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.stages import AnalysisSizes

@@ -29,8 +29,11 @@ from enginecompare.base.windows import Array, Window, last_rows
 from enginecompare.blocks.precision import pair_panel, reference_panel, teacher_panel
 from enginecompare.blocks.precision.row_writer import write_reference_rows
 from enginecompare.layouts.plans import plan_bytes
-from enginecompare.layouts.reference_files import read_reference_rows, write_reference_manifest
-from enginecompare.layouts.teacher_files import describe_captured_teacher
+from enginecompare.layouts.reference_files import (
+    describe_captured_teacher,
+    read_reference_rows,
+    write_reference_manifest,
+)
 
 VOCAB = 154_880
 SIDES = ["teacher", "A", "B", "C", "D"]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bench_long_output import demo_tokenizer
 
-from enginecompare.blocks.long_output.reply_analysis import analyse_reply
-from enginecompare.blocks.long_output.reply_texts import ReplyText
+from enginecompare.blocks.long_output.analysis import analyse_reply
+from enginecompare.blocks.long_output.records import ReplyText
 from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.stages import AnalysisSizes
 

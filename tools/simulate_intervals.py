@@ -12,19 +12,17 @@ from dataclasses import replace
 import numpy as np
 
 from enginecompare.base.windows import Array
-from enginecompare.blocks.long_output.receipt import LongRequest
+from enginecompare.blocks.long_output.records import LongRequest
 from enginecompare.blocks.long_output.replies import LongReply, ReplyRate
-from enginecompare.blocks.precision.differences import PanelSide, panel_difference
-from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.measures import PanelSide, panel_difference, panel_measures
 from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
-from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.compare.decision import PASSES, outcome_of
+from enginecompare.compare.intervals import LEVEL, level_at, looks, paired_rate_interval
+from enginecompare.compare.measure import Difference, Unit
+from enginecompare.layouts.row_sources import ReferenceFacts
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.stats.decision import PASSES, outcome_of
-from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.intervals import LEVEL, paired_rate_interval
-from enginecompare.stats.looks import level_at, looks
 
 MARGINS = Margins()
 _MEASURES = panel_measures("p", "teacher", MARGINS)

@@ -11,17 +11,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 
-from enginecompare.blocks.throughput.batch_summary import BatchSummary
-from enginecompare.blocks.throughput.differences import Timed, Timings, speed_ratio
-from enginecompare.blocks.throughput.measures import throughput_measures
-from enginecompare.blocks.throughput.receipt import Batch, GridReceipt
-from enginecompare.blocks.throughput.schedule import Round, Schedule
-from enginecompare.blocks.throughput.speeds import DECODE
+from enginecompare.blocks.throughput.grid import Round, Schedule
+from enginecompare.blocks.throughput.measures import Timed, Timings, speed_ratio, throughput_measures
+from enginecompare.blocks.throughput.ratios import DECODE
+from enginecompare.blocks.throughput.records import Batch, BatchSummary, GridReceipt
+from enginecompare.compare.decision import outcome_of
+from enginecompare.compare.intervals import LEVEL, looks
 from enginecompare.protocol.model import Protocol
 from enginecompare.report.gate import gate_status
-from enginecompare.stats.decision import outcome_of
-from enginecompare.stats.intervals import LEVEL
-from enginecompare.stats.looks import looks
 
 ARMS, CAP, LIMIT = ("a", "b"), 32, 0.9
 BATCH_S, LAUNCH_S = 1.0, 3.0

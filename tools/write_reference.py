@@ -11,8 +11,7 @@ from stored_formats import field_tables, one_line
 
 from enginecompare.base.jsonio import json_bytes
 from enginecompare.cli.main import app
-from enginecompare.protocol.model import Protocol
-from enginecompare.protocol.schema import editor_schema
+from enginecompare.protocol.model import Protocol, editor_schema
 from enginecompare.runs.settings import Settings
 
 DOCS = Path(__file__).parent.parent / "docs"

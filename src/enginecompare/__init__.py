@@ -12,11 +12,19 @@ if TYPE_CHECKING:
     from enginecompare.base.errors import CheckFailed, EcError, InputError, MachineError
     from enginecompare.base.windows import Window
     from enginecompare.blocks.precision.arrays import RowScores, score_logits
-    from enginecompare.engines.adapter import ArmSetup, CaptureJob, Endpoint, Engine, HostNeed, Scorer, Server
-    from enginecompare.engines.command import command_server
-    from enginecompare.engines.dialect import Dialect
-    from enginecompare.engines.top_rows import TopRows
-    from enginecompare.inspection.outcome import Verification
+    from enginecompare.engines.adapter import (
+        ArmSetup,
+        CaptureJob,
+        Dialect,
+        Endpoint,
+        Engine,
+        HostNeed,
+        Scorer,
+        Server,
+        TopRows,
+    )
+    from enginecompare.engines.processes import command_server
+    from enginecompare.inspection.inspection import Verification
     from enginecompare.workflow.verify import verify_run
 
 __all__ = [
@@ -46,13 +54,21 @@ __all__ = [
 _HOMES = {
     "base.errors": ("CheckFailed", "EcError", "InputError", "MachineError"),
     "base.windows": ("Window",),
-    "engines.adapter": ("ArmSetup", "CaptureJob", "Endpoint", "Engine", "HostNeed", "Scorer", "Server"),
-    "engines.command": ("command_server",),
-    "engines.dialect": ("Dialect",),
-    "engines.top_rows": ("TopRows",),
+    "engines.adapter": (
+        "ArmSetup",
+        "CaptureJob",
+        "Dialect",
+        "Endpoint",
+        "Engine",
+        "HostNeed",
+        "Scorer",
+        "Server",
+        "TopRows",
+    ),
+    "engines.processes": ("command_server",),
     "blocks.precision.arrays": ("RowScores", "score_logits"),
     "workflow.verify": ("verify_run",),
-    "inspection.outcome": ("Verification",),
+    "inspection.inspection": ("Verification",),
 }
 
 

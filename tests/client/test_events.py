@@ -3,8 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginecompare.client.events import EventParser
-from enginecompare.client.wire import ResponseReader
+from enginecompare.client.wire import EventParser, ResponseReader
 
 LINE = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=12)
 

@@ -14,8 +14,8 @@ from support import needs_program, prepared, read
 from enginecompare.base.errors import MachineError
 from enginecompare.base.urls import parse_server_url
 from enginecompare.blocks.long_output.findings import server_findings
-from enginecompare.blocks.long_output.receipt import StagesReceipt
-from enginecompare.client import rate_limits
+from enginecompare.blocks.long_output.records import StagesReceipt
+from enginecompare.client import probe
 from enginecompare.client.reply import Reply
 from enginecompare.drafts.arm_forms import parse_arms
 from enginecompare.engines.http import retry_after_s
@@ -151,8 +151,8 @@ def test_the_probe_and_long_replies_wait_out_a_rate_limit(ec):
 
 
 def test_waits_grow_and_end_for_a_group_that_cannot_fit(monkeypatch):
-    waits, limit = [], rate_limits.RateLimit("A")
-    monkeypatch.setattr(rate_limits, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
+    waits, limit = [], probe.RateLimit("A")
+    monkeypatch.setattr(probe, "time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic))
 
     def group():
         return [Reply(http_status=200)] * 8 + [Reply(http_status=429, retry_after_s=4, t_end=time.monotonic())] * 2

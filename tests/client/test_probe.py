@@ -10,8 +10,7 @@ from support import read
 
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.probe import probe_server
-from enginecompare.engines.adapter import Endpoint
-from enginecompare.engines.dialect import Dialect
+from enginecompare.engines.adapter import Dialect, Endpoint
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.tasks import Sampling
 

@@ -7,9 +7,9 @@ from scripted_server import ScriptedServer
 from serving_support import made_receipt, measure, one_group, with_grid
 from support import Ec, runnable
 
-from enginecompare.blocks.long_output.reply_analysis import analyse_reply
-from enginecompare.blocks.long_output.reply_texts import ReplyText
-from enginecompare.blocks.throughput.server_checks import server_findings
+from enginecompare.blocks.long_output.analysis import analyse_reply
+from enginecompare.blocks.long_output.records import ReplyText
+from enginecompare.blocks.throughput.request_checks import server_findings
 from enginecompare.client.reply import Reply
 from enginecompare.client.request import Request
 from enginecompare.client.targets import Target

@@ -4,8 +4,7 @@ import pytest
 from docker_support import needs_docker
 from support import TOY_PANEL, Ec, read, toy_study
 
-from enginecompare.sources.image_pins import pinned_reference
-from enginecompare.sources.images import has_image
+from enginecompare.sources.images import has_image, pinned_reference
 
 pytestmark = needs_docker
 SOURCES = """

@@ -15,7 +15,7 @@ from docker_support import needs_docker
 from gpu_study_support import files_holding
 from support import read, wait_for
 
-from enginecompare.engines.cuteafd import infiniband
+from enginecompare.engines.cuteafd import launcher
 
 pytestmark = needs_docker
 
@@ -154,9 +154,9 @@ def test_without_the_guard_docker_refuses_a_host_that_lacks_infiniband(ec, world
         command = ["./run.sh", "--config", "config", "--restart"]
         return subprocess.run(command, cwd=checkout, env=ec.env, capture_output=True).stdout.startswith(b"API ready at")
 
-    assert starts() == infiniband.DEVICE.exists()
-    monkeypatch.setattr(infiniband, "DEVICE", tmp_path / "infiniband")
-    assert infiniband.guard_infiniband(checkout) and starts()
+    assert starts() == launcher.DEVICE.exists()
+    monkeypatch.setattr(launcher, "DEVICE", tmp_path / "infiniband")
+    assert launcher.guard_infiniband(checkout) and starts()
 
 
 def test_a_config_that_the_launcher_refuses_starts_no_container(ec, started):

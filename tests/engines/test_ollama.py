@@ -9,7 +9,7 @@ from support import TOY_BLOCK_L, edit, needs_shared, read, recorded_exchange, to
 
 from enginecompare.client.exchange import CHAT_ROUTE, Exchange
 from enginecompare.engines.adapter import Endpoint
-from enginecompare.engines.ollama.template import template_of
+from enginecompare.engines.ollama.server import template_of
 
 
 @needs_shared

@@ -14,10 +14,8 @@ from support import TOY_BLOCK_T, as_program, needs_shared, read, recorded_exchan
 from enginecompare.base.errors import MachineError
 from enginecompare.base.windows import Window, last_rows
 from enginecompare.engines.adapter import ArmSetup, CaptureJob, Endpoint
-from enginecompare.engines.sglang import scorer as scorer_module
-from enginecompare.engines.sglang.replies import read_prompt_rows
-from enginecompare.engines.sglang.scorer import SglangScorer
-from enginecompare.engines.sglang.server import SglangEngine
+from enginecompare.engines.sglang import server as scorer_module
+from enginecompare.engines.sglang.server import SglangEngine, SglangScorer, read_prompt_rows
 from enginecompare.protocol.model import Arm
 from enginecompare.protocol.sources import ImageSource
 from enginecompare.runs.settings import Settings

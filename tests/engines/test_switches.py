@@ -10,8 +10,8 @@ from support import TOY_BLOCK_T, edit, needs_program, read, toy_study
 
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import is_serving
-from enginecompare.engines.llama_cpp.switches import switch
-from enginecompare.engines.twins import twins_of
+from enginecompare.engines.launch_record import twins_of
+from enginecompare.engines.llama_cpp.server import switch
 from enginecompare.workflow.opening import RunChoice, planned_run
 
 FINE = 'engine = "toy", settings = { noise = 0.05, seed = 1 }'

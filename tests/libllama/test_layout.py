@@ -12,7 +12,7 @@ from support import needs_program
 from enginecompare.base.errors import MachineError
 from enginecompare.libllama.finding import find_library
 from enginecompare.libllama.layout import set_context_params, set_model_params
-from enginecompare.libllama.rows import LoadedModel
+from enginecompare.libllama.process import LoadedModel
 from enginecompare.libllama.settings import ContextSettings, confirmed
 
 ASKED = ContextSettings(1024, 2, 2, 256, 128, cache_type_k="q4_0", cache_type_v="q8_0", flash_attention=True)

@@ -9,7 +9,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.prompts.contexts import cut_context
 from enginecompare.prompts.documents import Document
 from enginecompare.prompts.nonces import choose_nonces
-from enginecompare.prompts.texts import Text
+from enginecompare.prompts.records import Text
 from enginecompare.prompts.tokenizer import ModelTokenizer
 
 CODE = Path(random.__file__).read_text() + "é→𝄞 \n\n  " * 40

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import TOY_PANEL, read, toy_study, toy_text, write_toy_tokenizer
 
 from enginecompare.base.errors import InputError
-from enginecompare.prompts import documents, texts
+from enginecompare.prompts import documents, records
 from enginecompare.prompts.documents import Document
-from enginecompare.prompts.texts import Text, text_file
+from enginecompare.prompts.records import Text, text_file
 from enginecompare.prompts.tokenizer import ModelTokenizer
 
 
@@ -24,7 +24,7 @@ def test_a_file_reads_alike_wherever_its_chunks_end(tmp_path_factory, content, e
     expected = content.replace("\r\n", "\n")
     expected = expected if b"\r\n" in data else expected.replace("\r", "\n")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(texts, "CHUNK_BYTES", chunk_bytes)
+        patch.setattr(records, "CHUNK_BYTES", chunk_bytes)
         text = text_file(path, "it")
         assert (text.length, text.is_blank) == (len(expected), not expected.strip())
         assert [text.head(count) for count in (0, 3, 99)] == [expected[:count] for count in (0, 3, 99)]

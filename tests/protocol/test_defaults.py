@@ -5,7 +5,7 @@ import pytest
 from support import edit, toy_study
 
 from enginecompare.protocol.bundle import CORRECTED, load_bundle
-from enginecompare.protocol.schema import editor_schema
+from enginecompare.protocol.model import editor_schema
 from enginecompare.protocol.toml_file import parse_toml
 
 BY_HAND = """

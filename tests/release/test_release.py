@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 from release_support import commands, python_interface
 from stored_formats import stored_formats
-from support import QUICKSTART_RUN, ROOT, edit, read, read_growing, records_in, runnable
+from support import QUICKSTART_RUN, ROOT, edit, read, read_appendable, records_in, runnable
 from verify_support import names, repaired
 
 from enginecompare import verify_run
 from enginecompare.base.stored import Stored
 from enginecompare.blocks.generated.records import GeneratedReceipt
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
-from enginecompare.blocks.long_output.receipt import StagesReceipt
+from enginecompare.blocks.long_output.records import StagesReceipt
 from enginecompare.blocks.precision.records import CaptureRecord
-from enginecompare.blocks.throughput.receipt import GridReceipt
+from enginecompare.blocks.throughput.records import GridReceipt
 from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.report.exports import with_results_section
 from enginecompare.report.summary import Summary
@@ -177,7 +177,7 @@ def test_a_half_finished_run_of_1_4_0_resumes_in_all_four_blocks(ec):
 
     def stored():
         return {
-            (kind.format_name, arm): list(held(read_growing(ec.run / name.format(arm), kind)))
+            (kind.format_name, arm): list(held(read_appendable(ec.run / name.format(arm), kind)))
             for arm in ("fine", "slow")
             for name, kind, held in (
                 ("q/captures/pa/{}.json", CaptureRecord, lambda record: record["windows"].values()),

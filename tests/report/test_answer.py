@@ -7,15 +7,14 @@ import pytest
 from support import QUICKSTART_RUN, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, read, records_in, toy_study
 
 from enginecompare.base.console import warn
+from enginecompare.compare.decision import Audit, Decision, outcome_of
+from enginecompare.compare.finding import Finding, Subject
+from enginecompare.compare.intervals import Interval
+from enginecompare.compare.measure import NATS, RATIO, Difference, Measure, Unit
+from enginecompare.compare.pick import pick, what_was_found
 from enginecompare.display.table import NOT_AVAILABLE, Table, count
-from enginecompare.report.answer.making import answer_of
+from enginecompare.report.answer import answer_of
 from enginecompare.report.summary import Summary
-from enginecompare.stats.decision import Audit, Decision, outcome_of
-from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.finding import Finding, Subject
-from enginecompare.stats.intervals import Interval
-from enginecompare.stats.measure import NATS, RATIO, Measure
-from enginecompare.stats.pick import pick, what_was_found
 
 KL = Measure(part="p", metric="kl", title="mean KL", scale=NATS, higher_is_better=False, tolerance=0.005, compare=None)
 DECODE = Measure(

@@ -14,11 +14,11 @@ from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program
 from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.display.canvas import BAND, INK
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.report.answer.screen import EXPLORATORY
+from enginecompare.report.answer import EXPLORATORY
 from enginecompare.report.exports import page_files
 from enginecompare.report.summary import Summary
 from enginecompare.runs.artifacts import Deviation
-from enginecompare.runs.private import hide_private
+from enginecompare.runs.redaction import hide_private
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")]
 

@@ -19,8 +19,8 @@ from support import (
 )
 from verify_support import save_json
 
+from enginecompare.compare.decision import Audit
 from enginecompare.engines.launch_record import Unexpected
-from enginecompare.stats.decision import Audit
 
 pytestmark = pytest.mark.thorough
 

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.stored import Stored
-from enginecompare.runs.journal import Growing, append_item, journal_of, with_journal
+from enginecompare.runs.artifacts import Appendable, append_item, journal_of, with_journal
 
 
 class Word(Stored):
     text: str
 
 
-class Words(Growing):
+class Words(Appendable):
     format_name = "words"
     item_kind = Word
 

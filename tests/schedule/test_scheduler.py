@@ -32,8 +32,8 @@ from enginecompare.client.receipt import Receipt
 from enginecompare.client.targets import Target
 from enginecompare.engines.launches import launches
 from enginecompare.protocol.model import Arm
-from enginecompare.schedule.pace import Pace
 from enginecompare.schedule.scheduler import Scheduler
+from enginecompare.schedule.step import Pace
 from enginecompare.workflow.opening import open_run
 
 

@@ -8,8 +8,7 @@ import tarfile
 import pytest
 
 from enginecompare.base.errors import InputError
-from enginecompare.protocol.conda_lock import this_platform
-from enginecompare.protocol.sources import CondaSource
+from enginecompare.protocol.sources import CondaSource, this_platform
 from enginecompare.sources.conda import install_build, lock_package
 
 PACKAGES = [("engine", "1", "cpu_0"), ("engine", "2", "cpu_0"), ("engine", "2", "cuda_0"), ("maths", "7", "h0")]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import TOY_PANEL, edit, read, toy_study
 
 from enginecompare.base.errors import InputError
-from enginecompare.sources.descriptions import describe_gguf
+from enginecompare.sources.fetching import describe_gguf
 from enginecompare.sources.gguf_header import read_gguf
 
 

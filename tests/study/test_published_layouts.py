@@ -7,7 +7,7 @@ import pytest
 from support import SHARED, TOY_PANEL, Ec, needs_shared, read, toy_study
 from verify_support import save_json
 
-from enginecompare.study.labels import own_label
+from enginecompare.layouts.plans import own_label
 
 pytestmark = [needs_shared, pytest.mark.thorough]
 LAYOUTS = SHARED / "published/layouts"

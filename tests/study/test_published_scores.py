@@ -12,11 +12,9 @@ from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.result_files import result_files
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
-from enginecompare.layouts.reference_facts import ReferenceFacts
-from enginecompare.layouts.row_sources import RowSource
+from enginecompare.compare.bootstrap import NUMPY_BOOTSTRAP, estimate, index_rows
+from enginecompare.layouts.row_sources import ReferenceFacts, RowSource
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, estimate
-from enginecompare.stats.draws import index_rows
 
 NEEDS_ROWS = {"source", "confident_top1", "top3", "top3_contained", "baseline_only", "candidate_only", "discordance"}
 
@@ -81,7 +79,7 @@ def test_panel_pa():
 
 @needs_shared
 def test_panel_pb():
-    from enginecompare.layouts.fidelity_verdicts import mcnemar_p
+    from enginecompare.layouts.fidelity import mcnemar_p
 
     published, ours = rebuilt("reference", "pb")
     count = 0

@@ -8,7 +8,7 @@ from support import edit, read
 from verify_support import change_json, change_row, change_text, names, next_digit, repaired, save_json
 
 from enginecompare import __version__
-from enginecompare.inspection.compare import Comparer
+from enginecompare.inspection.tolerance import Comparer
 
 pytestmark = pytest.mark.thorough
 

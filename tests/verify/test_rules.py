@@ -10,7 +10,7 @@ from support import edit, read
 from verify_support import change_json, change_row, names, repair, repaired, sha256
 
 from enginecompare.base.errors import InputError
-from enginecompare.runs import private
+from enginecompare.runs import redaction
 from enginecompare.runs.manifest import write_manifest
 from enginecompare.workflow.verify import verify_run
 
@@ -66,7 +66,7 @@ def test_the_deny_list_is_a_setting(whole, run, tmp_path):
 
 
 def test_a_broken_pattern_fails_the_self_test(run, monkeypatch):
-    monkeypatch.setitem(private.PRIVATE_PATTERNS, "credential", ((), private.PRIVATE_PATTERNS["credential"][1]))
+    monkeypatch.setitem(redaction.PRIVATE_PATTERNS, "credential", ((), redaction.PRIVATE_PATTERNS["credential"][1]))
     assert names(verify_run(run), "self-test", "credential")
 
 

@@ -9,8 +9,7 @@ from enginecompare.drafts import arm_tables
 from enginecompare.drafts.arm_forms import parse_arms, settings_of
 from enginecompare.drafts.drafter import Wishes
 from enginecompare.protocol.bundle import load_bundle
-from enginecompare.protocol.conda_lock import this_platform
-from enginecompare.protocol.sources import CondaSource
+from enginecompare.protocol.sources import CondaSource, this_platform
 from enginecompare.workflow.init import init
 
 

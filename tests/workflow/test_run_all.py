@@ -9,9 +9,9 @@ import sys
 
 import psutil
 import pytest
-from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, prepared, read, read_growing, toy_study, wait_for
+from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, prepared, read, read_appendable, toy_study, wait_for
 
-from enginecompare.blocks.throughput.receipt import GridReceipt
+from enginecompare.blocks.throughput.records import GridReceipt
 from enginecompare.workflow.verify import verify_run
 
 
@@ -105,7 +105,7 @@ def interrupted_in_block_t(ec, how):
     edit(protocol, "noise = 0.05", "gap_s = 0.04")
     receipt = ec.run / "t" / "fine-block-t.json"
     with ec.start("run", "--protocol", protocol) as process:
-        wait_for(lambda: receipt.exists() and len(read_growing(receipt, GridReceipt)["batches"]) >= 2)
+        wait_for(lambda: receipt.exists() and len(read_appendable(receipt, GridReceipt)["batches"]) >= 2)
         pid = server_pid(ec, "fine")
         process.send_signal(how)
         process.communicate()
@@ -115,7 +115,7 @@ def interrupted_in_block_t(ec, how):
 @pytest.mark.slow
 def test_a_kill_during_block_t_leaves_a_server_that_the_next_run_adopts_and_stops(ec):
     _, pid, receipt = interrupted_in_block_t(ec, signal.SIGKILL)
-    before = [batch for batch in read_growing(receipt, GridReceipt)["batches"] if batch["kind"] == "measured"]
+    before = [batch for batch in read_appendable(receipt, GridReceipt)["batches"] if batch["kind"] == "measured"]
     assert is_alive(pid) and "finished" not in read(receipt)
     assert "Using the server of arm fine" in ec("run").err
     after = [batch for batch in read(receipt)["batches"] if batch["kind"] == "measured"]

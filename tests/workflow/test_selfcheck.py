@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from enginecompare.blocks.precision import kernel
 from enginecompare.cli.main import app
-from enginecompare.stats import draws
+from enginecompare.compare import bootstrap
 
 pytestmark = pytest.mark.thorough
 
@@ -16,7 +16,7 @@ def test_every_known_answer_holds(ec):
 
 
 def test_a_wrong_generator_and_a_broken_kernel_are_both_named(monkeypatch):
-    monkeypatch.setattr(draws, "_GOLDEN", 1)
+    monkeypatch.setattr(bootstrap, "_GOLDEN", 1)
     monkeypatch.setattr(kernel.PairScan, "jensen_shannon", None)
     result = CliRunner().invoke(app, ["selfcheck", "--json"])
     failures = {check["name"]: check["failure"] for check in json.loads(result.stdout)["checks"] if not check["ok"]}

@@ -1,11 +1,15 @@
 """Notes, warnings and progress, all on standard error."""
 
+import errno
+import io
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import TextIO, TypeVar
+
+from typing_extensions import Buffer
 
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import printable
@@ -99,3 +103,30 @@ def _lines(title: str, total: float) -> Iterator[Advance]:
             note(f"{title}: {done / total:.0%}, about {format_duration((now - started) * (total / done - 1))} left")
 
     yield advance
+
+
+_READER_IS_GONE = (errno.EPIPE, errno.EIO)
+
+
+class _Unwatched(io.FileIO):
+    def write(self, data: Buffer) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in _READER_IS_GONE:
+                raise
+            return memoryview(data).nbytes
+
+
+def _steady(stream: TextIO) -> TextIO:
+    # A terminal that cannot show a character must not end a run either.
+    raw = _Unwatched(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, "backslashreplace", line_buffering=True)
+
+
+def steady_streams() -> None:
+    """Streams that a calling program has put in place of the real ones are left alone."""
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:
+        sys.stdout = _steady(sys.__stdout__)
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        sys.stderr = _steady(sys.__stderr__)

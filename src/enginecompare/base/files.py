@@ -1,12 +1,17 @@
 """Writing files so that a crash or a full disk loses nothing, and keeping paths inside their folder."""
 
+import bz2
 import errno
+import gzip
+import io
+import lzma
 import os
 import shutil
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from enginecompare.base.errors import InputError, MachineError
 
@@ -133,3 +138,42 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def _zstandard(file: io.BytesIO) -> Any:
+    import pyarrow
+
+    return pyarrow.input_stream(file, compression="zstd")
+
+
+_OPENERS: dict[str, Callable[[io.BytesIO], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _zstandard,
+}
+
+
+def is_compressed(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in _OPENERS
+
+
+def plain_suffix(name: str) -> str:
+    """The ending that says what a file holds, in lower case."""
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if is_compressed(name) else path).suffix
+
+
+def unpacked(name: str, data: bytes, max_bytes: int) -> bytes:
+    if not is_compressed(name):
+        return data
+    try:
+        with _OPENERS[PurePosixPath(name).suffix.lower()](io.BytesIO(data)) as file:
+            whole = bytearray()
+            while len(whole) <= max_bytes and (piece := file.read(2**24)):
+                whole += piece
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{name} cannot be unpacked, so it is damaged or wrongly named: {error}.") from error
+    if len(whole) > max_bytes:
+        raise InputError(f"{name} unpacks to more than {format_bytes(max_bytes)}. Take a part of it.")
+    return bytes(whole)

@@ -1,27 +1,34 @@
-"""A block: one kind of measurement, with all that follows from it. Code outside the blocks knows only this."""
+"""A block: one kind of measurement, and what it makes of a run's records. Code outside the blocks knows only this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
+from typing_extensions import Self
+
+from enginecompare.base.jsonio import Json
 from enginecompare.base.known_answer import KnownAnswer
-from enginecompare.display.page import Facts
+from enginecompare.compare.finding import Findings
+from enginecompare.compare.measure import Measure, Side
+from enginecompare.compare.spread import Spread
+from enginecompare.display.exhibits import Choice, Exhibits
+from enginecompare.display.page import Card, Facts, Page, Section
+from enginecompare.display.table import Cell, Table
 from enginecompare.drafts.drafter import Drafter
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.inspection.inspection import Inspection
-from enginecompare.prompts.building import PromptBuild
+from enginecompare.prompts.prompt_set import PromptBuild
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
+from enginecompare.runs.artifacts import Artifact, RecordPath
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.step import RunOptions, Step
-from enginecompare.stats.measure import Measure
 
 if TYPE_CHECKING:
     from enginecompare.blocks.records import Records
-    from enginecompare.blocks.results import Results
+
 
 Unable = Mapping[str, Mapping[str, str]]
 """By panel or block, and then by arm: why the arm cannot do it."""
@@ -42,9 +49,9 @@ class Block(ABC):
     name: ClassVar[str]
     """Also its folder in a run."""
     title: ClassVar[str]
-    records: ClassVar[Sequence[Place[Artifact]]] = ()
+    records: ClassVar[Sequence[RecordPath[Artifact]]] = ()
     """The files that it reads its results from."""
-    derived: ClassVar[Sequence[Place[Artifact]]] = ()
+    derived: ClassVar[Sequence[RecordPath[Artifact]]] = ()
     """Its other JSON files, which follow from those or from the protocol."""
     bulk_data: ClassVar[Mapping[str, str]] = {}
     """Its folders in the data folder, each with what can no longer be done without it."""
@@ -116,3 +123,116 @@ class Block(ABC):
     def known_answers(self) -> dict[str, Iterable[KnownAnswer]]:
         """For `ec selfcheck`, by group."""
         return {}
+
+
+@dataclass(frozen=True)
+class Headline:
+    """A block's share of the answer."""
+
+    columns: Mapping[str, Callable[[str], Cell]] = field(default_factory=dict)
+    """Each gives an arm's cell."""
+    note: str = ""
+    part: str = ""
+    """The panel or block that the figures are of."""
+
+
+@dataclass(frozen=True)
+class Divergences:
+    """Mean KL by arm, for the plot of precision against speed."""
+
+    means: Mapping[str, float]
+    teacher: str | None
+    scope: str
+
+
+@dataclass(frozen=True)
+class DecodeRates:
+    """Decode rates by arm, for the same plot."""
+
+    rates: Mapping[str, Spread]
+    scope: str
+
+
+class Results(ABC):
+    def __init__(self, block: Block, records: "Records") -> None:
+        self.block, self.records, self.protocol = block, records, records.protocol
+        self.parts = block.parts(records.protocol)
+
+    @property
+    def topic(self) -> str:
+        """What the answer says that an arm is better or worse in."""
+        return self.block.title.lower()
+
+    @abstractmethod
+    def has(self, part: str, arm: str) -> bool:
+        """Whether anything of this arm has been measured there."""
+
+    def labels(self) -> list[str]:
+        """What it has measured, where that can be other than the protocol's arms."""
+        return []
+
+    @abstractmethod
+    def coverages(self) -> Iterator[Coverage]:
+        """Its records, held against the plan."""
+
+    def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
+        """Why this arm's results and another's may not be compared, if they may not."""
+        return None
+
+    def findings(self) -> Findings:
+        """How far the records support their figures, and what those do not speak for."""
+        return iter(())
+
+    def engine_facts(self, arm: str) -> list[Json]:
+        """What the arm's adapter said of itself, beside what the launch records hold."""
+        return []
+
+    def headline(self) -> Headline:
+        return Headline()
+
+    def amount(self) -> str:
+        """How much it has measured of an arm, in a few words."""
+        return ""
+
+    def card(self) -> Card | None:
+        """Its results as a model card, if they make one."""
+        return None
+
+    def divergences(self) -> Divergences | None:
+        return None
+
+    def decode_rates(self) -> DecodeRates | None:
+        return None
+
+    def tables(self) -> list[Table]:
+        return []
+
+    def totals(self) -> Mapping[str, object]:
+        """What the JSON output of a summary holds beside its tables."""
+        return {}
+
+    def documents(self) -> Mapping[str, Artifact]:
+        """What the summary writes for it beside the tables, at `layout.block_summary`."""
+        return {}
+
+    def page(self, tables: list[Table]) -> Page:
+        """Its page of the site, which shows each of its tables."""
+        plots = [plot for part in self.parts for plot in self.records.difference_plots(part)]
+        return Page(self.block.name, self.block.title, sections=[Section("Results", plots=plots, tables=tables)])
+
+    def method(self) -> dict[str, Facts]:
+        return self.block.method(self.protocol)
+
+    def exhibits(self, run: Run, choice: Choice) -> Exhibits:
+        """For `ec show`: examples from the bulk data, which `run` places on this machine."""
+        return Exhibits()
+
+    def check(self, inspection: Inspection) -> None:  # noqa: B027
+        """Recompute what it derives outside the summary, and follow its links to the prompts and the protocol."""
+
+    def left_to_deep(self) -> str | None:
+        """What only `check_deeply` checks."""
+        return None
+
+    def check_deeply(self, inspection: Inspection, run: Run) -> None:  # noqa: B027
+        """Derive its records again from the bulk data, where this machine has it."""

@@ -1,18 +1,21 @@
 """A run's raw records, read once. Summaries, findings and pages are pure functions of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
+from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json
-from enginecompare.blocks.block import Block
-from enginecompare.blocks.prompt_state import has_current_prompts
-from enginecompare.blocks.results import Results
+from enginecompare.blocks.block import Block, Results
 from enginecompare.blocks.run_findings import run_findings
 from enginecompare.client.receipt import Receipt
+from enginecompare.compare.decision import Decision, decide, outcome_of
+from enginecompare.compare.finding import Finding, NotRun
+from enginecompare.compare.intervals import LEVEL
+from enginecompare.compare.measure import Measure, Question, Side
 from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE
@@ -22,20 +25,37 @@ from enginecompare.prompts.index import PROMPTS_MANIFEST
 from enginecompare.protocol.model import Pair, with_default_pairs
 from enginecompare.protocol.sources import DerivedSource, LocalSource
 from enginecompare.runs.amended import AMENDED
-from enginecompare.runs.artifacts import Artifact, ArtifactT, Deviation, Place
-from enginecompare.runs.journal import with_journal
+from enginecompare.runs.artifacts import Artifact, ArtifactT, Deviation, RecordPath, with_journal
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE
-from enginecompare.schedule.tally import Gap, Tally, mixed_builds, unmeasured
+from enginecompare.schedule.coverage import Coverage, Shortfall, mixed_builds, unmeasured
 from enginecompare.sources.places import source_path
 from enginecompare.sources.record import SOURCE, SourceRecord
-from enginecompare.stats.decision import Decision, decide, outcome_of
-from enginecompare.stats.finding import Finding, NotRun
-from enginecompare.stats.intervals import LEVEL
-from enginecompare.stats.measure import Measure, Question, Side
 
 if TYPE_CHECKING:
     from enginecompare.display.canvas import Look
+
+
+def prompts_fingerprint(run: Run, blocks: Iterable[Block]) -> str:
+    protocol = run.protocol
+    material = {
+        name: value
+        for name, value in run.bundle.hashes.items()
+        if name.rpartition("/")[2].lower() not in ("protocol.toml", "protocol.md")
+    }
+    return fingerprint(
+        protocol.declared("tokenizer", "vocab", "pools", "documents", "tasks", "prompts"),
+        protocol.sampling.thinking,
+        # Stored fingerprints have a place for Q, T and L. Any other block counts only where it is declared.
+        *(block.prompt_settings(protocol) for block in blocks if block.name == block.letter or block.parts(protocol)),
+        run.inputs(*filter(run.has, map(SOURCE.path, protocol.prompt_sources))),
+        material,
+    )
+
+
+def has_current_prompts(run: Run, blocks: Iterable[Block]) -> bool:
+    manifest = run.find(PROMPTS_MANIFEST)
+    return manifest is not None and manifest.fingerprint == prompts_fingerprint(run, blocks)
 
 
 class Records:
@@ -60,7 +80,7 @@ class Records:
         }
         self._decided: dict[tuple[str, Pair], Decision] = {}
 
-    def find(self, place: Place[ArtifactT], *names: str) -> ArtifactT | None:
+    def find(self, place: RecordPath[ArtifactT], *names: str) -> ArtifactT | None:
         name = place.path(*names)
         return self._read(name, place.kind) if inside(self.folder, name).is_file() else None
 
@@ -69,11 +89,11 @@ class Records:
         self.files[name] = record = with_journal(kind.read(path), path)
         return record
 
-    def by_path(self, place: Place[ArtifactT], *leading: str) -> dict[str, ArtifactT]:
+    def by_path(self, place: RecordPath[ArtifactT], *leading: str) -> dict[str, ArtifactT]:
         return {name: self._read(name, place.kind) for name in place.paths_in(self.folder, *leading)}
 
     def by_name(
-        self, place: Place[ArtifactT], name_of: Callable[[ArtifactT], str], *leading: str
+        self, place: RecordPath[ArtifactT], name_of: Callable[[ArtifactT], str], *leading: str
     ) -> dict[str, ArtifactT]:
         named: dict[str, ArtifactT] = {}
         owners = {place.path(*leading, arm): arm for arm in self.protocol.arms}
@@ -87,9 +107,9 @@ class Records:
         return named
 
     @cached_property
-    def tallies(self) -> list[Tally]:
+    def coverages(self) -> list[Coverage]:
         if self.has_plan:
-            return [tally for results in self.results for tally in results.tallies()]
+            return [coverage for results in self.results for coverage in results.coverages()]
         obstacle = "the prompts are not built as the protocol now has them"
         return [
             unmeasured(name, arm, f"{self.protocol.title_of(name)} of {arm}", obstacle)
@@ -98,15 +118,19 @@ class Records:
         ]
 
     @cached_property
-    def gaps(self) -> list[Gap]:
+    def gaps(self) -> list[Shortfall]:
         """Every way in which the records are not those that the protocol asks for."""
-        gaps = [Gap(tally.arm, tally.in_words(), tally) for tally in self.tallies if not tally.is_whole]
-        return gaps + [Gap(arm, text) for arm, text in mixed_builds(self.tallies)]
+        gaps = [
+            Shortfall(coverage.arm, coverage.in_words(), coverage)
+            for coverage in self.coverages
+            if not coverage.is_whole
+        ]
+        return gaps + [Shortfall(arm, text) for arm, text in mixed_builds(self.coverages)]
 
     @cached_property
     def failed_arms(self) -> dict[str, ArmFailure]:
         """Those that failed in the last `ec run`, unless they have been measured since."""
-        lacking = {tally.arm for tally in self.tallies if tally.missing}
+        lacking = {coverage.arm for coverage in self.coverages if coverage.missing}
         return {arm: one for arm, one in self._failed.failures.items() if arm in lacking} if self._failed else {}
 
     @property
@@ -122,8 +146,8 @@ class Records:
         if absence := self.absence(part, arm):
             return absence
         repeats = [name for name, other in self.protocol.arms.items() if other.relaunch_of == arm]
-        own = (tally for tally in self.tallies if tally.part == part and tally.arm in (arm, *repeats))
-        return next((tally.in_words() for tally in own if not tally.can_stand), None)
+        own = (coverage for coverage in self.coverages if coverage.part == part and coverage.arm in (arm, *repeats))
+        return next((coverage.in_words() for coverage in own if not coverage.can_stand), None)
 
     def launches_of(self, arm: str) -> dict[str, LaunchRecord]:
         """Those that made its records, or any if there are none. Others are of engines that have been replaced."""

@@ -5,10 +5,10 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from enginecompare.base.text import listing
+from enginecompare.compare.finding import Finding, Findings, Subject
 from enginecompare.engines.arms import arms_left_out
 from enginecompare.engines.llama_cpp.cpu_features import unused_features_caveat
-from enginecompare.runs.private import hide_private
-from enginecompare.stats.finding import Finding, Findings, Subject
+from enginecompare.runs.redaction import hide_private
 
 if TYPE_CHECKING:
     from enginecompare.blocks.records import Records
@@ -33,7 +33,9 @@ def _deviations(records: "Records") -> Findings:
 
 def _gaps(records: "Records") -> Findings:
     # An exploratory run has its own caveat, which says what was chosen in place of the plan.
-    if gaps := [gap for gap in records.gaps if not (gap.tally and gap.tally.deviates and not gap.tally.faults)]:
+    if gaps := [
+        gap for gap in records.gaps if not (gap.coverage and gap.coverage.deviates and not gap.coverage.faults)
+    ]:
         text = (
             f"This run is not what its protocol plans: {'; '.join(gap.text for gap in gaps[:_GAPS_NAMED])}"
             + (f"; and {len(gaps) - _GAPS_NAMED} more" if len(gaps) > _GAPS_NAMED else "")

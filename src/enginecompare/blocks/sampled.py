@@ -18,11 +18,13 @@ from enginecompare.base.console import Advance
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import capitalised, counted
-from enginecompare.blocks.block import Block, Outline, Unable
+from enginecompare.blocks.block import Block, Headline, Outline, Results, Unable
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Headline, Results
 from enginecompare.client.connection import Connection
 from enginecompare.client.targets import Target
+from enginecompare.compare.decision import outcome_of
+from enginecompare.compare.intervals import LEVEL, paired_rate_interval
+from enginecompare.compare.measure import POINTS, Difference, Measure, Question, Scale, Side, Unit
 from enginecompare.display.table import Cell, Table, count, figure
 from enginecompare.engines.adapter import Engine
 from enginecompare.engines.arms import able_arms, reason_not_served
@@ -30,19 +32,12 @@ from enginecompare.engines.identity import Identity
 from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Protocol, with_default_pairs
 from enginecompare.runs.afresh import Attic
-from enginecompare.runs.artifacts import Place
-from enginecompare.runs.command import Command
-from enginecompare.runs.journal import Growing
+from enginecompare.runs.artifacts import Appendable, RecordPath
 from enginecompare.runs.redo import Redo
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.engines import ForRequests
-from enginecompare.schedule.pace import Pace
-from enginecompare.schedule.step import Items, Job, RoundItem, RoundsStep, RunOptions, Step, Turn
-from enginecompare.schedule.tally import Tally
-from enginecompare.stats.decision import outcome_of
-from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.intervals import LEVEL, paired_rate_interval
-from enginecompare.stats.measure import POINTS, Measure, Question, Scale, Side
+from enginecompare.schedule.step import Items, Job, Pace, RoundItem, RoundsStep, RunOptions, Step, Turn
 
 BlockSettings = Mapping[str, Scalar]
 _ROUND, _SAMPLE = Unit("round", has_floor=False), Unit("sample", has_floor=False)
@@ -57,7 +52,7 @@ class TakenSample(Stored):
     """The value of each metric."""
 
 
-class Samples(Growing):
+class Samples(Appendable):
     """Every sample of one arm, in a block that another package adds."""
 
     format_name = "samples"
@@ -87,7 +82,7 @@ class SampledBlock(Block):
     metrics: ClassVar[Sequence[SampleValue]]
 
     def __init_subclass__(cls) -> None:
-        cls.records = (Place(f"{cls.name}/<arm>-samples.json", Samples),)
+        cls.records = (RecordPath(f"{cls.name}/<arm>-samples.json", Samples),)
 
     @abstractmethod
     def pace(self, settings: BlockSettings) -> Pace:
@@ -179,9 +174,9 @@ class _Log:
             return Difference(interval.estimate, len(pairs), unit, interval)
         return Difference.of_gaps([math.log(b / a) if metric.scale.is_ratio else b - a for a, b in pairs], unit, level)
 
-    def tally(self, arm: str) -> Tally:
+    def coverage(self, arm: str) -> Coverage:
         title, record = self.block.title, self.records.get(arm)
-        tally = Tally(
+        coverage = Coverage(
             part=self.block.name,
             arm=arm,
             subject=f"{title} of {arm}",
@@ -191,10 +186,10 @@ class _Log:
             identity=record.identity if record else None,
         )
         held = [str(sample.number) for sample in record.samples] if record else []
-        tally.count(
+        coverage.count(
             held, dict.fromkeys(map(str, range(self.pace.cap)) if arm in self.fresh else held, arm in self.fresh)
         )
-        return tally
+        return coverage
 
 
 class _SampleJob(Job[Connection, Sequence[int]]):
@@ -249,9 +244,9 @@ class _Sampling(RoundsStep):
     def _log(self) -> _Log:
         return _Log(self._block, self.run, {job.arm: job.record for job in self._jobs})
 
-    def tallies(self) -> list[Tally]:
+    def coverages(self) -> list[Coverage]:
         log = self._log()
-        return list(map(log.tally, log.arms))
+        return list(map(log.coverage, log.arms))
 
     def has_enough(self, size: int) -> bool:
         log = self._log()
@@ -276,14 +271,14 @@ class _Sampling(RoundsStep):
 class _Results(Results):
     def __init__(self, block: SampledBlock, records: Records) -> None:
         super().__init__(block, records)
-        place = Place(block.records[0].template, Samples)
+        place = RecordPath(block.records[0].template, Samples)
         self.log = _Log(block, records.run, records.by_name(place, lambda record: record.arm))
 
     def has(self, part: str, arm: str) -> bool:
         return arm in self.log.records
 
-    def tallies(self) -> Iterator[Tally]:
-        return map(self.log.tally, self.log.arms)
+    def coverages(self) -> Iterator[Coverage]:
+        return map(self.log.coverage, self.log.arms)
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         return "the block's settings differ" if self.log.settings != other.results.log.settings else None

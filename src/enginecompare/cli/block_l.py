@@ -9,7 +9,7 @@ from enginecompare.cli.output import emit, name_next, require_no_failed_requests
 from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
-    from enginecompare.blocks.long_output.stages_step import StagesJob
+    from enginecompare.blocks.long_output.steps import StagesJob
 
 
 def _print_plan(as_json: bool, job: "StagesJob") -> None:
@@ -51,8 +51,8 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Collect long replies in stages, and judge them (Block L)."""
-    from enginecompare.blocks.long_output.stages import declared_stages
-    from enginecompare.blocks.long_output.stages_step import StagesJob, StagesStep
+    from enginecompare.blocks.long_output.plan import declared_stages
+    from enginecompare.blocks.long_output.steps import StagesJob, StagesStep
     from enginecompare.cli.summarize import emit_receipts
     from enginecompare.client.targets import Target
     from enginecompare.schedule.scheduler import carry_out

@@ -33,7 +33,7 @@ def _plan_lines(job: "GridJob") -> list[str]:
 
 
 def _rounds(run: "Run", flags: "Target", redo: Redo, dry_run: bool, as_json: bool) -> None:
-    from enginecompare.blocks.throughput.receipt import GRID_RECEIPT
+    from enginecompare.blocks.throughput.records import GRID_RECEIPT
     from enginecompare.blocks.throughput.steps import GridRounds
     from enginecompare.cli.summarize import emit_receipts
     from enginecompare.schedule.scheduler import carry_out, require_sound_arms

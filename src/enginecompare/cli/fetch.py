@@ -19,9 +19,9 @@ def command(
     data_dir: options.DataDir = None,
 ) -> None:
     """Download and check the pinned sources, and make derived checkpoints."""
+    from enginecompare.workflow.doctor import require_sources_can_be_made
     from enginecompare.workflow.fetch import FetchPlan, fetch
     from enginecompare.workflow.opening import open_run, planned_run
-    from enginecompare.workflow.preflight import require_sources_can_be_made
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)
     planned = planned_run(choice)

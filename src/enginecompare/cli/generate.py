@@ -25,9 +25,9 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Collect greedy replies, and have a teacher score them (Block Q)."""
-    from enginecompare.blocks.generated.course import Course
-    from enginecompare.blocks.generated.plan import PanelPlan, declared_panel
+    from enginecompare.blocks.generated.plan import GeneratedPlan, declared_panel
     from enginecompare.blocks.generated.records import ALONE
+    from enginecompare.blocks.generated.sample import PromptSample
     from enginecompare.blocks.generated.steps import PanelStep
     from enginecompare.blocks.generated.tables import regret_table
     from enginecompare.schedule.scheduler import carry_out, require_sound_arms
@@ -46,11 +46,11 @@ def command(
             emit(as_json, {"arms": arms, "conditions": ways, "teacher": teacher}, lines)
             return
         require_prompts(opened)
-        plan = PanelPlan(opened)
+        plan = GeneratedPlan(opened)
         name = resolve_name("arm of this panel", arm, plan.arms) if arm else None
         step = PanelStep.part(plan, name) if arm or score else PanelStep.whole(plan)
         errors = carry_out(step, redo)
-        table = regret_table(Course.on_disk(plan))
+        table = regret_table(PromptSample.on_disk(plan))
         emit(as_json, {"tables": [table]}, [], [table] if table.rows else [])
         name_next(opened)
     require_sound_arms(errors)

@@ -12,9 +12,8 @@ from typing import Annotated
 
 import typer
 
-from enginecompare.base.console import note
+from enginecompare.base.console import note, steady_streams
 from enginecompare.base.errors import EcError, InputError, MachineError
-from enginecompare.base.streams import steady_streams
 from enginecompare.base.version import __version__
 from enginecompare.cli.output import report_failure
 

@@ -85,7 +85,7 @@ def command(
     )
     require_sound_arms(finished.arm_errors, "The rest of the run has ended. The same command tries again.")
     if failures:
-        tallies = finished.summary.records.tallies
-        can_retry = any(tally.failed or tally.obstacle for tally in tallies)
+        coverages = finished.summary.records.coverages
+        can_retry = any(coverage.failed or coverage.obstacle for coverage in coverages)
         advice = [f"To measure again what failed: {opened.command('run', '--redo', 'failed')}"] if can_retry else []
         raise CheckFailed("\n  ".join(["The run has ended, with failures:", *failures[:20], *advice]))

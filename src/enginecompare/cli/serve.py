@@ -38,7 +38,7 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Start an arm's server and leave it running once it is ready, or stop it."""
-    from enginecompare.engines.launch_recording import plan_serve
+    from enginecompare.engines.launch_record import plan_serve
     from enginecompare.engines.launches import launches, start
     from enginecompare.engines.launches import stop as stop_server
     from enginecompare.workflow.opening import open_run, planned_run, stored_run

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Read the replies that flipped, looped or failed, and the worst tokens in their context."""
     from enginecompare.display.terminal import terminal
-    from enginecompare.report.show.terminal import print_exhibits
+    from enginecompare.report.show import print_exhibits
     from enginecompare.workflow.opening import planned_run, read_record
     from enginecompare.workflow.show import show
 

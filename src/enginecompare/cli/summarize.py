@@ -19,7 +19,7 @@ def emit_summary(
     as_json: bool, run: "Run", summary: "Summary", more: Mapping[str, object], everything: bool = False
 ) -> None:
     from enginecompare.display.terminal import terminal
-    from enginecompare.report.terminal import print_summary
+    from enginecompare.report.exports import print_summary
     from enginecompare.runs import layout
 
     if as_json:

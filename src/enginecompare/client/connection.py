@@ -2,36 +2,79 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 from enginecompare.base.console import note, warn
+from enginecompare.base.earlier import earlier_attempts
 from enginecompare.base.errors import MachineError
-from enginecompare.base.jsonio import Json
+from enginecompare.base.files import append_durably
+from enginecompare.base.hashing import fingerprint
+from enginecompare.base.jsonio import MAX_JSON_BYTES, Json
+from enginecompare.base.text import read_text
 from enginecompare.base.urls import parse_server_url, shown_url
-from enginecompare.client.attempts import Attempts
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.exchange import Exchange
 from enginecompare.client.ollama import OllamaFacts, inspect_ollama
-from enginecompare.client.probe import ProbeRecord, probe_server, short_reply
-from enginecompare.client.rate_limits import RateLimit
+from enginecompare.client.probe import ProbeRecord, RateLimit, probe_server, short_reply
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.reply import CONTENT, REASONING, TOOL_CALL, Reply, RequestT
 from enginecompare.client.request import Counted, Request
-from enginecompare.client.samplers import samplers_for
 from enginecompare.client.targets import Target
 from enginecompare.client.telemetry import Telemetry
+from enginecompare.engines.adapter import LLAMA_CPP_NEUTRAL, Dialect
 from enginecompare.engines.arms import arm_engine
-from enginecompare.engines.dialect import Dialect
 from enginecompare.engines.failures import ArmFailed, WillNotStart
 from enginecompare.engines.http import served_model
 from enginecompare.engines.identity import Identity
-from enginecompare.engines.launch_record import LaunchRecord
-from enginecompare.engines.launch_recording import numeric_url
+from enginecompare.engines.launch_record import OLLAMA_VERSION, LaunchRecord, numeric_url
 from enginecompare.engines.launches import Launch
-from enginecompare.engines.self_description import OLLAMA_VERSION
 from enginecompare.prompts.prompt_set import Prompt, load_tokenizer
 from enginecompare.protocol.secrets import with_secrets
 from enginecompare.runs.afresh import AnotherEngine
 from enginecompare.runs.run import Run, data_folder
+
+
+class Attempts:
+    def __init__(self, data: Path, audience: str) -> None:
+        """`audience` names whoever may still have earlier prompts in a cache."""
+        self.audience = audience
+        self._log = data / "attempts" / f"{fingerprint(audience)[:16]}.log"
+        self._counts = earlier_attempts(self._log)
+        if self._log.is_file():
+            self._counts.update(read_text(self._log, MAX_JSON_BYTES).split("\n"))
+
+    def next(self, item: str) -> int:
+        """The number of this attempt, from 1. It is on disk before anything is sent."""
+        append_durably(self._log, f"\n{item}".encode())
+        self._counts[item] += 1
+        return self._counts[item]
+
+
+# SGLang spells them alike. Every version of both takes -1.
+_VLLM_NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_ANY_NEUTRAL = {**dict(LLAMA_CPP_NEUTRAL), "repetition_penalty": 1.0}
+
+
+class Samplers(NamedTuple):
+    neutral: Json
+    """What is sent beyond the dialect's own."""
+    is_known: bool
+    """Whether the server is of a kind that heeds it. Many take any field in silence."""
+
+
+def samplers_for(dialect: Dialect, server: Identity, *, is_probed: bool) -> Samplers:
+    """An unknown server may refuse these fields, and only the probe can then take them out."""
+    if dialect.neutral_sampling or dialect.needs_do_sample:
+        return Samplers({}, True)
+    if OLLAMA_VERSION in server.says:  # it takes none with a request
+        return Samplers({}, False)
+    if server.is_llama_server:
+        return Samplers(dict(LLAMA_CPP_NEUTRAL), True)
+    if server.is_like_vllm:
+        return Samplers(dict(_VLLM_NEUTRAL), True)
+    return Samplers(dict(_ANY_NEUTRAL) if is_probed else {}, False)
+
 
 _REDO_ALL = "measure it all again with --redo all"
 
@@ -65,12 +108,12 @@ class Connection:
 
     def begin(self, receipt: Receipt, extra_body: Json) -> None:
         """Enter in a receipt, new or resumed, whom its requests go to and how."""
-        conversation, door, now = self.conversation, self.run.door, self.identity
+        conversation, redactor, now = self.conversation, self.run.redactor, self.identity
         if receipt.origins:
             self.require_same(receipt.engine(self.run).identity, f"Block {receipt.block} of {receipt.label}")
         if not (receipt.origins and receipt.identity):
             receipt.identity = now
-        receipt.base_url = door.foreign(shown_url(conversation.endpoint.url))
+        receipt.base_url = redactor.foreign(shown_url(conversation.endpoint.url))
         receipt.model, receipt.probe = now.model, self.probe
         receipt.temperature, receipt.top_p = conversation.sampling.temperature, conversation.sampling.top_p
         receipt.extra_body = extra_body
@@ -196,7 +239,7 @@ def connect(
     named = target.model or (parse_server_url(target.base_url).model if target.base_url else None)
     endpoint = replace(launch.server.endpoint, model=named or launch.server.endpoint.model)
     model = served_model(endpoint)
-    identity, rate_limit = launch.identity(run).adding(model=run.door.name(model)), RateLimit(target.label)
+    identity, rate_limit = launch.identity(run).adding(model=run.redactor.name(model)), RateLimit(target.label)
     samplers = samplers_for(dialect, identity, is_probed=target.probe)
     ollama_version = identity.says.get(OLLAMA_VERSION)
     if earlier:

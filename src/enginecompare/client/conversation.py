@@ -1,15 +1,15 @@
-"""Turning prompts into requests."""
+"""Turning prompts into requests, also those of several turns."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from enginecompare.base.chats import Chat, ToolFunction
+from enginecompare.base.chats import Chat, Message, ToolFunction, final_answer
 from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.client.exchange import CHAT_ROUTE, Exchange
-from enginecompare.client.tool_calls import assembled, call_pieces
-from enginecompare.engines.adapter import Endpoint
-from enginecompare.engines.dialect import Dialect
+from enginecompare.client.reply import CONTENT, Reply, assembled, call_pieces
+from enginecompare.engines.adapter import Dialect, Endpoint
 from enginecompare.engines.http import call
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.tasks import Sampling
@@ -63,3 +63,25 @@ class Conversation:
         elif self.sampling.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": self.sampling.thinking}
         return self.dialect.spell(self.neutral | body) | self.extra_body
+
+
+class Dialogue:
+    """Its reply is that to the last turn, or to the first that failed."""
+
+    def __init__(self, chat: Chat, later_turns: Sequence[str], prepare: Callable[[Chat], Exchange]) -> None:
+        self._chat, self._later_turns, self._prepare = chat, later_turns, prepare
+        self.reply = Reply()
+
+    def send(self) -> Reply:
+        chat = self._chat
+        for turn in self._later_turns:
+            if self._ask(chat).error:
+                return self.reply
+            said = Message(role="assistant", content=final_answer(self.reply.text(CONTENT)))
+            chat = chat.followed_by(said, Message(role="user", content=turn))
+        return self._ask(chat)
+
+    def _ask(self, chat: Chat) -> Reply:
+        exchange = self._prepare(chat)
+        self.reply = exchange.reply
+        return exchange.send()

@@ -125,7 +125,7 @@ class Stream(NamedTuple):
     server_decode_s: float | None
 
 
-class Pace(NamedTuple):
+class Cadence(NamedTuple):
     tok_s: float | None
     no_rate: str | None = None
     """A key of NO_RATE_REASONS."""
@@ -140,7 +140,7 @@ def _beyond(count: int, in_text: int, is_exact: bool) -> int:
     return count - in_text if count > (1.05 if is_exact else 1.25) * in_text + _FEW_TOKENS else 0
 
 
-def pace_of(delivery: Delivery, stream: Stream) -> Pace:
+def pace_of(delivery: Delivery, stream: Stream) -> Cadence:
     """The rate of the tokens that were made between the opening and the last text."""
     spare = stream.tokens - stream.chunks
     withheld = 0 if delivery.reasoning_tokens else max(0, min(stream.reasoning_tokens, spare))
@@ -150,7 +150,7 @@ def pace_of(delivery: Delivery, stream: Stream) -> Pace:
     suspected = surplus if surplus > _LEAST_SUSPECTED else 0
     if span <= 0:
         is_held = shown >= BURST_TOKENS or shown > stream.chunks + 1
-        return Pace(None, AT_ONCE if is_held else None, hidden + suspected, is_held)
+        return Cadence(None, AT_ONCE if is_held else None, hidden + suspected, is_held)
 
     if delivery.running_usage:
         opening, ended = delivery.running_usage
@@ -159,7 +159,7 @@ def pace_of(delivery: Delivery, stream: Stream) -> Pace:
         opening -= hidden
     else:
         if surplus and delivery.reasoning_tokens and stream.reasoning_tokens > 2 * delivery.reasoning_tokens:
-            return Pace(None, SUMMARISED, surplus)
+            return Cadence(None, SUMMARISED, surplus)
         has_one_more = shown == stream.chunks + 1 or shown > max(stream.chunks, delivery.text_tokens)
         if stream.ends_in_stop_token and has_one_more:  # it is counted, has no text, and comes after the span
             shown -= 1
@@ -168,14 +168,14 @@ def pace_of(delivery: Delivery, stream: Stream) -> Pace:
         # Unseen tokens need time. If there was next to none outside the span, they were made within it.
         outside = stream.t_end - stream.t_send - span
         if min(surplus, outside * covered / span) > _MOST_UNSEEN * covered:
-            return Pace(None, UNSEEN, hidden + suspected)
+            return Cadence(None, UNSEEN, hidden + suspected)
         if covered < 1 or error > _MOST_ERROR:
-            return Pace(None, BUNDLED, hidden, opens_late=True)
+            return Cadence(None, BUNDLED, hidden, opens_late=True)
     if _was_held_back(delivery, stream, opening, covered, span):
-        return Pace(None, AT_ONCE, hidden, opens_late=True)
+        return Cadence(None, AT_ONCE, hidden, opens_late=True)
     waited_s = (opening - 1) * span / covered
     opens_late = opening > _FEW_TOKENS and waited_s > _SLIVER * (delivery.t_opened - stream.t_send)
-    return Pace(covered / span, None, hidden, opens_late)
+    return Cadence(covered / span, None, hidden, opens_late)
 
 
 def _opening_tokens(delivery: Delivery, shown: int, chunks: int) -> tuple[int, float]:

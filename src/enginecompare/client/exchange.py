@@ -7,10 +7,9 @@ import time
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.version import __version__
-from enginecompare.client.events import EventParser
 from enginecompare.client.reply import Reply
 from enginecompare.client.streams import read_to_the_end
-from enginecompare.client.wire import ResponseReader, Route
+from enginecompare.client.wire import EventParser, ResponseReader, Route
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import retry_after_s, root_cause, url_of
 

@@ -8,7 +8,7 @@ from enginecompare.base.text import counted
 from enginecompare.client.delivery import NO_RATE_REASONS
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.request import Request
-from enginecompare.stats.finding import Finding, Findings, Subject
+from enginecompare.compare.finding import Finding, Findings, Subject
 
 DECODING = ("decode", "aggregate", "goodput")
 """The metrics that rest on the rate of decoding."""

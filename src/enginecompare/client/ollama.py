@@ -12,9 +12,9 @@ from enginecompare.base.text import counted, listing
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.exchange import CHAT_ROUTE
 from enginecompare.client.request import Request
+from enginecompare.compare.finding import Finding, Findings, Subject
 from enginecompare.engines.http import call
 from enginecompare.engines.ollama import api
-from enginecompare.stats.finding import Finding, Findings, Subject
 
 _LOAD_S = 600.0
 _MESSAGE = "MESSAGE0MARKER"

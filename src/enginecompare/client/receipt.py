@@ -12,11 +12,10 @@ from enginecompare.base.gpus import Gpu, read_gpus
 from enginecompare.base.jsonio import Json, expecting_layout, timestamp
 from enginecompare.base.stored import Stored
 from enginecompare.client.ollama import OllamaFacts
-from enginecompare.client.origins import Origin, Origins
 from enginecompare.client.probe import ProbeRecord
-from enginecompare.client.request import Request
+from enginecompare.client.request import Origin, Origins, Request
 from enginecompare.engines.identity import Identity
-from enginecompare.runs.journal import Growing, with_journal
+from enginecompare.runs.artifacts import Appendable, with_journal
 from enginecompare.runs.run import Run
 
 IDLE_TIMEOUT_KEY = "sampling.idle_timeout_s"
@@ -33,7 +32,7 @@ class GpuState(Stored):
         return cls(gpus=[*read_gpus()])
 
 
-class Receipt(Growing):
+class Receipt(Appendable):
     label: str
     """An arm, or the name given to a URL."""
     block: str

@@ -1,27 +1,107 @@
 """What one streamed request brought back."""
 
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 from typing import Any, TypeVar
 
-from enginecompare.base.chats import ToolFunction
+from enginecompare.base.chats import THINK_CLOSE, ToolFunction, split_reasoning
 from enginecompare.base.jsonio import Json
-from enginecompare.base.reasoning import THINK_CLOSE, split_reasoning
 from enginecompare.base.secrets import mask
 from enginecompare.client.delivery import Chunk, delivery_of
 from enginecompare.client.request import NO_TEXT, REPEAT_LIMIT, Request
-from enginecompare.client.server_fields import (
-    cause_of,
-    known_finish_reason,
-    known_stop_reason,
-    known_timings,
-    known_usage,
-)
-from enginecompare.client.tool_calls import assembled, call_pieces, piece_text
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.runs.run import Run
+
+
+def call_pieces(delta: Json) -> list[Json]:
+    """Those of one chunk, or of a whole message. The API's first form had a single `function_call`."""
+    older = [{"index": 0, "function": delta["function_call"]}] if delta.get("function_call") else []
+    return [*(delta.get("tool_calls") or ()), *older]
+
+
+def piece_text(piece: Json, field: str) -> str:
+    """Some servers send the arguments as an object."""
+    value = (piece.get("function") or {}).get(field) or ""
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def assembled(pieces: Iterable[Json]) -> list[ToolFunction]:
+    """Pieces of one `index` are one call. Some servers give every call the index 0, or none, and a new id."""
+    calls: list[ToolFunction] = []
+    open_calls: dict[str, tuple[object, ToolFunction]] = {}
+    for piece in pieces:
+        index, name = str(piece.get("index")), piece_text(piece, "name")
+        call_id, call = open_calls.get(index, (None, None))
+        if call is None or (name and piece.get("id") and piece["id"] != call_id):
+            calls.append(call := ToolFunction(name="", arguments=""))
+            open_calls[index] = piece.get("id"), call
+        call.name += name if name != call.name else ""
+        call.arguments += piece_text(piece, "arguments")
+    return calls
+
+
+_USAGE = {
+    **dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens", "reasoning_tokens")),
+    **dict.fromkeys(("prompt_cache_hit_tokens", "prompt_cache_miss_tokens")),
+    "prompt_tokens_details": dict.fromkeys(("cached_tokens", "created_cache_tokens", "audio_tokens")),
+    "completion_tokens_details": dict.fromkeys(
+        ("reasoning_tokens", "audio_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
+    ),
+}
+_TIMINGS = dict.fromkeys(
+    [f"{phase}_{figure}" for phase in ("prompt", "predicted") for figure in ("n", "ms", "per_token_ms", "per_second")]
+    + ["cache_n", "draft_n", "draft_n_accepted"]
+)
+_FINISH_REASONS = """
+    stop length tool_calls function_call content_filter eos eos_token stop_sequence end_turn max_tokens model_length
+    repetition error abort
+""".split()  # noqa: SIM905
+
+NO_QUOTA = "the quota is used up"
+# Our words for what an error says.
+_CAUSES = {
+    "the context is too short": r"context[ _](length|size|window)|max.model.len|prompt is too long",
+    "out of memory": r"out of memory|OutOfMemory|\bOOM\b",
+    NO_QUOTA: r"insufficient[ _](quota|balance|credits)",
+    "rate limit": r"rate.?limit|too many requests",
+    "no such model": r"model.{0,80}(not found|does not exist)|model_not_found",
+}
+
+
+def _numbers(sent: Any, known: dict[str, Any]) -> Json:
+    kept: Json = {}
+    for name, value in sent.items() if isinstance(sent, dict) else ():
+        if known.get(name) and isinstance(value, dict):
+            kept[name] = _numbers(value, known[name])
+        elif name in known and (value is None or (isinstance(value, int | float) and not known[name])):
+            kept[name] = value
+    return kept
+
+
+def known_usage(sent: object) -> Json:
+    return _numbers(sent, _USAGE)
+
+
+def known_timings(sent: object) -> Json:
+    return _numbers(sent, _TIMINGS)
+
+
+def known_finish_reason(sent: object) -> str:
+    return str(sent) if sent in _FINISH_REASONS else "other"
+
+
+def known_stop_reason(sent: object) -> int | str | None:
+    """vLLM gives the id of the token that ended a reply, or the text that did."""
+    return sent if sent is None or isinstance(sent, int) else "text"
+
+
+def cause_of(error: str) -> str | None:
+    return next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, error, re.IGNORECASE)), None)
+
 
 REASONING, CONTENT, TOOL_CALL = "r", "c", "t"
 
@@ -212,11 +292,11 @@ class Reply:
         if self.server_timings:
             request.server_timings = self.server_timings
         if self.error_text:
-            request.error_file = run.door.apply(run.set_aside(self.error_text))
+            request.error_file = run.redactor.apply(run.set_aside(self.error_text))
         if self.models:
-            request.served_model = "+".join(map(run.door.name, self.models))
+            request.served_model = "+".join(map(run.redactor.name, self.models))
         if self.system_fingerprint:
-            request.system_fingerprint = run.door.name(self.system_fingerprint)
+            request.system_fingerprint = run.redactor.name(self.system_fingerprint)
         return request
 
 

@@ -48,7 +48,7 @@ class Target:
         if not NAME.fullmatch(self.label):
             raise InputError(f"The label {self.label!r} may hold only letters, digits and . _ -")
         never_mask([self.label])
-        if run.door.foreign(self.label) != self.label:
+        if run.redactor.foreign(self.label) != self.label:
             raise InputError(f"The label {self.label!r} would be published, and looks private. Choose another.")
         return replace(self, base_url=parse_server_url(self.base_url).text)
 

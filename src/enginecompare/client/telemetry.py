@@ -13,8 +13,7 @@ from enginecompare.base.gpus import Gpu, read_gpus
 from enginecompare.base.stored import Number, Stored
 from enginecompare.base.urls import is_local
 from enginecompare.engines.adapter import Endpoint
-from enginecompare.engines.http import optional_text
-from enginecompare.engines.metrics import metric_totals
+from enginecompare.engines.http import metric_totals, optional_text
 
 INTERVAL_S = 5.0
 

@@ -1,5 +1,6 @@
 """HTTP for timed streams: a connection that is opened early, a request in one piece, and a reply parsed as it comes."""
 
+import codecs
 import http.client
 import socket
 import ssl
@@ -9,16 +10,80 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import cast
 from urllib.parse import SplitResult, urlsplit
 
 import certifi
 import httptools
 import requests
 from requests.utils import get_auth_from_url, select_proxy
+from urllib3.connection import HTTPSConnection, ProxyConfig
+from urllib3.util import parse_url
 
 from enginecompare.base.urls import with_scheme
-from enginecompare.client.tunnels import Address, NestedTls, through_socks
 from enginecompare.engines.http import session_for
+
+Address = tuple[str, int]
+
+
+def through_socks(proxy: SplitResult, server: Address, timeout_s: float) -> socket.socket:
+    import socks  # PySocks, which requests too needs for such a proxy
+
+    username, password = get_auth_from_url(proxy.geturl())
+    sock: socket.socket = socks.create_connection(
+        server,
+        timeout_s,
+        proxy_type=socks.SOCKS4 if proxy.scheme.startswith("socks4") else socks.SOCKS5,
+        proxy_addr=proxy.hostname,
+        proxy_port=proxy.port,
+        proxy_rdns=proxy.scheme in ("socks4a", "socks5h"),
+        proxy_username=username,
+        proxy_password=password,
+        socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+    )
+    return sock
+
+
+class NestedTls:
+    """A connection to an HTTPS server through an HTTPS proxy. Reading never blocks, but writing does."""
+
+    def __init__(
+        self, proxy: Address, server: Address, headers: Mapping[str, str], context: ssl.SSLContext, timeout_s: float
+    ) -> None:
+        config = ProxyConfig(context, use_forwarding_for_https=False, assert_hostname=None, assert_fingerprint=None)
+        connection = HTTPSConnection(
+            *proxy, timeout=timeout_s, ssl_context=context, proxy=parse_url(f"https://{proxy[0]}"), proxy_config=config
+        )
+        connection.set_tunnel(*server, headers, scheme="https")
+        connection.connect()
+        self._transport, self._timeout_s = cast(socket.socket, connection.sock), timeout_s
+        self._transport.settimeout(0)
+
+    def fileno(self) -> int:
+        return self._transport.fileno()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def send(self, data: memoryview) -> int:
+        # urllib3's transport cannot take up a write that would have blocked.
+        self._transport.settimeout(self._timeout_s)
+        try:
+            self._transport.sendall(data)
+        finally:
+            self._transport.settimeout(0)
+        return len(data)
+
+    def recv(self, size: int) -> bytes:
+        """All that has arrived: a selector would not see what is left in the inner layer's buffer."""
+        received = b""
+        try:
+            while piece := self._transport.recv(size):
+                received += piece
+        except OSError:
+            if not received:
+                raise
+        return received
 
 
 @dataclass(frozen=True)
@@ -130,3 +195,39 @@ class ResponseReader:
 
     def on_message_complete(self) -> None:
         self.ended = self.status is not None
+
+
+_DATA = (b"data", codecs.BOM_UTF8 + b"data")
+
+
+class EventParser:
+    def __init__(self) -> None:
+        self._partial_line = b""
+        self._data: list[bytes] = []
+        self._ended_in_cr = False
+
+    def feed(self, received: bytes) -> list[bytes]:
+        """The payload of each event that these bytes complete."""
+        if not received:
+            return []
+        # A CR ends its line at once, so that no event waits for the next read; an LF after it is then passed over.
+        start = self._ended_in_cr and received.startswith(b"\n")
+        self._ended_in_cr = received.endswith(b"\r")
+        text = self._partial_line + received[start:]
+        if b"\r" in text:
+            text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, self._partial_line = text.split(b"\n")
+        payloads = []
+        for line in lines:
+            name, _, value = line.partition(b":")
+            if name in _DATA:
+                self._data.append(value.removeprefix(b" "))
+            elif not line and self._data:
+                payloads.append(b"\n".join(self._data))
+                self._data = []
+        return payloads
+
+    def finish(self) -> list[bytes]:
+        """The last event, if the stream closed without a blank line after it."""
+        self._ended_in_cr = False
+        return self.feed(b"\n\n")

@@ -1,19 +1,22 @@
-"""What all plots share: one size, one look for each arm, and an SVG that is the same on every build."""
+"""What all plots share: one size, one look for each arm, scales, labels, and an SVG that is the same on every build."""
 
 import io
+import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
 from enginecompare.base.text import printable
+from enginecompare.compare.spread import Spread
 from enginecompare.display.page import Plot
 
 PAPER, INK, MUTED, RULE, BAND = "#ffffff", "#1c2128", "#59636e", "#e3e7eb", "#cfd6dd"
@@ -162,3 +165,131 @@ def _svg(figure: Figure) -> bytes:
     )
     rules = f"text{{font-family:{_FONTS}!important}} @media (prefers-color-scheme:dark){{{dark}}}"
     return svg.replace("</style>", f" {rules}</style>", 1).encode()
+
+
+# Beyond this ratio of the largest to the smallest, the smallest would look like zero on a linear scale.
+_WIDEST_LINEAR = 40
+_MOST_TICKS = 7
+_FURTHEST_RATIO = 10
+
+
+def tick_text(value: float) -> str:
+    if abs(value) >= 10_000:
+        return f"{value / 1000:g}k"
+    return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-") if 0 < abs(value) < 0.9e-4 else f"{value:.4g}"
+
+
+def linear_ticks(axis: Axis, integer: bool = False) -> None:
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=integer))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))
+
+
+def scale_from_zero(axes: Axes, direction: str, values: Iterable[float]) -> None:
+    """Linear, or where the values lie decades apart logarithmic, with a linear stretch that keeps zero in view."""
+    finite = [value for value in values if math.isfinite(value)]
+    sizes = [abs(value) for value in finite if value]
+    low, high = min([0, *finite]), max([0, *finite])
+    axis = axes.xaxis if direction == "x" else axes.yaxis
+    starts_at_zero = low == 0 and direction == "y"
+    if not sizes or max(sizes) <= _WIDEST_LINEAR * min(sizes):
+        room = 0.08 * (high - low) or 1
+        axes.set(**{f"{direction}lim": (low if starts_at_zero else low - room, high + room)})
+        linear_ticks(axis)
+        return
+    first, last = math.floor(math.log10(min(sizes))), math.ceil(math.log10(max(sizes)))
+    sides = 2 if low < 0 < high else 1
+    step = math.ceil((last - first + 1) * sides / _MOST_TICKS)
+    decades = [10.0**power for power in range(last, first - step, -step)]
+    set_scale = axes.set_xscale if direction == "x" else axes.set_yscale
+    set_scale("symlog", linthresh=decades[-1], linscale=0.7 * step)
+    below = 0 if starts_at_zero else 2 * low or -0.3 * decades[-1]
+    axes.set(**{f"{direction}lim": (below, 2 * high or 0.3 * decades[-1])})
+    axis.set_major_locator(FixedLocator([*(-decade for decade in decades), 0, *decades]))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))
+    axis.set_label_text(f"{axis.get_label_text()} (log scale)")
+
+
+def ratio_scale(axes: Axes, estimates: Sequence[float], ends: Sequence[float]) -> None:
+    """Logarithmic, so that half and double lie equally far from one. An interval of no use runs off the edge."""
+    low = max(min(1, *ends), min(1, *estimates) / _FURTHEST_RATIO)
+    high = min(max(1, *ends), max(1, *estimates) * _FURTHEST_RATIO)
+    room = max(high / low, 1.1) ** 0.08
+    axes.set_xscale("log")
+    axes.set_xlim(low / room, high * room)
+    if high / low < 3:
+        linear_ticks(axes.xaxis)
+        return
+    base = 2 if high / low < 50 else 10
+    powers = range(math.ceil(math.log(low / room, base)), math.floor(math.log(high * room, base)) + 1)
+    axes.set_xticks([base**power for power in powers], [tick_text(base**power) for power in powers])
+
+
+def measured_ticks(axes: Axes, values: Iterable[float]) -> None:
+    """A logarithmic x-axis with a tick at each length, level or rate that was measured."""
+    ticks = sorted(set(values))
+    room = max(ticks[-1] / ticks[0], 2) ** 0.07
+    axes.set_xscale("log")
+    axes.set_xlim(ticks[0] / room, ticks[-1] * room)
+    axes.set_xticks(ticks, [f"{tick // 1024:.0f}K" if tick % 1024 == 0 else f"{tick:,.10g}" for tick in ticks])
+
+
+Lines = Mapping[str, Mapping[float, Spread]] | Mapping[str, Mapping[int, Spread]]
+"""By arm and place on the x-axis."""
+_MOST_MARKERS = 12
+
+
+def draw_lines(canvas: Canvas, looks: Looks, lines: Lines, in_view: Sequence[float] = ()) -> dict[str, Artist]:
+    """Returns the legend."""
+    legend: dict[str, Artist] = {}
+    extent = list(in_view)
+    for arm, points in lines.items():
+        look, (x, spreads) = looks(arm), zip(*sorted(points.items()), strict=True)
+        low, middle, high = ([getattr(spread, key) for spread in spreads] for key in ("min", "median", "max"))
+        if len(x) > _MOST_MARKERS:
+            canvas.axes.fill_between(x, low, high, color=look["color"], alpha=0.15, linewidth=0)
+        else:
+            canvas.axes.vlines(x, low, high, color=look["color"], linewidth=1)
+        (legend[arm],) = canvas.axes.plot(x, middle, markevery=-(-len(x) // _MOST_MARKERS), clip_on=False, **look)
+        extent += middle + high
+    scale_from_zero(canvas.axes, "y", extent)
+    return legend
+
+
+_SIZE, _MARKER, _GAP = 9, 5, 8
+
+
+class _Box(NamedTuple):
+    """Its centre, and half its width and height, in points."""
+
+    x: float
+    y: float
+    reach: float
+    rise: float
+
+    def touches(self, other: "_Box") -> bool:
+        return abs(self.x - other.x) < self.reach + other.reach and abs(self.y - other.y) < self.rise + other.rise
+
+
+def name_points(axes: Axes, places: Mapping[str, tuple[float, float]], width: float, height: float) -> list[str]:
+    """Each name next to its point, on a side that is free. Returns those for which there is none.
+
+    The axes must have their limits. Their size in points need only be near.
+    """
+    to_axes = axes.transData + axes.transAxes.inverted()
+    points = {name: to_axes.transform(place) * (width, height) for name, place in places.items()}
+    taken, left_out = [_Box(x, y, _MARKER, _MARKER) for x, y in points.values()], []
+    for name, (x, y) in points.items():
+        reach, rise = text_width(name) * _SIZE / FONT_SIZE / 2, _SIZE / 2 + 1
+        sides = [(side, lift) for lift in (0, _GAP, -_GAP) for side in (1, -1)]
+        boxes = ((side, _Box(x + side * (_GAP + reach), y + lift, reach, rise)) for side, lift in sides)
+        inside = ((side, box) for side, box in boxes if reach <= box.x <= width + 2 * _GAP - reach)
+        free = next(((side, box) for side, box in inside if not any(map(box.touches, taken))), None)
+        if free is None:
+            left_out.append(name)
+            continue
+        side, box = free
+        taken.append(box)
+        backing = {"facecolor": PAPER, "edgecolor": "none", "pad": 0.5, "alpha": 0.8}
+        style: dict[str, Any] = {"size": _SIZE, "va": "center", "ha": "left" if side > 0 else "right", "bbox": backing}
+        axes.annotate(name, places[name], (side * _GAP, box.y - y), textcoords="offset points", **style)
+    return left_out

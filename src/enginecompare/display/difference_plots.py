@@ -6,11 +6,20 @@ from collections.abc import Iterator, Sequence
 from matplotlib.artist import Artist
 
 from enginecompare.base.text import capitalised
-from enginecompare.display.canvas import BAND, MUTED, PAPER, Canvas, Look, Looks, shortened
+from enginecompare.compare.decision import Decision
+from enginecompare.compare.measure import Measure
+from enginecompare.display.canvas import (
+    BAND,
+    MUTED,
+    PAPER,
+    Canvas,
+    Look,
+    Looks,
+    ratio_scale,
+    scale_from_zero,
+    shortened,
+)
 from enginecompare.display.page import Plot
-from enginecompare.display.scales import ratio_scale, scale_from_zero
-from enginecompare.stats.decision import Decision
-from enginecompare.stats.measure import Measure
 
 _ROW_HEIGHT, _ROW_CHARACTERS = 44, 60
 _ENDS = ("estimate", "low", "high", "by_document_low", "by_document_high")

@@ -1,7 +1,7 @@
-"""A page of the site, before it is rendered."""
+"""A page of the site and a model card, before they are rendered."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from enginecompare.display.table import Table
@@ -73,3 +73,17 @@ class Page:
     @property
     def plots(self) -> list[Plot]:
         return [plot for section in self.sections for plot in section.plots]
+
+
+CARD_TABLE = "card"
+"""The id of its table."""
+
+
+@dataclass(frozen=True)
+class Card:
+    table: Table
+    conclusions: list[str]
+    facts: Facts
+    """What was measured, on what, and with which build."""
+    draw: Callable[[], Plot | None]
+    """Called only for the pages, since matplotlib is slow to load."""

@@ -1,14 +1,16 @@
 """A table whose cells keep their figures beside their text, so that every output shows the same."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from enginecompare.base.figures import Spelling, with_interval
 from enginecompare.base.stored import Number, Stored
+from enginecompare.base.text import printable
+from enginecompare.compare.decision import Outcome
+from enginecompare.compare.spread import Spread
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.decision import Outcome
-from enginecompare.stats.spread import Spread
 
 
 @dataclass(frozen=True)
@@ -109,3 +111,27 @@ class TableFigures(Artifact):
     format_name = "tables"
 
     tables: list[StoredTable]
+
+
+CODE_SPAN = re.compile(r"`([\w-][\w ./=-]*)`", re.ASCII)
+"""A command or key that a sentence names. No character in it means anything to Markdown or HTML."""
+
+LINE_BREAK = "·"
+"""Stands between the lines of a cell, which Markdown cannot break without HTML."""
+
+# A bracket makes a link only before another bracket or a parenthesis, so an interval needs no escape.
+_MARKUP = re.compile(rf"{CODE_SPAN.pattern}|[\\`*|<>&~#]|(?<!\w)_|_(?!\w)|(?<=\])[(\[:]|!(?=\[)")
+
+
+def escaped(text: str) -> str:
+    return _MARKUP.sub(lambda match: match[0] if match[1] else f"\\{match[0]}", printable(" ".join(text.split())))
+
+
+def markdown_row(texts: list[str]) -> str:
+    return f"| {' | '.join(map(escaped, texts))} |"
+
+
+def markdown_table(table: Table) -> str:
+    rule = "".join("|--:" if table.is_numeric(index) else "|---" for index in range(len(table.columns))) + "|"
+    lines = [markdown_row(table.columns), rule, *(markdown_row([cell.text for cell in row]) for row in table.rows)]
+    return "\n".join([*lines, *(["", escaped(table.note)] if table.note else [])])

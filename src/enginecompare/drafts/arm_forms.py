@@ -1,4 +1,4 @@
-"""The short forms in which `ec init` takes an arm."""
+"""The short forms in which `ec init` takes an arm, and the adapter and build that each gets."""
 
 import glob
 import os
@@ -15,8 +15,11 @@ from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name, split_list, unknown_name
 from enginecompare.base.urls import parse_server_url
-from enginecompare.engines.registry import adapter_names
+from enginecompare.engines.adapter import ArmSetup, Engine
+from enginecompare.engines.arms import adapter_names, engine_class
 from enginecompare.protocol.fields import Scalar
+from enginecompare.protocol.model import Arm
+from enginecompare.runs.settings import Settings
 from enginecompare.sources.gguf_header import is_gguf, read_gguf, shards_of
 
 Kind = Literal["dtype", "quantisation", "gguf", "checkpoint", "url", "image", "command"]
@@ -215,3 +218,60 @@ def parse_arms(texts: list[str], taken: Sequence[str] = ()) -> list[ArmSpec]:
         name = f"{arm.name}-{len(arms) + 1}" if arm.name in arms else arm.name
         arms[name] = replace(arm, name=name)
     return list(arms.values())
+
+
+LLAMA_SERVER = "llama-server"
+_BY_KIND = {"dtype": "transformers", "url": "url"}
+
+
+def declared_settings(arm: ArmSpec) -> dict[str, Scalar]:
+    if arm.kind in ("image", "command"):
+        return {}
+    return ({"dtype": arm.value} if arm.kind == "dtype" else {}) | settings_of(arm.arguments)
+
+
+def with_weights_it_takes(arm: ArmSpec, gguf_engine: str, model_file: Path | None) -> ArmSpec:
+    """`gguf_engine` is for a GGUF that names no adapter. `model_file` is the study's model, if that is a GGUF."""
+    engine = arm.engine or _BY_KIND.get(arm.kind, gguf_engine)
+    arm, wanted = replace(arm, engine=engine), engine_class(engine).model_format
+    if arm.kind == "checkpoint" and arm.names_model and model_file:
+        arm = replace(arm, kind="gguf", value=str(model_file))
+    elif arm.kind == "checkpoint" and arm.names_model and wanted == "gguf":
+        arm = replace(arm, kind="quantisation", value="F16")
+    if wanted == "gguf" and arm.kind in ("checkpoint", "dtype"):
+        raise InputError(
+            f"Arm {arm.name}: {engine} takes a .gguf file or a quantisation of --model, and not {arm.value}."
+        )
+    if (wanted == "safetensors" and arm.is_gguf) or (arm.kind == "dtype" and model_file):
+        raise InputError(f"Arm {arm.name}: {engine} takes a Hub id or a folder of .safetensors files, and not a GGUF.")
+    if arm.version is not None and engine_class(engine).conda_package is None:
+        raise InputError(
+            f"Arm {arm.name}: ec cannot fetch a version of {engine}. Install it, and leave out @{arm.version}."
+        )
+    return arm
+
+
+def _trial(arm: ArmSpec, machine: Settings) -> Engine:
+    """The adapter as a run would make it. A wrong setting is refused here."""
+    assert arm.engine
+    declared = Arm(
+        engine=arm.engine,
+        model=None if arm.kind == "url" else "model",
+        build=None if arm.version is None else "build",
+        url=arm.value if arm.kind == "url" else None,
+        settings=declared_settings(arm),
+    )
+    nowhere = machine.cache_dir / "not-fetched"
+    paths = {role: nowhere for role in ("model", "build") if getattr(declared, role)}
+    return engine_class(arm.engine)(ArmSetup(name=arm.name, arm=declared, machine=machine, work=nowhere, paths=paths))
+
+
+def with_abilities(arm: ArmSpec, machine: Settings) -> ArmSpec:
+    """An engine that this machine lacks is pinned at its newest version, where it can be fetched."""
+    if arm.engine in ("command", "container", "url"):
+        return arm
+    engine = _trial(arm, machine)
+    if engine.conda_package and arm.version is None and not all(need.met for need in engine.host_needs()):
+        arm = replace(arm, version="")
+        engine = _trial(arm, machine)
+    return replace(arm, gives_rows=engine.cannot_capture(None) is None, is_served=engine.cannot_serve() is None)

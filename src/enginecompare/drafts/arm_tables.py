@@ -7,16 +7,15 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes
-from enginecompare.drafts.arm_engines import declared_settings
-from enginecompare.drafts.arm_forms import ArmSpec, safe_name, settings_of
+from enginecompare.drafts.arm_forms import ArmSpec, declared_settings, safe_name, settings_of
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import TOKENIZER_FILES, WEIGHT_FILES, ModelFacts, examine_model
-from enginecompare.engines.registry import engine_class
+from enginecompare.engines.arms import engine_class
 from enginecompare.protocol.sources import CondaSource
 from enginecompare.runs.settings import Settings
 from enginecompare.sources.conda import lock_package
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, CONVERTER
-from enginecompare.sources.image_pins import pinned_reference
+from enginecompare.sources.images import pinned_reference
 
 MODEL = "model"
 

@@ -7,11 +7,17 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name
-from enginecompare.drafts.arm_engines import LLAMA_SERVER, with_abilities, with_weights_it_takes
-from enginecompare.drafts.arm_forms import ArmSpec, checkpoint_name, parse_arms, safe_name
-from enginecompare.drafts.drafter import Study, Wishes
+from enginecompare.drafts.arm_forms import (
+    LLAMA_SERVER,
+    ArmSpec,
+    checkpoint_name,
+    parse_arms,
+    safe_name,
+    with_abilities,
+    with_weights_it_takes,
+)
+from enginecompare.drafts.drafter import PRESETS, Preset, Study, Wishes
 from enginecompare.drafts.model_facts import ModelFacts, examine_model
-from enginecompare.drafts.presets import PRESETS, Preset
 from enginecompare.runs.settings import Settings
 from enginecompare.sources.gguf_header import read_gguf
 

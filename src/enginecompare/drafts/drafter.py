@@ -11,11 +11,60 @@ from enginecompare.base.text import resolve_name
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import WEIGHT_FILES, ModelFacts
-from enginecompare.drafts.presets import Preset, Rates
-from enginecompare.drafts.user_files import UserFiles
-from enginecompare.drafts.user_prompts import Reading, UserPrompts
-from enginecompare.drafts.user_text import UserText
+from enginecompare.drafts.user_files import Reading, UserFiles, UserPrompts, UserText
+from enginecompare.protocol.model import Margins
 from enginecompare.protocol.tasks import PROMPT_ROOM_TOKENS
+
+# Weights a second on two CPU cores. In cpu-demo, 135M weights prefill at about 250 tokens/s and decode at about 35.
+_PREFILL_RATE = 135e6 * 250
+_DECODE_RATE = 135e6 * 35
+
+
+@dataclass(frozen=True)
+class Preset:
+    windows: int
+    window_tokens: int
+    prompts: int
+    """How many the selection `prompts` takes."""
+    lengths: tuple[int, ...]
+    levels: tuple[int, ...]
+    max_tokens: int
+    caps: tuple[int, ...]
+    long_prompts: int
+    """How many of them Block L sends, once in each stage."""
+    generated_prompts: int
+    generated_tokens: int
+    long_tokens: int
+    """This and the two before it are those of the panel of generated text."""
+
+
+# With these counts of long prompts, an arm whose loops lie at the margin passes in under 3% of trials.
+PRESETS = {
+    "small": Preset(8, 256, 32, (256,), (1, 2), 32, (192,), 24, 64, 64, 1024),
+    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 256, (2048,), 36, 128, 256, 4096),
+    "large": Preset(64, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 1024, (8192, 32_768), 64, 256, 512, 32_768),
+}
+
+# The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.
+MARGINS = Margins(errors=0.15)
+
+START_S = 10
+"""To start an engine."""
+
+
+class Rates(NamedTuple):
+    """Tokens a second."""
+
+    prefill: float
+    decode: float
+    assumes: str
+
+    @classmethod
+    def of(cls, weights: float | None) -> "Rates":
+        if weights is None:
+            return cls(1000, 50, "servers that decode 50 tokens/s")
+        return cls(_PREFILL_RATE / weights, _DECODE_RATE / weights, "two CPU cores")
+
 
 _DEFAULT_PROMPTS = "stage0/varied/prompts.toml"
 _DEFAULT_COUNT = 64

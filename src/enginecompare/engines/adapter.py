@@ -1,23 +1,109 @@
 """What an engine adapter can offer: a server, rows of logits, and its dialect of the chat API."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
+from enginecompare.base.tensors import widen
 from enginecompare.base.urls import parse_server_url
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.dialect import Dialect
-from enginecompare.engines.top_rows import TopRows, cut_to_top
 from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Arm
 from enginecompare.protocol.sources import Source
 from enginecompare.runs.settings import Settings
+
+LLAMA_CPP_NEUTRAL = (("top_k", 0), ("min_p", 0.0), ("repeat_penalty", 1.0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    limit_field: str = "max_tokens"
+    rejected_fields: tuple[str, ...] = ()
+    """Fields that the server refuses, and that are therefore left out."""
+    neutral_sampling: tuple[tuple[str, int | float], ...] = ()
+    """Samplers that the server turns on unless it is told not to."""
+    needs_do_sample: bool = False
+    """transformers stays greedy at any temperature unless its generation_config says otherwise."""
+
+    def spell(self, body: Json) -> Json:
+        """A request in this dialect, from one in the study's."""
+        spelt = dict(self.neutral_sampling) | {
+            self.limit_field if name == "max_tokens" else name: value
+            for name, value in body.items()
+            if name not in self.rejected_fields
+        }
+        if self.needs_do_sample:
+            # What is not named here comes from the checkpoint.
+            sampling = {"do_sample": True, "top_k": 0, "min_p": 0.0} if body.get("temperature") else {}
+            spelt.setdefault("generation_config", json.dumps(sampling | {"repetition_penalty": 1.0}))
+        return spelt
+
+
+@dataclass(frozen=True)
+class TopRows:
+    """For each scored row: the k likeliest ids with their log-probs, and the log-prob of the actual next token."""
+
+    ids: Array
+    """[rows, k], most likely first; ties go to the lower id."""
+    logprobs: Array
+    next_token_logprob: Array
+
+
+def top_entries(row: Array, top_k: int) -> Array:
+    """The ids of a row's largest values, falling, with ties to the lower id."""
+    candidates = np.flatnonzero(row >= np.partition(row, -top_k)[-top_k])
+    return np.asarray(candidates[np.argsort(-row[candidates], kind="stable")[:top_k]])
+
+
+def log_softmax_rows(blocks: Iterable[Array], window: Window, vocab: int) -> Iterable[Array]:
+    """Each row of a window as float64 log-probs, with any padding cut first."""
+    count = 0
+    for block in blocks:
+        for stored in widen(block):
+            if count == len(window.rows) or len(stored) < vocab:
+                raise InputError(
+                    f"Window {window.id}: more rows than planned, or {len(stored)} columns for {vocab} ids."
+                )
+            row = stored[:vocab].astype(np.float64)
+            if not np.isfinite(peak := row.max()):
+                raise InputError(f"Window {window.id}, row {window.rows[count]} holds NaN, +inf or nothing but -inf.")
+            row -= peak
+            count += 1
+            yield row - np.log(np.exp(row).sum())
+    if count != len(window.rows):
+        raise InputError(f"Window {window.id} has {count} rows where {len(window.rows)} are planned.")
+
+
+def cut_to_top(blocks: Iterable[Array], window: Window, top_k: int, vocab: int) -> TopRows:
+    ids, logprobs, actual = [], [], []
+    for row, token in zip(log_softmax_rows(blocks, window, vocab), window.next_tokens, strict=True):
+        ids.append(top_entries(row, min(top_k, vocab)))
+        logprobs.append(row[ids[-1]])
+        actual.append(row[token])
+    return TopRows(np.array(ids), np.array(logprobs), np.array(actual))
+
+
+def forward_steps(window: Window, shape: str, chunk_tokens: int) -> Iterator[tuple[Array, Array]]:
+    """The tokens of each forward pass, and the offsets among them whose rows are scored.
+
+    In decode shape only what precedes the scored rows is prefilled; every scored row is a pass of its own.
+    """
+    prefilled = int(window.rows[0]) if shape == "decode" else len(window.tokens)
+    starts = list(range(0, prefilled, chunk_tokens))
+    stops = [min(start + chunk_tokens, prefilled) for start in starts]
+    singles = range(prefilled, int(window.rows[-1]) + 1)
+    for start, stop in [*zip(starts, stops, strict=True), *((row, row + 1) for row in singles)]:
+        yield window.tokens[start:stop], window.rows[(window.rows >= start) & (window.rows < stop)] - start
+
 
 LOOPBACK = "127.0.0.1"
 

@@ -1,24 +1,68 @@
-"""A protocol's arms, placed on this machine."""
+"""A protocol's arms, placed on this machine. An adapter is imported on first use; other packages add theirs."""
 
 import math
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
 
-from enginecompare.base.errors import InputError
+from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.hashing import fingerprint
+from enginecompare.base.text import unknown_name
 from enginecompare.engines.adapter import ArmSetup, Engine
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.options import with_paths
-from enginecompare.engines.registry import engine_class
 from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.part import Load
 from enginecompare.protocol.secrets import with_secrets
 from enginecompare.protocol.tasks import PROMPT_ROOM_TOKENS
-from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import is_fetched, source_record
 from enginecompare.sources.places import model_path, source_path
 from enginecompare.sources.record import SOURCE
+
+ENTRY_POINT_GROUP = "enginecompare.engines"
+
+_BUILT_IN = {
+    "command": "processes:CommandEngine",
+    "container": "containers:ContainerEngine",
+    "cuteafd": "cuteafd.launcher:CuteAfdEngine",
+    "llama-cpp-python": "llama_cpp.bindings:LlamaCppPythonEngine",
+    "llama-server": "llama_cpp.server:LlamaServerEngine",
+    "ollama": "ollama.server:OllamaEngine",
+    "sglang": "sglang.server:SglangEngine",
+    "transformers": "hf_transformers:TransformersEngine",
+    "url": "external:UrlEngine",
+    "vllm": "vllm.upstream:VllmEngine",
+    "vllm-fork": "vllm.fork:VllmForkEngine",
+}
+
+
+def _adapters() -> dict[str, EntryPoint]:
+    added = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    return added | {
+        name: EntryPoint(name, f"{__package__}.{place}", ENTRY_POINT_GROUP) for name, place in _BUILT_IN.items()
+    }
+
+
+def adapter_names() -> list[str]:
+    return sorted(_adapters())
+
+
+@cache  # reading the entry points opens a file of every installed package
+def engine_class(name: str) -> type[Engine]:
+    table = _adapters()
+    if name.lower() not in table and name not in table:
+        raise InputError(unknown_name("engine", name, sorted(table)))
+    entry = table.get(name) or table[name.lower()]
+    try:
+        adapter = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise MachineError(f"The adapter {name} ({entry.value}) cannot be imported: {error}") from error
+    if not (isinstance(adapter, type) and issubclass(adapter, Engine)):
+        raise MachineError(f"The adapter {name} ({entry.value}) is not a subclass of enginecompare.Engine.")
+    return adapter
+
 
 _NOT_MEASURED = ("like", "url", "expect", "ready_timeout_s")
 _KNOWN_BY_HASH = ("local", "gguf")
@@ -110,7 +154,7 @@ class Inabilities(Artifact):
     """For each panel or block, this gives the arms that cannot do it, each with the reason."""
 
 
-UNABLE = Place("unable.json", Inabilities)
+UNABLE = RecordPath("unable.json", Inabilities)
 
 
 def able_arms(run: Run, part: str) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from enginecompare.base.errors import MachineError
 from enginecompare.base.stored import Stored
-from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Run
 
 FailedState = Literal["would not start", "broken", "failed"]
@@ -52,7 +52,7 @@ class FailedArms(Artifact):
     """This has them all, also those that failed later."""
 
 
-FAILED_ARMS = Place("unstarted.json", FailedArms)
+FAILED_ARMS = RecordPath("unstarted.json", FailedArms)
 
 
 def record_failures(run: Run, failures: dict[str, ArmFailure]) -> None:

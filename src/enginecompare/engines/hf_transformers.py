@@ -14,9 +14,17 @@ import numpy as np
 from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
-from enginecompare.engines.dialect import Dialect
-from enginecompare.engines.forward_steps import forward_steps
+from enginecompare.engines.adapter import (
+    LOOPBACK,
+    ArmSetup,
+    Dialect,
+    Endpoint,
+    Engine,
+    HostNeed,
+    Scorer,
+    Server,
+    forward_steps,
+)
 from enginecompare.engines.options import as_flags, checked_options
 from enginecompare.engines.processes import ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +12,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError, MachineError
@@ -204,3 +206,17 @@ def served_model(endpoint: Endpoint) -> str:
         return str(only["id"])
     names = printable(listing((entry["id"] for entry in entries), 30))
     raise InputError(f"{endpoint.url} serves {len(entries)} models: {names}.\n{_NAME_IT}")
+
+
+def metric_totals(page: str, wanted: re.Pattern[str]) -> dict[str, float]:
+    """Each metric whose whole name fits `wanted`, summed over its labels."""
+    totals: dict[str, float] = {}
+    # A line at a time: a page has thousands, and one that is malformed must not hide the others.
+    for line in page.splitlines():
+        name = line.partition(" ")[0].partition("{")[0]
+        if wanted.fullmatch(name):
+            with suppress(ValueError, IndexError):
+                [family] = text_string_to_metric_families(line)
+                if math.isfinite(value := family.samples[0].value):
+                    totals[name] = totals.get(name, 0.0) + value
+    return totals

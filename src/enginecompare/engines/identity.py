@@ -4,7 +4,7 @@ import re
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Stored
-from enginecompare.runs.door import short_hash
+from enginecompare.runs.redaction import short_hash
 
 _IN_WORDS = {
     "version": "the version",

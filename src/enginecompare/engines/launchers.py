@@ -12,7 +12,7 @@ from pathlib import Path
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import ArmSetup, HostNeed
-from enginecompare.engines.docker_server import DockerServer
+from enginecompare.engines.containers import DockerServer
 from enginecompare.engines.processes import exit_status, is_running, new_log, read_log, spawn, terminate
 from enginecompare.protocol.sources import HubSource
 from enginecompare.runs.settings import hub_cache

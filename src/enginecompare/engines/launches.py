@@ -15,15 +15,16 @@ from enginecompare.engines.adapter import Server
 from enginecompare.engines.arms import arm_engine, arm_fingerprint, is_sized_otherwise
 from enginecompare.engines.failures import WillNotStart
 from enginecompare.engines.identity import Identity
-from enginecompare.engines.launch_record import LaunchRecord, ServerState
-from enginecompare.engines.launch_recording import (
+from enginecompare.engines.launch_record import (
+    LaunchRecord,
+    ServerState,
     identity_at_start,
     numeric_url,
     planned_with,
     record_launch,
     record_meeting,
 )
-from enginecompare.engines.ports import claimed_port, port_is_taken
+from enginecompare.engines.processes import claimed_port, port_is_taken
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 

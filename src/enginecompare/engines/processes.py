@@ -1,11 +1,13 @@
 """Servers that are local processes, and that outlive the command which started them."""
 
 import os
+import re
 import signal
+import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,12 +15,61 @@ from typing import TypedDict
 
 import psutil
 
-from enginecompare.base.errors import MachineError
+from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.http import is_serving
-from enginecompare.engines.ports import stranger_at
-from enginecompare.sources.programs import program_path
+from enginecompare.engines.options import as_flags, filled, with_paths
+from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
+from enginecompare.sources.places import program_path
+
+# A server that one of these starts is no child of ours, and neither is the process that holds its port.
+_GO_BETWEEN = re.compile(r"docker|podman|nerdctl|rootless|slirp|pasta|conmon|sudo|ssh|kubectl|systemctl|systemd-run")
+
+
+def port_is_taken(port: int) -> bool:
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as a server would, to pass a lingering close
+        try:
+            trial.bind((LOOPBACK, port))
+        except OSError:
+            return True
+    return False
+
+
+@contextmanager
+def claimed_port(wanted: int) -> Iterator[int | None]:
+    """The port, or any for 0, kept from every other ec while an engine loads. None if it is taken.
+
+    The claim is the UDP port of the same number, which holds for all users and ends with the process.
+    """
+    with closing(socket.socket(type=socket.SOCK_DGRAM)) as claim:
+        try:
+            claim.bind((LOOPBACK, wanted))
+            port = claim.getsockname()[1]
+        except OSError:
+            port = None
+        yield None if port is None or port_is_taken(port) else port
+
+
+def stranger_at(port: int, pid: int) -> str | None:
+    """Who listens on a port, if that is known to be neither the process `pid` nor one that it has started."""
+    with suppress(psutil.Error):
+        listeners = {
+            connection.pid
+            for connection in psutil.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+            and connection.laddr
+            and connection.laddr.port == port
+            and connection.laddr.ip.removeprefix("::ffff:") in (LOOPBACK, "0.0.0.0", "::")
+        }
+        ours = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        others = [psutil.Process(other) for other in listeners if other]
+        if not listeners or set(ours) & set(others) or any(_GO_BETWEEN.search(one.name()) for one in ours + others):
+            return None
+        return f"process {others[0].pid} ({others[0].name()})" if others else "a process of another user"
+    return None
+
 
 _GRACE_S = 15.0
 _MARK = "ENGINECOMPARE_SERVER"
@@ -229,3 +280,25 @@ class ProcessServer(Server):
 
     def observe(self, handle: Json) -> Json:
         return self.describe(self.endpoint) if self.describe else {}
+
+
+def command_server(setup: ArmSetup, command: Sequence[str], *, ready_route: str = "/v1/models") -> Server:
+    """A local command, ready once the route answers. Its placeholders are filled in as an arm's are."""
+    arguments = filled(
+        (with_paths(setup.machine, word) for word in command), port=setup.machine.port, model=setup.paths.get("model")
+    )
+    return ProcessServer(setup=setup, command=arguments, ready_route=ready_route)
+
+
+class CommandEngine(PromptLogprobsEngine):
+    def host_needs(self) -> list[HostNeed]:
+        setup = self.setup
+        return [program_need(setup, with_paths(setup.machine, program)) for program in setup.arm.command[:1]]
+
+    def server(self, capture: bool) -> Server:
+        setup = self.setup
+        if not setup.arm.command:
+            raise InputError(
+                f"Arm {setup.name} needs `command`: the program and its arguments, with {{port}} among them."
+            )
+        return command_server(setup, [*setup.arm.command, *as_flags(setup.settings(capture))])

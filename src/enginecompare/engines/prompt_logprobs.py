@@ -11,11 +11,10 @@ import numpy as np
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import Endpoint, Engine, Scorer
+from enginecompare.engines.adapter import Endpoint, Engine, Scorer, TopRows
 from enginecompare.engines.http import call, optional_text, served_model
 from enginecompare.engines.llama_cpp.over_http import CompletionScorer, is_llama_server
-from enginecompare.engines.top_rows import TopRows
-from enginecompare.runs.door import as_name
+from enginecompare.runs.redaction import as_name
 
 _TIMEOUT_S = 3600.0
 _MINUS_INFINITY = -9999.0  # how vLLM spells it in JSON

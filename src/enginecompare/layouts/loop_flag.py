@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from enginecompare.base.repeats import longest_repeat, run_names, times_seen_before, window_means
 from enginecompare.base.stored import Stored
 from enginecompare.base.windows import Array
 from enginecompare.protocol.stages import AnalysisSizes
-from enginecompare.stats.repeats import longest_repeat, run_names, times_seen_before, window_means
 
 _MATCH = 0.8
 _MAX_LAG = 65_536

@@ -1,16 +1,51 @@
-"""Plans and registries: a panel's windows, serialised as the study's capture tools take them."""
+"""The study's names for arms, lengths and windows, and its files of them: plans, registries and window files."""
 
 import json
+import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
+from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, read_json, read_object
 from enginecompare.base.windows import Array, Window, last_rows
-from enginecompare.layouts.window_names import labels_in_id, length_label
+from enginecompare.prompts.documents import Document
+from enginecompare.protocol.panels import pass_label
+
+
+def size_label(length: int) -> str:
+    """As in ids and paths: 032k."""
+    return f"{length // 1024:03d}k" if length % 1024 == 0 else f"{length:04d}"
+
+
+def length_label(length: int) -> str:
+    """As in tables: 32K."""
+    return f"{length // 1024}K" if length % 1024 == 0 else str(length)
+
+
+def context_bucket(score_from: int) -> str:
+    return "0-2K" if score_from <= 2048 else "2-8K" if score_from <= 8192 else "8-16K" if score_from < 16384 else "16K+"
+
+
+def prefix_window_id(kind: str, document: str, length: int) -> str:
+    return f"q2-{kind}-{document}-{size_label(length)}"
+
+
+def labels_in_id(window_id: str) -> dict[str, str]:
+    """A bare plan has no labels, but its windows must still be clustered by document."""
+    parts = window_id.split("-")
+    if parts[0] == "q2" and len(parts) >= 4:
+        return {"doc_id": "-".join(parts[2:-1]), "doc_type": parts[1]}
+    return {"doc_id": window_id, "doc_type": "text"}
+
+
+def block_of(window_id: str) -> str:
+    """The block of a reference's window: a kind of text, which gives the id its first letter."""
+    return "E" if window_id == "legacy" else window_id[0].upper()
+
 
 ROW_CONVENTION = "row r = distribution after tokens[0..r], predicting tokens[r+1]"
 _REGISTRY_SCHEMA = "engine-compare.vllm-registry/1"
@@ -102,3 +137,69 @@ def _indexed_window(index: Path, entry: Json) -> Window:
             raise InputError(f"{path} disagrees with {index} about its id, its length or its first and last rows.")
         labels = {"doc_id": entry["document"], "doc_type": content["kind"], "length_bucket": length_label(len(tokens))}
         return Window(entry["window_id"], tokens, np.array(positions) - 1, labels)
+
+
+def tokenization(opening: Array) -> str:
+    return f"raw text, add_special_tokens=False, no chat template, {'after a' if len(opening) else 'no'} BOS"
+
+
+def window_file(window_id: str, document: Document, opening: Array, tokens: Array, rows: Array) -> bytes:
+    end = int(document.opening(len(tokens) - len(opening)).ends[-1])
+    content = {
+        "window_id": window_id,
+        "kind": document.kind,
+        "length": len(tokens),
+        "tokens": tokens.tolist(),
+        "rows": (rows + 1).tolist(),  # positions, under the study's name for them
+        "source": {
+            **document.origin,
+            "document": document.id,
+            "text_end_char": end,
+            "text_sha256": sha256_bytes(document.text.head(end).encode()),
+            "document_tokens": document.tokens,
+        },
+        "tokenization": tokenization(opening),
+    }
+    return (json.dumps(content, separators=(",", ":")) + "\n").encode()
+
+
+def prefix_index(windows: Sequence[Window]) -> dict[str, object]:
+    return {
+        "rule": "Each window is the start of a document. first_row and last_row are positions of predicted tokens.",
+        "windows": [
+            {
+                "window_id": window.id,
+                "kind": window.labels["doc_type"],
+                "length": len(window.tokens),
+                "document": window.labels["doc_id"],
+                "first_row": window.labels["first_position"],
+                "last_row": window.labels["last_position"],
+                "file": window.labels["source_file"],
+            }
+            for window in windows
+        ],
+    }
+
+
+# `V-r2` is a second launch, and `V-r1b` a second pass of the first. A column of a CSV file has no hyphen.
+_LAUNCH = re.compile(r"\b([A-Z]\d?)-?r(\d)(b?)\b")
+_DRIFT = re.compile(r"(.+)-(?:drift|d\d)")
+
+
+def own_label(text: str) -> str:
+    """Also within a longer text, such as `KL20n(V-r1 || C-r1)`."""
+
+    def respelt(match: re.Match[str]) -> str:
+        return pass_label(match[1] + ("" if match[2] == "1" else match[2]), 2 if match[3] else 1)
+
+    return _LAUNCH.sub(respelt, text)
+
+
+def arm_in_path(name: str) -> str:
+    """A pair file may name an arm by its per-row results, such as `<run>/q/pb-V1.rows.npz`."""
+    return PurePosixPath(name).name.removesuffix(".rows.npz").partition("-")[2] if name.endswith(".rows.npz") else name
+
+
+def drifting_arm(label: str) -> str | None:
+    """The arm whose drift a label such as `V1-drift` or `V-d1` stands for."""
+    return match[1] if (match := _DRIFT.fullmatch(label)) else None

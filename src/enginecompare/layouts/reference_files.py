@@ -1,5 +1,6 @@
-"""Compact references: for each row, the teacher's top log-probs and the mass of its tail."""
+"""Folders of rows: a teacher's, a compact reference, and those that some capture tool wrote."""
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +8,54 @@ from pathlib import Path
 import numpy as np
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.files import inside
+from enginecompare.base.files import inside, write_atomic
 from enginecompare.base.hashing import fingerprint, sha256_file
 from enginecompare.base.jsonio import Json, expecting_layout, read_object, write_json
 from enginecompare.base.tensors import read_header
-from enginecompare.base.windows import Array, Window
-from enginecompare.layouts.plans import require_distinct
-from enginecompare.layouts.reference_facts import ReferenceFacts, RowSet
-from enginecompare.layouts.row_sources import RowFile
-from enginecompare.layouts.window_names import context_bucket
+from enginecompare.base.windows import Array, Window, last_rows
+from enginecompare.layouts.plans import context_bucket, read_token_array, require_distinct
+from enginecompare.layouts.row_sources import ReferenceFacts, RowFile, RowSet
+from enginecompare.sources import teacher_set
+
+
+def read_teacher_set(folder: Path) -> RowSet:
+    path = folder / teacher_set.MANIFEST
+    manifest = read_object(path)
+    windows, files = [], {}
+    with expecting_layout(path, "a teacher's manifest"):
+        for entry in manifest["logit_files"]:
+            window_id, array = entry["window_id"], inside(folder, teacher_set.tokens_file(entry["window_id"]))
+            tokens = read_token_array(array)
+            if entry.get("token_ids_sha256", actual := sha256_file(array)) != actual:
+                raise InputError(f"{array} does not have the hash that {path} gives for window {window_id}.")
+            labels = {
+                "teacher_file": entry["path"],
+                "doc_id": str(entry.get("document_id", window_id)),
+                "domain": str(entry.get("domain", "text")),
+            }
+            windows.append(Window(window_id, tokens, last_rows(len(tokens), entry.get("scored_rows")), labels))
+            files[window_id] = inside(folder, entry["path"])
+        facts = ReferenceFacts(model_revision=manifest.get("model_revision"), manifest_sha256=sha256_file(path))
+    require_distinct(windows, path)
+    for mask in sorted((folder / teacher_set.ARRAYS).glob("causal-mask-*.npy")):
+        if not np.all(np.load(mask, allow_pickle=False) == 1):
+            raise InputError(f"{mask} masks some positions out, but every position is scored.")
+        facts.masks = facts.masks | {mask.name: sha256_file(mask)}
+    return RowSet(windows, files, manifest.get("vocab_size"), facts, [])
+
+
+def describe_captured_teacher(folder: Path, windows: Sequence[Window], model: str) -> None:
+    """Put tokens and a manifest beside captured rows, so that they can also be scored as loose files."""
+    entries = []
+    for window in windows:
+        array = io.BytesIO()
+        np.save(array, window.tokens.astype("<i4"))
+        write_atomic(folder / teacher_set.tokens_file(window.id), array.getvalue())
+        labels = str(window.labels["doc_id"]), str(window.labels["domain"])
+        entry = teacher_set.manifest_entry(folder, window.id, f"{window.id}.safetensors", *labels)
+        entries.append(entry | {"scored_rows": len(window.rows)})
+    teacher_set.write_teacher_manifest(folder, model, entries)
+
 
 MANIFEST = "manifest.json"
 _SCHEMAS = ("cuteafd.fidelity.dataset/1", "engine-compare.reference/1")
@@ -163,3 +203,44 @@ def write_reference_manifest(
     }
     hashes = {"set_sha256": set_sha256, "windows_sha256": sha256_file(folder / "windows.json")}
     write_json(folder / MANIFEST, head | hashes | {"files": entries})
+
+
+_QUICK_TIER = ("legacy", "a00", "a04", "a08", "a20", "c00", "d00", "e00")
+_STANDARD_DECODE = """
+    a00 a01 a04 a05 a08 a09 a10 a12 a17 a19 a21 a24 a25 b01 b02 b06 b07 b08 b10
+    c01 c04 c06 c08 c09 d01 d02 d04 e00 e02 e05 e06 e07
+""".split()  # noqa: SIM905
+
+
+def _dump_leaves(folder: Path, ids: Sequence[str]) -> dict[str, Path]:
+    """The fidelity tool names a window's folder by its place in the tier's list, and by nothing else."""
+    if (folder / "window-decode-000").is_dir() or (folder / "window-prefill-000").is_dir():
+        lists = {"window-decode": _STANDARD_DECODE, "window-prefill": sorted(set(ids) - set(_STANDARD_DECODE))}
+    elif len(list(folder.glob("window-[0-9][0-9][0-9]"))) == len(_QUICK_TIER) < len(ids) and set(_QUICK_TIER) <= set(
+        ids
+    ):
+        lists = {"window": list(_QUICK_TIER)}
+    else:
+        lists = {"window": list(ids)}
+    return {id_: folder / f"{prefix}-{index:03d}" for prefix, order in lists.items() for index, id_ in enumerate(order)}
+
+
+def is_quick_tier(files: dict[str, Path]) -> bool:
+    return set(files) == set(_QUICK_TIER) and all(path.is_dir() for path in files.values())
+
+
+def find_rows(label: str, folder: Path, windows: Sequence[Window]) -> dict[str, Path]:
+    """The file or dump of each window that the folder holds."""
+    if not folder.is_dir():
+        raise InputError(f"Arm {label}: {folder} is not a folder.")
+    leaves = _dump_leaves(folder, [window.id for window in windows])
+    by_window = {}
+    for index, window in enumerate(windows):
+        places = folder / f"{window.id}.safetensors", folder / f"window-{index:04d}.safetensors", leaves.get(window.id)
+        if path := next((place for place in places if place and place.exists()), None):
+            by_window[window.id] = path
+    if not by_window:
+        raise InputError(
+            f"Arm {label}: {folder} holds no rows of any planned window, such as {windows[0].id}.safetensors."
+        )
+    return by_window

@@ -1,12 +1,10 @@
 """The layouts of the study's result files, which scoring writes so that the two can be laid side by side."""
 
 from enginecompare.base.stored import Number, Stored
-from enginecompare.layouts.fidelity_verdicts import AbsoluteVerdict, OneSidedComparison, PairedVerdict
-from enginecompare.layouts.reference_facts import ReferenceFacts
-from enginecompare.layouts.row_sources import RowSource
+from enginecompare.compare.bootstrap import Estimate, Group, Metric, Metrics
+from enginecompare.layouts.fidelity import AbsoluteVerdict, OneSidedComparison, PairedVerdict
+from enginecompare.layouts.row_sources import ReferenceFacts, RowSource
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.bootstrap import Estimate
-from enginecompare.stats.groups import Group, Metric, Metrics
 
 
 class Stat(Stored):

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from enginecompare.base.chats import Chat
+from enginecompare.base.chats import THINK_CLOSE, THINK_OPEN, Chat
 from enginecompare.base.console import tracked
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import strict
-from enginecompare.base.reasoning import THINK_CLOSE, THINK_OPEN
 from enginecompare.prompts.contexts import cut_context
 from enginecompare.prompts.documents import Document, Library
 from enginecompare.prompts.index import IndexedPrompt, NonceRule, PromptIndex

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from enginecompare.base.errors import InputError
 from enginecompare.prompts.documents import Document
-from enginecompare.prompts.texts import Text
+from enginecompare.prompts.records import Text
 from enginecompare.prompts.tokenizer import Tokenizer
 
 Total = Callable[[str], int]

@@ -10,20 +10,51 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from enginecompare.base.compression import is_compressed
+from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
+from enginecompare.base.files import is_compressed
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.text import decode_text, read_bytes
-from enginecompare.prompts.chat_documents import assistant_spans, domains_of
-from enginecompare.prompts.examples import example_of, prompt_records
-from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, holds_records, read_records
-from enginecompare.prompts.texts import Text, text_file
+from enginecompare.prompts.examples import Example, example_of, prompt_records
+from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, Text, holds_records, read_records, text_file
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.panels import Documents, Pool
-from enginecompare.runs.private import hide_private
+from enginecompare.runs.redaction import hide_private
 from enginecompare.sources.fetching import Fetched
 from enginecompare.sources.patterns import matching
+
+_MOST_DOMAINS = 32
+
+
+def assistant_spans(chat: Chat, tokenizer: Tokenizer, thinking: bool | None) -> tuple[str, list[tuple[int, int]]]:
+    """The whole text, and where each of the assistant's turns begins and ends, with the token that closes it."""
+
+    def rendered(messages: int, *, is_prompt: bool) -> str:
+        return tokenizer.render(
+            chat.model_copy(update={"messages": chat.messages[:messages]}), thinking, is_prompt=is_prompt
+        )
+
+    text, spans = rendered(len(chat.messages), is_prompt=False), list[tuple[int, int]]()
+    for place, message in enumerate(chat.messages):
+        if message.role != "assistant" or not place:
+            continue
+        before, with_it = rendered(place, is_prompt=True), rendered(place + 1, is_prompt=False)
+        if with_it.startswith(before) and text.startswith(with_it):
+            spans.append((len(before), len(with_it.rstrip())))
+        # Some templates rewrite a turn once another follows it, and then only its words can be found again.
+        elif (words := message.text.strip()) and (
+            start := text.find(words, len(rendered(place, is_prompt=False)) - 1)
+        ) >= 0:
+            spans.append((start, start + len(words)))
+    return text, spans
+
+
+def domains_of(examples: Sequence[Example], default: str) -> list[str]:
+    """They are published, so a field with very many values is taken for text, and not for a label."""
+    names = [re.sub(r"[^\w.-]+", "-", example.domain).strip("-")[:40] or default for example in examples]
+    return names if len(set(names)) <= _MOST_DOMAINS else [default] * len(names)
+
 
 _POOL_SLACK_TOKENS = 512
 _HEADER_LINES = 5

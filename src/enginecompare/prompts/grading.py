@@ -10,8 +10,7 @@ from enginecompare.base.chats import ToolFunction
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, parse_json
 from enginecompare.base.stored import Stored
-from enginecompare.prompts.answers.boxes import last_boxed
-from enginecompare.prompts.answers.numerals import as_number
+from enginecompare.prompts.answers.maths import as_number, last_boxed
 from enginecompare.prompts.examples import Example
 
 _OPPOSITES = (("yes", "no"), ("true", "false"))

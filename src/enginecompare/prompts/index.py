@@ -6,7 +6,7 @@ from enginecompare.base.stored import Stored
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.protocol.tasks import NoncePlace
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.artifacts import Artifact, RecordPath
 
 
 class PromptsManifest(Artifact):
@@ -81,5 +81,5 @@ class PromptIndex(Artifact):
         return self.cells + self.prompts
 
 
-PROMPTS_MANIFEST = Place(f"{layout.PROMPTS}/MANIFEST.json", PromptsManifest)
-PROMPT_INDEX = Place(f"{layout.PROMPTS}/<block>-index.json", PromptIndex)
+PROMPTS_MANIFEST = RecordPath(f"{layout.PROMPTS}/MANIFEST.json", PromptsManifest)
+PROMPT_INDEX = RecordPath(f"{layout.PROMPTS}/<block>-index.json", PromptIndex)

@@ -1,27 +1,29 @@
-"""Reading a run's built prompt set, checked against its indexes."""
+"""A run's prompt set: while the blocks add to it, and read back against its indexes."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import sha256_bytes
+from enginecompare.base.text import counted
 from enginecompare.libllama.finding import find_library
+from enginecompare.prompts.chat_prompts import ChatPrompts
+from enginecompare.prompts.documents import Library
 from enginecompare.prompts.grading import Checker
-from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt
+from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt, PromptIndex
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer, Tokenizer
 from enginecompare.protocol.tasks import Content
-from enginecompare.runs.artifacts import ArtifactT, Place
+from enginecompare.runs.artifacts import Artifact, ArtifactT, RecordPath
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 from enginecompare.sources.gguf_header import is_gguf
-from enginecompare.sources.places import model_path
-from enginecompare.sources.programs import llama_cpp_program
+from enginecompare.sources.places import llama_cpp_program, model_path
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def load_tokenizer(run: Run) -> Tokenizer:
     return GgufTokenizer(key, gguf, library, program)
 
 
-def built(run: Run, place: Place[ArtifactT], *names: str) -> ArtifactT:
+def built(run: Run, place: RecordPath[ArtifactT], *names: str) -> ArtifactT:
     record = run.find(place, *names)
     if record is None:
         raise InputError(f"The prompts have not been built. Next: {run.command('build-prompts')}")
@@ -110,3 +112,26 @@ def prompt_counts(run: Run, block: str, contents: Mapping[str, Content]) -> dict
             )
         counts.setdefault(name, sum(filter(None, takes)))
     return counts
+
+
+class PromptBuild:
+    def __init__(self, run: Run, *, is_trial: bool = False) -> None:
+        self.is_trial = is_trial
+        """Then the sources of published rows are not there yet."""
+        self.protocol, self._bundle = run.protocol, run.bundle
+        self.tokenizer, self.locate = load_tokenizer(run), cache(partial(locate, run))
+        self.library = Library(run.protocol, self.tokenizer, self.locate)
+        self.files: dict[str, bytes] = {}
+        """By their path in the prompt set, which lies in the data folder."""
+        self.records: dict[str, Artifact] = {}
+        """By their path in the run."""
+        self.counts: dict[str, str] = {}
+        self.warnings: list[str] = []
+
+    @cached_property
+    def chat(self) -> ChatPrompts:
+        return ChatPrompts(self._bundle, self.tokenizer, self.locate, self.library, self.files, self.warnings)
+
+    def add_index(self, part: str, index: PromptIndex) -> None:
+        self.records[PROMPT_INDEX.path(part)] = index
+        self.counts[self.protocol.title_of(part).removeprefix("the panel of ")] = counted(len(index.entries), "prompt")

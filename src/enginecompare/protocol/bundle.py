@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from enginecompare.base.earlier import with_defaults_of_format_1
 from enginecompare.base.errors import InputError
@@ -12,10 +13,114 @@ from enginecompare.base.files import is_plain_relative
 from enginecompare.base.hashing import fingerprint, sha256_bytes
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import decode_text, read_bytes, unknown_name
-from enginecompare.protocol.defaults import with_defaults
-from enginecompare.protocol.model import Protocol
-from enginecompare.protocol.references import reference_problems
+from enginecompare.protocol.fields import Record
+from enginecompare.protocol.generated import GENERATED
+from enginecompare.protocol.grid import OWN_LENGTH, BlockT, Rounds, Warmup
+from enginecompare.protocol.model import ARMS_IN_TITLE, Protocol
+from enginecompare.protocol.part import Names, unknown_names
+from enginecompare.protocol.stages import AnalysisSizes, BlockL
+from enginecompare.protocol.tasks import tasks_of
 from enginecompare.protocol.toml_file import Key, Problem, TomlFile, problems_error, validate
+
+
+def reference_problems(protocol: Protocol) -> Iterator[Problem]:
+    yield from _source_problems(protocol)
+    names = Names(
+        arms=protocol.arms,
+        sources=protocol.sources,
+        images=_images(protocol),
+        documents=protocol.documents,
+        chats=[name for name, documents in protocol.documents.items() if documents.chat],
+        tasks=protocol.tasks,
+        has_tokenizer=protocol.tokenizer is not None,
+    )
+    for name, part in protocol.named_parts():
+        yield from part.problems(name, names)
+    for index, comparison in enumerate(protocol.comparisons):
+        yield from unknown_names(("comparisons", index, "candidate"), "arm", comparison.pair, protocol.arms)
+    if protocol.generated and GENERATED in map(str.casefold, [*protocol.panels, *protocol.blocks]):
+        yield ("generated",), f"This panel is named {GENERATED!r}, and so is another panel or block. Rename that one."
+    if not protocol.parts:
+        yield ("arms",), "There is nothing to measure: add [panels], [generated], [block_t] or [block_l]."
+
+
+def _images(protocol: Protocol) -> list[str]:
+    return [key for key, source in protocol.sources.items() if source.kind == "image"]
+
+
+def _leads_to(protocol: Protocol, start: str, goal: str) -> bool:
+    reached = [start]
+    for key in reached:
+        if key in protocol.sources:
+            reached += [origin for origin in protocol.sources[key].origins.values() if origin not in reached]
+    return goal in reached
+
+
+def _source_problems(protocol: Protocol) -> Iterator[Problem]:
+    sources = protocol.sources
+    yield from unknown_names(("tokenizer",), "source", [protocol.tokenizer], sources)
+    yield from unknown_names(("llama_cpp",), "source", [protocol.llama_cpp], sources)
+    if protocol.llama_cpp in sources and sources[protocol.llama_cpp].origins:
+        yield ("llama_cpp",), "A build of llama.cpp is not made from another source. Name a `conda` or `local` one."
+    for name, source in sources.items():
+        for field, origin in source.origins.items():
+            yield from unknown_names(("sources", name, field), "source", [origin], sources)
+            if _leads_to(protocol, origin, name):
+                yield ("sources", name, field), "This source is derived from itself."
+    for name, arm in protocol.arms.items():
+        for field in ("model", "drafter", "checkout", "build"):
+            yield from unknown_names(("arms", name, field), "source", [getattr(arm, field)], sources)
+        yield from unknown_names(("arms", name, "image"), "image", [arm.image], _images(protocol))
+    for name, pool in protocol.pools.items():
+        yield from unknown_names(("pools", name, "source"), "source", [pool.source], sources)
+    for name, documents in protocol.documents.items():
+        yield from unknown_names(("documents", name, "source"), "source", [documents.source], sources)
+        yield from unknown_names(("documents", name, "pool"), "pool", [documents.pool], protocol.pools)
+    for index, (name, tasks) in enumerate(protocol.tasks.items()):
+        yield from unknown_names(("tasks", name, "source"), "source", [tasks.source], sources)
+        context = tasks.recall.context if tasks.recall else None
+        yield from unknown_names(("tasks", name, "recall", "context"), "document", [context], protocol.documents)
+        yield from unknown_names(
+            ("tasks", name, "without"), "earlier selection", [tasks.without], list(protocol.tasks)[:index]
+        )
+
+
+RecordT = TypeVar("RecordT", bound=Record)
+
+
+def with_defaults(protocol: Protocol) -> Protocol:
+    grid, stages, generated = protocol.block_t, protocol.block_l, protocol.generated
+    if generated:  # each look starts the arms again
+        arms = (protocol.arms.get(arm) for arm in generated.measured_arms)
+        generated = _filled(generated, stop_early=all(arm and arm.engine == "url" for arm in arms))
+    parts = {"block_t": grid and _grid(grid), "block_l": stages and _stages(stages, protocol), "generated": generated}
+    title = protocol.title.replace(ARMS_IN_TITLE, protocol.arms_in_words)
+    return protocol.model_copy(update={"title": title, **{key: part for key, part in parts.items() if part}})
+
+
+def _filled(record: RecordT, **defaults: object) -> RecordT:
+    return record.model_copy(update={key: one for key, one in defaults.items() if key not in record.model_fields_set})
+
+
+def _grid(block: BlockT) -> BlockT:
+    content = next(iter(block.contents))
+    length = block.lengths_of(content)[0]
+    warmup = Warmup(content=content) if length == OWN_LENGTH else Warmup(content=content, length=length)
+    is_one_by_one = block.drift or "replicates" in block.model_fields_set
+    return _filled(block, rounds=None if is_one_by_one else Rounds(), warmup=warmup)
+
+
+def _stages(block: BlockL, protocol: Protocol) -> BlockL:
+    tasks = (protocol.tasks.get(name) for name in tasks_of(block.contents))
+    is_graded = all(one and one.has_answers for one in tasks)
+    if is_graded:
+        stages = {name: _filled(stage, gates=("log", "memory")) for name, stage in block.stages.items()}
+        block = block.model_copy(update={"stages": stages})
+    largest = AnalysisSizes()
+    window = max(8, min(largest.window, next(iter(block.stages.values())).cap // 2))
+    sizes = AnalysisSizes(window=window, ngram=min(largest.ngram, window // 8), rate_bucket=window // 2)
+    return _filled(block, greedy=is_graded, analysis=sizes)
+
 
 DEFAULT_PROTOCOL = "quickstart"
 """It runs on the base install."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from pydantic import Field
+from pydantic.json_schema import JsonSchemaValue
 
 from enginecompare.base.text import listing
 from enginecompare.protocol.fields import Count, Name, Record, Scalar
@@ -301,3 +302,14 @@ class Protocol(Record):
         for_arms = [key for name in self.used_arms for key in self.arms[name].sources]
         others = [key for part in self.parts.values() for key in part.needs.other_sources]
         return self.with_origins([*filter(None, [self.llama_cpp]), *self.prompt_sources, *for_arms, *others])
+
+
+def editor_schema() -> JsonSchemaValue:
+    """No key is required: a file may extend another, or an entry be `like` another, and inherit it."""
+    schema = Protocol.model_json_schema()
+    for table in (schema, *schema["$defs"].values()):
+        table.pop("required", None)
+    for source in schema["properties"]["sources"]["patternProperties"].values():
+        source["anyOf"] = source.pop("oneOf")
+        del source["discriminator"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

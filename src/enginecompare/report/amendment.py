@@ -5,12 +5,12 @@ from typing import NamedTuple
 from enginecompare.base.text import enumerated, listing
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import records_of
+from enginecompare.compare.pick import conclusion
 from enginecompare.protocol.freeze import Freeze
 from enginecompare.protocol.model import Comparison, Protocol
 from enginecompare.runs import layout
 from enginecompare.runs.amended import Amended
-from enginecompare.runs.private import hide_private
-from enginecompare.stats.pick import conclusion
+from enginecompare.runs.redaction import hide_private
 
 
 class LateChange(NamedTuple):

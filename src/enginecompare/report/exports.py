@@ -1,17 +1,19 @@
-"""A summary as files: SUMMARY.md, the model card, a CSV for each table, and a section for a README."""
+"""A summary on a terminal, and as files: SUMMARY.md, the model card, CSV tables and a section for a README."""
 
 import csv
 import io
 from collections.abc import Mapping
 from dataclasses import replace
 
+from rich.console import Console
+from rich.text import Text
+
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
-from enginecompare.display.card import Card
-from enginecompare.display.markdown import LINE_BREAK, escaped, markdown_table
-from enginecompare.display.page import Plot
-from enginecompare.display.table import Table
-from enginecompare.report.answer.screen import EXPLORATORY
+from enginecompare.display.page import Card, Plot
+from enginecompare.display.table import LINE_BREAK, Table, escaped, markdown_table
+from enginecompare.display.terminal import print_list, print_tables
+from enginecompare.report.answer import EXPLORATORY, WIDTH
 from enginecompare.report.site.pages import site_files
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
@@ -113,3 +115,26 @@ def with_results_section(readme: str, summary: Summary, link: str, where: object
         raise InputError(f"{where} needs one line {SECTION_START}, and after it one line {SECTION_END}.")
     section = "\n\n".join(["", *_answer(summary), f"In full: [SUMMARY.md]({link}).", ""])[1:-1]
     return before + start + section.replace("\n", "\r\n" if "\r\n" in readme else "\n") + end + after
+
+
+def print_summary(summary: Summary, console: Console, *, everything: bool) -> None:
+    """The answer comes last, where it stays on the screen."""
+    if everything:
+        _print_details(summary, summary.screen.answer.found, console)
+    console.print()
+    for line in summary.screen.lines(min(WIDTH, console.width), with_caveats=not everything):
+        text = Text.assemble(*line)
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def _print_details(summary: Summary, found: str, console: Console) -> None:
+    print_tables((table for tables in summary.sections.values() for table in tables), console)
+    if summary.card:
+        further = [text for text in summary.card.conclusions if text not in found]
+        print_list("What the model card shows", further, console)
+    print_tables(summary.beside_the_answer, console)
+    for title, texts in summary.further_lists.items():
+        print_list(title, texts, console)
+    print_list("Every verdict", [decision.text for decision in summary.audit.decisions], console)
+    print_list("Every caveat", summary.caveats, console)

@@ -7,11 +7,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from enginecompare.base.text import printable
 from enginecompare.blocks.records import Records
-from enginecompare.display.markdown import markdown_table
-from enginecompare.display.table import Table
+from enginecompare.compare.decision import LOSSES, PASSES, Decision, Outcome
+from enginecompare.display.table import Table, markdown_table
 from enginecompare.engines.identity import Identity
-from enginecompare.report.answer.screen import EXPLORATORY
-from enginecompare.stats.decision import LOSSES, PASSES, Decision, Outcome
+from enginecompare.report.answer import EXPLORATORY
 
 Status = Literal["pass", "regression", "inconclusive"]
 """What CI makes of a decision."""
@@ -68,7 +67,7 @@ class GatedArm:
 
     @classmethod
     def of(cls, name: str, records: Records, arm: str) -> "GatedArm":
-        known = [tally.identity for tally in records.tallies if tally.arm == arm and tally.identity]
+        known = [coverage.identity for coverage in records.coverages if coverage.arm == arm and coverage.identity]
         known += [launch.identity for launch in records.launches_of(arm).values()]
         known += map(Identity.stated_in, records.engine_facts(arm))
 

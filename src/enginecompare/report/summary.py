@@ -4,21 +4,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from enginecompare.base import figures
+from enginecompare.blocks.block import Results
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Results
-from enginecompare.display.card import Card
+from enginecompare.compare.decision import LOSSES, Audit, StoredAudit
+from enginecompare.compare.finding import Finding, Findings, Subject
+from enginecompare.display.page import Card
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, TableFigures, figure
 from enginecompare.report.amendment import LateChange, amendment_of
-from enginecompare.report.answer.making import answer_of
-from enginecompare.report.answer.record import ANSWER
-from enginecompare.report.answer.screen import Screen
+from enginecompare.report.answer import ANSWER, Screen, answer_of
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.stats.decision import LOSSES, Audit, StoredAudit
-from enginecompare.stats.finding import Finding, Findings, Subject
+from enginecompare.runs.artifacts import Artifact, RecordPath
 
-FINDINGS = Place(layout.FINDINGS, StoredAudit)
-TABLE_FIGURES = Place(layout.TABLE_FIGURES, TableFigures)
+FINDINGS = RecordPath(layout.FINDINGS, StoredAudit)
+TABLE_FIGURES = RecordPath(layout.TABLE_FIGURES, TableFigures)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The run folder: settings, artifacts, the door into it, and the manifest."""
+"""The run folder: settings, artifacts, redaction, and the manifest."""

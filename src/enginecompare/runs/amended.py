@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.model import Comparison, Margins
-from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Run
 
 # The first two are kept whole, and the others decide nothing.
@@ -27,7 +27,7 @@ class Amended(Artifact):
     secret."""
 
 
-AMENDED = Place("amended.json", Amended)
+AMENDED = RecordPath("amended.json", Amended)
 
 
 def note_amendment(run: Run, before: Bundle) -> None:

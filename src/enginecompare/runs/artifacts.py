@@ -1,17 +1,25 @@
-"""The JSON files of a run, each of which says where it came from."""
+"""The JSON files of a run, each of which says where it came from, and the journals by which they grow.
+
+While a step works, each item is one more line of a journal beside the record, and whoever reads the record reads those
+lines too. The journal goes when the record is next written whole.
+"""
 
 import json
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
 from enginecompare.base.earlier import upgraded
-from enginecompare.base.files import is_litter
+from enginecompare.base.files import append_durably, is_litter, write_atomic
+from enginecompare.base.hashing import sha256_file
+from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, json_bytes
 from enginecompare.base.stored import Format, Stored
+from enginecompare.base.text import read_bytes
 from enginecompare.base.version import ANALYSIS_VERSION, __version__
 
 Inputs = Mapping[str, str]
@@ -72,7 +80,7 @@ ArtifactT = TypeVar("ArtifactT", bound=Artifact, covariant=True)
 
 
 @dataclass(frozen=True)
-class Place(Generic[ArtifactT]):
+class RecordPath(Generic[ArtifactT]):
     """Where in a run the artifacts of one format lie."""
 
     template: str
@@ -101,3 +109,51 @@ def same_but_for_versions(old: bytes, new: bytes) -> bool:
         return document, origin["inputs"], origin["deviations"]
 
     return substance(old) == substance(new)
+
+
+class Appendable(Artifact):
+    """An artifact that gains items one at a time."""
+
+    item_kind: ClassVar[type[Stored]]
+
+    @abstractmethod
+    def take_in(self, items: Sequence[Any]) -> None:
+        """Add items of `item_kind`, in the order in which they were measured."""
+
+
+class JournalHead(Format):
+    """The first line of a journal. Each further line is one item of the record beside it."""
+
+    format_name = "journal"
+
+    follows: str
+    """The hash of the record's file. If that has another, it was written later and holds these items already."""
+
+
+def journal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.journal")
+
+
+def append_item(path: Path, item: object) -> None:
+    if not journal_of(path).exists():
+        write_atomic(journal_of(path), json_bytes(JournalHead(follows=sha256_file(path)), indent=None))
+    append_durably(journal_of(path), json_bytes(item, indent=None))
+
+
+def whole_lines(path: Path) -> list[bytes]:
+    """Without a last line that a crash or a full disk cut short."""
+    return read_bytes(path, MAX_JSON_BYTES).split(b"\n")[:-1] if path.exists() else []
+
+
+_RecordT = TypeVar("_RecordT", bound=Artifact)
+
+
+def with_journal(record: _RecordT, path: Path) -> _RecordT:
+    """The record that was read from `path`, with the items that have been saved since."""
+    if isinstance(record, Appendable):
+        journal = journal_of(path)
+        with expecting_layout(journal, "a journal"):
+            lines = list(map(json.loads, whole_lines(journal)))
+            if lines and JournalHead.parse(lines[0], journal).follows == sha256_file(path):
+                record.take_in([record.item_kind.model_validate(line) for line in lines[1:]])
+    return record

@@ -1,14 +1,20 @@
 """A run: its small, publishable folder, and its bulk data elsewhere."""
 
+import os
+import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.files import write_atomic
+from enginecompare.base.gpus import read_gpus
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes, timestamp, write_json
 from enginecompare.base.secrets import mask
@@ -22,16 +28,111 @@ from enginecompare.runs.artifacts import (
     ArtifactT,
     Deviation,
     Inputs,
-    Place,
     Provenance,
+    RecordPath,
+    append_item,
+    journal_of,
     same_but_for_versions,
+    with_journal,
 )
-from enginecompare.runs.command import Command
-from enginecompare.runs.door import Door
-from enginecompare.runs.journal import append_item, journal_of, with_journal
 from enginecompare.runs.manifest import write_manifest
-from enginecompare.runs.run_record import RunRecord, StepRecord, run_kind
+from enginecompare.runs.redaction import Redactor
 from enginecompare.runs.settings import Settings, hub_cache
+
+
+@dataclass(frozen=True)
+class Command:
+    """Without `ec` and `--run`."""
+
+    name: str
+    arm: str = ""
+    flags: tuple[str, ...] = ()
+    panel: str = ""
+    remark: str = ""
+    """Shown after it, and not typed."""
+
+    def with_flags(self, *flags: str) -> "Command":
+        return replace(self, flags=(*self.flags, *flags))
+
+    def arguments(self, names_panel: bool = True) -> list[str]:
+        panel = ["--panel", self.panel] if self.panel and names_panel else []
+        return [*filter(None, [self.arm]), *panel, *self.flags]
+
+    def shown(self, names_panel: bool = True) -> str:
+        """A reader is spared the flag for a panel that is the only one."""
+        return " ".join([self.name, *self.arguments(names_panel)]) + (f"  ({self.remark})" if self.remark else "")
+
+    def __str__(self) -> str:
+        return self.shown()
+
+    def as_json(self) -> str:
+        return str(self)
+
+
+class ProtocolName(Stored):
+    """The protocol that a run follows."""
+
+    name: str
+    sha256: str
+
+
+class StepRecord(Stored):
+    """The last time that a command worked in the run."""
+
+    status: Literal["running", "done", "failed", "interrupted"]
+    started: str
+    finished: str | None = None
+
+
+class RunRecord(Artifact):
+    """What a run is, and how its steps have ended."""
+
+    format_name = "run"
+
+    id: str
+    uid: str
+    """This salts the run's nonces, and names its data folder."""
+    kind: str
+    """`measurement`, or `exploratory` if any file deviates from the protocol."""
+    title: str
+    protocol: ProtocolName
+    hardware: str
+    steps: dict[str, StepRecord]
+    deviating_files: list[str]
+    data: str | None = None
+    """In a copy of a run that has been worked in: the name of its own data folder."""
+    redoing: dict[str, str] | None = None
+    """Each `--redo all` that has not come to its end: its command, and a hash of what that chose."""
+    discarding: list[str] | None = None
+    """The files that one of them has yet to set aside."""
+
+    @classmethod
+    def new(cls, name: str) -> "RunRecord":
+        return cls(
+            id=name,
+            uid=secrets.token_hex(8),
+            kind=run_kind([]),
+            title="",
+            protocol=ProtocolName(name="", sha256=""),
+            hardware=_describe_machine(),
+            steps={},
+            deviating_files=[],
+        )
+
+
+def run_kind(deviating_files: Collection[str]) -> str:
+    return "exploratory" if deviating_files else "measurement"
+
+
+def _describe_machine() -> str:
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    gpus = [f"{count} x {name}" for name, count in Counter(gpu.name for gpu in read_gpus()).items()]
+    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
+    return ", ".join([*gpus, cpu, f"{os.cpu_count()} logical cores", system])
+
 
 # The settings that each command takes as flags. Any other command takes those of `fetch`.
 _SETTING_FLAGS = {
@@ -61,7 +162,7 @@ class Run:
     made_up: frozenset[str] = frozenset()
     """The arms that `with_arm` has added."""
     _journalled: dict[str | Path, type[Artifact]] = field(default_factory=dict)
-    _doors: dict[Path, Door] = field(default_factory=dict)
+    _redactors: dict[Path, Redactor] = field(default_factory=dict)
 
     @property
     def protocol(self) -> Protocol:
@@ -80,12 +181,12 @@ class Run:
         return self.bundle.sha256
 
     @property
-    def door(self) -> Door:
-        if self.data not in self._doors:
-            self._doors[self.data] = self._new_door()
-        return self._doors[self.data]
+    def redactor(self) -> Redactor:
+        if self.data not in self._redactors:
+            self._redactors[self.data] = self._new_redactor()
+        return self._redactors[self.data]
 
-    def _new_door(self) -> Door:
+    def _new_redactor(self) -> Redactor:
         local = {f"source:{key}": path for key, path in self.settings.paths.items()}
         places = {"cache": self.settings.cache_dir, "data": self.data, "run": self.folder, "hf-hub": hub_cache()}
         if hub_cache().name == "hub":
@@ -93,7 +194,7 @@ class Run:
         # The protocol is published as it is, and the names in it must stay the same in every record.
         own_words = b"".join(file.data for file in self.bundle.chain).decode(errors="replace").lower()
         deny = [word for word in self.settings.deny if word.lower() not in own_words]
-        return Door({"protocol": self.bundle.folder, **local, **places}, deny)
+        return Redactor({"protocol": self.bundle.folder, **local, **places}, deny)
 
     def command(self, step: Command | str, *more: object) -> str:
         """A command line for this run, ready to paste. `step` may be only its name."""
@@ -119,7 +220,7 @@ class Run:
         path = self.folder / name
         return with_journal(kind.read(path), path) if path.is_file() else None
 
-    def find(self, place: Place[ArtifactT], *names: object) -> ArtifactT | None:
+    def find(self, place: RecordPath[ArtifactT], *names: object) -> ArtifactT | None:
         return self.read(place.path(*names), place.kind)
 
     def inputs(self, *names: str) -> dict[str, str]:
@@ -139,12 +240,12 @@ class Run:
 
     def publishable(self, record: Artifact, inputs: Inputs, deviations: Sequence[Deviation] = ()) -> bytes:
         record.provenance = Provenance.of(self.protocol_sha256, inputs, deviations)
-        return json_bytes(self.door.apply(record.as_json()))
+        return json_bytes(self.redactor.apply(record.as_json()))
 
     def append(self, name: str | Path, kind: type[Artifact], item: Stored) -> None:
         """Save one more item of a record that this step has already written."""
         self._journalled[name] = kind
-        append_item(self.folder / name, self.door.apply(item.as_json()))
+        append_item(self.folder / name, self.redactor.apply(item.as_json()))
 
     def set_aside(self, text: str) -> Path:
         """Keep among the bulk data what a server said, which may quote a prompt."""
@@ -172,7 +273,7 @@ class Run:
             record.deviating_files = list(filter(self.has, record.deviating_files))
         record.kind = run_kind(record.deviating_files)
         record.provenance = Provenance.of(self.protocol_sha256, {})
-        write_json(self.folder / layout.RUN, self.door.apply(record.as_json()))
+        write_json(self.folder / layout.RUN, self.redactor.apply(record.as_json()))
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:

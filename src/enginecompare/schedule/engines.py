@@ -17,7 +17,7 @@ from enginecompare.engines.external import ExternalServer
 from enginecompare.engines.failures import WillNotStart
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.launches import Launch, meet, running_at, serving
-from enginecompare.runs.door import short_hash
+from enginecompare.runs.redaction import short_hash
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 
@@ -120,7 +120,7 @@ class ForRows(Need[OpenScorer]):
                 if launch:
                     raise
                 raise WillNotStart(str(error), "its model could not be loaded") from error
-            facts = run.door.apply(scorer.facts())
+            facts = run.redactor.apply(scorer.facts())
             if launch:
                 identity = launch.identity(run).adding(model=facts.get("model"))
             else:

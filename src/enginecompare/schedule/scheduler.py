@@ -14,7 +14,7 @@ from enginecompare.engines.arms import is_launched
 from enginecompare.engines.failures import ArmFailed, ArmFailure, Broken, WillNotStart
 from enginecompare.engines.launches import stop_leftovers, without_kept_servers
 from enginecompare.runs.afresh import Attic, afresh, end_redo
-from enginecompare.runs.door import short_hash
+from enginecompare.runs.redaction import short_hash
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
 from enginecompare.schedule.engines import Engines, ForRows, Use

@@ -1,25 +1,65 @@
 """What a block tells the scheduler: its items, how to measure them on a running engine, and when it has enough."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from enginecompare.base.console import Advance
+from enginecompare.base.hashing import fingerprint
 from enginecompare.base.stored import Stored
 from enginecompare.client.request import Request, failed_requests
+from enginecompare.compare.intervals import level_at, looks
 from enginecompare.display.table import Table
 from enginecompare.engines.arms import require_sources
 from enginecompare.runs.afresh import Attic
-from enginecompare.runs.artifacts import Artifact
-from enginecompare.runs.command import Command
-from enginecompare.runs.journal import Growing
+from enginecompare.runs.artifacts import Appendable, Artifact
 from enginecompare.runs.redo import Redo, refuse_stale
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.engines import Need, SessionT
-from enginecompare.schedule.pace import Pace
-from enginecompare.schedule.tally import Tally
+
+ItemT = TypeVar("ItemT")
+
+
+@dataclass(frozen=True)
+class Pace:
+    cap: int = 1
+    """The most prompts, or rounds."""
+    first_look: int | None = None
+    """From this many on, the step stops at the first planned look that leaves nothing undecided."""
+    in_rounds: bool = False
+    """Whether the arms take turns in shuffled order, each launched afresh. Anything that is timed needs that."""
+    side_by_side: bool = False
+    """Whether they all run during a round, and take turns at each item."""
+    most_passes: int = 1
+    """A round may repeat its items this often, to be worth its launches."""
+    seed: int = 0
+
+    @property
+    def looks(self) -> list[int]:
+        return looks(self.cap, self.first_look) if self.first_look else [self.cap]
+
+    def level(self, size: int, level: float) -> float:
+        """Of the interval at one look, so that those of all looks hold together."""
+        return level_at(size, self.cap, level, self.first_look) if self.first_look else level
+
+    def end(self, is_whole: Callable[[int], bool], is_decided: Callable[[int], bool]) -> int:
+        """The size at which the plan ends, as far as the records tell."""
+        return next(filter(is_decided, takewhile(is_whole, self.looks[:-1])), self.cap)
+
+    def turns(self, number: int, arms: Sequence[str], items: Mapping[str, ItemT]) -> list[tuple[str, ItemT]]:
+        """Each arm with each item of a round, in the order in which they are measured. `items` is by key."""
+        if self.side_by_side:
+            return [(arm, item) for key, item in items.items() for arm in self._shuffled(arms, number, key)]
+        return list(product(self._shuffled(arms, number), items.values()))
+
+    def _shuffled(self, arms: Sequence[str], *occasion: object) -> list[str]:
+        """Whether one arm comes before another does not depend on what other arms there are."""
+        return sorted(arms, key=lambda arm: fingerprint(self.seed, *occasion, arm))
+
 
 WorkT = TypeVar("WorkT")
 Items = Generator[Stored, None, None]
@@ -42,18 +82,20 @@ class Progress:
         return cls(command, "done" if not missing else "to do" if missing >= total else "incomplete", detail)
 
     @classmethod
-    def of(cls, tally: Tally) -> "Progress":
-        planned, surplus = set(tally.planned), [] if tally.deviates else tally.surplus
-        missing = len(planned & {*tally.missing, *tally.unusable})
-        line = cls.counting(tally.command, tally.items, total=len(planned), missing=missing, stale=len(tally.unusable))
+    def of(cls, coverage: Coverage) -> "Progress":
+        planned, surplus = set(coverage.planned), [] if coverage.deviates else coverage.surplus
+        missing = len(planned & {*coverage.missing, *coverage.unusable})
+        line = cls.counting(
+            coverage.command, coverage.items, total=len(planned), missing=missing, stale=len(coverage.unusable)
+        )
         remarks = [
             f"{len(surplus)} beyond the plan" if surplus else "",
-            f"{tally.failed} failed" if tally.failed else "",
+            f"{coverage.failed} failed" if coverage.failed else "",
         ]
         detail = ", ".join(filter(None, [line.detail, *remarks]))
-        if tally.obstacle and tally.missing and not tally.unusable:
-            return cls(tally.command, "blocked", f"{detail}; {tally.obstacle}")
-        return cls(tally.command, "stale" if surplus else line.state, detail)
+        if coverage.obstacle and coverage.missing and not coverage.unusable:
+            return cls(coverage.command, "blocked", f"{detail}; {coverage.obstacle}")
+        return cls(coverage.command, "stale" if surplus else line.state, detail)
 
     def remarking(self, *remarks: str) -> "Progress":
         return replace(self, detail=", ".join(filter(None, [self.detail, *remarks])))
@@ -131,7 +173,7 @@ class Job(ABC, Generic[SessionT, WorkT]):
     def finish(self) -> None:
         """After the last turn, also if there was none. No engine is at hand."""
 
-    def tallies(self) -> list[Tally]:
+    def coverages(self) -> list[Coverage]:
         """Its record, held against the plan."""
         return []
 
@@ -170,7 +212,7 @@ class Job(ABC, Generic[SessionT, WorkT]):
     def catch_up(self) -> None:
         """Bring the record in memory up to its journal."""
         items, self._unsaved = self._unsaved, []
-        if isinstance(self.record, Growing):
+        if isinstance(self.record, Appendable):
             self.record.take_in(items)
 
     def save(self) -> None:
@@ -213,12 +255,12 @@ class Step:
     def finish(self) -> None:
         """After its jobs."""
 
-    def tallies(self) -> list[Tally]:
-        return [tally for job in self.jobs for tally in job.tallies()]
+    def coverages(self) -> list[Coverage]:
+        return [coverage for job in self.jobs for coverage in job.coverages()]
 
     def progress(self) -> list[Progress]:
         """How far it is, by the records alone. Nothing is written."""
-        return list(map(Progress.of, self.tallies()))
+        return list(map(Progress.of, self.coverages()))
 
     def failed(self) -> list[Request]:
         return [request for job in self.jobs for request in job.failed()]

@@ -16,8 +16,7 @@ from enginecompare.base.console import progress, warn
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json, read_object, write_json
 from enginecompare.base.text import listing
-from enginecompare.protocol.conda_lock import CHANNEL, Archive, this_platform
-from enginecompare.protocol.sources import CondaSource
+from enginecompare.protocol.sources import CHANNEL, Archive, CondaSource, this_platform
 
 MIRROR_VARIABLE = "EC_CONDA_MIRROR"
 UNPACKED_PER_BYTE = 5

@@ -14,7 +14,7 @@ import rattler
 from rattler.exceptions import SolverError
 
 from enginecompare.base.jsonio import Json
-from enginecompare.protocol.conda_lock import Archive, this_platform
+from enginecompare.protocol.sources import Archive, this_platform
 
 # What a machine of another platform is taken to offer.
 _ASSUMED = {"linux": {"__unix": "0", "__linux": "4.18", "__glibc": "2.28"}, "osx": {"__unix": "0", "__osx": "13.0"}}

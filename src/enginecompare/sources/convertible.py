@@ -4,9 +4,9 @@ from enginecompare.base.jsonio import Json, read_object
 from enginecompare.protocol.sources import GgufSource, HubSource, PackageSource
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import alone_with
+from enginecompare.sources.gguf_checkpoints import why_not_converted_by
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, USE_THE_CONVERTER, why_not_converted_here
 from enginecompare.sources.hub import download_if_wanted
-from enginecompare.sources.llama_cpp_converter import why_not_converted_by
 from enginecompare.sources.places import is_gguf_source, source_path
 from enginecompare.sources.web import download_package
 

@@ -1,34 +1,128 @@
 """Bringing a source, recording its hashes in the run, and finding it again."""
 
-from collections.abc import Iterable
+import math
+import os
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 from pydantic import JsonValue
 
-from enginecompare.base.errors import InputError
+from enginecompare.base.console import warn
+from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.hashing import LINE_ENDS_ADVICE, differs_by_line_ends, fingerprint
-from enginecompare.base.jsonio import MAX_JSON_BYTES
+from enginecompare.base.jsonio import MAX_JSON_BYTES, read_object
+from enginecompare.base.tensors import FLOAT_TYPES, read_header
 from enginecompare.base.text import listing
 from enginecompare.protocol import sources as kinds
-from enginecompare.protocol.conda_lock import this_platform
-from enginecompare.runs.door import short_hash
+from enginecompare.protocol.sources import GitSource, this_platform
+from enginecompare.runs.redaction import short_hash
 from enginecompare.runs.run import Run
-from enginecompare.sources.checkouts import checked_commit, clone
 from enginecompare.sources.conda import install_build
-from enginecompare.sources.descriptions import describe_checkpoint
 from enginecompare.sources.gguf_checkpoints import derive_gguf
-from enginecompare.sources.gguf_header import shards_of, with_shards
+from enginecompare.sources.gguf_header import checkpoints_among, read_gguf, shards_of, with_shards
 from enginecompare.sources.hub import download_from_hub
 from enginecompare.sources.images import copy_from_image, pull_image
 from enginecompare.sources.known_hashes import hash_ahead, known_sha256
 from enginecompare.sources.patterns import matching, visible_files
-from enginecompare.sources.places import GGUF_FILE, is_local, model_path, source_path
-from enginecompare.sources.programs import quantiser
+from enginecompare.sources.places import GGUF_FILE, is_local, model_path, quantiser, source_path
 from enginecompare.sources.record import SOURCE, SourceFacts, SourceFile, SourceRecord
 from enginecompare.sources.teacher_set import lay_out_teacher
 from enginecompare.sources.web import download_package, download_urls
+
+
+def git(*arguments: str | Path) -> str:
+    try:
+        done = subprocess.run(
+            ["git", *arguments], capture_output=True, text=True, env=os.environ | {"GIT_TERMINAL_PROMPT": "0"}
+        )
+    except FileNotFoundError:
+        raise MachineError("git is not installed; it is needed for the engine's checkout.") from None
+    if done.returncode:
+        raise MachineError(f"`git {' '.join(map(str, arguments))}` failed: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+def clone(source: GitSource, folder: Path) -> None:
+    if folder.is_dir():
+        return
+    partial = folder.with_name(f".{folder.name}.cloning")
+    shutil.rmtree(partial, ignore_errors=True)
+    git(
+        "clone",
+        "--quiet",
+        "--depth=1",
+        "--config=core.autocrlf=false",
+        f"--branch={source.tag}",
+        "--",
+        source.url,
+        partial,
+    )
+    partial.rename(folder)
+
+
+def checked_commit(source: GitSource, folder: Path) -> str:
+    commit = git("-C", folder, "rev-parse", "HEAD")
+    expected = source.commit or git("-C", folder, "rev-parse", "--verify", f"refs/tags/{source.tag}^{{commit}}")
+    if not commit.startswith(expected):
+        raise InputError(f"{folder} is at commit {commit[:12]}, but the protocol pins {source.tag} ({expected[:12]}).")
+    return commit
+
+
+_ONE_WEIGHT_EACH = (*FLOAT_TYPES, "F8_E4M3", "F8_E5M2")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def describe_checkpoint(folder: Path, names: Collection[str]) -> SourceFacts:
+    """Nothing, unless these files are one model."""
+    if "config.json" in names and (shards := _safetensors_of_the_model(folder, names)):
+        try:
+            return _describe_safetensors([folder / name for name in shards])
+        except InputError as error:  # the engine may read what ec does not
+            warn(f"{error} The checkpoint's size and bits per weight are not recorded.")
+            return SourceFacts()
+    ggufs = checkpoints_among(names)
+    return describe_gguf(folder / ggufs[0]) if len(ggufs) == 1 else SourceFacts()
+
+
+def describe_gguf(path: Path) -> SourceFacts:
+    header = read_gguf(path)
+    if not header.weights:  # a vocabulary alone
+        return SourceFacts()
+    return SourceFacts(
+        weights=header.weights,
+        bits_per_weight=8 * sum(tensor.size_bytes for tensor in header.tensors) / header.weights,
+        tensor_types=dict(Counter(tensor.type_name for tensor in header.tensors).most_common()),
+        checkpoint_bytes=sum(file.stat().st_size for file in header.files),
+    )
+
+
+def _safetensors_of_the_model(folder: Path, names: Collection[str]) -> list[str]:
+    """As transformers chooses them: some repositories hold the same weights twice."""
+    if _WHOLE in names:
+        return [_WHOLE]
+    listed = read_object(folder / _INDEX).get("weight_map") if _INDEX in names else None
+    shards = matching(names, ["*.safetensors"])
+    return [name for name in shards if name in listed.values()] if isinstance(listed, dict) else shards
+
+
+def _describe_safetensors(files: list[Path]) -> SourceFacts:
+    tensors = [item for file in files for item in read_header(file).tensors.items()]
+    facts = SourceFacts(
+        tensor_types=dict(Counter(tensor.dtype for _, tensor in tensors).most_common()),
+        checkpoint_bytes=sum(file.stat().st_size for file in files),
+    )
+    # Scales take room, and are no weights. How many weights an integer holds, only its format knows.
+    counted = [tensor for name, tensor in tensors if "scale" not in name.rpartition(".")[2]]
+    is_packed = any(len(tensor.shape) > 1 and tensor.dtype not in _ONE_WEIGHT_EACH for tensor in counted)
+    if not is_packed and (weights := sum(math.prod(tensor.shape) for tensor in counted)):
+        facts.weights, facts.bits_per_weight = weights, 8 * sum(tensor.nbytes for _, tensor in tensors) / weights
+    return facts
+
 
 _PRIVATE_NAME = "<private-name:"
 
@@ -57,7 +151,7 @@ def fetch_source(run: Run, key: str) -> SourceRecord:
     else:
         described = describe_checkpoint(folder, files)
         facts = SourceFacts.model_validate(facts.as_json() | described.as_json())
-    files = {name if run.door.foreign(name) == name else _alias(name): file for name, file in files.items()}
+    files = {name if run.redactor.foreign(name) == name else _alias(name): file for name, file in files.items()}
     record = SourceRecord(
         key=key, about=source.about, source=_declaration(source), identity=identity, facts=facts, files=files
     )
@@ -181,7 +275,7 @@ def is_fetched(run: Run, key: str) -> bool:
     if record is None:
         return False
     has_pinned_files = source.sha256.items() <= record.hashes.items()
-    return has_pinned_files and record.source == run.door.apply(_declaration(source))
+    return has_pinned_files and record.source == run.redactor.apply(_declaration(source))
 
 
 def source_record(run: Run, key: str) -> SourceRecord:

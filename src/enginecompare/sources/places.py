@@ -1,14 +1,15 @@
-"""Where a source's files lie on this machine. It follows from the protocol alone, so a plan needs no download."""
+"""Where a source's files and an engine's programs lie on this machine."""
 
+import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.text import listing
-from enginecompare.protocol.conda_lock import this_platform
-from enginecompare.protocol.sources import CondaSource, HubSource, LocalSource, Source
+from enginecompare.protocol.sources import CondaSource, HubSource, LocalSource, Source, this_platform
 from enginecompare.runs.run import Run
-from enginecompare.runs.settings import SETTINGS_FILE, hub_cache
+from enginecompare.runs.settings import SETTINGS_FILE, Settings, hub_cache
 from enginecompare.sources.gguf_header import checkpoints_among, is_gguf, shards_of
 from enginecompare.sources.patterns import has_wildcard, matching, visible_files
 
@@ -83,3 +84,24 @@ def model_path(run: Run, key: str, *, wants_gguf: bool = False) -> Path:
     if len(found) > 1:
         raise InputError(f"The source {key} holds several GGUFs: {listing(found)}. Name one of them in its `include`.")
     return path / min(found or named) if found or named else path
+
+
+def program_path(settings: Settings, build: Path | None, name: str) -> Path | None:
+    """A build has its programs in `bin` or at its top. Without one, `[programs]` in ec.toml goes before PATH."""
+    found = (
+        shutil.which(name, path=f"{build / 'bin'}:{build}")
+        if build
+        else shutil.which(settings.programs.get(name, name))
+    )
+    return Path(found) if found else None
+
+
+def llama_cpp_program(run: Run, name: str) -> Path | None:
+    """A program of the llama.cpp that serves the protocol as a whole, and no arm."""
+    key = run.protocol.llama_cpp
+    return program_path(run.settings, source_path(run, key) if key else None, name)
+
+
+def quantiser(run: Run) -> Path | None:
+    """The pinned build's llama-quantize. Without one, llama-cpp-python quantises if it is here, and else PATH's."""
+    return None if not run.protocol.llama_cpp and find_spec("llama_cpp") else llama_cpp_program(run, "llama-quantize")

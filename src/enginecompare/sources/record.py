@@ -5,7 +5,7 @@ from pydantic import JsonValue
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import counted
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.artifacts import Artifact, RecordPath
 
 _HASH_DIGITS = 12
 
@@ -69,4 +69,4 @@ class SourceRecord(Artifact):
         return sum(file.bytes for file in self.files.values())
 
 
-SOURCE = Place(f"{layout.SOURCES}/<key>.json", SourceRecord)
+SOURCE = RecordPath(f"{layout.SOURCES}/<key>.json", SourceRecord)

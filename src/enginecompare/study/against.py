@@ -10,24 +10,22 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import Json, expecting_layout, read_json
 from enginecompare.base.text import capitalised
-from enginecompare.blocks.precision.differences import PanelSide, panel_difference
-from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.measures import PanelSide, panel_difference, panel_measures
 from enginecompare.blocks.precision.scored_panel import why_not_comparable
-from enginecompare.blocks.throughput.ratios import compare_speeds
-from enginecompare.blocks.throughput.receipt import GridReceipt
-from enginecompare.blocks.throughput.speeds import SPEEDS
+from enginecompare.blocks.throughput.ratios import SPEEDS, compare_speeds
+from enginecompare.blocks.throughput.records import GridReceipt
 from enginecompare.blocks.throughput.tables import ratio_cell
+from enginecompare.compare.decision import Outcome, decide
+from enginecompare.compare.intervals import Interval
+from enginecompare.compare.measure import Difference, Unit
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
-from enginecompare.layouts.tails import Tail, Tails, is_tails_file, stated_tails, supported
+from enginecompare.layouts.plans import own_label
+from enginecompare.layouts.positions import Tail, Tails, is_tails_file, stated_tails, supported
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import panel_title
 from enginecompare.runs import layout
 from enginecompare.runs.run import Run
-from enginecompare.stats.decision import Outcome, decide
-from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.intervals import Interval
 from enginecompare.study.files import FileSummary
-from enginecompare.study.labels import own_label
 from enginecompare.study.window_means import ALL_WINDOWS, SHOWN_MEANS, WindowMeans, is_score_file, read_window_means
 
 # In the study, a second launch moved mean KL by about 1%; another build moves it by far more.

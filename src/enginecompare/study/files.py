@@ -10,28 +10,35 @@ from enginecompare.base import figures
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, expecting_layout, read_json, read_object
 from enginecompare.base.text import ec_command, listing, read_bytes
-from enginecompare.blocks.long_output.analysis_record import Analyses, ReplyAnalysis, analyses_beside
-from enginecompare.blocks.long_output.receipt import StagesReceipt
+from enginecompare.blocks.long_output.records import Analyses, ReplyAnalysis, StagesReceipt, analyses_beside
 from enginecompare.blocks.long_output.replies import replies_of
 from enginecompare.blocks.long_output.summary import LongOutputSummary
 from enginecompare.blocks.long_output.tables import long_output_tables
 from enginecompare.blocks.precision.records import SCORES_INDEX
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
-from enginecompare.blocks.throughput.pair_checks import throughput_findings
-from enginecompare.blocks.throughput.receipt import GridReceipt
-from enginecompare.blocks.throughput.server_checks import server_findings
+from enginecompare.blocks.throughput.findings import throughput_findings
+from enginecompare.blocks.throughput.records import GridReceipt
+from enginecompare.blocks.throughput.request_checks import server_findings
 from enginecompare.blocks.throughput.summary import ThroughputSummary
 from enginecompare.blocks.throughput.tables import throughput_tables
 from enginecompare.client.receipt import ReceiptT, receipts_in
+from enginecompare.compare.decision import Audit, decide
+from enginecompare.compare.finding import Finding, NotRun
 from enginecompare.display.table import Table, count, figure
-from enginecompare.layouts.positions_csv import MAX_CSV_BYTES, panel_name_of, parse_cells
-from enginecompare.layouts.tails import Tails, compute_tails, is_tails_file, stated_tails, tails_table
+from enginecompare.layouts.plans import drifting_arm, own_label
+from enginecompare.layouts.positions import (
+    MAX_CSV_BYTES,
+    Tails,
+    compute_tails,
+    is_tails_file,
+    panel_name_of,
+    parse_cells,
+    stated_tails,
+    tails_table,
+)
 from enginecompare.protocol.model import Comparison, Margins, with_default_pairs
 from enginecompare.runs import layout
-from enginecompare.stats.decision import Audit, decide
-from enginecompare.stats.finding import Finding, NotRun
-from enginecompare.study.labels import drifting_arm, own_label
 from enginecompare.study.window_means import ALL_WINDOWS, SHOWN_MEANS, WindowMeans, is_score_file, read_window_means
 
 LooseFiles = Mapping[Path, Json | None]

@@ -14,11 +14,9 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
 from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
-from enginecompare.layouts.reference_facts import ReferenceFacts
-from enginecompare.layouts.row_sources import RowSource
-from enginecompare.layouts.window_names import labels_in_id
+from enginecompare.layouts.plans import arm_in_path, labels_in_id, own_label
+from enginecompare.layouts.row_sources import ReferenceFacts, RowSource
 from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
-from enginecompare.study.labels import arm_in_path, own_label
 
 ALL_WINDOWS = "all"
 """In place of a window, where a file gives only the mean over all."""

@@ -8,14 +8,12 @@ from enginecompare.base.figures import with_interval
 from enginecompare.base.jsonio import Json, strict
 from enginecompare.base.text import counted, listing
 from enginecompare.blocks.records import Records
-from enginecompare.inspection.compare import Comparer, csv_differences, wording
-from enginecompare.inspection.folder import Folder
-from enginecompare.inspection.inspection import Inspection
-from enginecompare.inspection.outcome import Check
+from enginecompare.inspection.inspection import Check, Folder, Inspection
+from enginecompare.inspection.tolerance import Comparer, csv_differences, wording
 from enginecompare.report.exports import table_csv
 from enginecompare.report.summary import FINDINGS, TABLE_FIGURES, Summary
 from enginecompare.runs import layout
-from enginecompare.verify.pages import ParsedPage, active_content
+from enginecompare.verify.scan import ParsedPage, active_content
 
 _LISTS_BY_ID = ("verdicts", "findings", "not_run", "tables")
 _SHOWN_CHARACTERS = 200

@@ -11,11 +11,10 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.text import listing, read_text
 from enginecompare.blocks.registry import inabilities, load_protocol
-from enginecompare.drafts.arm_engines import LLAMA_SERVER, with_abilities, with_weights_it_takes
-from enginecompare.drafts.arm_forms import ArmSpec, parse_arms
+from enginecompare.drafts.arm_forms import LLAMA_SERVER, ArmSpec, parse_arms, with_abilities, with_weights_it_takes
 from enginecompare.drafts.arm_tables import MODEL, ArmTables
 from enginecompare.drafts.draft import Draft
-from enginecompare.engines.registry import engine_class
+from enginecompare.engines.arms import engine_class
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import ARMS_IN_TITLE, Protocol

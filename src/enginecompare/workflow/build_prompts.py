@@ -5,12 +5,11 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_unsynced
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.text import listing
-from enginecompare.blocks.prompt_state import has_current_prompts, prompts_fingerprint
+from enginecompare.blocks.records import has_current_prompts, prompts_fingerprint
 from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilities
 from enginecompare.engines.arms import UNABLE, Inabilities
-from enginecompare.prompts.building import PromptBuild
 from enginecompare.prompts.index import PROMPTS_MANIFEST, PromptsManifest
-from enginecompare.prompts.prompt_set import built, prompts_folder
+from enginecompare.prompts.prompt_set import PromptBuild, built, prompts_folder
 from enginecompare.runs.run import Run
 from enginecompare.schedule.step import State
 from enginecompare.sources.fetching import is_fetched

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name
+from enginecompare.blocks.block import Results
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import records_of
-from enginecompare.blocks.results import Results
+from enginecompare.compare.measure import Measure, Side
 from enginecompare.protocol.model import Pair
 from enginecompare.report.amendment import amendment_of
 from enginecompare.report.gate import GateCheck, Gated, GatedArm
-from enginecompare.stats.measure import Measure, Side
 from enginecompare.workflow.opening import RunChoice, unchanged_run
 
 

@@ -10,19 +10,17 @@ from enginecompare.base.files import format_bytes, write_atomic
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS, load_protocol
-from enginecompare.drafts.arm_engines import LLAMA_SERVER
+from enginecompare.drafts.arm_forms import LLAMA_SERVER
 from enginecompare.drafts.arm_tables import ArmTables
 from enginecompare.drafts.casting import cast, seat_teacher
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Drafter, Study, Wishes
-from enginecompare.drafts.presets import MARGINS
-from enginecompare.engines.registry import engine_class
+from enginecompare.drafts.drafter import MARGINS, Drafter, Study, Wishes
+from enginecompare.engines.arms import engine_class
 from enginecompare.libllama.finding import find_library
 from enginecompare.protocol.bundle import PROTOCOL_FILE
-from enginecompare.protocol.model import ARMS_IN_TITLE, Pair
-from enginecompare.protocol.schema import editor_schema
+from enginecompare.protocol.model import ARMS_IN_TITLE, Pair, editor_schema
 from enginecompare.runs.settings import SETTINGS_FILE, Settings, load_settings
-from enginecompare.sources.programs import program_path
+from enginecompare.sources.places import program_path
 
 SCHEMA_FILE = "protocol.schema.json"
 

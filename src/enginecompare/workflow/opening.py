@@ -24,13 +24,12 @@ from enginecompare.protocol.toml_file import problems_error
 from enginecompare.runs import layout
 from enginecompare.runs.afresh import Attic
 from enginecompare.runs.amended import AMENDED, note_amendment
-from enginecompare.runs.artifacts import Artifact, Place
+from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.bulk_data import other_owner, take_ownership
 from enginecompare.runs.manifest import MANIFEST_FILE, Manifest
-from enginecompare.runs.run import Run, data_folder
-from enginecompare.runs.run_record import ProtocolName, RunRecord
+from enginecompare.runs.run import ProtocolName, Run, RunRecord, data_folder
 from enginecompare.runs.settings import load_settings
-from enginecompare.workflow.preflight import warn_of_unpublishable_protocol
+from enginecompare.workflow.doctor import warn_of_unpublishable_protocol
 
 # Not in the run, since it is a path of this machine.
 _ORIGIN_FILE = "origin.json"
@@ -157,7 +156,7 @@ def open_run(choice: RunChoice, *, stored: bool = False) -> Iterator[Run]:
         yield run
 
 
-def _measured(run: Run) -> list[tuple[str, Place[Artifact]]]:
+def _measured(run: Run) -> list[tuple[str, RecordPath[Artifact]]]:
     places = (place for block in blocks_of(run.protocol) for place in block.records)
     return [(name, place) for place in places for name in place.paths_in(run.folder)]
 

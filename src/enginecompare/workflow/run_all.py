@@ -21,8 +21,7 @@ from enginecompare.schedule.scheduler import Scheduler
 from enginecompare.schedule.step import RunOptions
 from enginecompare.sources.fetching import hash_local_files_ahead, is_fetched
 from enginecompare.workflow.build_prompts import build_prompts, try_prompts
-from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
-from enginecompare.workflow.preflight import (
+from enginecompare.workflow.doctor import (
     empty_parts,
     engine_needs,
     require_publishable_protocol,
@@ -31,6 +30,7 @@ from enginecompare.workflow.preflight import (
     require_sources_can_be_made,
     warn_of_idle_settings,
 )
+from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
 from enginecompare.workflow.summarize import summarize
 
 Preview = Callable[[list[Table]], None]
@@ -145,7 +145,7 @@ def _fetch_and_build(run: Run) -> None:
 def _shortfalls(records: Records) -> Iterator[str]:
     """What was asked for and is not there. A closed gate is already among the failures of its step."""
     for gap in records.gaps:
-        if gap.arm in records.protocol.arms and not (gap.tally and (gap.tally.deviates or gap.tally.obstacle)):
+        if gap.arm in records.protocol.arms and not (gap.coverage and (gap.coverage.deviates or gap.coverage.obstacle)):
             yield f"{gap.text}. Next: {records.run.command(gap.remedy)}"
     for comparison in records.protocol.comparisons:
         for part in dict.fromkeys(name.rpartition(".")[0] for name in comparison.measures):

@@ -10,11 +10,10 @@ from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.base.windows import Window
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS
+from enginecompare.compare.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP, estimate, index_rows, splitmix64
 from enginecompare.layouts.plans import plan_bytes
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.protocol.panels import BootstrapSettings
-from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP, estimate
-from enginecompare.stats.draws import index_rows, splitmix64
 
 _Q2_DOCUMENT_MEANS = (
     0.0007833594491125639, 0.00015022241848894335, 0.007838747512872576,

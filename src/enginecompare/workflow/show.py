@@ -9,7 +9,7 @@ from enginecompare.base.files import write_atomic
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.registry import records_of
 from enginecompare.display.exhibits import HEADINGS, Choice, Exhibits
-from enginecompare.report.show.page import show_page
+from enginecompare.report.show import show_page
 from enginecompare.runs.run import Run
 
 _PAGE = "show.html"

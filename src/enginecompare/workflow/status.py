@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from enginecompare.blocks.registry import blocks_of, declared_blocks
 from enginecompare.report.summary import TABLE_FIGURES
 from enginecompare.runs import layout
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import mixed_builds
 from enginecompare.schedule.step import Progress, RunOptions, State
-from enginecompare.schedule.tally import mixed_builds
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.sources.record import SOURCE
 from enginecompare.workflow.build_prompts import prompts_state
@@ -27,7 +26,7 @@ def _lines(run: Run) -> Iterator[tuple[Progress, bool]]:
     steps = [step for block in declared_blocks(run.protocol) for step in block.steps(run, RunOptions())]
     for step in steps:
         yield from ((line, step.observes) for line in step.progress())
-    for _, mixture in mixed_builds(tally for step in steps for tally in step.tallies()):
+    for _, mixture in mixed_builds(coverage for step in steps for coverage in step.coverages()):
         yield Progress(Command("run", flags=("--redo", "all")), "to do", mixture), False
     yield Progress(Command("summarize"), _summary_state(run)), False
 

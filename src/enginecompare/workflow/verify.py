@@ -9,12 +9,11 @@ from pathlib import Path
 
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.text import listing, printable
-from enginecompare.inspection.folder import Folder
-from enginecompare.inspection.outcome import Verification
+from enginecompare.inspection.inspection import Folder, Verification
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.runs import layout
 from enginecompare.runs.manifest import MANIFEST_FILE, SUMS_FILE
-from enginecompare.runs.private import denied_words, hide_private
+from enginecompare.runs.redaction import denied_words, hide_private
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE, load_settings
 from enginecompare.verify.run_folder import verify_folder

@@ -10,9 +10,8 @@ from support import needs_shared, recorded_exchange
 from tokenizers import Tokenizer, decoders, models, normalizers
 from toy_model import toy_tokenizer, write_tokenizer
 
-from enginecompare.blocks.generated.regret import _loop_onset, top_kl
-from enginecompare.blocks.generated.saved import SavedReply
-from enginecompare.blocks.generated.spelling import Speller
+from enginecompare.blocks.generated.records import SavedReply
+from enginecompare.blocks.generated.regret import Speller, _loop_onset, top_kl
 from enginecompare.client.reply import Reply
 from enginecompare.prompts.tokenizer import ModelTokenizer
 

@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 
-from enginecompare.blocks.long_output.loops import find_loop
-from enginecompare.blocks.long_output.reply_analysis import analyse_reply
-from enginecompare.blocks.long_output.reply_texts import ReplyText
+from enginecompare.base.repeats import longest_repeat, periodic_ending, run_names, times_seen_before
+from enginecompare.blocks.long_output.analysis import analyse_reply, find_loop
+from enginecompare.blocks.long_output.records import ReplyText
 from enginecompare.layouts.loop_flag import study_detector
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
 from enginecompare.protocol.stages import AnalysisSizes
-from enginecompare.stats.repeats import longest_repeat, periodic_ending, run_names, times_seen_before
 
 NONE = np.empty(0, np.int64)
 sequences = st.lists(st.integers(0, 2), max_size=40)

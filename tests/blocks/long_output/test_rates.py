@@ -4,14 +4,13 @@ import pytest
 import tomlkit
 from support import ROOT
 
-from enginecompare.blocks.long_output.analysis_record import Loop, ReplyAnalysis
 from enginecompare.blocks.long_output.drafting import StagesDrafter
+from enginecompare.blocks.long_output.records import Loop, ReplyAnalysis
 from enginecompare.blocks.long_output.replies import LOOPED, LongReply
 from enginecompare.blocks.long_output.summary import Share, SharedStages
 from enginecompare.blocks.precision.drafting import PanelDrafter
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Study, Wishes
-from enginecompare.drafts.presets import PRESETS
+from enginecompare.drafts.drafter import PRESETS, Study, Wishes
 
 
 class Request:

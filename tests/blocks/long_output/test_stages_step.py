@@ -10,11 +10,11 @@ import pytest
 from constructed_replies import prose
 from scipy.stats import binomtest
 from scripted_server import ScriptedServer, steady
-from support import TOY_BLOCK_L, edit, prepared, read, read_growing, toy_study, wait_for
+from support import TOY_BLOCK_L, edit, prepared, read, read_appendable, toy_study, wait_for
 
 from enginecompare.base.gpus import Gpu
-from enginecompare.blocks.long_output.receipt import StagesReceipt
-from enginecompare.blocks.long_output.stop_reasons import stop_reasons
+from enginecompare.blocks.long_output.records import StagesReceipt
+from enginecompare.blocks.long_output.steps import stop_reasons
 from enginecompare.client.telemetry import Sample
 
 SUMS = "".join(
@@ -161,7 +161,7 @@ def test_a_crash_costs_only_the_replies_in_flight(ec):
             wait_for(lambda: len(server.calls) == 8)
             process.send_signal(signal.SIGKILL)
         release.set()
-        before = read_growing(ec.run / "l/fine-block-l.json", StagesReceipt)["stages"][0]["requests"]
+        before = read_appendable(ec.run / "l/fine-block-l.json", StagesReceipt)["stages"][0]["requests"]
         assert len(before) == 7 and "7 of 10 replies" in ec("status").out
         block_l(ec, server, label="fine")
     after = read(ec.run / "l/fine-block-l.json")["stages"][0]["requests"]

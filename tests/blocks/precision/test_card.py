@@ -9,15 +9,13 @@ from gguf_support import write_gguf
 from scipy.stats import binom
 from support import Ec, edit, read, toy_study, toy_text
 
-from enginecompare.blocks.precision.columns import read_columns
-from enginecompare.blocks.precision.contexts import context_table
 from enginecompare.blocks.precision.measures import panel_measures
-from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.records import WindowRecord, read_columns
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
-from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.blocks.precision.tables import context_table
+from enginecompare.compare.bootstrap import Group, clustered_quantile
+from enginecompare.layouts.row_sources import ReferenceFacts
 from enginecompare.protocol.model import Margins
-from enginecompare.stats.groups import Group
-from enginecompare.stats.quantiles import clustered_quantile
 
 # Each with its weights and its noise. `bloated` is larger and worse than `small`.
 FILES = {"large": (4096, 0.02), "small": (2048, 0.05), "twin": (1920, 0.05), "bloated": (3072, 0.2), "tiny": (512, 0.4)}

@@ -8,10 +8,9 @@ from support import TOY_PANEL, Ec, prepared, read
 from enginecompare.base import files
 from enginecompare.base.errors import MachineError
 from enginecompare.blocks.precision.capture_plan import Pass, announce
-from enginecompare.blocks.precision.columns import read_columns
 from enginecompare.blocks.precision.panel_state import panel_states
-from enginecompare.blocks.precision.records import WindowRecord
-from enginecompare.blocks.precision.window_scoring import SpareScoring
+from enginecompare.blocks.precision.records import WindowRecord, read_columns
+from enginecompare.blocks.precision.score import SpareScoring
 from enginecompare.cli import options
 from enginecompare.runs.redo import Redo
 from enginecompare.workflow.opening import open_run

@@ -5,22 +5,21 @@ import pytest
 from scipy import stats
 
 from enginecompare.blocks.precision import row_checks, window_checks
-from enginecompare.blocks.precision.differences import PanelSide, panel_difference
-from enginecompare.blocks.precision.fidelity import FidelityVerdicts
-from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.measures import PanelSide, panel_difference, panel_measures
+from enginecompare.blocks.precision.panel_figures import FidelityVerdicts
 from enginecompare.blocks.precision.records import WindowRecord
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
 from enginecompare.blocks.throughput.measures import throughput_measures
-from enginecompare.layouts.fidelity_verdicts import AbsoluteVerdict, OneSidedComparison, PairedVerdict
-from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.compare.decision import decide
+from enginecompare.compare.finding import Finding
+from enginecompare.compare.intervals import Interval
+from enginecompare.compare.measure import Difference, Unit
+from enginecompare.layouts.fidelity import AbsoluteVerdict, OneSidedComparison, PairedVerdict
+from enginecompare.layouts.row_sources import ReferenceFacts
 from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.model import Margins
 from enginecompare.protocol.panels import TEACHER, BootstrapSettings
-from enginecompare.stats.decision import decide
-from enginecompare.stats.difference import Difference, Unit
-from enginecompare.stats.finding import Finding
-from enginecompare.stats.intervals import Interval
 
 ROWS = 20
 BOOTSTRAP = BootstrapSettings(iters=2000, seed=1, rng="numpy")

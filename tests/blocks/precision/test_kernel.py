@@ -21,8 +21,7 @@ from precision_support import (
 
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision import pair_panel, reference_panel, row_files, teacher_panel
-from enginecompare.blocks.precision.kernel import widen_half
-from enginecompare.blocks.precision.vector_math import EXP_FLOOR, exp, log
+from enginecompare.blocks.precision.kernel import EXP_FLOOR, exp, log, widen_half
 from enginecompare.layouts.reference_files import ReferenceRows
 
 

@@ -24,8 +24,8 @@ from support import read
 
 from enginecompare.base.errors import InputError
 from enginecompare.blocks.precision.score_loose import make_reference
-from enginecompare.layouts.fidelity_verdicts import Loss, OneSidedComparison, paired_verdict
-from enginecompare.layouts.reference_facts import ReferenceFacts
+from enginecompare.layouts.fidelity import Loss, OneSidedComparison, paired_verdict
+from enginecompare.layouts.row_sources import ReferenceFacts
 
 EVERY_ID = ["legacy"] + [f"{b}{i:02d}" for b, n in zip("abcde", (26, 12, 10, 6, 9), strict=True) for i in range(n)]
 QUICK = "legacy a00 a04 a08 a20 c00 d00 e00"

@@ -1,9 +1,9 @@
 import pytest
 from serving_support import made_receipt
 
-from enginecompare.blocks.throughput.pair_checks import throughput_findings
+from enginecompare.blocks.throughput.findings import throughput_findings
 from enginecompare.blocks.throughput.summary import ThroughputSummary
-from enginecompare.stats.finding import Finding, NotRun
+from enginecompare.compare.finding import Finding, NotRun
 
 SLOWER = {"first": 0.2, "last": 2.0}
 

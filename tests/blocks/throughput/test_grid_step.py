@@ -6,9 +6,9 @@ import threading
 import pytest
 from scripted_server import ScriptedServer, steady
 from serving_support import GRID_REQUESTS, measure, one_group
-from support import TOY_BLOCK_T, edit, free_port, read, read_growing, toy_study, wait_for
+from support import TOY_BLOCK_T, edit, free_port, read, read_appendable, toy_study, wait_for
 
-from enginecompare.blocks.throughput.receipt import GridReceipt
+from enginecompare.blocks.throughput.records import GridReceipt
 
 STUDY_GRID = """
 tasks.four = { file = "stage0/small/throughput.toml", take = 4 }
@@ -167,7 +167,7 @@ def test_a_kill_costs_only_the_batch_in_flight(grid):
             wait_for(lambda: len(server.calls) > 20)
             process.kill()
         path = grid.run / "t/A-block-t.json"
-        kept = read_growing(path, GridReceipt)["batches"]
+        kept = read_appendable(path, GridReceipt)["batches"]
         assert len(kept) == 7 and "Run it again to resume" in grid("summarize", path).err
 
         edit(grid.folder / "study/protocol.toml", "max_tokens = 8", "max_tokens = 9")

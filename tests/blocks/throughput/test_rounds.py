@@ -11,11 +11,11 @@ import pytest
 from scipy import stats
 from scripted_server import ScriptedServer, steady
 from simulate_rounds import MACHINES, simulate
-from support import STANDINS, Ec, edit, read, read_growing, wait_for
+from support import STANDINS, Ec, edit, read, read_appendable, wait_for
 from verify_support import repair, repaired
 
-from enginecompare.blocks.throughput.receipt import GridReceipt
-from enginecompare.stats.looks import level_at, looks
+from enginecompare.blocks.throughput.records import GridReceipt
+from enginecompare.compare.intervals import level_at, looks
 
 pytestmark = pytest.mark.thorough
 
@@ -186,7 +186,7 @@ def test_every_round_has_launches_of_its_own(ec, side_by_side):
 @pytest.mark.slow
 def test_a_round_that_a_crash_cut_short_is_measured_again_whole(ec):
     def killing(call):
-        if len(read_growing(receipt, GridReceipt)["batches"] if receipt.exists() else []) == 5 and not killed:
+        if len(read_appendable(receipt, GridReceipt)["batches"] if receipt.exists() else []) == 5 and not killed:
             killed.append(process.send_signal(signal.SIGKILL))
         QUICK(call)
 

@@ -12,10 +12,10 @@ from serving_support import made_request
 from support import read
 from verify_support import repair, repaired
 
-from enginecompare.blocks.throughput.percentiles import Percentiles
-from enginecompare.blocks.throughput.receipt import GridRequest
-from enginecompare.blocks.throughput.schedule import poisson_times
+from enginecompare.blocks.throughput.grid import poisson_times
+from enginecompare.blocks.throughput.records import GridRequest
 from enginecompare.blocks.throughput.sustained import is_within, share_within
+from enginecompare.compare.spread import Percentiles
 from enginecompare.protocol.grid import SustainedLoad
 
 pytestmark = pytest.mark.thorough

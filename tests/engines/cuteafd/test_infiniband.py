@@ -7,13 +7,13 @@ import pytest
 from support import STANDINS, edit
 
 from enginecompare.base.errors import MachineError
-from enginecompare.engines.cuteafd import infiniband
-from enginecompare.engines.cuteafd.infiniband import guard_infiniband
+from enginecompare.engines.cuteafd import launcher
+from enginecompare.engines.cuteafd.launcher import guard_infiniband
 
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):
-    monkeypatch.setattr(infiniband, "DEVICE", tmp_path / "infiniband")
+    monkeypatch.setattr(launcher, "DEVICE", tmp_path / "infiniband")
     shutil.copytree(STANDINS / "launchers" / "cuteafd", tmp_path, dirs_exist_ok=True)
     return tmp_path / "scripts/launch/run-family.sh"
 
@@ -26,7 +26,7 @@ def test_one_line_changes_once(script, tmp_path):
 
 
 def test_a_host_with_the_device_keeps_its_launcher(script, tmp_path):
-    infiniband.DEVICE.mkdir()
+    launcher.DEVICE.mkdir()
     before = script.read_text()
     assert not guard_infiniband(tmp_path) and script.read_text() == before
 

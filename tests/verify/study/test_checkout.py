@@ -10,8 +10,7 @@ from verify_support import change_json, change_text, names, save_json, sha256
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import strict
-from enginecompare.layouts.positions_csv import parse_cells
-from enginecompare.layouts.tails import compute_tails
+from enginecompare.layouts.positions import compute_tails, parse_cells
 from enginecompare.workflow.verify import verify_run
 
 MAIN, CHECK = "results/2026-10-26-main", "results/2026-10-26-checks"

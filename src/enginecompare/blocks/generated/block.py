@@ -1,29 +1,24 @@
 """The panel of generated text, as the rest of ec meets it."""
 
-from enginecompare.blocks.block import Block, Outline, Unable
+from enginecompare.blocks.block import Block, Outline, Results, Unable
 from enginecompare.blocks.generated.drafting import GeneratedDrafter
 from enginecompare.blocks.generated.measures import contrasts
-from enginecompare.blocks.generated.plan import PanelPlan, declared_panel, part_command
-from enginecompare.blocks.generated.prompts import build_panel_prompts
-from enginecompare.blocks.generated.records import CONDITIONS, GENERATED_RECEIPT, SCORES
+from enginecompare.blocks.generated.plan import GeneratedPlan, build_panel_prompts, declared_panel, part_command
+from enginecompare.blocks.generated.records import CONDITIONS, FOLDER, GENERATED_RECEIPT, SCORES
 from enginecompare.blocks.generated.results import GeneratedResults
-from enginecompare.blocks.generated.saved import FOLDER
 from enginecompare.blocks.generated.steps import TEACHER_TOP_K, PanelStep
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Results
+from enginecompare.compare.measure import Measure
 from enginecompare.display.page import Facts, listed
 from enginecompare.engines.adapter import Engine
 from enginecompare.engines.arms import reason_not_served
-from enginecompare.inspection.inspection import Inspection
-from enginecompare.inspection.limits import MAX_REQUESTS, require_within
-from enginecompare.prompts.building import PromptBuild
+from enginecompare.inspection.inspection import MAX_REQUESTS, Inspection, require_within
 from enginecompare.prompts.index import PROMPT_INDEX
+from enginecompare.prompts.prompt_set import PromptBuild
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import Protocol
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
 from enginecompare.schedule.step import RunOptions, Step
-from enginecompare.stats.measure import Measure
 
 
 class GeneratedText(Block):
@@ -66,7 +61,7 @@ class GeneratedText(Block):
         return Outline(commands, {"generating": commands})
 
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
-        plan = PanelPlan(run)
+        plan = GeneratedPlan(run)
         if plan.panel.stop_early:
             return [PanelStep.whole(plan)]
         return [PanelStep.part(plan, arm) for arm in (*plan.arms, None)]

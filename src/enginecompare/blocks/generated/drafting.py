@@ -4,15 +4,14 @@ import math
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import counted, resolve_name
-from enginecompare.blocks.generated.differences import PROMPT
+from enginecompare.blocks.generated.measures import PROMPT
 from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level
 from enginecompare.blocks.generated.records import ALONE, CONDITIONS
+from enginecompare.compare.intervals import unseen_rate
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Cost, Drafter, Study
-from enginecompare.drafts.presets import MARGINS, START_S
+from enginecompare.drafts.drafter import MARGINS, START_S, Cost, Drafter, Study
 from enginecompare.protocol.generated import GENERATED
-from enginecompare.stats.intervals import unseen_rate
 
 _PROMPT_TOKENS = 64
 _STREAMS = 4

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from enginecompare.base.text import counted
-from enginecompare.blocks.generated.causes import passes_over_its_own
-from enginecompare.blocks.generated.course import Course
 from enginecompare.blocks.generated.records import ALONE, GeneratedRequest, ServerChecks, Slot
+from enginecompare.blocks.generated.sample import PromptSample
+from enginecompare.blocks.generated.server_checks import passes_over_its_own
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
 from enginecompare.protocol.generated import GENERATED
-from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 UNSCORED = {
     "failed": "the request failed",
@@ -27,8 +27,8 @@ def template_differences(checks: ServerChecks) -> str:
     return "; ".join(f"with {one.case} it counts {one.theirs} tokens, not {one.ours}" for one in differing)
 
 
-def arm_findings(course: Course, arm: str) -> Findings:
-    checks, found = course.receipts[arm].checks, course.causes(arm)
+def arm_findings(sample: PromptSample, arm: str) -> Findings:
+    checks, found = sample.receipts[arm].checks, sample.causes(arm)
     for cause in found:
         withheld = "That would pass for lost precision, so its regret gets no verdict"
         text = f"{arm} {cause.evidence}. {withheld}. {cause.remedy}."
@@ -36,10 +36,10 @@ def arm_findings(course: Course, arm: str) -> Findings:
     names = {cause.name for cause in found}
     if checks and "template" not in names:
         yield from _template_findings(arm, checks)
-        yield from _unscored(course, arm)
+        yield from _unscored(sample, arm)
     if checks and not names:
-        yield from _doubts(course, arm, checks)
-    sent = [course.requests[arm][slot] for slot in course.plan.slots(course.size) if slot in course.requests[arm]]
+        yield from _doubts(sample, arm, checks)
+    sent = [sample.requests[arm][slot] for slot in sample.plan.slots(sample.size) if slot in sample.requests[arm]]
     yield from _condition_findings(arm, [request for request in sent if not request.failed])
 
 
@@ -58,8 +58,8 @@ def _template_findings(arm: str, checks: ServerChecks) -> Findings:
         yield Finding("gen-no-usage", Subject.arm(GENERATED, arm), "caveat", text)
 
 
-def _unscored(course: Course, arm: str) -> Findings:
-    scores = [score for each in course.plan.conditions for score in (course.scores(arm, each) or {}).values()]
+def _unscored(sample: PromptSample, arm: str) -> Findings:
+    scores = [score for each in sample.plan.conditions for score in (sample.scores(arm, each) or {}).values()]
     if reasons := Counter(score.unscored for score in scores if score.unscored):
         why = " ".join(f"In {count:,}, {UNSCORED[reason]}." for reason, count in reasons.most_common())
         text = (
@@ -71,8 +71,8 @@ def _unscored(course: Course, arm: str) -> Findings:
         yield Finding("gen-loops", Subject.arm(GENERATED, arm), "note", text, {"replies": loops})
 
 
-def _doubts(course: Course, arm: str, checks: ServerChecks) -> Findings:
-    repeats, signs = checks.repeats, course.signs(arm)
+def _doubts(sample: PromptSample, arm: str, checks: ServerChecks) -> Findings:
+    repeats, signs = checks.repeats, sample.signs(arm)
     if repeats.parted:
         text = (
             f"{arm} gave two different replies to {repeats.parted} of {repeats.prompts} prompts that were sent twice."

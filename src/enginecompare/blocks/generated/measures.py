@@ -1,23 +1,114 @@
-"""The panel's measures: each quantity between two arms, and between an arm's conditions."""
+"""The panel's measures: rates a token, between two arms and between an arm's conditions. The unit is the prompt."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING
 
-from enginecompare.blocks.generated.differences import BLUNDERS, REGRET, TOP_KL, Quantity, difference
-from enginecompare.blocks.generated.records import ALONE, CONDITIONS
+import numpy as np
+
+from enginecompare.base import figures
+from enginecompare.base.figures import Spelling
+from enginecompare.base.text import counted
+from enginecompare.base.windows import Array
+from enginecompare.blocks.generated.records import ALONE, CONDITIONS, Regrets, ReplyScore
+from enginecompare.compare.intervals import LEVEL, t_interval, unseen_rate, widened_for_skew
+from enginecompare.compare.measure import NATS, POINTS, Difference, Measure, Question, Scale, Side, Unit
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.model import Margins
-from enginecompare.stats.difference import Difference
-from enginecompare.stats.measure import NATS, Measure, Question, Side
 
 if TYPE_CHECKING:
     from enginecompare.blocks.generated.results import GeneratedResults
 
 
+PROMPT = Unit("prompt", fewest=8, has_floor=False)
+ByPrompt = Mapping[int, ReplyScore]
+
+
 @dataclass(frozen=True)
-class Contrast:
+class Quantity:
+    metric: str
+    title: str
+    scale: Scale
+    spell: Spelling
+    amount: Callable[[ReplyScore, Regrets], float | None]
+    """Of one reply, by one of its two sums."""
+    rare_event: float = 1.0
+    """What one token adds at the least, if it is of a kind too rare to have been met."""
+
+
+def _regret(score: ReplyScore, sums: Regrets) -> float:
+    """In text that had to be split by a search, a blunder may be the search's own."""
+    return sums.regret if sums is score.known else sums.regret - sums.blunder_regret
+
+
+REGRET = Quantity("regret", "regret", NATS, figures.nats, _regret)
+BLUNDERS = Quantity("blunders", "share of blunders", POINTS, "{:.2%}".format, lambda _, sums: sums.blunders)
+TOP_KL = Quantity(
+    "top-kl",
+    "KL over the top log-probs",
+    NATS,
+    figures.nats,
+    lambda score, sums: score.top_kl if sums is score.known else None,
+    rare_event=0,
+)
+
+
+def alike(scores: Sequence[ReplyScore]) -> list[Regrets] | None:
+    """The sums by which some replies to one prompt can be compared: those of the best evidence that all have."""
+    for sums in ([score.known for score in scores], [score.from_text for score in scores]):
+        if all(sums):
+            return list(filter(None, sums))
+    return None
+
+
+def _shares(amounts: Array, tokens: Array) -> Array:
+    """For each prompt, a value whose mean is the rate a token and whose spread is that of this ratio."""
+    rate = amounts.sum() / tokens.sum()
+    return np.asarray(rate + (amounts - rate * tokens) / tokens.mean())
+
+
+def difference(
+    quantity: Quantity,
+    baseline: ByPrompt | None,
+    candidate: ByPrompt,
+    level: float = LEVEL,
+    among: Sequence[ByPrompt] = (),
+) -> Difference | None:
+    """No baseline stands for the teacher. With `among`, a reply's tokens count as known only if those others' are."""
+    sides, rows, from_text = [candidate] if baseline is None else [baseline, candidate], [], 0
+    prompts = sorted(set(candidate).intersection(*sides))
+    for prompt in prompts:
+        scores = [side[prompt] for side in sides]
+        others = [other[prompt] for other in among if prompt in other and not other[prompt].unscored]
+        if sums := alike([*scores, *others]) or alike(scores):
+            row = [(quantity.amount(score, own), own.tokens) for score, own in zip(scores, sums, strict=False)]
+            if all(amount is not None for amount, _ in row):
+                rows.append(row)
+                from_text += sums[0] is not scores[0].known
+    # Whatever kept so many replies from being scored may well have picked those that would tell.
+    if 2 * len(rows) <= len(prompts):
+        return None
+    amounts, tokens = np.array(rows, np.float64).T
+    shares = list(map(_shares, amounts, tokens))
+    gaps = shares[-1] - (0 if baseline is None else shares[0])
+    if interval := t_interval(gaps.tolist(), level):
+        unseen = quantity.rare_event * unseen_rate([fmean(tokens[-1])] * len(rows), level)
+        interval = widened_for_skew(interval, (np.sum(shares, axis=0) + unseen).tolist(), level).at_least(unseen)
+        interval = interval.within(-1.0, 1.0) if quantity.scale is POINTS else interval
+    remarks = []
+    if from_text and quantity is REGRET:
+        where = "" if from_text == len(rows) else f" in {counted(from_text, 'prompt')}"
+        remarks.append(f"from the text alone{where}, and so without blunders")
+    if left_out := len(prompts) - len(rows):
+        remarks.append(f"without {counted(left_out, 'prompt')} that could not be scored so")
+    estimate = interval.estimate if interval else float(gaps.mean())
+    return Difference(estimate, len(rows), PROMPT, interval, is_never_zero=baseline is None, remarks=tuple(remarks))
+
+
+@dataclass(frozen=True)
+class UnderCondition:
     """The candidate under a condition, against the baseline alone."""
 
     quantity: Quantity
@@ -37,22 +128,25 @@ class Contrast:
             tolerance=margins.blunders if quantity is BLUNDERS else margins.kl,
             compare=partial(_compare, self),
             figure=partial(_figure, self),
-            baseline_figure=partial(_figure, Contrast(quantity)),
+            baseline_figure=partial(_figure, UnderCondition(quantity)),
             gating="never" if not is_alone else "where measured" if quantity is TOP_KL else "by default",
             why_no_difference=lacking,
         )
 
 
-def contrasts(panel: Generated) -> Iterator[Contrast]:
-    yield from map(Contrast, (REGRET, BLUNDERS, TOP_KL))
+def contrasts(panel: Generated) -> Iterator[UnderCondition]:
+    yield from map(UnderCondition, (REGRET, BLUNDERS, TOP_KL))
     for condition in panel.conditions:
-        yield from (Contrast(quantity, condition) for quantity in (REGRET, BLUNDERS))
+        yield from (UnderCondition(quantity, condition) for quantity in (REGRET, BLUNDERS))
 
 
 def _compare(
-    contrast: Contrast, baseline: Side["GeneratedResults"], candidate: Side["GeneratedResults"], question: Question
+    contrast: UnderCondition,
+    baseline: Side["GeneratedResults"],
+    candidate: Side["GeneratedResults"],
+    question: Question,
 ) -> Difference | None:
-    first, second = baseline.results.course, candidate.results.course
+    first, second = baseline.results.sample, candidate.results.sample
     assert first and second
     if (scores := second.scores(candidate.arm, contrast.condition)) is None:
         return None
@@ -60,7 +154,7 @@ def _compare(
     return difference(contrast.quantity, first.scores(baseline.arm, ALONE), scores, level)
 
 
-def _figure(contrast: Contrast, side: Side["GeneratedResults"]) -> str | None:
-    quantity, course = contrast.quantity, side.results.course
-    own = course and course.own(quantity, side.arm, contrast.condition)
+def _figure(contrast: UnderCondition, side: Side["GeneratedResults"]) -> str | None:
+    quantity, sample = contrast.quantity, side.results.sample
+    own = sample and sample.own(quantity, side.arm, contrast.condition)
     return quantity.spell(own.estimate) + (NATS.suffix if quantity.scale is NATS else "") if own else None

@@ -1,22 +1,27 @@
-"""What the panel's records should hold."""
+"""The panel's prompts, and what its records should hold.
 
+No prompt has a nonce: every arm, and the teacher, must read the same.
+"""
+
+import random
 from functools import cached_property
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.generated.records import ALONE, GeneratedReceipt, GeneratedRequest, Slot
 from enginecompare.client.targets import Target
+from enginecompare.compare.intervals import LEVEL, level_at
 from enginecompare.engines.arms import able_arms, arm_fingerprint, is_sized_otherwise
-from enginecompare.prompts.index import PROMPT_INDEX
-from enginecompare.prompts.prompt_set import built
+from enginecompare.prompts.chat_prompts import Wanted
+from enginecompare.prompts.contexts import filler_document
+from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt
+from enginecompare.prompts.prompt_set import PromptBuild, built
+from enginecompare.prompts.tasks import Task
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.model import Protocol
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
-from enginecompare.schedule.pace import Pace
-from enginecompare.schedule.tally import Tally
-from enginecompare.stats.intervals import LEVEL
-from enginecompare.stats.looks import level_at
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
+from enginecompare.schedule.step import Pace
 
 FIRST_LOOK = 16
 # Raised when a reply would be scored otherwise, so that stored scores are made again.
@@ -39,7 +44,7 @@ def declared_panel(protocol: Protocol) -> Generated:
     return protocol.generated
 
 
-class PanelPlan:
+class GeneratedPlan:
     def __init__(self, run: Run) -> None:
         self.run, self.panel, self.arms = run, declared_panel(run.protocol), able_arms(run, GENERATED)
         entries = built(run, PROMPT_INDEX, GENERATED).prompts
@@ -82,7 +87,7 @@ class PanelPlan:
         replies = request.reply_sha256, beside and beside.reply_sha256
         return fingerprint(_METHOD, self._teacher, request.fingerprint, counts, replies)
 
-    def unlike(self, other: "PanelPlan") -> str | None:
+    def unlike(self, other: "GeneratedPlan") -> str | None:
         """Why the replies of another run may not be compared with these, if they may not."""
         differences = {
             "the prompts differ": self._prompts != other._prompts,
@@ -95,9 +100,9 @@ class PanelPlan:
     def _requests(self) -> object:
         return self.panel.max_tokens, self.panel.top_logprobs, self.panel.extra_body
 
-    def tally(self, arm: str, receipt: GeneratedReceipt | None, size: int) -> Tally:
+    def coverage(self, arm: str, receipt: GeneratedReceipt | None, size: int) -> Coverage:
         """Replies beyond the prompts at which the panel has ended are kept, and count for nothing."""
-        tally = Tally(
+        coverage = Coverage(
             part=GENERATED,
             arm=arm,
             subject=f"the generated text of {arm}",
@@ -106,18 +111,44 @@ class PanelPlan:
             planned=[slot.key for slot in self.slots(size)],
         )
         if receipt is None or not receipt.replies:
-            tally.missing = list(tally.planned)
-            return tally
+            coverage.missing = list(coverage.planned)
+            return coverage
         engine, possible, is_fresh = receipt.engine(self.run), set(self.slots(self.cap)), {}
         is_current = not is_sized_otherwise(self.run.protocol, arm, engine.identity)
         for request in (request for request in receipt.replies if request.slot in possible):
             slot = request.slot
             is_fresh[slot.key] = is_current and request.fingerprint == self.fingerprint(arm, slot)
             if is_fresh[slot.key] and request.prompt_sha256 != self._prompts[slot.content, slot.prompt_index]:
-                tally.faults[slot.key] = "has the prompt of another request"
+                coverage.faults[slot.key] = "has the prompt of another request"
             elif receipt.checks is None:
-                tally.faults[slot.key] = "was sent without the checks that come first"
-        tally.count([request.slot.key for request in receipt.replies], is_fresh)
-        tally.hold_to_one_engine(engine, receipt.origins)
-        tally.failed = sum(request.failed for request in receipt.replies)
-        return tally
+                coverage.faults[slot.key] = "was sent without the checks that come first"
+        coverage.count([request.slot.key for request in receipt.replies], is_fresh)
+        coverage.hold_to_one_engine(engine, receipt.origins)
+        coverage.failed = sum(request.failed for request in receipt.replies)
+        return coverage
+
+
+def _wanted(content: str, number: int, task: Task) -> Wanted:
+    entry = IndexedPrompt(id=f"G-{content}-p{number}", content=content, prompt_index=number, nonce_place="none")
+    return Wanted(f"G/{content}/p{number}.json", entry, task.chat, {"item": task.item})
+
+
+def build_panel_prompts(build: PromptBuild, panel: Generated) -> None:
+    if not build.tokenizer.has_template:
+        raise InputError(
+            f"The tokenizer {build.tokenizer.name} has no chat template, so the teacher cannot read a prompt as the"
+            " servers do. Name a tokenizer that has one, or leave out [generated]."
+        )
+    chat, tasks = build.chat, build.chat.tasks_of(panel.tasks)
+    random.Random(panel.seed).shuffle(tasks)
+    tasks = tasks[: panel.prompts]
+    entries = chat.add([_wanted("short", number, task) for number, task in enumerate(tasks)])
+    if "long" in panel.conditions:
+        length = panel.long_tokens
+        context = build.library.joined(panel.context) if panel.context else filler_document(build.tokenizer, length)
+        for number, task in enumerate(tasks):
+            chat.add_filled(wanted := _wanted("long", number, task), context, length)
+            entries.append(wanted.entry)
+    index = chat.index()
+    index.prompts = entries
+    build.add_index(GENERATED, index)

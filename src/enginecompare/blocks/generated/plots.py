@@ -4,23 +4,22 @@ import math
 from collections.abc import Iterator
 
 from enginecompare.base import figures
-from enginecompare.blocks.generated.course import Course
-from enginecompare.blocks.generated.differences import REGRET
+from enginecompare.blocks.generated.measures import REGRET
 from enginecompare.blocks.generated.records import ALONE, CONDITIONS
+from enginecompare.blocks.generated.sample import PromptSample
 from enginecompare.blocks.generated.tables import is_from_text, rows_of
-from enginecompare.display.canvas import PAPER, Canvas, Looks, shortened
+from enginecompare.display.canvas import PAPER, Canvas, Looks, scale_from_zero, shortened
 from enginecompare.display.page import Plot
-from enginecompare.display.scales import scale_from_zero
 
 _ROW_HEIGHT = 44
 
 
-def regret_plots(looks: Looks, course: Course) -> Iterator[Plot]:
-    rows = [(*row, own) for row in rows_of(course) if (own := course.own(REGRET, *row[:2]))]
+def regret_plots(looks: Looks, sample: PromptSample) -> Iterator[Plot]:
+    rows = [(*row, own) for row in rows_of(sample) if (own := sample.own(REGRET, *row[:2]))]
     if not rows:
         return
     canvas = Canvas("Regret of generated text", "Regret a token, nats", height=_ROW_HEIGHT * len(rows))
-    axes, means, texts, from_text = canvas.axes, [], [], is_from_text(course)
+    axes, means, texts, from_text = canvas.axes, [], [], is_from_text(sample)
     axes.set(yticks=[], ylim=(len(rows) - 0.65, -0.65))
     for place, (arm, condition, scores, own) in enumerate(rows):
         chosen = [(one, sums) for one in scores if (sums := one.from_text if from_text else one.known or one.from_text)]

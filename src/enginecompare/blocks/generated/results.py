@@ -9,28 +9,72 @@ from enginecompare.base.console import progress
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.jsonio import Json, strict
 from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block
-from enginecompare.blocks.generated.course import Course
-from enginecompare.blocks.generated.differences import REGRET
-from enginecompare.blocks.generated.exhibits import regret_exhibits
+from enginecompare.blocks.block import Block, Headline
 from enginecompare.blocks.generated.findings import arm_findings
-from enginecompare.blocks.generated.plan import PanelPlan, declared_panel
-from enginecompare.blocks.generated.records import ALONE, GENERATED_RECEIPT, SCORES, GeneratedReceipt, ReplyScore, Slot
-from enginecompare.blocks.generated.saved import SavedRows, TeacherPass, load, path_of
-from enginecompare.blocks.generated.scoring import Scoring
+from enginecompare.blocks.generated.measures import REGRET
+from enginecompare.blocks.generated.plan import GeneratedPlan, declared_panel
+from enginecompare.blocks.generated.records import (
+    ALONE,
+    CONDITIONS,
+    GENERATED_RECEIPT,
+    SCORES,
+    GeneratedReceipt,
+    ReplyScore,
+    SavedRows,
+    Slot,
+    TeacherPass,
+    load,
+    path_of,
+)
+from enginecompare.blocks.generated.regret import regrets_of
+from enginecompare.blocks.generated.sample import PromptSample, Scoring
 from enginecompare.blocks.generated.tables import is_from_text, own_cell, regret_table, replies_table, template_table
-from enginecompare.blocks.receipt_results import ReceiptResults
+from enginecompare.blocks.receipts import ReceiptResults
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Headline
-from enginecompare.display.exhibits import Choice, Exhibits
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.measure import Side
+from enginecompare.display.exhibits import Choice, Exhibits, Passage, Token, token_texts
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.generated import GENERATED
-from enginecompare.runs.artifacts import Place
+from enginecompare.runs.artifacts import RecordPath
 from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
-from enginecompare.stats.measure import Side
+
+
+def _passage(run: Run, sample: PromptSample, scoring: Scoring, slot: Slot, score: ReplyScore) -> Passage:
+    saved, speller = load(run, score.rows_sha256 or "", SavedRows), scoring.speller
+    rows, prompt = saved.passes[saved.scored], scoring.prompts.of(slot.content)[slot.prompt_index]
+    texts = token_texts(speller.pieces[token] for token in rows.tokens)
+    tokens = [
+        Token(text, regret, speller.text(top[:1]), speller.text([token]))
+        for text, regret, top, token in zip(texts, regrets_of(rows).tolist(), rows.top_ids, rows.tokens, strict=True)
+    ]
+    place = f"{prompt.entry.id}, {CONDITIONS[slot.condition]}"
+    return Passage(
+        score.arm, sample.plan.panel.teacher, "regret", place, [Token(f"{prompt.chat.in_words()}\n\n"), *tokens]
+    )
+
+
+def _size(score: ReplyScore) -> tuple[float, float]:
+    sums = score.known or score.from_text
+    return (sums.blunder_regret / max(1, sums.blunders), sums.regret) if sums else (0, 0)
+
+
+def regret_exhibits(run: Run, sample: PromptSample, choice: Choice) -> Exhibits:
+    exhibits = Exhibits()
+    arms = [arm for arm in sample.participants if arm in choice.arms and "tokens" in choice.kinds]
+    try:
+        scoring = Scoring(run, sample) if arms else None
+        for arm in arms:
+            assert scoring
+            # The run knows only each reply's sums, so more are opened than will be shown.
+            ranked = sorted(sample.scored[arm].items(), key=lambda item: _size(item[1]), reverse=True)
+            found = [_passage(run, sample, scoring, *item) for item in ranked[: 20 * choice.limit] if _size(item[1])[1]]
+            exhibits.passages += sorted(found, key=lambda one: -(one.tokens[one.worst].value or 0))[: choice.limit]
+    except EcError as error:
+        exhibits.notes.append(f"The generated text cannot be shown: {error}")
+    return exhibits
 
 
 class GeneratedResults(ReceiptResults[GeneratedReceipt]):
@@ -39,14 +83,14 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
     def __init__(self, block: Block, records: Records) -> None:
         super().__init__(block, records, GENERATED_RECEIPT)
         self._scores = records.find(SCORES) if self.parts else None
-        self.course: Course | None = None
+        self.sample: PromptSample | None = None
         if self.parts and records.has_plan:
-            self.course = course = Course(PanelPlan(records.run), self.receipts, self._scores)
-            for arm in course.plan.arms:
-                replies = course.reply_tally(arm)
-                self._tallies += [replies, course.score_tally(arm)] if replies.is_whole else [replies]
+            self.sample = sample = PromptSample(GeneratedPlan(records.run), self.receipts, self._scores)
+            for arm in sample.plan.arms:
+                replies = sample.reply_coverage(arm)
+                self._coverages += [replies, sample.score_coverage(arm)] if replies.is_whole else [replies]
 
-    def read_receipts(self, place: Place[GeneratedReceipt]) -> dict[str, GeneratedReceipt]:
+    def read_receipts(self, place: RecordPath[GeneratedReceipt]) -> dict[str, GeneratedReceipt]:
         # Another package's block may have had this folder before there was such a panel.
         return super().read_receipts(place) if self.parts else {}
 
@@ -55,23 +99,23 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
         return bool(panel and arm == panel.teacher and arm not in panel.arms)
 
     def has(self, part: str, arm: str) -> bool:
-        if self.course is None:
+        if self.sample is None:
             return False
-        return self._scores is not None if self._is_teacher(arm) else arm in self.course.participants
+        return self._scores is not None if self._is_teacher(arm) else arm in self.sample.participants
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         if other.results is self:
             return None
-        assert self.course and other.results.course
-        return self.course.plan.unlike(other.results.course.plan)
+        assert self.sample and other.results.sample
+        return self.sample.plan.unlike(other.results.sample.plan)
 
     def engine_facts(self, arm: str) -> list[Json]:
         return [self._scores.engine] if self._scores and arm == self._scores.teacher else []
 
     def findings(self) -> Findings:
-        if self.course and self.course.participants:
-            for arm in self.course.participants:
-                yield from arm_findings(self.course, arm)
+        if self.sample and self.sample.participants:
+            for arm in self.sample.participants:
+                yield from arm_findings(self.sample, arm)
             text = (
                 "Regret sees only which token comes first at temperature 0. It says nothing of the sampler, of unlikely"
                 " tokens, of where a reply ends, or of prompts unlike these."
@@ -81,36 +125,36 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             yield NotRun("generated-text", Subject(GENERATED), "no text has been generated")
 
     def headline(self) -> Headline:
-        if (course := self.course) is None:
+        if (sample := self.sample) is None:
             return Headline()
 
         def cell(arm: str) -> Cell:
             if self._is_teacher(arm):
                 return Cell("teacher")
-            if arm not in course.participants:
+            if arm not in sample.participants:
                 return self.records.headline_of_absent(GENERATED, arm)
-            return own_cell(course, REGRET, arm, ALONE, with_interval=False)
+            return own_cell(sample, REGRET, arm, ALONE, with_interval=False)
 
-        how = ", from the text alone and so without blunders" if is_from_text(course) else ""
+        how = ", from the text alone and so without blunders" if is_from_text(sample) else ""
         note = (
-            f"Regret: greedy replies to {counted(course.size, 'prompt')}, scored by {course.plan.panel.teacher}{how}."
+            f"Regret: greedy replies to {counted(sample.size, 'prompt')}, scored by {sample.plan.panel.teacher}{how}."
         )
         return Headline({"Regret, nats": cell}, note, GENERATED)
 
     def amount(self) -> str:
-        if not (self.course and self.course.participants):
+        if not (self.sample and self.sample.participants):
             return ""
-        panel, prompts = self.course.plan.panel, counted(self.course.size, "prompt")
+        panel, prompts = self.sample.plan.panel, counted(self.sample.size, "prompt")
         return f"replies of up to {panel.max_tokens:,} tokens to {prompts}, scored by {panel.teacher}"
 
     def tables(self) -> list[Table]:
         makers = (regret_table, replies_table, template_table)
-        return [table for make in makers if (table := make(self.course)).rows] if self.course else []
+        return [table for make in makers if (table := make(self.sample)).rows] if self.sample else []
 
     def page(self, tables: list[Table]) -> Page:
         from enginecompare.blocks.generated.plots import regret_plots
 
-        plots = list(regret_plots(self.records.look, self.course)) if self.course else []
+        plots = list(regret_plots(self.records.look, self.sample)) if self.sample else []
         plots += self.records.difference_plots(GENERATED)
         about = (
             "The arms answered the same prompts at temperature 0, and a teacher scored every token that they sent."
@@ -119,22 +163,22 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
         return Page("generated-text", self.block.title, about, [Section("Regret", "", tables[:1], plots, tables[1:])])
 
     def exhibits(self, run: Run, choice: Choice) -> Exhibits:
-        return regret_exhibits(run, self.course, choice) if self.course else Exhibits()
+        return regret_exhibits(run, self.sample, choice) if self.sample else Exhibits()
 
     def frozen_and_used(self, receipt: GeneratedReceipt) -> Iterator[tuple[str, object, object]]:
         yield "the temperature", 0, receipt.temperature
         yield "extra_body", declared_panel(self.protocol).extra_body, receipt.extra_body
 
     def _scored(self) -> list[tuple[str, Slot, ReplyScore]]:
-        by_arm = self.course.scored if self.course else {}
+        by_arm = self.sample.scored if self.sample else {}
         return [(arm, slot, score) for arm, scores in by_arm.items() for slot, score in scores.items()]
 
     def check(self, inspection: Inspection) -> None:
         super().check(inspection)
         for arm, slot, score in self._scored():
-            assert self.course
+            assert self.sample
             with inspection.check("receipts") as check:
-                problems = score.disagreements(self.course.requests[arm][slot])
+                problems = score.disagreements(self.sample.requests[arm][slot])
                 check.fail_each(SCORES.path(), (f"{arm}, {slot.key}: {problem}" for problem in problems))
 
     def left_to_deep(self) -> str | None:
@@ -143,11 +187,11 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
     def check_deeply(self, inspection: Inspection, run: Run) -> None:
         if not (scored := self._scored()):
             return
-        assert self.course and self.protocol.tokenizer
+        assert self.sample and self.protocol.tokenizer
         not_checked, name = inspection.result.not_checked, SCORES.path()
         try:
             self.records.require_own_place(run, self.protocol.tokenizer)
-            scoring = Scoring(run, self.course)
+            scoring = Scoring(run, self.sample)
         except EcError as error:
             not_checked.append(f"the regret of each reply, which was only summed again: {error}")
             return
@@ -167,8 +211,8 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             check.detail = f"{counted(len(here), 'reply', 'replies')} scored again"
 
     def _files_of(self, arm: str, slot: Slot, score: ReplyScore) -> list[str]:
-        assert self.course
-        requests = filter(None, (self.course.requests[arm][slot], self.course.beside(arm, slot)))
+        assert self.sample
+        requests = filter(None, (self.sample.requests[arm][slot], self.sample.beside(arm, slot)))
         return [*(request.reply_sha256 for request in requests), *filter(None, [score.rows_sha256])]
 
 

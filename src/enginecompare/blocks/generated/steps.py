@@ -10,40 +10,39 @@ import numpy as np
 
 from enginecompare.base.console import Advance, hushed, warn
 from enginecompare.base.windows import Window, last_rows, tokens_sha256
-from enginecompare.blocks.generated.causes import ignored_temperature
-from enginecompare.blocks.generated.course import Course
 from enginecompare.blocks.generated.findings import template_differences
-from enginecompare.blocks.generated.plan import PanelPlan, part_command
+from enginecompare.blocks.generated.plan import GeneratedPlan, part_command
 from enginecompare.blocks.generated.records import (
     ALONE,
     GENERATED_RECEIPT,
     SCORES,
     GeneratedReceipt,
     GeneratedRequest,
+    SavedReply,
     Scores,
     Slot,
+    TeacherPass,
+    save,
 )
-from enginecompare.blocks.generated.saved import SavedReply, TeacherPass, save
-from enginecompare.blocks.generated.scoring import Scoring
-from enginecompare.blocks.generated.server_checks import check_server, conversation_for
-from enginecompare.blocks.receipt_job import ReceiptJob
+from enginecompare.blocks.generated.sample import PromptSample, Scoring
+from enginecompare.blocks.generated.server_checks import check_server, conversation_for, ignored_temperature
+from enginecompare.blocks.receipts import ReceiptJob
 from enginecompare.client.connection import Connection
 from enginecompare.client.exchange import Exchange
 from enginecompare.client.reply import Reply
+from enginecompare.client.streams import run_queue
 from enginecompare.client.targets import Target
-from enginecompare.client.workers import run_queue
 from enginecompare.engines.adapter import CaptureJob, Scorer
 from enginecompare.engines.identity import Identity
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import Prompt
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.runs.afresh import AnotherEngine
-from enginecompare.runs.command import Command
 from enginecompare.runs.redo import Redo
+from enginecompare.runs.run import Command
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.engines import ForRows, OpenScorer
-from enginecompare.schedule.pace import Pace
-from enginecompare.schedule.step import Items, Job, Progress, Step, Turn
-from enginecompare.schedule.tally import Tally
+from enginecompare.schedule.step import Items, Job, Pace, Progress, Step, Turn
 
 TEACHER_TOP_K = 20
 """As many as vLLM gives unless it is told otherwise."""
@@ -52,7 +51,7 @@ _PASSES_KEPT = 64
 
 
 class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
-    def __init__(self, plan: PanelPlan, arm: str) -> None:
+    def __init__(self, plan: GeneratedPlan, arm: str) -> None:
         target, name = Target(label=arm, greedy=True), GENERATED_RECEIPT.path(arm)
         super().__init__(plan.run, GENERATED, target, plan.panel.extra_body, name, f"The generated text of {arm}")
         self.plan = plan
@@ -60,8 +59,8 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
     def new_receipt(self) -> GeneratedReceipt:
         return GeneratedReceipt(label=self.arm, block="Q", replies=[])
 
-    def tallies(self) -> list[Tally]:
-        return [Course.on_disk(self.plan).reply_tally(self.arm)]
+    def coverages(self) -> list[Coverage]:
+        return [PromptSample.on_disk(self.plan).reply_coverage(self.arm)]
 
     def failed(self) -> list[GeneratedRequest]:
         return [request for request in self.record.replies if request.failed]
@@ -71,12 +70,12 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
         return [self.plan.fingerprint(self.arm, slot) for slot in self.plan.slots(self.plan.cap)]
 
     def stale(self) -> list[str]:
-        return [f"reply {key}" for key in sorted(self.plan.tally(self.arm, self.record, 0).outdated)]
+        return [f"reply {key}" for key in sorted(self.plan.coverage(self.arm, self.record, 0).outdated)]
 
     def drop(self, redo: Redo) -> None:
         receipt = self.record
         failed = {one.slot.key for one in receipt.replies if redo.covers(failed=one.failed)}
-        if again := failed | self.plan.tally(self.arm, receipt, 0).outdated:
+        if again := failed | self.plan.coverage(self.arm, receipt, 0).outdated:
             receipt.replies = receipt.without(again).replies
             self.save()
 
@@ -167,7 +166,7 @@ class ScoreJob(Job[OpenScorer, int]):
 
     is_essential = True
 
-    def __init__(self, plan: PanelPlan) -> None:
+    def __init__(self, plan: GeneratedPlan) -> None:
         super().__init__(plan.run, GENERATED, ForRows(plan.panel.teacher), SCORES.path(), "The teacher's scoring")
         self.plan, self._redo, self._launches = plan, Redo.NONE, list[str]()
 
@@ -179,8 +178,8 @@ class ScoreJob(Job[OpenScorer, int]):
     def write(self) -> None:
         self.run.write(self.name, self.record, self.run.inputs(PROMPT_INDEX.path(GENERATED), *self._launches))
 
-    def tallies(self) -> list[Tally]:
-        return list(map(Course.on_disk(self.plan).score_tally, self.plan.arms))
+    def coverages(self) -> list[Coverage]:
+        return list(map(PromptSample.on_disk(self.plan).score_coverage, self.plan.arms))
 
     @property
     def chosen_items(self) -> list[str]:
@@ -194,31 +193,31 @@ class ScoreJob(Job[OpenScorer, int]):
             (arm, slot)
             for slot in self.plan.slots(size)
             for arm in self.plan.arms
-            if slot in self._course.requests[arm] and slot not in self._course.scored[arm]
+            if slot in self._sample.requests[arm] and slot not in self._sample.scored[arm]
         ]
 
     def due(self, size: int) -> Iterator[Turn[int]]:
-        self._course = Course.on_disk(self.plan)
+        self._sample = PromptSample.on_disk(self.plan)
         if self._todo(size):
             yield Turn(f"Scoring the replies with {self.arm}", size, 1)
 
     def begin(self, session: OpenScorer, work: int) -> None:
         """Keep the scores that stay, under the teacher that is here now."""
-        course = self._course
-        earlier = course.stored and course.stored.identity
-        if earlier and any(course.scored.values()) and (changes := earlier.changes(session.identity)):
+        sample = self._sample
+        earlier = sample.stored and sample.stored.identity
+        if earlier and any(sample.scored.values()) and (changes := earlier.changes(session.identity)):
             if self._redo is Redo.NONE:
                 raise AnotherEngine(
                     f"The replies were first scored by another build of {self.arm}: {'; '.join(changes)}.\nGo back"
                     " to the first, or have them all scored again with --redo stale."
                 )
-            course.scored = {arm: {} for arm in course.scored}
-        kept = [score for scores in course.scored.values() for score in scores.values()]
+            sample.scored = {arm: {} for arm in sample.scored}
+        kept = [score for scores in sample.scored.values() for score in scores.values()]
         self.record = Scores(teacher=self.arm, identity=session.identity, engine=session.facts, results=kept)
         self._launches = list(filter(None, [session.launch_record]))
 
     def measure(self, session: OpenScorer, work: int, advance: Advance) -> Items:
-        scoring, todo = Scoring(self.run, self._course), self._todo(work)
+        scoring, todo = Scoring(self.run, self._sample), self._todo(work)
         vocab = self.run.protocol.vocab or len(scoring.speller.pieces)
         passes = lru_cache(_PASSES_KEPT)(lambda prompt, reply: _one_pass(session.scorer, vocab, prompt, reply))
         for arm, slot in todo:
@@ -257,28 +256,28 @@ class PanelStep(Step):
 
     unit = "prompts"
 
-    def __init__(self, plan: PanelPlan, command: Command, arms: Sequence[str], *, scores: bool) -> None:
+    def __init__(self, plan: GeneratedPlan, command: Command, arms: Sequence[str], *, scores: bool) -> None:
         jobs: list[Job[Any, Any]] = [*(ReplyJob(plan, arm) for arm in arms), *([ScoreJob(plan)] if scores else [])]
         super().__init__(plan.run, command, jobs, plan.pace if arms and scores else Pace(plan.cap))
         self._plan, self._scores = plan, scores
 
     @classmethod
-    def whole(cls, plan: PanelPlan) -> "PanelStep":
+    def whole(cls, plan: GeneratedPlan) -> "PanelStep":
         return cls(plan, Command("generate"), plan.arms, scores=True)
 
     @classmethod
-    def part(cls, plan: PanelPlan, arm: str | None) -> "PanelStep":
+    def part(cls, plan: GeneratedPlan, arm: str | None) -> "PanelStep":
         """One arm's replies, or else the scoring."""
         return cls(plan, part_command(arm), [arm] if arm else [], scores=not arm)
 
     def has_enough(self, size: int) -> bool:
-        return Course.on_disk(self._plan).size == size
+        return PromptSample.on_disk(self._plan).size == size
 
     def progress(self) -> list[Progress]:
         if not self._scores:
             return super().progress()
         *senders, scoring = self.jobs
-        replies, scores = [tally for job in senders for tally in job.tallies()], scoring.tallies()
+        replies, scores = [coverage for job in senders for coverage in job.coverages()], scoring.coverages()
         total, missing = sum(len(one.planned) for one in scores), sum(len(one.missing) for one in scores)
         stale, failed = sum(len(one.outdated) for one in replies), sum(one.failed for one in replies)
         line = Progress.counting(self.command, "replies", total=total, missing=missing, stale=stale)

@@ -5,50 +5,50 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from enginecompare.base import figures
-from enginecompare.blocks.generated.course import Course
-from enginecompare.blocks.generated.differences import BLUNDERS, REGRET, TOP_KL, Quantity
+from enginecompare.blocks.generated.measures import BLUNDERS, REGRET, TOP_KL, Quantity
 from enginecompare.blocks.generated.records import CONDITIONS, GeneratedRequest, ReplyScore, Slot
+from enginecompare.blocks.generated.sample import PromptSample
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, count, figure
 
 
-def rows_of(course: Course) -> Iterator[tuple[str, str, list[ReplyScore]]]:
+def rows_of(sample: PromptSample) -> Iterator[tuple[str, str, list[ReplyScore]]]:
     """Each arm under each condition, with its scores."""
-    for arm in course.participants:
-        for condition in course.plan.conditions:
-            if scores := course.scores(arm, condition):
+    for arm in sample.participants:
+        for condition in sample.plan.conditions:
+            if scores := sample.scores(arm, condition):
                 yield arm, condition, list(scores.values())
 
 
-def own_cell(course: Course, quantity: Quantity, arm: str, condition: str, *, with_interval: bool = True) -> Cell:
-    if causes := course.causes(arm):
+def own_cell(sample: PromptSample, quantity: Quantity, arm: str, condition: str, *, with_interval: bool = True) -> Cell:
+    if causes := sample.causes(arm):
         return Cell(causes[0].label if quantity is REGRET else "")
-    if (own := course.own(quantity, arm, condition)) is None:
+    if (own := sample.own(quantity, arm, condition)) is None:
         return NOT_AVAILABLE
     return figure(own.estimate, quantity.spell, own.bounds if with_interval and own.low < own.high else None)
 
 
-def is_from_text(course: Course) -> bool:
+def is_from_text(sample: PromptSample) -> bool:
     """Whether most prompts have a reply whose tokens had to be found by a search."""
-    searched = {score.key for _, _, scores in rows_of(course) for score in scores if score.evidence == "text"}
-    return 2 * len(searched) > course.size
+    searched = {score.key for _, _, scores in rows_of(sample) for score in scores if score.evidence == "text"}
+    return 2 * len(searched) > sample.size
 
 
-def regret_table(course: Course) -> Table:
+def regret_table(sample: PromptSample) -> Table:
     note = (
-        f"Regret is how much less likely the teacher, {course.plan.panel.teacher}, finds a token than its own best"
+        f"Regret is how much less likely the teacher, {sample.plan.panel.teacher}, finds a token than its own best"
         " one. A blunder is a token with a regret above 1 nat. Where any arm's tokens had to be found in its text, all"
         " arms' are, and regret leaves out the blunders. Intervals are by prompt, as in the verdicts."
     )
     columns = ["Arm", "Sent", "Tokens", "Regret, nats", "Blunders", "Top-k KL, nats", "Tokens known by"]
     table = Table("gen-regret", "Regret of generated text", columns, note)
-    for arm, condition, scores in rows_of(course):
+    for arm, condition, scores in rows_of(sample):
         evidence = Counter(score.evidence for score in scores if score.evidence)
         table.add(
             arm,
             CONDITIONS[condition],
             count(sum(sums.tokens for score in scores if (sums := score.known or score.from_text))),
-            own_cell(course, REGRET, arm, condition),
-            *(own_cell(course, quantity, arm, condition, with_interval=False) for quantity in (BLUNDERS, TOP_KL)),
+            own_cell(sample, REGRET, arm, condition),
+            *(own_cell(sample, quantity, arm, condition, with_interval=False) for quantity in (BLUNDERS, TOP_KL)),
             ", ".join(f"{name} ({times})" if len(evidence) > 1 else name for name, times in evidence.most_common()),
         )
     return table
@@ -60,15 +60,15 @@ def _drafts(requests: Sequence[GeneratedRequest]) -> Cell:
     return figure(accepted / drafted, figures.whole_percent) if drafted else NOT_DECLARED
 
 
-def replies_table(course: Course) -> Table:
+def replies_table(sample: PromptSample) -> Table:
     note = (
-        f"A reply that was sent alone is set beside that of {course.plan.arms[0]}, and any other beside the arm's own."
+        f"A reply that was sent alone is set beside that of {sample.plan.arms[0]}, and any other beside the arm's own."
         " Rounding alone makes replies part. The decode rate is a median with no verdict: Block T gives one."
     )
     columns = ["Arm", "Sent", "Same reply", "Others part at token", "Decode, tok/s", "Drafts accepted"]
     table = Table("gen-replies", "Where replies part", columns, note)
-    for arm, condition, scores in rows_of(course):
-        found = (course.requests[arm].get(Slot(condition, index)) for index in range(course.size))
+    for arm, condition, scores in rows_of(sample):
+        found = (sample.requests[arm].get(Slot(condition, index)) for index in range(sample.size))
         requests, same = list(filter(None, found)), [one.is_same for one in scores if one.is_same is not None]
         partings = [score.parts_at for score in scores if score.parts_at]
         rates = [request.decode_tok_s for request in requests if request.decode_tok_s]
@@ -83,8 +83,8 @@ def replies_table(course: Course) -> Table:
     return table
 
 
-def template_table(course: Course) -> Table:
-    checks = {arm: receipt.checks.templates for arm, receipt in course.receipts.items() if receipt.checks}
+def template_table(sample: PromptSample) -> Table:
+    checks = {arm: receipt.checks.templates for arm, receipt in sample.receipts.items() if receipt.checks}
     note = "The prompt tokens of each awkward chat: by the model's own template, and as each server counts them."
     table = Table("gen-templates", "Chat templates", ["Chat with", "The model's own", *checks], note, detail=True)
     for case, ours in {one.case: one.ours for own in checks.values() for one in own}.items():

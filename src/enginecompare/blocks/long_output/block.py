@@ -4,46 +4,42 @@ from collections.abc import Iterable, Iterator
 
 from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block, Outline, Unable
-from enginecompare.blocks.long_output.analysis_record import ANALYSES
-from enginecompare.blocks.long_output.changes import LENGTHS, Length
-from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
+from enginecompare.blocks.block import Block, Outline, Results, Unable
+from enginecompare.blocks.long_output.analysis import sandbox_image
+from enginecompare.blocks.long_output.checkers.sandbox import find_sandbox
 from enginecompare.blocks.long_output.drafting import StagesDrafter
-from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT
+from enginecompare.blocks.long_output.plan import declared_stages, grades_answers, has_answers
+from enginecompare.blocks.long_output.records import ANALYSES, STAGES_RECEIPT
 from enginecompare.blocks.long_output.replies import (
     FAILED,
+    LENGTHS,
     LOOPED,
     PASSED,
+    Length,
     ReplyPairs,
     ReplyRate,
     is_broken_evaluation,
     paired_replies,
 )
-from enginecompare.blocks.long_output.reply_judging import sandbox_image
 from enginecompare.blocks.long_output.results import LongOutputResults
-from enginecompare.blocks.long_output.stages import declared_stages, grades_answers, has_answers
-from enginecompare.blocks.long_output.stages_step import StagesJob, StagesStep
+from enginecompare.blocks.long_output.steps import StagesJob, StagesStep
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Results
 from enginecompare.client.targets import Target
+from enginecompare.compare.measure import POINTS, RATIO, Difference, Measure, Question, Side
 from enginecompare.display.page import Facts, listed, sentences
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.engines.arms import able_arms, reason_not_served
-from enginecompare.inspection.inspection import Inspection
-from enginecompare.inspection.limits import MAX_REQUESTS, require_within
-from enginecompare.prompts.building import PromptBuild
+from enginecompare.inspection.inspection import MAX_REQUESTS, Inspection, require_within
 from enginecompare.prompts.chat_prompts import Wanted
 from enginecompare.prompts.index import IndexedPrompt
+from enginecompare.prompts.prompt_set import PromptBuild
 from enginecompare.prompts.tasks import Task
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.stages import Stage
 from enginecompare.protocol.tasks import NoncePlace, tasks_of
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
 from enginecompare.schedule.step import RunOptions, Step
-from enginecompare.stats.difference import Difference
-from enginecompare.stats.measure import POINTS, RATIO, Measure, Question, Side
 
 _Arm = Side[LongOutputResults]
 _WHY_NO_DIFFERENCE = {

@@ -3,13 +3,12 @@
 from statistics import fmean
 
 from enginecompare.base.text import counted
+from enginecompare.compare.intervals import units_to_pass
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Cost, Drafter, Study
-from enginecompare.drafts.presets import MARGINS, START_S
+from enginecompare.drafts.drafter import MARGINS, START_S, Cost, Drafter, Study
 from enginecompare.protocol.stages import AnalysisSizes
 from enginecompare.protocol.tasks import Recall
-from enginecompare.stats.intervals import units_to_pass
 
 _ANSWER_TOKENS, _RECALL_TOKENS = 512, 64
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from enginecompare.base.console import format_duration
 from enginecompare.base.text import counted
-from enginecompare.blocks.long_output.receipt import StagesReceipt
+from enginecompare.blocks.long_output.records import StagesReceipt
 from enginecompare.blocks.long_output.replies import LongReply
 from enginecompare.client.findings import reply_server_findings
-from enginecompare.stats.finding import Finding, Findings, Severity, Subject
+from enginecompare.compare.finding import Finding, Findings, Severity, Subject
 
 _REPLY_TEXTS = {
     "restated": (

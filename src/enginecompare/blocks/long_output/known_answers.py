@@ -6,9 +6,9 @@ from functools import partial
 
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.known_answer import KnownAnswer
-from enginecompare.blocks.long_output.checkers.code_files import as_reply
+from enginecompare.blocks.long_output.checkers.code import as_reply
 from enginecompare.blocks.long_output.checkers.judge import Judge
-from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
+from enginecompare.blocks.long_output.checkers.sandbox import find_sandbox
 from enginecompare.prompts.grading import Checker
 from enginecompare.protocol.bundle import builtin_root
 

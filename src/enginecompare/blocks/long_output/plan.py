@@ -1,23 +1,57 @@
 """What Block L's records should hold, and what they do."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
-from enginecompare.blocks.long_output.analysis_record import ReplyAnalysis
-from enginecompare.blocks.long_output.receipt import LongRequest, StageSlot, StagesReceipt
-from enginecompare.blocks.long_output.stages import declared_stages, plan_stage, stages_of
+from enginecompare.blocks.long_output.records import LongRequest, ReplyAnalysis, StageSlot, StagesReceipt
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import is_sized_otherwise
 from enginecompare.prompts.index import PROMPT_INDEX, IndexedPrompt, PromptIndex
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.prompt_set import built, prompt_counts
-from enginecompare.protocol.stages import StopCondition
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
-from enginecompare.schedule.tally import Tally
+from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.stages import BlockL, StopCondition
+from enginecompare.protocol.tasks import Content
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
+
+
+def declared_stages(protocol: Protocol) -> BlockL:
+    if protocol.block_l is None:
+        raise InputError("This protocol has no Block L.")
+    return protocol.block_l
+
+
+def grades_answers(protocol: Protocol) -> bool:
+    """Whether every prompt of the block has an answer to grade by."""
+    return has_answers(protocol, *declared_stages(protocol).contents.values())
+
+
+def has_answers(protocol: Protocol, *contents: Content) -> bool:
+    """Whether all their tasks are graded as short answers."""
+    return all(protocol.tasks[name].has_answers for content in contents for name in content.tasks)
+
+
+def stages_of(block: BlockL, arm: str) -> list[str]:
+    """An arm that the protocol does not know runs every stage."""
+    return [name for name, stage in block.stages.items() if arm in (stage.arms or [arm]) or arm not in block.arms]
+
+
+def plan_stage(block: BlockL, name: str, prompts: Mapping[str, int]) -> list[StageSlot]:
+    stage, seed = block.stages[name], block.seed + 10**6 * list(block.stages).index(name)
+    return [
+        StageSlot(
+            stage=name, content=content, prompt_index=index, rep=rep, seed=seed + 10**5 * place + 1000 * index + rep
+        )
+        for rep in range(stage.first_replicate, stage.first_replicate + stage.replicates)
+        for index in range(stage.prompts or max(prompts.values()))
+        for place, content in enumerate(block.contents)
+        if index < prompts[content]
+    ]
 
 
 @dataclass(frozen=True)
@@ -88,15 +122,15 @@ class StagesPlan:
                 break
         return None
 
-    def tally(self, receipt: StagesReceipt | None, analyses: Sequence[ReplyAnalysis] | None = None) -> Tally:
+    def coverage(self, receipt: StagesReceipt | None, analyses: Sequence[ReplyAnalysis] | None = None) -> Coverage:
         """With `analyses`, a reply that has none counts as missing."""
         label, slots = self.target.label, {slot.key: slot for plan in self.stages.values() for slot in plan.requests}
-        tally = Tally(
+        coverage = Coverage(
             part="l", arm=label, subject=f"Block L of {label}", command=self.command, items="replies", planned=[*slots]
         )
         if receipt is None or not receipt.requests:
-            tally.missing = list(slots)
-            return tally
+            coverage.missing = list(slots)
+            return coverage
         engine = receipt.engine(self.run)
         is_current = not is_sized_otherwise(self.run.protocol, label, engine.identity)
         is_fresh = {}
@@ -105,14 +139,14 @@ class StagesPlan:
                 is_fresh[request.key] = is_current and request.fingerprint == self.fingerprints[request.key]
                 faults = self._faults(receipt, stage.stage, request, slots[request.key])
                 if is_fresh[request.key] and (fault := next(faults, None)):
-                    tally.faults[request.key] = fault
-        tally.count([request.key for request in receipt.requests], is_fresh)
-        tally.hold_to_one_engine(engine, receipt.origins)
-        tally.failed = sum(request.failed for request in receipt.requests)
-        tally.obstacle = (tally.missing and self.closed_gate(receipt)) or ""
+                    coverage.faults[request.key] = fault
+        coverage.count([request.key for request in receipt.requests], is_fresh)
+        coverage.hold_to_one_engine(engine, receipt.origins)
+        coverage.failed = sum(request.failed for request in receipt.requests)
+        coverage.obstacle = (coverage.missing and self.closed_gate(receipt)) or ""
         if analyses is not None:
-            _count_analyses(tally, receipt, analyses)
-        return tally
+            _count_analyses(coverage, receipt, analyses)
+        return coverage
 
     def _faults(self, receipt: StagesReceipt, stage: str, request: LongRequest, slot: StageSlot) -> Iterator[str]:
         if request.stage != stage:
@@ -126,9 +160,9 @@ class StagesPlan:
             yield "has the prompt or nonce of another request"
 
 
-def _count_analyses(tally: Tally, receipt: StagesReceipt, analyses: Sequence[ReplyAnalysis]) -> None:
+def _count_analyses(coverage: Coverage, receipt: StagesReceipt, analyses: Sequence[ReplyAnalysis]) -> None:
     keys = {(request.request_id, request.text_file_sha256): request.key for request in receipt.requests}
     times = Counter((analysis.request_id, analysis.text_file_sha256) for analysis in analyses)
-    tally.missing += [key for text, key in keys.items() if text not in times]
-    tally.surplus += [f"the analysis of {text[0]}" for text in times if text not in keys]
-    tally.faults |= {keys[text]: "is analysed twice" for text in keys if times[text] > 1}
+    coverage.missing += [key for text, key in keys.items() if text not in times]
+    coverage.surplus += [f"the analysis of {text[0]}" for text in times if text not in keys]
+    coverage.faults |= {keys[text]: "is analysed twice" for text in keys if times[text] > 1}

@@ -6,12 +6,10 @@ from statistics import fmean
 from matplotlib.artist import Artist
 
 from enginecompare.base.text import counted
-from enginecompare.blocks.long_output.answer_tables import Recalled
 from enginecompare.blocks.long_output.summary import LongOutputSummary, ReplyGroup, StageSummary
-from enginecompare.display.canvas import Canvas, Looks, shortened
-from enginecompare.display.line_plots import draw_lines
+from enginecompare.blocks.long_output.tables import Recalled
+from enginecompare.display.canvas import Canvas, Looks, draw_lines, linear_ticks, shortened
 from enginecompare.display.page import Plot
-from enginecompare.display.scales import linear_ticks
 
 _MOST_BARS = 12
 _SHIFT = 0.015

@@ -1,42 +1,130 @@
 """Block L's results in a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from typing_extensions import Self
 
 from enginecompare.base.console import progress
-from enginecompare.base.errors import EcError
+from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.files import inside
-from enginecompare.base.jsonio import strict
-from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block
-from enginecompare.blocks.long_output.analysis_record import ANALYSES, ReplyAnalysis
-from enginecompare.blocks.long_output.answer_tables import Recalled, calls_table, changes_table, recall_table, recalled
-from enginecompare.blocks.long_output.exhibits import reply_exhibits
+from enginecompare.base.jsonio import MAX_JSON_BYTES, strict
+from enginecompare.base.text import counted, read_text
+from enginecompare.blocks.block import Block, Headline
+from enginecompare.blocks.long_output.analysis import ReplyJudging
 from enginecompare.blocks.long_output.findings import answer_findings, pairing_findings, reply_findings, server_findings
-from enginecompare.blocks.long_output.plan import StagesPlan
-from enginecompare.blocks.long_output.receipt import STAGES_RECEIPT, LongRequest, StagesReceipt
-from enginecompare.blocks.long_output.replies import LOOPED, PASSED, ReplyRate, paired_replies, replies_of
-from enginecompare.blocks.long_output.reply_judging import ReplyJudging
-from enginecompare.blocks.long_output.reply_texts import in_data_folder
-from enginecompare.blocks.long_output.stages import declared_stages, grades_answers, stages_of
+from enginecompare.blocks.long_output.plan import StagesPlan, declared_stages, grades_answers, stages_of
+from enginecompare.blocks.long_output.records import (
+    ANALYSES,
+    STAGES_RECEIPT,
+    LongRequest,
+    ReplyAnalysis,
+    StagesReceipt,
+    in_data_folder,
+    read_reply_text,
+)
+from enginecompare.blocks.long_output.replies import (
+    LOOPED,
+    PASSED,
+    Flips,
+    LongReply,
+    ReplyRate,
+    paired_replies,
+    replies_of,
+)
 from enginecompare.blocks.long_output.summary import LONG_OUTPUT_SUMMARY, LongOutputSummary
-from enginecompare.blocks.long_output.tables import long_output_tables
-from enginecompare.blocks.receipt_results import ReceiptResults
+from enginecompare.blocks.long_output.tables import (
+    Recalled,
+    Replies,
+    calls_table,
+    changes_table,
+    compared,
+    long_output_tables,
+    recall_table,
+    recalled,
+)
+from enginecompare.blocks.receipts import ReceiptResults
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Headline
 from enginecompare.client.targets import Target
-from enginecompare.display.exhibits import Choice, Exhibits
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.measure import Side
+from enginecompare.display.exhibits import Case, Choice, Exhibits, Kind, ShownReply
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table
-from enginecompare.inspection.inspection import Inspection
-from enginecompare.inspection.outcome import Check
+from enginecompare.inspection.inspection import Check, Inspection
 from enginecompare.prompts.index import PROMPT_INDEX
+from enginecompare.prompts.prompt_set import load_prompts
+from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import Artifact
 from enginecompare.runs.run import Run
-from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
-from enginecompare.stats.measure import Side
+
+
+class _Found(NamedTuple):
+    kind: Kind
+    what: str
+    replies: Sequence[tuple[str, LongReply]]
+
+
+def _flipped(replies: Replies, pairs: Sequence[Pair]) -> Iterator[_Found]:
+    for (a, b), paired in compared(replies, pairs):
+        flips, where = Flips.of(paired), "in its own repeat" if a == b else f"from {a} to {b}"
+        for way, flipped in (("right to wrong", flips.to_wrong), ("wrong to right", flips.to_right)):
+            yield from (_Found("flipped", f"{way}, {where}", [(a, first), (b, second)]) for first, second in flipped)
+
+
+def _by_outcome(replies: Replies) -> Iterator[_Found]:
+    by_slot: dict[str, list[tuple[str, LongReply]]] = {}
+    for arm, own in replies.items():
+        for reply in own:
+            by_slot.setdefault(reply.request.key, []).append((arm, reply))
+    seen: set[tuple[Kind, object]] = set()
+    for together in sorted(by_slot.values(), key=lambda together: together[0][1].request.seed):
+        outcomes, prompt = {reply.outcome for _, reply in together}, together[0][1].prompt
+        kinds: list[Kind] = [kind for kind in ("looped", "failed") if kind in outcomes]
+        if not kinds and len(together) == len(replies) and all(reply.passed is False for _, reply in together):
+            kinds = ["wrong"]
+        yield from (_Found(kind, "", together) for kind in kinds if (kind, prompt) not in seen)
+        seen |= {(kind, prompt) for kind in kinds}
+
+
+def _shown(run: Run, receipt: StagesReceipt, reply: LongReply) -> ShownReply:
+    request, analysis = reply.request, reply.analysis
+    folder = in_data_folder(run.data, receipt.text_dir)
+    saved = read_reply_text(inside(folder, request.text_file), request.text_file_sha256)
+    parts = [saved.reasoning and f"(reasoning) {saved.reasoning}", saved.content]
+    parts += [call.in_words() for call in saved.tool_calls]
+    if request.error_file and (words := in_data_folder(run.data, request.error_file)).is_file():
+        parts.append(f"(the server said) {read_text(words, MAX_JSON_BYTES)}")
+    detail = request.failure or ""
+    if analysis and analysis.loop and not detail:
+        detail = f"from token {analysis.loop.onset:,}"
+    elif analysis and reply.outcome == "wrong" and analysis.check.status != "wrong":
+        detail = analysis.check.status.replace("_", " ")
+    outcome = ": ".join(filter(None, [reply.outcome, detail]))
+    return ShownReply(receipt.label, outcome, "\n".join(filter(None, parts)), reply.outcome in ("correct", "finished"))
+
+
+def reply_exhibits(
+    run: Run, receipts: Mapping[str, StagesReceipt], replies: Replies, pairs: Sequence[Pair], choice: Choice
+) -> Exhibits:
+    exhibits, chosen = Exhibits(), []
+    for found in (*_flipped(replies, pairs), *_by_outcome(replies)):
+        concerned = [arm for arm, reply in found.replies if found.kind in ("flipped", "wrong", reply.outcome)]
+        if found.kind in choice.kinds and any(arm in choice.arms for arm in concerned):
+            exhibits.totals[found.kind] = exhibits.totals.get(found.kind, 0) + 1
+            chosen += [found] if exhibits.totals[found.kind] <= choice.limit else []
+    try:
+        prompts = {prompt.entry.id: prompt for prompt in load_prompts(run, "l").prompts} if chosen else {}
+        for kind, what, together in chosen:
+            prompt = prompts[together[0][1].request.prompt_id]
+            asked = "\n".join([prompt.chat.in_words(), *(f"then: {turn}" for turn in prompt.later_turns)])
+            shown = [_shown(run, receipts[arm], reply) for arm, reply in together]
+            title = ": ".join(filter(None, [prompt.entry.id, what]))
+            exhibits.cases.append(Case(kind, title, asked, prompt.checker.in_words() if prompt.checker else "", shown))
+    except InputError as error:
+        exhibits.notes.append(f"Block L's replies cannot be shown: {error}")
+    return exhibits
 
 
 class LongOutputResults(ReceiptResults[StagesReceipt]):
@@ -52,8 +140,10 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
                 if receipt and receipt.provenance.deviations
                 else {}
             )
-            tally = StagesPlan(records.run, Target(label=label), caps).tally(receipt, self._analyses.get(label, []))
-            if kept := self.hold_against_plan(tally, receipt):
+            coverage = StagesPlan(records.run, Target(label=label), caps).coverage(
+                receipt, self._analyses.get(label, [])
+            )
+            if kept := self.hold_against_plan(coverage, receipt):
                 self.receipts[label] = kept
         block_l = self.protocol.block_l
         min_loop = block_l.analysis.min_loop if block_l else 0
@@ -208,12 +298,12 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
                     fresh = judging.analysis(request, folder)
                     if stored.check.is_unchecked or fresh.check.is_unchecked:
                         reason = fresh.check.reason or "the run left it unchecked"
-                        not_checked.append(f"the answer of {request.request_id}: {run.door.apply(reason)}")
+                        not_checked.append(f"the answer of {request.request_id}: {run.redactor.apply(reason)}")
                         fresh.check = stored.check
                     # A record may hold the check with its quotes, or without them.
-                    if run.door.apply(fresh.check.as_json()) != stored.check.as_json():
+                    if run.redactor.apply(fresh.check.as_json()) != stored.check.as_json():
                         fresh.check = fresh.check.published()
-                    computed = run.door.apply(strict(fresh))
+                    computed = run.redactor.apply(strict(fresh))
                     check.fail_each(name, inspection.comparer.differences(strict(stored), computed, request.request_id))
                 advance(1)
         return len(here)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from enginecompare.base.stored import Number, Stored
-from enginecompare.blocks.long_output.receipt import StageRecord, StagesReceipt
+from enginecompare.blocks.long_output.records import StageRecord, StagesReceipt
 from enginecompare.blocks.long_output.replies import OUTCOMES, RATES, LongReply, ReplyRate, paired_replies
+from enginecompare.compare.intervals import wilson_interval
+from enginecompare.compare.spread import Spread, median_of
 from enginecompare.protocol.model import Pair
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.stats.intervals import wilson_interval
-from enginecompare.stats.spread import Spread, median_of
+from enginecompare.runs.artifacts import Artifact, RecordPath
 
 
 class Share(Stored):
@@ -166,7 +166,7 @@ class LongOutputSummary(Artifact):
         return ((label, stage) for label, run in self.runs.items() for stage in run.stages)
 
 
-LONG_OUTPUT_SUMMARY = Place(layout.block_summary("l"), LongOutputSummary)
+LONG_OUTPUT_SUMMARY = RecordPath(layout.block_summary("l"), LongOutputSummary)
 
 
 def _group(replies: Sequence[LongReply]) -> ReplyGroup:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from enginecompare.base.files import format_bytes, free_bytes
 from enginecompare.base.known_answer import KnownAnswer
-from enginecompare.blocks.block import Block, Outline, Unable
-from enginecompare.blocks.precision.capture import capture_step
+from enginecompare.blocks.block import Block, Outline, Results, Unable
+from enginecompare.blocks.precision.capture import capture_step, reuse
 from enginecompare.blocks.precision.capture_plan import (
     CaptureSize,
     Pass,
@@ -16,7 +16,6 @@ from enginecompare.blocks.precision.capture_plan import (
 )
 from enginecompare.blocks.precision.drafting import PanelDrafter
 from enginecompare.blocks.precision.measures import protocol_measures
-from enginecompare.blocks.precision.panel_plans import build_panel
 from enginecompare.blocks.precision.panel_state import PanelState, panel_states
 from enginecompare.blocks.precision.records import (
     CAPTURE,
@@ -32,22 +31,20 @@ from enginecompare.blocks.precision.records import (
     VALIDATION,
 )
 from enginecompare.blocks.precision.results import PrecisionResults
-from enginecompare.blocks.precision.reuse import reuse
 from enginecompare.blocks.precision.score import ScoreStep
 from enginecompare.blocks.precision.verifying import require_small_panels
+from enginecompare.blocks.precision.windows import build_panel
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Results
+from enginecompare.compare.measure import Measure
 from enginecompare.display.page import Facts, listed, sentences
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.inspection.inspection import Inspection
-from enginecompare.prompts.building import PromptBuild
+from enginecompare.prompts.prompt_set import PromptBuild
 from enginecompare.protocol.model import Protocol
 from enginecompare.protocol.panels import Panel
-from enginecompare.runs.command import Command
 from enginecompare.runs.redo import Redo
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
 from enginecompare.schedule.step import RunOptions, Step
-from enginecompare.stats.measure import Measure
 
 _WINDOW_KEYS = (
     "kind", "source", "folder", "documents", "lengths", "windows", "scored_rows", "bos", "tokens_sha256", "file_sha256",

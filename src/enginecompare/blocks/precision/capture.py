@@ -1,53 +1,103 @@
-"""`ec capture`: teacher-forced rows, one window at a time."""
+"""`ec capture`: teacher-forced rows, one window at a time, unless another panel or run has them."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePosixPath
 
-from enginecompare.base.console import Advance
+from enginecompare.base.console import Advance, note
 from enginecompare.base.errors import EcError, InputError, MachineError
-from enginecompare.base.files import require_space
+from enginecompare.base.files import inside, link_or_copy, require_space
 from enginecompare.base.jsonio import write_json
+from enginecompare.base.text import counted
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.capture_plan import Labels, Pass
-from enginecompare.blocks.precision.columns import WindowScores
-from enginecompare.blocks.precision.panel_state import PanelState
-from enginecompare.blocks.precision.plan import capture_tally
+from enginecompare.blocks.precision.panel_state import PanelState, capture_coverage
 from enginecompare.blocks.precision.records import (
     CAPTURE,
     CapturedWindow,
     CaptureItem,
     CaptureRecord,
+    WindowScores,
     engine_scores_file,
+    rows_file,
     rows_folder,
 )
-from enginecompare.blocks.precision.reuse import take_teacher_from_other_panels
 from enginecompare.blocks.precision.row_writer import CheckedRows, write_reference_rows, write_rows
-from enginecompare.blocks.precision.scored_panel import Series
-from enginecompare.blocks.precision.top_files import write_top_rows
-from enginecompare.blocks.precision.window_scoring import (
+from enginecompare.blocks.precision.score import (
     SpareScoring,
     keep_if_recorded,
     only_use,
     score_and_discard,
     score_in_passing,
 )
-from enginecompare.client.server_fields import cause_of
+from enginecompare.blocks.precision.scored_panel import Series
+from enginecompare.blocks.precision.top_files import write_top_rows
+from enginecompare.client.reply import cause_of
 from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer
 from enginecompare.engines.arms import arm_engine, awaits_sources
 from enginecompare.engines.failures import Broken
 from enginecompare.engines.http import Refused
 from enginecompare.engines.identity import Identity
-from enginecompare.layouts.reference_files import write_reference_manifest
+from enginecompare.engines.launch_record import LaunchRecord
+from enginecompare.layouts.reference_files import describe_captured_teacher, write_reference_manifest
 from enginecompare.layouts.row_sources import RowFile
-from enginecompare.layouts.teacher_files import describe_captured_teacher
 from enginecompare.protocol.panels import TEACHER
+from enginecompare.runs import layout
 from enginecompare.runs.afresh import AnotherEngine, Attic
-from enginecompare.runs.command import Command
 from enginecompare.runs.redo import Redo
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.engines import ForRows, OpenScorer
 from enginecompare.schedule.step import Items, Job, RunOptions, Step, Turn
-from enginecompare.schedule.tally import Tally
+
+
+def _take_over(state: PanelState, label: str, run: Run, record: CaptureRecord, *, needs_rows: bool) -> list[str]:
+    ours, taken = state.record(label), []
+    for window_id in state.window_ids(label):
+        theirs, path = record.windows.get(window_id), rows_file(run, record.panel, label, window_id)
+        if theirs is None or theirs.fingerprint != state.fingerprint(label, window_id) or window_id in ours.windows:
+            continue
+        is_same_engine = not ours.windows or (ours.engine, ours.identity) == (record.engine, record.identity)
+        if is_same_engine and (path.is_file() or not needs_rows):
+            if path.is_file():
+                link_or_copy(path, state.rows_path(label, window_id))
+            ours.windows[window_id] = theirs
+            state.set_engine(label, record.engine, record.identity)
+            taken.append(window_id)
+    return taken
+
+
+def take_teacher_from_other_panels(state: PanelState) -> None:
+    """Two panels with the same windows need the teacher's rows only once."""
+    for name in state.run.protocol.panels:
+        if name != state.name and (record := state.run.find(CAPTURE, name, TEACHER)):
+            _take_over(state, TEACHER, state.run, record, needs_rows=True)
+
+
+def reuse(state: PanelState, earlier: Run, *, only_teacher: bool) -> None:
+    state.take_over_scores(earlier)
+    for label in state.arm_of:
+        record = earlier.find(CAPTURE, state.name, label)
+        if record is None or (only_teacher and label != TEACHER):
+            continue
+        taken = _take_over(state, label, earlier, record, needs_rows=False)
+        for window_id in taken:
+            rows = state.record(label).windows[window_id]
+            rows.reused_from, rows.launch = earlier.uid, rows.launch and _bring_launch(state.run, earlier, rows.launch)
+        if taken:
+            state.save_record(label)
+            note(f"Reusing {counted(len(taken), 'window')} of {label} in {state.title} from {earlier.folder}")
+        elif not state.record(label).windows:
+            note(
+                f"Not reusing {label} in {state.title}: its arm, checkpoint or tokens are not those of {earlier.folder}"
+            )
+
+
+def _bring_launch(run: Run, earlier: Run, name: str) -> str:
+    new_name = f"{layout.LAUNCHES}/{earlier.uid}-{PurePosixPath(name).name}"
+    run.write(new_name, LaunchRecord.read(inside(earlier.folder, name)), {})
+    return new_name
 
 
 def capture_step(
@@ -77,9 +127,13 @@ class PassJob(Job[OpenScorer, Pass]):
     def write(self) -> None:
         self._state.save_record(self._label)
 
-    def tallies(self) -> list[Tally]:
-        tally = capture_tally(self._state, self._label)
-        return [replace(tally, missing=list(tally.planned), stale=[]) if awaits_sources(self.run, self.arm) else tally]
+    def coverages(self) -> list[Coverage]:
+        coverage = capture_coverage(self._state, self._label)
+        return [
+            replace(coverage, missing=list(coverage.planned), stale=[])
+            if awaits_sources(self.run, self.arm)
+            else coverage
+        ]
 
     @property
     def chosen_items(self) -> list[str]:

@@ -1,25 +1,202 @@
 """The model card of a panel: its table, and what can be concluded from it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
-from enginecompare.blocks.precision.card_facts import card_facts, changes
-from enginecompare.blocks.precision.differences import MIN_CLUSTERS, PanelSide
+from enginecompare.base.text import listing
+from enginecompare.blocks.precision.measures import (
+    MIN_CLUSTERS,
+    PanelSide,
+    clusters_of,
+    is_broken,
+    panel_difference,
+    row_difference,
+)
 from enginecompare.blocks.precision.panel_figures import PanelFigures
-from enginecompare.blocks.precision.standings import Standing, best_trade_offs, by_size, neighbours
-from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, gap_cell
+from enginecompare.blocks.precision.records import PANEL_PLAN, TextShare
+from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, describe_size, gap_cell
 from enginecompare.blocks.records import Records
-from enginecompare.display.card import CARD_TABLE, Card
-from enginecompare.display.page import Plot, sentences
+from enginecompare.compare.bootstrap import clustered_quantile, supports_quantile
+from enginecompare.compare.decision import LOSSES, Decision, decide
+from enginecompare.compare.intervals import Interval
+from enginecompare.compare.measure import Difference, Measure
+from enginecompare.compare.pick import conclusion
+from enginecompare.display.page import CARD_TABLE, Card, Facts, Plot, listed, listed_settings, sentences
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, figure
-from enginecompare.stats.decision import LOSSES, Decision, decide
-from enginecompare.stats.difference import Difference
-from enginecompare.stats.measure import Measure
-from enginecompare.stats.pick import conclusion
+from enginecompare.protocol.model import Arm, Protocol
+from enginecompare.sources.record import SourceRecord
+
+TAIL = 0.99
+
+
+@dataclass(frozen=True, eq=False)
+class Standing:
+    name: str
+    side: PanelSide
+    unit: str
+    checkpoint: SourceRecord | None
+
+    @property
+    def is_teacher(self) -> bool:
+        return not self.side.labels
+
+    @property
+    def is_broken(self) -> bool:
+        return not self.is_teacher and is_broken(self.side.table)
+
+    @property
+    def size(self) -> int | None:
+        """Of its checkpoint's weights, in bytes."""
+        return self.checkpoint.facts.checkpoint_bytes if self.checkpoint else None
+
+    def over(self, baseline: "Standing | None", metric: str) -> Difference:
+        """This arm less another, or else less the teacher, row by row."""
+        first = baseline.side if baseline else PanelSide(self.side.panel, [])
+        difference = panel_difference(first, self.side, metric, self.unit)
+        assert difference
+        return difference
+
+    @cached_property
+    def kl(self) -> Difference:
+        return self.over(None, "kl")
+
+    @property
+    def nll(self) -> Difference:
+        side = self.side
+        mean = row_difference(side.panel, side.table, side.values("nll"), self.unit, side.rows())
+        assert mean
+        return mean
+
+    @property
+    def tail(self) -> Interval | None:
+        """The 99th percentile of KL, if there are rows and clusters enough for it."""
+        side = self.side
+        group = clusters_of(side.panel, side.table, self.unit, side.rows())
+        if not (self.kl.is_claimable and supports_quantile(len(group.rows), TAIL)):
+            return None
+        return clustered_quantile(group, side.values("kl"), TAIL)
+
+
+def by_size(arms: list[Standing]) -> list[Standing]:
+    """The largest first, and among equals the closest to the teacher."""
+    return sorted(arms, key=lambda arm: (-(arm.size or 0), arm.kl.estimate))
+
+
+def differ_in_size(arms: list[Standing]) -> bool:
+    return len({arm.size for arm in arms if arm.size}) > 1
+
+
+def best_trade_offs(arms: list[Standing]) -> list[Standing]:
+    """Those that no other beats in size or in mean KL without losing in the other. The smallest comes first."""
+    sound = [arm for arm in arms if arm.size and not arm.is_broken]
+    best: list[Standing] = []
+    for arm in sorted(sound, key=lambda arm: (arm.size, arm.kl.estimate)) if differ_in_size(sound) else ():
+        if not best or arm.kl.estimate < best[-1].kl.estimate:
+            best.append(arm)
+    return best
+
+
+def neighbours(arms: list[Standing]) -> list[tuple[Standing, Standing]]:
+    """Arms that are next to each other in size or in mean KL, each pair with the larger first."""
+    ordered = by_size(arms)
+    pairs = [*pairwise(ordered), *pairwise(sorted(ordered, key=lambda arm: arm.kl.estimate))]
+    places = sorted({(min(both), max(both)) for both in (list(map(ordered.index, pair)) for pair in pairs)})
+    return [(ordered[first], ordered[second]) for first, second in places]
+
+
+_HOW_IT_RUNS = ("engine", "build", "image", "checkout", "drafter", "config", "shape")
+
+
+def _settings(arm: Arm) -> Mapping[str, object]:
+    return arm.settings | arm.capture_settings
+
+
+def changes(protocol: Protocol, first: str, second: str) -> str:
+    """How the second of two arms is run otherwise than the first."""
+
+    def described(name: str) -> Mapping[str, object]:
+        arm = protocol.arms[name]
+        command = {"command": " ".join(arm.command)} if arm.command else {}
+        return {**arm.declared(*_HOW_IT_RUNS), **command, **arm.env, **_settings(arm)}
+
+    before, after = described(first), described(second)
+    changed = {name: value for name, value in after.items() if before.get(name) != value}
+    return listed_settings(changed | {name: "its default" for name in before if name not in after})
+
+
+def describe_share(share: TextShare) -> str:
+    part = share.characters_taken / share.characters
+    amount = figures.percent(part) if part >= 0.001 else "under 0.1%"
+    if share.documents == 1:
+        return f"the first {amount} of {share.characters:,} characters"
+    documents = f"{share.documents_taken:,} of {share.documents:,} documents"
+    return f"{amount} of {share.characters:,} characters, from the start of {documents}"
+
+
+def _model(records: Records, arms: Sequence[Standing]) -> str:
+    checkpoints = [arm.checkpoint for arm in arms if arm.checkpoint]
+    if not checkpoints:
+        return ""
+    origin = records.origin_of(checkpoints[0].key) or checkpoints[0]
+    weights = next((one.facts.weights for one in checkpoints if one.facts.weights), None)
+    return origin.description + (f", {weights:,} weights" if weights else "")
+
+
+def _text(records: Records, panel: str) -> str:
+    spec, plan = records.protocol.panels[panel], records.run.find(PANEL_PLAN, panel)
+    documents = (records.protocol.documents[name] for name in spec.documents)
+    keys = dict.fromkeys(one.source or records.protocol.pools[one.pool or ""].source for one in documents)
+    named = listed(records.sources[key].description for key in keys or [spec.source] if key in records.sources)
+    return sentences(named, f"The windows hold {describe_share(plan.text)}" if plan and plan.text else "")
+
+
+def _rows(records: Records, derived: PanelFigures) -> str:
+    panel, spec = derived.panel, records.protocol.panels[derived.panel.name]
+    shortest, *_, longest = sorted([window.n_tokens for window in panel.windows] * 2)
+    tokens = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+    which = f"the last {spec.scored_rows:,} rows are" if spec.scored_rows else "every row is"
+    if records.protocol.scores_chats(panel.name):
+        which = "in conversations only the assistant's turns are"
+    elif spec.cut == "llama-perplexity":
+        which = f"the second half is, as by llama-perplexity -c {longest},"
+    return sentences(
+        describe_size(panel), f"A window has {tokens} tokens" + f", and {which} scored" * (not spec.source)
+    )
+
+
+def _build(records: Records, name: str) -> str:
+    facts = records.build_facts(name)
+    found = (next((str(one[key]) for one in facts if one.get(key)), "") for key in ("version", "build"))
+    return listed(filter(None, found)) or records.protocol.arms[name].engine
+
+
+def _by_arm(names: Sequence[str], describe: Callable[[str], str]) -> Iterator[str]:
+    """Each description once, with the arms that it is of unless it is of all."""
+    described = {name: describe(name) for name in names}
+    for text in filter(None, dict.fromkeys(described.values())):
+        own = [name for name in names if described[name] == text]
+        yield text if len(own) == len(names) else f"{text} ({listing(own, 8)})"
+
+
+def card_facts(records: Records, derived: PanelFigures, teacher: Standing, arms: Sequence[Standing]) -> Facts:
+    protocol, panel = records.protocol, derived.panel
+    names = [name for name in dict.fromkeys(arm.name for arm in (teacher, *arms)) if name in protocol.arms]
+    published = protocol.panels[panel.name].source
+    facts = {
+        "Model": _model(records, [teacher, *arms]),
+        "Baseline" if panel.kind == "pair" else "Teacher": f"the rows in {published}" if published else teacher.name,
+        "Text": _text(records, panel.name),
+        "Rows": _rows(records, derived),
+        "Build": "; ".join(_by_arm(names, lambda name: _build(records, name))),
+        "Settings": "; ".join(_by_arm(names, lambda name: listed_settings(_settings(protocol.arms[name])))),
+    }
+    return [(term, sentences(text)) for term, text in facts.items() if text]
+
 
 # A perplexity that no vocabulary can give. Beyond it, exp overflows.
 _LARGEST_NLL = 100
@@ -197,6 +374,6 @@ class CardMaker:
             yield f"Row by row, all {'other ' * bool(alike)}neighbours in size or in mean KL can be told apart."
 
     def _plot(self) -> Plot | None:
-        from enginecompare.blocks.precision.card_plot import card_plot
+        from enginecompare.blocks.precision.plots import card_plot
 
         return card_plot(self.records.look, self.arms, self.best, self.measure.margin, self.teacher.name)

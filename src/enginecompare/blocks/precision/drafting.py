@@ -6,12 +6,11 @@ from statistics import median
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
-from enginecompare.blocks.precision.differences import MIN_CLUSTERS, what_documents_miss
+from enginecompare.blocks.precision.measures import MIN_CLUSTERS, what_documents_miss
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Cost, Drafter, Study
-from enginecompare.drafts.presets import START_S
-from enginecompare.prompts.texts import Text
+from enginecompare.drafts.drafter import START_S, Cost, Drafter, Study
+from enginecompare.prompts.records import Text
 from enginecompare.protocol.bundle import find_protocol, load_bundle
 from enginecompare.protocol.sources import Source
 

@@ -14,7 +14,7 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.row_writer import write_reference_rows, write_tensors
 from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.blocks.precision.scoring import WindowScorer
-from enginecompare.layouts.fidelity_verdicts import mcnemar_p
+from enginecompare.layouts.fidelity import mcnemar_p
 from enginecompare.protocol.panels import TEACHER, PanelKind
 
 _WINDOW = Window("w", np.array([0, 1]), np.array([0]))

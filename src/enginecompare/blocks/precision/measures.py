@@ -1,19 +1,261 @@
-"""Block Q's measures: each is a column of per-row results, in each panel."""
+"""Block Q's measures: the difference between two arms in a panel, over its windows or its documents."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from enginecompare.base import figures
-from enginecompare.blocks.precision.differences import PanelSide, disagreement, pair_difference, panel_difference
+from enginecompare.base.text import counted
+from enginecompare.base.windows import Array
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
+from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
+from enginecompare.compare.intervals import LEVEL, Interval, t_interval, t_quantile, unseen_rate, widened_for_skew
+from enginecompare.compare.measure import NATS, POINTS, Difference, Measure, Question, Side, Unit
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.panels import PanelKind
-from enginecompare.stats.difference import Difference
-from enginecompare.stats.measure import NATS, POINTS, Measure, Question, Side
 
 if TYPE_CHECKING:
     from enginecompare.blocks.precision.results import PrecisionResults
+
+
+BROKEN = "BROKEN: too far from the teacher to be rounding"
+# Four-bit weights cost a 135M model a quarter of a nat; a wrong tensor layout costs it more than two.
+_BROKEN_KL = 1.0
+_BROKEN_TOP1 = 0.5
+
+
+def primary_rows(table: Columns) -> Array:
+    """A reference panel's context rows are kept out of every headline figure."""
+    return table["generated"] if "generated" in table else np.ones(len(table["row"]), bool)
+
+
+def is_broken(table: Columns) -> bool:
+    rows = primary_rows(table)
+    return bool(rows.any() and (table["kl"][rows].mean() > _BROKEN_KL or table["top1"][rows].mean() < _BROKEN_TOP1))
+
+
+def cluster_means(group: Group, values: Array) -> list[float]:
+    sums, counts = group.totals(Metric(values))
+    return list(map(float, sums / counts))
+
+
+def cluster_interval(group: Group, values: Array, level: float = LEVEL) -> Interval | None:
+    """Student's interval on the clusters' means, which keeps its level with few and unlike clusters."""
+    return t_interval(cluster_means(group, values), level)
+
+
+def without_each(sums: Array, counts: Array) -> Array:
+    """The mean over rows with each cluster left out in turn."""
+    return np.asarray((sums.sum() - sums) / (counts.sum() - counts))
+
+
+def jackknife_interval(sums: Array, counts: Array, level: float = LEVEL) -> Interval:
+    """For the mean over rows, as the study's bootstrap is, but wide enough where a few clusters hold most rows."""
+    mean, clusters = float(sums.sum() / counts.sum()), len(sums)
+    error = float(np.sqrt((clusters - 1) * np.mean(np.square(without_each(sums, counts) - mean))))
+    half = t_quantile(level, clusters - 1) * error
+    return Interval(mean, mean - half, mean + half)
+
+
+# With fewer clusters than this the bootstrap's interval is too narrow; with three it has only ten resamples.
+MIN_BOOTSTRAP_CLUSTERS = 10
+MIN_CLUSTERS = 4
+
+Widening = Callable[[Interval, Group], Interval]
+"""Makes a t-interval over some clusters allow for what its values are like."""
+
+
+@dataclass(frozen=True)
+class PanelSide:
+    """An arm in a panel: the mean of some passes and launches. No labels stand for the teacher."""
+
+    panel: ScoredPanel
+    labels: Sequence[str]
+    floors: Sequence[str] = ()
+    """Repeats that only show its noise."""
+
+    @classmethod
+    def of(cls, panel: ScoredPanel, arm: str) -> "PanelSide | None":
+        if arm in panel.arms:
+            labels = panel.in_mean_of(arm)
+            return cls(panel, labels, [label for label in panel.repeats.get(arm, []) if label not in labels])
+        return cls(panel, []) if arm == panel.reference.teacher else None
+
+    @property
+    def passes(self) -> list[str]:
+        return [*self.labels, *self.floors]
+
+    @property
+    def table(self) -> Columns:
+        return self.panel.table(MEAN_OF.join(self.labels) or self.panel.arms[0])
+
+    def values(self, metric: str) -> Array:
+        table = self.table
+        if self.labels:
+            return table[metric]
+        return (
+            table[f"ref_{metric}"]
+            if metric in ("nll", "entropy")
+            else np.full(len(table["row"]), float(metric == "top1"))
+        )
+
+    def floor(self, metric: str, rows: Array | None = None) -> float | None:
+        rows = primary_rows(self.table) if rows is None else rows
+        means = [float(self.panel.table(label)[metric][rows].mean()) for label in self.passes if rows.any()]
+        return max(means) - min(means) if len(means) > 1 else None
+
+    def mean(self, metric: str, unit: str | None = None, bucket: str | None = None) -> float | None:
+        """Weighted as a difference over this unit is, or without one by rows."""
+        rows, values = self.rows(bucket), self.values(metric)
+        if not rows.any():
+            return None
+        group = clusters_of(self.panel, self.table, unit, rows) if unit else None
+        if group is None or _is_resampled(self.panel, group, unit):
+            return float(values[rows].mean())
+        return float(np.mean(cluster_means(group, values)))
+
+    def rows(self, bucket: str | None = None) -> Array:
+        rows = primary_rows(self.table)
+        return rows & (self.panel.label_of_rows(self.table, "bucket") == bucket) if bucket else rows
+
+
+def largest(floors: Sequence[float | None]) -> float | None:
+    return max((floor for floor in floors if floor is not None), default=None)
+
+
+def clusters_of(panel: ScoredPanel, table: Columns, unit: str, rows: Array) -> Group:
+    return panel.grouped(table, "window_id" if unit == "window" else "doc_id", rows)
+
+
+def _is_resampled(panel: ScoredPanel, group: Group, unit: str | None) -> bool:
+    return panel.resamples and unit == "window" and len(group.ids) >= MIN_BOOTSTRAP_CLUSTERS
+
+
+def for_skew(sizes: Array, level: float = LEVEL) -> Widening:
+    """For KL. `sizes` is the sum of both sides' in each row."""
+    return lambda interval, group: widened_for_skew(interval, cluster_means(group, sizes), level)
+
+
+def for_disagreement(misses: Array, level: float = LEVEL) -> Widening:
+    """For top-1. `misses` is the sum of both sides' disagreements with the teacher in each row.
+
+    They are skewed as KL is. And they are counts, so a few give a spread that is too low, and none give none.
+    """
+
+    def widened(interval: Interval, group: Group) -> Interval:
+        unseen = unseen_rate(group.sizes.tolist(), level)
+        # With it in every cluster, a single disagreement does not look like boundless skew.
+        return for_skew(misses + unseen, level)(interval, group).at_least(unseen).within(-1.0, 1.0)
+
+    return widened
+
+
+def row_difference(
+    panel: ScoredPanel,
+    table: Columns,
+    gaps: Array,
+    unit: str,
+    rows: Array,
+    level: float = LEVEL,
+    widening: Widening | None = None,
+) -> Difference | None:
+    """The difference whose per-row values are `gaps`, over the chosen rows."""
+
+    def widened(interval: Interval | None, group: Group) -> Interval | None:
+        return widening(interval, group) if interval and widening else interval
+
+    group, clusters = clusters_of(panel, table, unit, rows), Unit(unit, fewest=MIN_CLUSTERS)
+    mean = group.mean(Metric(gaps))
+    if mean is None:
+        return None
+    interval = widened(cluster_interval(group, gaps, level), group)
+    difference = Difference(interval.estimate if interval else mean, len(group.ids), clusters, interval)
+    if interval and _is_resampled(panel, group, unit) and (resampled := group.estimate(Metric(gaps))):
+        ends = (resampled.quantile(q) or 0.0 for q in ((1 - level) / 2, (1 + level) / 2))
+        jackknife = widened(jackknife_interval(*group.totals(Metric(gaps)), level), group)
+        # Resampling values that are all the same says nothing of their spread.
+        declared = jackknife if widening and not gaps[rows].any() else Interval(mean, *ends)
+        difference = Difference(mean, len(group.ids), clusters, declared, jackknife)
+    if unit == "window" and len((documents := clusters_of(panel, table, "document", rows)).ids) < len(group.ids):
+        by_document = widened(cluster_interval(documents, gaps, level), documents)
+        return replace(difference, by_document=by_document, documents=len(documents.ids))
+    return difference
+
+
+def what_documents_miss(documents: int) -> str:
+    """The rule of three: a kind of text that is rarer than this is absent from one sample in twenty, or more."""
+    if documents <= 3:
+        return f"with {counted(documents, 'document')}, this says nothing of other text"
+    return f"{documents} documents can miss a kind of text that makes up {figures.whole_percent(3 / documents)} of all"
+
+
+def _with_its_reach(difference: Difference) -> Difference:
+    return replace(difference, remarks_on_pass=(what_documents_miss(difference.documents or difference.count),))
+
+
+def _score_alike(baseline: PanelSide, candidate: PanelSide, rows: Array) -> bool:
+    """To the last bit, which no two different computations do by chance."""
+    metrics = [metric for metric in ("kl", "nll", "top1") if metric in candidate.table and metric in baseline.table]
+    return all(np.array_equal(baseline.values(metric)[rows], candidate.values(metric)[rows]) for metric in metrics)
+
+
+def panel_difference(
+    baseline: PanelSide, candidate: PanelSide, metric: str, unit: str, level: float = LEVEL, bucket: str | None = None
+) -> Difference | None:
+    before, after, rows = baseline.values(metric), candidate.values(metric), candidate.rows(bucket)
+    gaps, is_same = minus(after, before), _score_alike(baseline, candidate, rows)
+    widening = None
+    if not is_same and metric == "kl":
+        widening = for_skew(before + after, level)
+    elif not is_same and metric == "top1":
+        widening = for_disagreement(2.0 - before - after, level)
+    difference = row_difference(candidate.panel, candidate.table, gaps, unit, rows, level, widening)
+    if difference is None:
+        return None
+    difference = replace(difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)]))
+    remarks = ("every row scores the same to the last bit",) if is_same else ()
+    is_never_zero = metric == "kl" and not baseline.labels
+    return _with_its_reach(replace(difference, remarks=remarks, is_never_zero=is_never_zero))
+
+
+def disagreement(
+    panel: ScoredPanel, baseline: str, candidate: str, metric: str, unit: str, level: float = LEVEL
+) -> Difference | None:
+    """KL from one arm of a pair panel to another, or their top-1 agreement less one."""
+    seen = panel.seen_from(baseline)
+    if candidate not in seen.arms:
+        return None
+    sides = PanelSide(seen, []), PanelSide(seen, [candidate])
+    difference = panel_difference(*sides, metric, panel.independent(unit), level)
+    repeats = (panel.tables[Series(arm, one)] for arm in (baseline, candidate) for one in panel.repeats.get(arm, []))
+    floors = [abs(float(table[metric].mean()) - (metric == "top1")) for table in repeats]
+    return difference and replace(difference, floor=largest(floors))
+
+
+def pair_difference(
+    panel: ScoredPanel, baseline: str, candidate: str, unit: str, level: float = LEVEL
+) -> Difference | None:
+    """NLL in a pair panel."""
+
+    def gaps(series: Series) -> Array:
+        return minus(panel.tables[series]["b_nll"], panel.tables[series]["a_nll"])
+
+    def shift(arm: str) -> Array | float:
+        """From an arm's first pass to the mean of its launches."""
+        later = panel.in_mean_of(arm)[1:]
+        return sum(gaps(Series(arm, label)) for label in later) / (len(later) + 1)
+
+    series = Series(baseline, candidate)
+    if series not in panel.tables:
+        return None
+    table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
+    difference = row_difference(panel, table, of_means, panel.independent(unit), primary_rows(table), level)
+    floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
+    return difference and replace(_with_its_reach(difference), floor=largest(floors))
+
 
 # Each with its title, its scale, whether higher is better, and whether it is gated by default.
 _COLUMNS = {

@@ -7,11 +7,11 @@ import numpy as np
 
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision import row_metrics
-from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.kernel import PairScan
+from enginecompare.blocks.precision.records import WindowScores
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows
 from enginecompare.blocks.precision.top_files import read_top_rows, stored_top_k
-from enginecompare.stats.groups import Columns
+from enginecompare.compare.bootstrap import Columns
 
 _RULE = RowRule(superset=True)
 

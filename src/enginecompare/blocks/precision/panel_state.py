@@ -13,26 +13,30 @@ from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json, read_json, write_json
 from enginecompare.base.text import resolve_name
 from enginecompare.base.windows import Window
-from enginecompare.blocks.precision.columns import WindowScores, columns_bytes, read_columns
-from enginecompare.blocks.precision.panel_plans import load_windows
 from enginecompare.blocks.precision.records import (
     CAPTURE,
     PANEL_PLAN,
     SCORES_INDEX,
     CapturedWindow,
     CaptureRecord,
+    ScoresIndex,
     WindowRecord,
+    WindowScores,
+    columns_bytes,
+    read_columns,
     rows_file,
 )
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
-from enginecompare.client.origins import Origin, Origins
+from enginecompare.blocks.precision.windows import load_windows
+from enginecompare.client.request import Origin, Origins
 from enginecompare.engines.arms import able_arms, arm_fingerprint, arm_inputs
 from enginecompare.engines.identity import Identity
 from enginecompare.layouts.row_sources import RowSource
 from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.runs.run import Run
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.sources.places import source_path
 
 # Raised when the same rows would be scored otherwise, so that kept scores are not used.
@@ -231,3 +235,63 @@ def keep_scores(path: Path, scores: WindowScores) -> None:
 
 def kept_scores(path: Path) -> WindowScores:
     return WindowScores(read_columns(path), list(map(RowSource.model_validate, read_json(path.with_suffix(".json")))))
+
+
+def capture_coverage(state: PanelState, label: str) -> Coverage:
+    arm, record, planned = state.arm_of[label], state.record(label), state.window_ids(label)
+    command, labels = Command("capture", arm, panel=state.name), state.spec.labels(arm)
+    if len(labels) > 1:
+        command = command.with_flags("--pass", str(1 if label == TEACHER else labels.index(label) + 1))
+    subject = f"the capture of {label} in {state.title}"
+    coverage = Coverage(part=state.name, arm=arm, subject=subject, command=command, items="windows", planned=planned)
+    coverage.count(
+        list(record.windows), {window_id: bool(state.rows_sha256(label, window_id)) for window_id in planned}
+    )
+    if record.windows:
+        coverage.hold_to_one_engine(state.engine(label), record.origins)
+        # What a scorer says of itself is too little to hold against another block's engine.
+        coverage.identity = coverage.identity if record.identity else None
+    return coverage
+
+
+def _lays_out(index: ScoresIndex, state: PanelState) -> bool:
+    return (index.pairs, {arm: later for arm, later in index.repeats.items() if later}) == (
+        state.pairs,
+        {arm: later for arm, later in state.repeats.items() if arm in index.sources},
+    )
+
+
+def score_coverages(state: PanelState) -> list[Coverage]:
+    """For each arm: whether the published scores are those of all its planned captures, and of no others."""
+    index = state.run.find(SCORES_INDEX, state.name)
+    held = [Series(*series) for series in index.series] if index else []
+    is_laid_out_as_planned = not index or held != state.series or _lays_out(index, state)
+
+    def is_fresh(series: Series) -> bool:
+        return is_laid_out_as_planned and all(
+            {window_id: source.sha256 for window_id, source in (index.sources.get(label, {}) if index else {}).items()}
+            == {window_id: state.rows_sha256(label, window_id) for window_id in state.window_ids(label)}
+            for label in series
+        )
+
+    def arm_of(series: Series) -> str:
+        return state.arm_of.get(series.second, series.second)
+
+    coverages = []
+    for arm in dict.fromkeys(map(arm_of, [*state.series, *held])):
+        planned = [series for series in state.series if arm_of(series) == arm]
+        coverage = Coverage(
+            part=state.name,
+            arm=arm,
+            subject=f"the scoring of {arm} in {state.title}",
+            command=Command("score", panel=state.name),
+            observes=False,
+            items="passes",
+            planned=[series.name for series in planned],
+        )
+        coverage.count(
+            [series.name for series in held if arm_of(series) == arm],
+            {series.name: series not in held or is_fresh(series) for series in planned},
+        )
+        coverages.append(coverage)
+    return coverages

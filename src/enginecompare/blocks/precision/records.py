@@ -1,28 +1,84 @@
-"""Block Q's records: a panel's windows, each capture of them, and what the per-row scores are of."""
+"""Block Q's records: a panel's windows, each capture of them, and the per-row results."""
 
+import io
 import re
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from pydantic import ConfigDict
 
+from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Number, Stored
-from enginecompare.base.windows import Window
-from enginecompare.client.origins import Origin
+from enginecompare.base.text import read_bytes
+from enginecompare.base.windows import Array, Window
+from enginecompare.client.request import Origin
+from enginecompare.compare.bootstrap import Columns
 from enginecompare.engines.identity import Identity
-from enginecompare.layouts.fidelity_records import Validation
-from enginecompare.layouts.reference_facts import ReferenceFacts
-from enginecompare.layouts.row_sources import RowFile, RowSource
+from enginecompare.layouts.fidelity import Validation
+from enginecompare.layouts.positions import Tails
+from enginecompare.layouts.row_sources import ReferenceFacts, RowFile, RowSource
 from enginecompare.layouts.score_files import PairScore, ReferencePair, ReferenceScore, TeacherPair, TeacherScore
-from enginecompare.layouts.tails import Tails
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import BootstrapSettings, PanelKind
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Input, Place
-from enginecompare.runs.journal import Growing
+from enginecompare.runs.artifacts import Appendable, Artifact, Input, RecordPath
 from enginecompare.runs.run import Run
+
+MAX_COLUMN_FILE_BYTES = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class WindowScores:
+    """One arm's results for one window; in a pair panel, one pair's."""
+
+    columns: Columns
+    sources: list[RowSource]
+    """What was read: the teacher or reference and the arm, or the two arms."""
+
+
+def concatenated(parts: Sequence[Mapping[str, Array]]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def selected(columns: Columns, rows: Array) -> Columns:
+    return {name: values[rows] for name, values in columns.items()}
+
+
+def columns_bytes(columns: Columns) -> bytes:
+    """An .npz file whose bytes depend on nothing but the columns."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, values in columns.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as member:
+                np.lib.format.write_array(member, np.ascontiguousarray(values), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def read_columns(path: Path) -> Columns:
+    data = read_bytes(path, MAX_COLUMN_FILE_BYTES)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = archive.infolist()
+            if sum(member.file_size for member in members) > len(data):
+                raise ValueError("its columns are larger than the file")
+            return {member.filename.removesuffix(".npy"): _column(archive.read(member)) for member in members}
+    except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError, RuntimeError) as error:
+        raise InputError(f"{path} is not a file of per-row results: {error}.") from error
+
+
+def _column(data: bytes) -> Array:
+    # Not numpy.load, which would set aside whatever size the header claims.
+    stream = io.BytesIO(data)
+    np.lib.format.read_magic(stream)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    if len(shape) != 1 or dtype.kind not in "biuf":
+        raise ValueError("a column is not a list of numbers")
+    return np.frombuffer(data, dtype, shape[0], stream.tell())
 
 
 class WindowRecord(Stored):
@@ -133,7 +189,7 @@ class CaptureItem(Stored):
     rows: CapturedWindow
 
 
-class CaptureRecord(Growing):
+class CaptureRecord(Appendable):
     """The engine behind one pass over a panel, and the hash of each window's rows."""
 
     format_name = "capture"
@@ -185,16 +241,16 @@ class ScoresIndex(Artifact):
     """This gives the file that was read for each label and window."""
 
 
-PANEL_PLAN = Place(f"{layout.PROMPTS}/<panel>.meta.json", PanelPlan)
-CAPTURE = Place("q/captures/<panel>/<label>.json", CaptureRecord)
-SCORES_INDEX = Place("q/<panel>/<panel>.scores.json", ScoresIndex)
-TEACHER_SCORE = Place("q/<panel>/<panel>-<label>.json", TeacherScore)
-TEACHER_PAIR = Place("q/<panel>/<panel>-pair-<a>-vs-<b>.json", TeacherPair)
-REFERENCE_SCORE = Place("q/<panel>/<panel>-<label>.json", ReferenceScore)
-REFERENCE_PAIR = Place("q/<panel>/<panel>-pair-<a>-<b>.json", ReferencePair)
-PAIR_SCORE = Place("q/<panel>/<panel>-<a>-vs-<b>.json", PairScore)
-VALIDATION = Place("q/<panel>/<panel>-<label>.validation.json", Validation)
-TAILS = Place("q/tails/<panel>-tails.json", Tails)
+PANEL_PLAN = RecordPath(f"{layout.PROMPTS}/<panel>.meta.json", PanelPlan)
+CAPTURE = RecordPath("q/captures/<panel>/<label>.json", CaptureRecord)
+SCORES_INDEX = RecordPath("q/<panel>/<panel>.scores.json", ScoresIndex)
+TEACHER_SCORE = RecordPath("q/<panel>/<panel>-<label>.json", TeacherScore)
+TEACHER_PAIR = RecordPath("q/<panel>/<panel>-pair-<a>-vs-<b>.json", TeacherPair)
+REFERENCE_SCORE = RecordPath("q/<panel>/<panel>-<label>.json", ReferenceScore)
+REFERENCE_PAIR = RecordPath("q/<panel>/<panel>-pair-<a>-<b>.json", ReferencePair)
+PAIR_SCORE = RecordPath("q/<panel>/<panel>-<a>-vs-<b>.json", PairScore)
+VALIDATION = RecordPath("q/<panel>/<panel>-<label>.validation.json", Validation)
+TAILS = RecordPath("q/tails/<panel>-tails.json", Tails)
 
 
 def positions_file(panel: str) -> str:

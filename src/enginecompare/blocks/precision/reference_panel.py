@@ -8,14 +8,14 @@ import numpy as np
 from enginecompare.base.hashing import sha256_file
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision import row_metrics
-from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.kernel import RowScan
+from enginecompare.blocks.precision.records import WindowScores
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows, require_finite
 from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 from enginecompare.blocks.precision.top_files import read_top_rows
+from enginecompare.compare.bootstrap import Columns
 from enginecompare.layouts.reference_files import ReferenceRows, read_reference_rows
 from enginecompare.layouts.row_sources import RowSource
-from enginecompare.stats.groups import Columns
 
 _RULE = RowRule(superset=True, needs_index=True)
 

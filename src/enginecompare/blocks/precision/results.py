@@ -1,42 +1,98 @@
 """Block Q's results in a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
 from typing_extensions import Self
 
 from enginecompare.base import figures
+from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import capitalised, counted
-from enginecompare.blocks.block import Block
+from enginecompare.base.windows import Window
+from enginecompare.blocks.block import Block, Divergences, Headline, Results
 from enginecompare.blocks.precision import row_checks
-from enginecompare.blocks.precision.card import CardMaker
-from enginecompare.blocks.precision.card_facts import describe_share
-from enginecompare.blocks.precision.clusters import is_broken
-from enginecompare.blocks.precision.contexts import context_table
-from enginecompare.blocks.precision.deep_check import Rescoring
-from enginecompare.blocks.precision.differences import PanelSide
-from enginecompare.blocks.precision.exhibits import kl_exhibits
+from enginecompare.blocks.precision.card import CardMaker, describe_share
+from enginecompare.blocks.precision.measures import PanelSide, is_broken
 from enginecompare.blocks.precision.panel_figures import PanelFigures
-from enginecompare.blocks.precision.panel_state import panel_states
-from enginecompare.blocks.precision.plan import capture_tally, score_tallies
-from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord
-from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, why_not_comparable
-from enginecompare.blocks.precision.tables import describe_kl, describe_size, domain_table, panel_tables
-from enginecompare.blocks.precision.verifying import check_panel
+from enginecompare.blocks.precision.panel_state import capture_coverage, panel_states, score_coverages
+from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord, selected
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, why_not_comparable
+from enginecompare.blocks.precision.tables import context_table, describe_kl, describe_size, domain_table, panel_tables
+from enginecompare.blocks.precision.verifying import Rescoring, check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
+from enginecompare.blocks.precision.windows import load_windows
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Divergences, Headline, Results
-from enginecompare.display.card import Card
-from enginecompare.display.exhibits import Choice, Exhibits
-from enginecompare.display.page import Facts, Page, Plot, Section
+from enginecompare.compare.bootstrap import Columns
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.measure import Side
+from enginecompare.display.exhibits import Choice, Exhibits, Passage, Token, token_texts
+from enginecompare.display.page import Card, Facts, Page, Plot, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
+from enginecompare.prompts.prompt_set import built, load_tokenizer
+from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.run import Run
-from enginecompare.schedule.tally import Tally
-from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
-from enginecompare.stats.measure import Side
+from enginecompare.schedule.coverage import Coverage
+
+_TOKENS_AROUND = 80
+
+
+def _worst_stretches(table: Columns, limit: int) -> Iterator[tuple[int, range]]:
+    """Each as a window's index and the positions of its tokens. No two overlap."""
+    kl = np.nan_to_num(table["kl"], nan=0, posinf=np.finfo(float).max)
+    for _ in range(limit):
+        if kl[worst := int(kl.argmax())] <= 0:
+            return
+        window, position = int(table["window"][worst]), int(table["row"][worst]) + 1
+        is_near = (table["window"] == window) & (abs(table["row"] + 1 - position) <= 2 * _TOKENS_AROUND)
+        kl = np.where(is_near, 0, kl)
+        yield window, range(max(0, position - _TOKENS_AROUND), position + _TOKENS_AROUND // 2)
+
+
+def _passages(
+    panel: ScoredPanel, series: Series, windows: Sequence[Window], pieces: list[bytes], limit: int
+) -> Iterator[Passage]:
+    def spelt(token: int) -> str:
+        return pieces[token].decode(errors="replace") if token < len(pieces) else f"<id {token}>"
+
+    table = panel.tables[series]
+    theirs, own = ("a_argmax", "b_argmax") if panel.kind == "pair" else ("ref_argmax", "argmax")
+    teacher = (panel.reference.teacher or "the teacher") if series.first == TEACHER else series.first
+    for index, positions in _worst_stretches(table, limit):
+        window, rows = windows[index], selected(table, table["window"] == index)
+        scored = {
+            row + 1: (float(rows["kl"][at]), spelt(rows[theirs][at]), spelt(rows[own][at]))
+            for at, row in enumerate(rows["row"].tolist())
+            if row + 1 in positions
+        }
+        texts = token_texts(pieces[token] for token in window.tokens[positions.start : positions.stop])
+        tokens = [
+            Token(text, *scored.get(position, (None, "", ""))) for position, text in zip(positions, texts, strict=False)
+        ]
+        yield Passage(
+            series.second, teacher, "KL", f"{panel.title}, {panel.windows[index].doc_id or window.id}", tokens
+        )
+
+
+def kl_exhibits(run: Run, panels: Sequence[ScoredPanel], choice: Choice) -> Exhibits:
+    """Each arm in the first panel that has it."""
+    exhibits, due = Exhibits(), set(choice.arms if "tokens" in choice.kinds else ())
+    try:
+        pieces = load_tokenizer(run).pieces() if panels and due else []
+        for panel in panels:
+            for series in (series for series in panel.tables if series.second in due):
+                if not pieces:
+                    raise InputError("the protocol names no tokenizer.")
+                due.remove(series.second)
+                windows = load_windows(run, built(run, PANEL_PLAN, panel.name))
+                exhibits.passages += _passages(panel, series, windows, pieces, choice.limit)
+    except EcError as error:
+        exhibits.notes.append(f"The scored text cannot be shown: {error}")
+    return exhibits
+
 
 _PANEL_CHECKS = (
     row_checks.determinism,
@@ -70,13 +126,15 @@ class PrecisionResults(Results):
         spec, scored = self.protocol.panels[name], self.panels[name].arms if name in self.panels else []
         return {label: arm for arm in spec.arms for label in spec.labels(arm) if label not in scored}
 
-    def tallies(self) -> Iterator[Tally]:
+    def coverages(self) -> Iterator[Coverage]:
         for state in panel_states(self.records.run):
-            captures = [capture_tally(state, label) for label in state.arm_of]
+            captures = [capture_coverage(state, label) for label in state.arm_of]
             yield from captures
             # What has not been captured is not scored either, and once is enough to say so.
-            lacking = {tally.arm for tally in captures if tally.missing}
-            yield from (tally for tally in score_tallies(state) if tally.arm not in lacking or tally.faults)
+            lacking = {coverage.arm for coverage in captures if coverage.missing}
+            yield from (
+                coverage for coverage in score_coverages(state) if coverage.arm not in lacking or coverage.faults
+            )
 
     def unlike(self, part: str, arm: str, other: Side[Self]) -> str | None:
         if other.results is self:

@@ -5,13 +5,12 @@ import numpy as np
 from enginecompare.base import figures
 from enginecompare.base.text import counted, listing
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.clusters import cluster_interval, cluster_means, is_broken, primary_rows
-from enginecompare.blocks.precision.differences import PanelSide
+from enginecompare.blocks.precision.measures import PanelSide, cluster_interval, cluster_means, is_broken, primary_rows
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
-from enginecompare.stats.finding import Finding, Findings, NotRun, Severity
-from enginecompare.stats.groups import Columns, Group, Metric, minus
+from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
+from enginecompare.compare.finding import Finding, Findings, NotRun, Severity
 
 _LARGE_KL = 1.0
 _OUTLIER_FACTOR = 5

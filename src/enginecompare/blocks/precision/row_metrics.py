@@ -8,8 +8,8 @@ from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.kernel import RowSums
 from enginecompare.blocks.precision.row_files import fault, require_finite
 from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
-from enginecompare.engines.top_rows import TopRows
-from enginecompare.stats.groups import Columns
+from enginecompare.compare.bootstrap import Columns
+from enginecompare.engines.adapter import TopRows
 
 KL_ROUNDING = 1e-10
 # An engine's float32 log-probs cannot tell a smaller remainder from none.

@@ -12,8 +12,8 @@ from enginecompare.base.errors import MachineError
 from enginecompare.base.files import atomic_file
 from enginecompare.base.tensors import STORAGE, float_type, header_bytes, widen
 from enginecompare.base.windows import Array, Window
+from enginecompare.engines.adapter import log_softmax_rows, top_entries
 from enginecompare.engines.failures import Broken
-from enginecompare.engines.top_rows import log_softmax_rows, top_entries
 from enginecompare.layouts.row_sources import RowFile
 
 # With fewer ids than this, equal values are an honest distribution and no sign of an unfilled buffer.

@@ -9,27 +9,30 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.text import listing, resolve_name
 from enginecompare.base.windows import Window
-from enginecompare.blocks.precision.columns import WindowScores
-from enginecompare.blocks.precision.fidelity import validate_arm
-from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.panel_figures import validate_arm
+from enginecompare.blocks.precision.records import WindowRecord, WindowScores
 from enginecompare.blocks.precision.result_files import Scored, write_panel
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule
 from enginecompare.blocks.precision.row_writer import write_reference_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.top_files import stored_top_k
-from enginecompare.layouts.fidelity_records import read_cli_score
+from enginecompare.layouts.fidelity import read_cli_score
 from enginecompare.layouts.plans import read_plan
-from enginecompare.layouts.positions_csv import PANEL_NAMES
-from enginecompare.layouts.reference_facts import ReferenceFacts, RowSet
-from enginecompare.layouts.reference_files import read_reference_set, write_reference_manifest
-from enginecompare.layouts.row_folders import find_rows, is_quick_tier
-from enginecompare.layouts.teacher_files import read_teacher_set
+from enginecompare.layouts.positions import PANEL_NAMES
+from enginecompare.layouts.reference_files import (
+    find_rows,
+    is_quick_tier,
+    read_reference_set,
+    read_teacher_set,
+    write_reference_manifest,
+)
+from enginecompare.layouts.row_sources import ReferenceFacts, RowSet
 from enginecompare.protocol.fields import NAME
 from enginecompare.protocol.model import with_default_pairs
 from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Inputs, Provenance
-from enginecompare.runs.door import Door
+from enginecompare.runs.redaction import Redactor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +53,11 @@ class LooseRows:
 @dataclass
 class _Folder:
     folder: Path
-    door: Door
+    redactor: Redactor
 
     def write(self, name: str, record: Artifact, inputs: Inputs) -> None:
         record.provenance = Provenance.of(None, inputs)
-        write_json(self.folder / name, self.door.apply(record.as_json()))
+        write_json(self.folder / name, self.redactor.apply(record.as_json()))
 
 
 def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
@@ -103,7 +106,7 @@ def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
             one, scored, lambda label, w: f"<rows:{label}>/{files[label][w.id].relative_to(roots[label]).as_posix()}"
         )
     validations = [validate_arm(panel, arm, score, same_dump=loose.same_dump) for arm, score in cli_scores.items()]
-    written = write_panel(panel, _Folder(out, Door({})), lambda path: PurePosixPath(path).name, {}, validations)
+    written = write_panel(panel, _Folder(out, Redactor({})), lambda path: PurePosixPath(path).name, {}, validations)
     if earlier := sorted({path.name for path in out.glob(f"{panel.name}-*")} - set(written.files)):
         warn(f"{out} still holds files of an earlier scoring, which are no part of this one: {listing(earlier)}.")
     return written

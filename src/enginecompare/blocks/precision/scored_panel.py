@@ -14,15 +14,20 @@ from enginecompare.base.files import inside
 from enginecompare.base.jsonio import expecting_layout
 from enginecompare.base.text import capitalised, listing
 from enginecompare.base.windows import Array, Window
-from enginecompare.blocks.precision.columns import WindowScores, concatenated, read_columns
-from enginecompare.blocks.precision.records import SCORES_INDEX, ScoresIndex, WindowRecord, scores_file
-from enginecompare.layouts.reference_facts import ReferenceFacts
-from enginecompare.layouts.row_sources import RowSource
+from enginecompare.blocks.precision.records import (
+    SCORES_INDEX,
+    ScoresIndex,
+    WindowRecord,
+    WindowScores,
+    concatenated,
+    read_columns,
+    scores_file,
+)
+from enginecompare.compare.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP, Columns, Group
+from enginecompare.compare.finding import Subject
+from enginecompare.layouts.row_sources import ReferenceFacts, RowSource
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import TEACHER, BootstrapSettings, Panel, PanelKind, panel_title
-from enginecompare.stats.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP
-from enginecompare.stats.finding import Subject
-from enginecompare.stats.groups import Columns, Group
 
 MEAN_OF = "+"
 """Joins the labels of passes whose per-row mean is one side of a pair."""

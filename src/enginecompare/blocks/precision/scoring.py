@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision import pair_panel, reference_panel, teacher_panel
-from enginecompare.blocks.precision.columns import WindowScores
+from enginecompare.blocks.precision.records import WindowScores
 from enginecompare.blocks.precision.row_files import Rows
 from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.protocol.panels import TEACHER, PanelKind

@@ -7,12 +7,12 @@ import numpy as np
 
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision import row_metrics
-from enginecompare.blocks.precision.columns import WindowScores
 from enginecompare.blocks.precision.kernel import RowSums, TeacherScan
+from enginecompare.blocks.precision.records import WindowScores
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows
 from enginecompare.blocks.precision.top_files import read_top_rows
+from enginecompare.compare.bootstrap import Columns
 from enginecompare.protocol.panels import TEACHER
-from enginecompare.stats.groups import Columns
 
 _RULE = RowRule(superset=False)
 

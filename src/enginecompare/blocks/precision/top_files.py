@@ -10,7 +10,7 @@ from enginecompare.base.tensors import FLOAT_TYPES, Header, read_header, widen
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, check_tokens, fault, planned_places
 from enginecompare.blocks.precision.row_writer import window_metadata, write_tensors
-from enginecompare.engines.top_rows import TopRows, cut_to_top
+from enginecompare.engines.adapter import TopRows, cut_to_top
 from enginecompare.layouts.row_sources import RowFile, RowSource
 
 # Float32 log-probs can add up to a little over 1. Logits given for log-probs add up to far more.

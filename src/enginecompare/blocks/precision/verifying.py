@@ -1,28 +1,44 @@
-"""Block Q in `ec verify`: every result file worked out again from the per-row results."""
+"""Block Q in `ec verify`: every result file is worked out again, and with `--deep` every row is scored again."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
+from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError
-from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.base.files import inside
+from enginecompare.base.hashing import sha256_file
+from enginecompare.base.text import counted
+from enginecompare.base.windows import Window
+from enginecompare.blocks.precision.panel_figures import PanelFigures, validations_in
 from enginecompare.blocks.precision.records import (
     CAPTURE,
     PANEL_PLAN,
     SCORES_INDEX,
+    VALIDATION,
     CaptureRecord,
     PanelPlan,
     ScoresIndex,
     positions_file,
+    rows_file,
+    selected,
 )
 from enginecompare.blocks.precision.result_files import result_files
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, default_bootstrap
-from enginecompare.inspection.compare import csv_differences
-from enginecompare.inspection.inspection import Inspection
-from enginecompare.inspection.limits import MAX_DRAWS, MAX_ENTRIES, require_within
-from enginecompare.layouts.tails import Tails
-from enginecompare.protocol.panels import Panel
+from enginecompare.blocks.precision.windows import load_windows
+from enginecompare.blocks.records import Records
+from enginecompare.compare.bootstrap import Columns
+from enginecompare.engines.options import default_jobs
+from enginecompare.inspection.inspection import MAX_DRAWS, MAX_ENTRIES, Check, Inspection, require_within
+from enginecompare.inspection.tolerance import csv_differences
+from enginecompare.layouts.positions import Tails
+from enginecompare.prompts.prompt_set import built
+from enginecompare.protocol.panels import TEACHER, Panel
+from enginecompare.runs.run import Run
+from enginecompare.sources.places import source_path
 
 OWN_LOGPROB_TOLERANCE = 1e-3
 # What vLLM reports in place of minus infinity.
@@ -105,3 +121,86 @@ def _against_own_logprobs(panel: ScoredPanel, label: str, capture: CaptureRecord
                         f"window {window.window_id}, row {row}: the engine gave the log-prob {theirs}, but"
                         f" {series.name} scores {ours[0] if len(ours) else 'no such row'}"
                     )
+
+
+# Relative and absolute, by the bytes of a column's type.
+ROW_TOLERANCES = {8: 1e-9, 4: 1e-6}
+
+
+@dataclass
+class Rescoring:
+    inspection: Inspection
+    run: Run
+    records: Records
+    panel: ScoredPanel
+
+    def check(self, check: Check) -> int:
+        """Returns the number of rows that were scored again."""
+        from enginecompare.blocks.precision.scoring import in_parallel
+
+        panel, run, not_checked = self.panel, self.run, self.inspection.result.not_checked
+        try:
+            windows = load_windows(run, built(run, PANEL_PLAN, panel.name))
+        except InputError:
+            not_checked.append(f"the rows of {panel.title}: its windows' tokens are not in {run.data}")
+            return 0
+        scored = 0
+        with check.on(panel.title), progress(f"Scoring {panel.title} again", len(windows)) as advance:
+            for rows, problems in in_parallel(
+                lambda item: self._score(*item), list(enumerate(windows)), default_jobs()
+            ):
+                scored += rows
+                check.fail_each(panel.title, problems)
+                advance(1)
+            for validation in validations_in(run, panel):
+                if (name := VALIDATION.path(panel.name, validation.arm)) in self.inspection.artifacts:
+                    self.inspection.compare(check, name, validation)
+        if absent := sum(len(table["row"]) for table in panel.tables.values()) - scored:
+            not_checked.append(
+                f"{counted(absent, 'row')} of {panel.title}: their files are changed, or not in {run.data} or"
+                " the panel's source"
+            )
+        return scored
+
+    def _rows_file(self, label: str, window_id: str) -> Path | None:
+        key = self.run.protocol.panels[self.panel.name].source
+        if label != TEACHER or key is None:
+            return rows_file(self.run, self.panel.name, label, window_id)
+        try:
+            self.records.require_own_place(self.run, key)
+            named = self.panel.sources[label][window_id].path.removeprefix(f"<source:{key}>/")
+            return inside(source_path(self.run, key), named)
+        except InputError:
+            return None
+
+    def _score(self, index: int, window: Window) -> tuple[int, list[str]]:
+        """The number of rows that were scored again, and what differs."""
+        from enginecompare.blocks.precision.scoring import WindowScorer
+
+        panel, files, problems = self.panel, {}, []
+        for label, sources in panel.sources.items():
+            if window.id in sources and (path := self._rows_file(label, window.id)) and path.is_file():
+                if sha256_file(path) == sources[window.id].sha256:
+                    files[label] = path
+                else:
+                    problems.append(f"the rows of {label} for window {window.id} do not have the recorded hash")
+        wanted = [series for series in panel.tables if set(series) <= files.keys()]
+        scorer = WindowScorer(panel.kind, panel.reference.vocab, panel.top_k)
+        for series, scores in scorer.score(window, wanted, files).items():
+            stored = selected(panel.tables[series], panel.tables[series]["window"] == index)
+            differences = _column_differences(stored, scores.columns | {"row": window.rows})
+            problems += [f"{panel.rows_file(series)}, window {window.id}: {text}" for text in differences]
+        return len(wanted) * len(window.rows), problems
+
+
+def _column_differences(stored: Columns, computed: Columns) -> Iterator[str]:
+    for name in sorted(stored.keys() - {"window"}):
+        if name not in computed:
+            yield f"the column {name} does not follow from the rows"
+            continue
+        old, new = stored[name], computed[name]
+        tolerance = ROW_TOLERANCES[new.itemsize] if new.dtype.kind == "f" else 0
+        same = np.isclose(old.astype(float), new.astype(float), tolerance, tolerance, equal_nan=True)
+        if not same.all():
+            first = int(same.argmin())
+            yield f"{name} of row {stored['row'][first]} is stored as {old[first]}, but follows as {new[first]}"

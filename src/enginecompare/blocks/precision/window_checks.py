@@ -9,17 +9,23 @@ import numpy as np
 from enginecompare.base import figures
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.clusters import cluster_means, primary_rows, without_each
-from enginecompare.blocks.precision.differences import MIN_BOOTSTRAP_CLUSTERS, MIN_CLUSTERS, PanelSide, panel_difference
-from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.measures import (
+    MIN_BOOTSTRAP_CLUSTERS,
+    MIN_CLUSTERS,
+    PanelSide,
+    cluster_means,
+    panel_difference,
+    panel_measures,
+    primary_rows,
+    without_each,
+)
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
+from enginecompare.compare.decision import LOSSES, decide
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.intervals import t_quantile
+from enginecompare.compare.measure import Difference, Measure
 from enginecompare.protocol.model import Comparison, Margins
-from enginecompare.stats.decision import LOSSES, decide
-from enginecompare.stats.difference import Difference
-from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
-from enginecompare.stats.groups import Columns, Group, Metric, minus
-from enginecompare.stats.intervals import t_quantile
-from enginecompare.stats.measure import Measure
 
 
 @dataclass(frozen=True)

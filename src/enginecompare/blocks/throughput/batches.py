@@ -1,21 +1,25 @@
-"""Sending one batch of Block T."""
+"""Sending one batch of Block T, or one length of the prefix-cache probe."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from enginecompare.blocks.throughput.batch_summary import BatchSummary
+from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import Json
 from enginecompare.blocks.throughput.grid import PlannedBatch, PlannedRequest
 from enginecompare.blocks.throughput.plan import BatchPlan, nonce_of
-from enginecompare.blocks.throughput.receipt import Arrivals, Batch, GridRequest
+from enginecompare.blocks.throughput.records import Arrivals, Batch, BatchSummary, GridRequest, ProbedLength, ProbeSend
 from enginecompare.client.connection import Connection
 from enginecompare.client.exchange import Exchange
 from enginecompare.client.reply import Reply
 from enginecompare.client.streams import ClientLoad, send_on_schedule, send_together
+from enginecompare.client.telemetry import rise
 from enginecompare.prompts.prompt_set import BlockPrompts
+from enginecompare.prompts.tokenizer import Tokenizer
+from enginecompare.protocol.grid import CacheProbe
 
 
 @dataclass
-class _Sent:
+class _SentGroup:
     """A group that has gone out."""
 
     requests: tuple[PlannedRequest, ...]
@@ -70,8 +74,8 @@ class BatchSender:
             batch.waited_s = waited_s
         return batch, [reply for group in sent for reply in group.replies if reply.error or not reply.pieces]
 
-    def _send_group(self, planned: PlannedBatch, requests: tuple[PlannedRequest, ...], salt: str) -> _Sent:
-        sent = _Sent(requests)
+    def _send_group(self, planned: PlannedBatch, requests: tuple[PlannedRequest, ...], salt: str) -> _SentGroup:
+        sent = _SentGroup(requests)
         if planned.due_s:
             start, sent.load = send_on_schedule(self._exchanges(planned, sent, salt), planned.due_s)
             sent.arrivals = Arrivals(t_start=start, seconds=planned.seconds)
@@ -87,7 +91,7 @@ class BatchSender:
             # A prompt that got through may now be in a cache.
             sent.renewals += not all(reply.is_rate_limited for reply in sent.replies)
 
-    def _exchanges(self, planned: PlannedBatch, sent: _Sent, salt: str) -> list[Exchange]:
+    def _exchanges(self, planned: PlannedBatch, sent: _SentGroup, salt: str) -> list[Exchange]:
         slot, nonces = planned.slot, self.prompts.nonces
         prompts = self.prompts.of(slot.content, slot.length)
         sent.nonces = [nonce_of(nonces, salt, slot.kind, request.seed, sent.renewals) for request in sent.requests]
@@ -100,7 +104,7 @@ class BatchSender:
         sent.replies = [exchange.reply for exchange in exchanges]
         return exchanges
 
-    def _records(self, planned: PlannedBatch, sent: _Sent) -> list[GridRequest]:
+    def _records(self, planned: PlannedBatch, sent: _SentGroup) -> list[GridRequest]:
         prompts, records = self.prompts.of(planned.slot.content, planned.slot.length), []
         for request, nonce, reply in zip(sent.requests, sent.nonces, sent.replies, strict=True):
             prompt = prompts[request.prompt_index]
@@ -113,3 +117,47 @@ class BatchSender:
                 record.renewals = sent.renewals
             records.append(record)
         return records
+
+
+_ROUTE = "/v1/completions"
+_TRIAL_S = 120.0
+
+
+def probe_length(connection: Connection, spec: CacheProbe, text: str, length: int) -> ProbedLength:
+    """`text` opens with a nonce of its own, so that no other length can have warmed the cache for it."""
+    conversation, telemetry = connection.conversation, connection.telemetry
+    ids, as_text = _first_tokens(conversation.tokenizer, text, length)
+    body = {"model": conversation.model, "max_tokens": spec.max_tokens, "temperature": 0}
+    # Ids leave no doubt about the length, but not every server takes them.
+    takes_ids = _takes_ids(connection, body | {"prompt": ids[-2:], "max_tokens": 1})
+    body |= {"prompt": ids if takes_ids else as_text, "stream": True, "stream_options": {"include_usage": True}}
+    sends: list[ProbeSend] = []
+    while len(sends) < spec.sends:
+        before = telemetry.counters()
+        exchange = Exchange(
+            conversation.endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s
+        )
+        if connection.wait_out([exchange.send()]) is not None:  # a refused prompt has warmed no cache
+            continue
+        request = exchange.reply.record(ProbeSend, connection.run)
+        if outage := connection.outage([exchange.reply] if request.failed else []):
+            raise outage
+        connection.hear(request)
+        request.derive()
+        request.counters = {
+            name: value for name, value in rise(before, telemetry.counters()).items() if "cache" in name
+        }
+        sends.append(request)
+    return ProbedLength(length=length, sent_as="ids" if takes_ids else "text", sends=sends)
+
+
+def _takes_ids(connection: Connection, body: Json) -> bool:
+    endpoint = connection.conversation.endpoint
+    return connection.patiently(lambda: Exchange(endpoint, _ROUTE, body, _TRIAL_S)).http_status == 200
+
+
+def _first_tokens(tokenizer: Tokenizer, text: str, length: int) -> tuple[list[int], str]:
+    encoding = tokenizer.encode(text)
+    if len(encoding.ids) < length:
+        raise InputError(f"The cache probe needs {length:,} tokens, and its document has {len(encoding.ids):,}.")
+    return encoding.ids[:length].tolist(), text[: encoding.ends[length - 1]]

@@ -1,32 +1,29 @@
 """Block T, as the rest of ec meets it."""
 
 from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block, Outline, Unable
+from enginecompare.blocks.block import Block, Outline, Results, Unable
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import Results
-from enginecompare.blocks.throughput.course import ROUNDS_COMMAND
 from enginecompare.blocks.throughput.drafting import GridDrafter
-from enginecompare.blocks.throughput.grid import declared_grid, grid_cells
+from enginecompare.blocks.throughput.grid import build_grid_prompts, declared_grid, grid_cells
 from enginecompare.blocks.throughput.measures import throughput_measures
 from enginecompare.blocks.throughput.plan import PROBING, phases
-from enginecompare.blocks.throughput.prompts import build_grid_prompts
-from enginecompare.blocks.throughput.receipt import CACHE_PROBE, GRID_RECEIPT, PHASES
+from enginecompare.blocks.throughput.records import CACHE_PROBE, GRID_RECEIPT, PHASES
 from enginecompare.blocks.throughput.results import ThroughputResults
+from enginecompare.blocks.throughput.rounds import ROUNDS_COMMAND
 from enginecompare.blocks.throughput.steps import CacheProbeJob, GridJob, GridRounds
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY
-from enginecompare.blocks.throughput.sustained_report import limits_in_words
+from enginecompare.blocks.throughput.sustained import limits_in_words
 from enginecompare.client.targets import Target
+from enginecompare.compare.measure import Measure
 from enginecompare.display.page import Facts, listed, listed_settings
 from enginecompare.engines.adapter import Engine
 from enginecompare.engines.arms import able_arms, reason_not_served
-from enginecompare.inspection.inspection import Inspection
-from enginecompare.inspection.limits import MAX_REQUESTS, require_within
-from enginecompare.prompts.building import PromptBuild
+from enginecompare.inspection.inspection import MAX_REQUESTS, Inspection, require_within
+from enginecompare.prompts.prompt_set import PromptBuild
 from enginecompare.protocol.grid import OWN_LENGTH, Cells
 from enginecompare.protocol.model import Protocol
 from enginecompare.runs.run import Run
 from enginecompare.schedule.step import RunOptions, Step
-from enginecompare.stats.measure import Measure
 
 
 class Throughput(Block):

@@ -7,13 +7,11 @@ import psutil
 from enginecompare.base.console import note
 from enginecompare.base.gpus import read_gpus
 from enginecompare.base.text import listing
+from enginecompare.compare.intervals import FIRST_LOOK, LEVEL, level_at, looks, t_quantile, units_to_pass
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import Cost, Drafter, Study
-from enginecompare.drafts.presets import MARGINS, START_S
+from enginecompare.drafts.drafter import MARGINS, START_S, Cost, Drafter, Study
 from enginecompare.protocol.grid import OWN_LENGTH, Rounds
-from enginecompare.stats.intervals import LEVEL, t_quantile, units_to_pass
-from enginecompare.stats.looks import FIRST_LOOK, level_at, looks
 
 _CAP = Rounds().cap
 _BYTES_PER_WEIGHT = 4

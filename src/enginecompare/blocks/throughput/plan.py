@@ -7,19 +7,17 @@ from math import isclose
 from typing import NamedTuple
 
 from enginecompare.base.hashing import fingerprint
-from enginecompare.blocks.throughput.grid import PlannedBatch, Subset, declared_grid
-from enginecompare.blocks.throughput.prompts import CACHE_PROBE_TEXT
-from enginecompare.blocks.throughput.receipt import Batch, CacheProbeRecord, GridReceipt
-from enginecompare.client.origins import Origins
+from enginecompare.blocks.throughput.grid import CACHE_PROBE_TEXT, PlannedBatch, Subset, declared_grid
+from enginecompare.blocks.throughput.records import Batch, CacheProbeRecord, GridReceipt
+from enginecompare.client.request import Origins
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import is_sized_otherwise
 from enginecompare.prompts.index import PROMPT_INDEX, PROMPTS_MANIFEST, PromptIndex
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.prompt_set import built, prompt_counts
 from enginecompare.protocol.grid import BlockT
-from enginecompare.runs.command import Command
-from enginecompare.runs.run import Run
-from enginecompare.schedule.tally import Tally
+from enginecompare.runs.run import Command, Run
+from enginecompare.schedule.coverage import Coverage
 
 PROBING = "cache-probe"
 _SUBJECTS = {"main": "Block T", "drift": "the drift repeat", "drift-at-once": "the first drift repeat"}
@@ -91,10 +89,10 @@ class BatchPlan:
         allowed: Sequence[PlannedBatch],
         receipt: GridReceipt | None,
         first: GridReceipt | None = None,
-    ) -> Tally:
+    ) -> Coverage:
         """A drift repeat must come from the engine that made the `first` measurement."""
         label, planned = self.target.label, {batch.slot.key: batch for batch in (*allowed, *wanted)}
-        tally = Tally(
+        coverage = Coverage(
             part="t",
             arm=label,
             subject=f"{_SUBJECTS[self.phase]} of {label}",
@@ -103,8 +101,8 @@ class BatchPlan:
             planned=[batch.slot.key for batch in wanted if batch.slot.kind != "warmup"],
         )
         if receipt is None or not receipt.batches:
-            tally.missing = list(tally.planned)
-            return tally
+            coverage.missing = list(coverage.planned)
+            return coverage
         engine = receipt.engine(self.run)
         is_current = not is_sized_otherwise(self.run.protocol, label, engine.identity)
         is_current &= not (first and first.engine(self.run).identity.changes(engine.identity))
@@ -116,12 +114,14 @@ class BatchPlan:
             elif plan := planned.get(batch.key):
                 is_fresh[batch.key] = batch.fingerprint == self.fingerprint(plan)
                 if is_fresh[batch.key] and (fault := next(self._faults(batch, plan), None)):
-                    tally.faults[batch.key] = fault
-        tally.count([batch.key for batch in receipt.batches], is_fresh)
-        tally.missing += [one.slot.key for one in wanted if one.slot.kind == "warmup" and not receipt.of_kind("warmup")]
-        tally.hold_to_one_engine(engine, receipt.origins)
-        tally.failed, tally.deviates = len(receipt.failures), receipt.deviates
-        return tally
+                    coverage.faults[batch.key] = fault
+        coverage.count([batch.key for batch in receipt.batches], is_fresh)
+        coverage.missing += [
+            one.slot.key for one in wanted if one.slot.kind == "warmup" and not receipt.of_kind("warmup")
+        ]
+        coverage.hold_to_one_engine(engine, receipt.origins)
+        coverage.failed, coverage.deviates = len(receipt.failures), receipt.deviates
+        return coverage
 
     def _faults(self, batch: Batch, plan: PlannedBatch) -> Iterator[str]:
         groups = [batch.primer, *batch.groups] if batch.kind == "cached" or batch.primer else batch.groups
@@ -161,7 +161,7 @@ class GridPlan(BatchPlan):
         self.frozen = Subset().plan(self.block, target.label, counts, repeated)
         self.chosen = subset.plan(self.block, target.label, counts, repeated) if subset else self.frozen
 
-    def tally(self, receipt: GridReceipt | None, first: GridReceipt | None = None) -> Tally:
+    def coverage(self, receipt: GridReceipt | None, first: GridReceipt | None = None) -> Coverage:
         return self.held_against(self.chosen, self.frozen, receipt, first)
 
 
@@ -183,9 +183,9 @@ class ProbePlan:
         settings = self.spec.declared("lengths", "sends", "max_tokens")
         return fingerprint(self.target.fingerprint(self.run), settings, self.text_sha256)
 
-    def tally(self, record: CacheProbeRecord | None) -> Tally:
+    def coverage(self, record: CacheProbeRecord | None) -> Coverage:
         label, planned = self.target.label, [f"length {length}" for length in dict.fromkeys(self.spec.lengths)]
-        tally = Tally(
+        coverage = Coverage(
             part="t",
             arm=label,
             subject=f"the cache probe of {label}",
@@ -196,16 +196,16 @@ class ProbePlan:
             bears_on_measures=False,
         )
         if record is None:
-            return tally
+            return coverage
         origins = list(dict.fromkeys(send.origin(record.launch, None) for send in record.requests))
         engine = Origins(self.run, record.identity, origins)
         is_fresh = record.fingerprint == self.fingerprint
         is_fresh &= not is_sized_otherwise(self.run.protocol, label, engine.identity)
         held = list(dict.fromkeys(f"length {probed.length}" for probed in record.lengths))
-        tally.count(held, dict.fromkeys(planned if is_fresh else held, is_fresh))
+        coverage.count(held, dict.fromkeys(planned if is_fresh else held, is_fresh))
         sends = [(probed.length, len(probed.sends)) for probed in record.lengths]
-        if is_fresh and not tally.missing and sends != [(length, self.spec.sends) for length in self.spec.lengths]:
-            tally.faults[held[0]] = "holds other sends than are planned"
-        tally.hold_to_one_engine(engine, dict.fromkeys(held, origins))
-        tally.failed = sum(send.failed for send in record.requests)
-        return tally
+        if is_fresh and not coverage.missing and sends != [(length, self.spec.sends) for length in self.spec.lengths]:
+            coverage.faults[held[0]] = "holds other sends than are planned"
+        coverage.hold_to_one_engine(engine, dict.fromkeys(held, origins))
+        coverage.failed = sum(send.failed for send in record.requests)
+        return coverage

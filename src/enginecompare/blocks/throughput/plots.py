@@ -3,18 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from enginecompare.blocks.throughput.percentiles import Percentiles
-from enginecompare.blocks.throughput.receipt import at_length
-from enginecompare.blocks.throughput.speeds import AGGREGATE, DECODE, FIRST_TOKEN, Speed
+from enginecompare.blocks.throughput.ratios import AGGREGATE, DECODE, FIRST_TOKEN, Speed
+from enginecompare.blocks.throughput.records import at_length
 from enginecompare.blocks.throughput.summary import CellSummary, ThroughputSummary
-from enginecompare.blocks.throughput.sustained import RateSummary
-from enginecompare.blocks.throughput.sustained_report import limits_in_words
-from enginecompare.display.canvas import MUTED, Canvas, Looks
-from enginecompare.display.line_plots import draw_lines
+from enginecompare.blocks.throughput.sustained import RateSummary, limits_in_words
+from enginecompare.compare.spread import Percentiles, Spread
+from enginecompare.display.canvas import MUTED, Canvas, Looks, draw_lines, measured_ticks
 from enginecompare.display.page import Plot
-from enginecompare.display.scales import measured_ticks
 from enginecompare.protocol.grid import SustainedLoad
-from enginecompare.stats.spread import Spread
 
 _SUBJECTS = {AGGREGATE: "Throughput", DECODE: "Decode rate", FIRST_TOKEN: "First token"}
 _Cells = list[tuple[str, CellSummary]]

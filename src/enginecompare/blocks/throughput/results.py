@@ -6,17 +6,15 @@ from itertools import chain, combinations
 
 from enginecompare.base import figures
 from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block
-from enginecompare.blocks.receipt_results import ReceiptResults
+from enginecompare.blocks.block import Block, DecodeRates, Headline
+from enginecompare.blocks.receipts import ReceiptResults
 from enginecompare.blocks.records import Records
-from enginecompare.blocks.results import DecodeRates, Headline
-from enginecompare.blocks.throughput.course import Course
-from enginecompare.blocks.throughput.differences import Timed, Timings, least_band, share_served
+from enginecompare.blocks.throughput.findings import throughput_findings
 from enginecompare.blocks.throughput.grid import declared_grid, grid_cells, skip_reason
-from enginecompare.blocks.throughput.pair_checks import throughput_findings
+from enginecompare.blocks.throughput.measures import Timed, Timings, least_band, share_served
 from enginecompare.blocks.throughput.plan import PROBING, GridPlan, ProbePlan, phases
-from enginecompare.blocks.throughput.ratios import geometric_mean
-from enginecompare.blocks.throughput.receipt import (
+from enginecompare.blocks.throughput.ratios import DECODE, FIRST_TOKEN, Speed, geometric_mean
+from enginecompare.blocks.throughput.records import (
     CACHE_PROBE,
     GRID_RECEIPT,
     PHASES,
@@ -25,22 +23,21 @@ from enginecompare.blocks.throughput.receipt import (
     GridReceipt,
     at_length,
 )
-from enginecompare.blocks.throughput.server_checks import server_findings
-from enginecompare.blocks.throughput.speeds import DECODE, FIRST_TOKEN, Speed
+from enginecompare.blocks.throughput.request_checks import server_findings
+from enginecompare.blocks.throughput.rounds import RoundLog
 from enginecompare.blocks.throughput.summary import THROUGHPUT_SUMMARY, CellSummary, ThroughputSummary
-from enginecompare.blocks.throughput.sustained import rate_summaries
-from enginecompare.blocks.throughput.sustained_report import sustained_findings, sustained_tables
+from enginecompare.blocks.throughput.sustained import rate_summaries, sustained_findings, sustained_tables
 from enginecompare.blocks.throughput.tables import cache_probe_table, throughput_tables
 from enginecompare.client.findings import TIMED
 from enginecompare.client.request import Request
 from enginecompare.client.targets import Target
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table, figure
 from enginecompare.engines.llama_cpp.cpu_features import lacks_vector_instructions
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.protocol.grid import SustainedLoad
 from enginecompare.runs.artifacts import Artifact
-from enginecompare.stats.finding import Finding, Findings, NotRun, Subject
 
 
 class ThroughputResults(ReceiptResults[GridReceipt]):
@@ -50,7 +47,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         super().__init__(block, records, GRID_RECEIPT)
         self._repeats = {phase: self.read_receipts(place) for phase, place in PHASES.items() if phase != "main"}
         self.cache_probes = records.by_name(CACHE_PROBE, lambda probe: probe.label)
-        self._course: Course | None = None
+        self._log: RoundLog | None = None
         if labels := self.planned_labels:
             self._hold(labels)
 
@@ -65,19 +62,19 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 self._hold_grid(label, planned)
             if block.cache_probe and (PROBING in planned or label in self.cache_probes):
                 probe = ProbePlan(self.records.run, Target(label=label))
-                self.hold_against_plan(probe.tally(self.cache_probes.get(label)), None)
+                self.hold_against_plan(probe.coverage(self.cache_probes.get(label)), None)
 
     def _was_measured_alone(self, arm: str) -> bool:
         receipt = self.receipts.get(arm)
         return bool(receipt and receipt.round_cap is None and receipt.provenance.deviations)
 
     def _hold_rounds(self, arms: list[str]) -> None:
-        course = self._course = Course(self.records.run, {arm: self.receipts.get(arm) for arm in arms})
-        for tally in course.tallies:
-            self.hold_against_plan(tally, None)
+        log = self._log = RoundLog(self.records.run, {arm: self.receipts.get(arm) for arm in arms})
+        for coverage in log.coverages:
+            self.hold_against_plan(coverage, None)
         # Stale rounds that are all there is stay, and the caveat says what they are.
-        if course.whole:
-            self.receipts |= course.timings(course.whole).receipts
+        if log.whole:
+            self.receipts |= log.timings(log.whole).receipts
 
     def _hold_grid(self, label: str, planned: Collection[str]) -> None:
         run, block, first = self.records.run, declared_grid(self.protocol), self.receipts.get(label)
@@ -87,16 +84,16 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 label=label, max_tokens=receipt.max_tokens if receipt and receipt.provenance.deviations else None
             )
 
-        if kept := self.hold_against_plan(GridPlan(run, target(first)).tally(first), first):
+        if kept := self.hold_against_plan(GridPlan(run, target(first)).coverage(first), first):
             self.receipts[label] = kept
         for phase, repeats in self._repeats.items():
             if block.drift and ((repeat := repeats.get(label)) or phase in planned):
-                tally = GridPlan(run, target(repeat), phase=phase).tally(repeat, first)
-                tally.deviates |= bool(first and first.deviates)
-                if kept := self.hold_against_plan(tally, repeat):
+                coverage = GridPlan(run, target(repeat), phase=phase).coverage(repeat, first)
+                coverage.deviates |= bool(first and first.deviates)
+                if kept := self.hold_against_plan(coverage, repeat):
                     repeats[label] = kept
                 # Its ratios would set two engines or settings side by side.
-                if tally.stale:
+                if coverage.stale:
                     del repeats[label]
 
     @property
@@ -136,8 +133,8 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         if self.receipts and declared_grid(self.protocol).launch == "capture":
             text = "Every arm was timed in capture mode. Its speeds compare with each other, not with those of serving."
             yield Finding("t-capture-mode", Subject("t"), "caveat", text)
-        if self._course:
-            yield from _how_rounds_ended(self._course)
+        if self._log:
+            yield from _how_rounds_ended(self._log)
         if load := self._load:
             for label, rates in self.summary.sustained.items():
                 yield from sustained_findings(label, self.receipts[label], rates, load)
@@ -278,21 +275,21 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 check.fail_each(CACHE_PROBE.path(label), _probe_disagreements(probe))
 
 
-def _how_rounds_ended(course: Course) -> Findings:
-    if course.missing:
+def _how_rounds_ended(log: RoundLog) -> Findings:
+    if log.missing:
         return
-    cap, still_open = course.schedule.rounds.cap, len(course.open)
-    text = f"Block T stopped after {course.end} of at most {cap} rounds, since nothing was left to decide."
+    cap, still_open = log.schedule.rounds.cap, len(log.open)
+    text = f"Block T stopped after {log.end} of at most {cap} rounds, since nothing was left to decide."
     if still_open:
         text = (
             f"Block T reached its cap of {cap} rounds with {counted(still_open, 'verdict')} undecided. A new run with"
             " a higher cap, longer replies or a quieter machine may decide more."
         )
-    if 0 < course.load_end < course.end:
-        text += f" Sustained load was sent in the first {course.load_end}."
-    if later := course.beyond_the_end:
+    if 0 < log.load_end < log.end:
+        text += f" Sustained load was sent in the first {log.load_end}."
+    if later := log.beyond_the_end:
         text += f" The receipts hold {counted(later, 'later round')} too, which no figure counts."
-    yield Finding("t-rounds", Subject("t"), "note", text, {"rounds": course.end, "undecided": still_open})
+    yield Finding("t-rounds", Subject("t"), "note", text, {"rounds": log.end, "undecided": still_open})
 
 
 def _probe_disagreements(probe: CacheProbeRecord) -> Iterator[str]:

@@ -10,15 +10,21 @@ from enginecompare.base.console import Advance
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import timestamp
 from enginecompare.base.text import listing
-from enginecompare.blocks.receipt_job import ReceiptJob
-from enginecompare.blocks.throughput.batches import BatchSender
-from enginecompare.blocks.throughput.cache_probe import probe_length
-from enginecompare.blocks.throughput.course import ROUNDS_COMMAND, Course, plan_in_rounds, schedule_of
-from enginecompare.blocks.throughput.differences import Timings
-from enginecompare.blocks.throughput.grid import PlannedBatch, Subset, declared_grid, grid_cells, skip_reason
+from enginecompare.blocks.receipts import ReceiptJob
+from enginecompare.blocks.throughput.batches import BatchSender, probe_length
+from enginecompare.blocks.throughput.grid import (
+    CACHE_PROBE_TEXT,
+    PlannedBatch,
+    Round,
+    RoundsOutline,
+    Subset,
+    declared_grid,
+    grid_cells,
+    skip_reason,
+)
+from enginecompare.blocks.throughput.measures import Timings
 from enginecompare.blocks.throughput.plan import BatchPlan, GridPlan, ProbePlan
-from enginecompare.blocks.throughput.prompts import CACHE_PROBE_TEXT
-from enginecompare.blocks.throughput.receipt import (
+from enginecompare.blocks.throughput.records import (
     CACHE_PROBE,
     GRID_RECEIPT,
     PHASES,
@@ -28,24 +34,21 @@ from enginecompare.blocks.throughput.receipt import (
     GridRequest,
     ProbeSend,
 )
-from enginecompare.blocks.throughput.schedule import Round, RoundsOutline
-from enginecompare.blocks.throughput.stopping import standings
-from enginecompare.client.attempts import Attempts
-from enginecompare.client.connection import Connection
+from enginecompare.blocks.throughput.rounds import ROUNDS_COMMAND, RoundLog, plan_in_rounds, schedule_of, standings
+from enginecompare.client.connection import Attempts, Connection
 from enginecompare.client.request import Request, failed_requests
 from enginecompare.client.targets import Target
+from enginecompare.compare.intervals import FIRST_LOOK
 from enginecompare.engines.arms import able_arms, awaits_sources
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import built, checked_file
 from enginecompare.runs.afresh import Attic
 from enginecompare.runs.artifacts import Deviation
-from enginecompare.runs.command import Command
 from enginecompare.runs.redo import Redo, refuse_stale
-from enginecompare.runs.run import Run, data_folder
+from enginecompare.runs.run import Command, Run, data_folder
+from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.engines import ForRequests
 from enginecompare.schedule.step import Items, Job, Progress, RoundItem, RoundsStep, Step, Turn, WorkT
-from enginecompare.schedule.tally import Tally
-from enginecompare.stats.looks import FIRST_LOOK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,32 +134,32 @@ class GridJob(_BatchJob[PlannedBatch]):
         """What a drift repeat repeats."""
         return self.run.find(GRID_RECEIPT, self.arm) if self.phase != "main" and not self.target.out else None
 
-    def _tally(self) -> Tally:
+    def _coverage(self) -> Coverage:
         if self.record.phase != self.phase:
             raise InputError(f"{self.name} is the receipt of {self.arm} ({self.record.phase}). Choose another file.")
-        return self.plan.tally(self.record, self._first)
+        return self.plan.coverage(self.record, self._first)
 
-    def tallies(self) -> list[Tally]:
-        return [self.plan.tally(None) if awaits_sources(self.run, self.arm) else self._tally()]
+    def coverages(self) -> list[Coverage]:
+        return [self.plan.coverage(None) if awaits_sources(self.run, self.arm) else self._coverage()]
 
     def failed(self) -> list[GridRequest]:
         return self.record.failures
 
     def stale(self) -> list[str]:
-        return [f"batch {key}" for key in sorted(self._tally().unusable)]
+        return [f"batch {key}" for key in sorted(self._coverage().unusable)]
 
     def drop(self, redo: Redo) -> None:
         """A failed batch stays until it is replaced, and then goes to `abandoned`."""
         self._redo = redo
         if redo is not Redo.NONE:
-            self.record.batches = self.record.without(self._tally().outdated).batches
+            self.record.batches = self.record.without(self._coverage().outdated).batches
 
     @property
     def chosen_items(self) -> list[str]:
         return [str(self.name), *map(self.plan.fingerprint, self.plan.chosen)]
 
     def discard(self, attic: Attic) -> None:
-        receipt, outdated = self.record, self._tally().unusable
+        receipt, outdated = self.record, self._coverage().unusable
         if receipt.batches or receipt.abandoned:
             attic.keep_copy(self.name)
             chosen = {batch.slot.key for batch in self.plan.chosen} | outdated
@@ -261,33 +264,33 @@ class GridRounds(RoundsStep):
         super().__init__(run, ROUNDS_COMMAND, list(self._jobs.values()), self.schedule.pace)
         self._load_end = 0
 
-    def _course(self) -> Course:
+    def _log(self) -> RoundLog:
         receipts = {arm: None if awaits_sources(self.run, arm) else job.record for arm, job in self._jobs.items()}
-        course = Course(self.run, receipts)
-        self._load_end = course.load_end
-        return course
+        log = RoundLog(self.run, receipts)
+        self._load_end = log.load_end
+        return log
 
     def outline(self) -> RoundsOutline:
         return self.schedule.outline(list(self._jobs))
 
-    def tallies(self) -> list[Tally]:
-        return self._course().tallies
+    def coverages(self) -> list[Coverage]:
+        return self._log().coverages
 
     def progress(self) -> list[Progress]:
-        course, cap = self._course(), self.pace.cap
-        absent = [arm for arm in self._jobs if arm not in course.participants]
-        missing, failed = course.end if absent else len(course.missing), sum(tally.failed for tally in course.tallies)
-        line = Progress.counting(self.command, "rounds", total=course.end, missing=missing, stale=len(course.unusable))
+        log, cap = self._log(), self.pace.cap
+        absent = [arm for arm in self._jobs if arm not in log.participants]
+        missing, failed = log.end if absent else len(log.missing), sum(coverage.failed for coverage in log.coverages)
+        line = Progress.counting(self.command, "rounds", total=log.end, missing=missing, stale=len(log.unusable))
         remarks = {
-            f"then up to {cap} as needed": missing and course.end < cap,
-            f"{listing(absent)} took no part": absent and course.participants,
+            f"then up to {cap} as needed": missing and log.end < cap,
+            f"{listing(absent)} took no part": absent and log.participants,
             f"{failed} failed": failed,
         }
         return [line.remarking(*(remark for remark, applies in remarks.items() if applies))]
 
     def _failed(self) -> dict[str, list[GridRequest]]:
-        course = self._course()
-        return {arm: receipt.failures for arm, receipt in course.timings(range(course.end)).receipts.items()}
+        log = self._log()
+        return {arm: receipt.failures for arm, receipt in log.timings(range(log.end)).receipts.items()}
 
     def failed(self) -> list[Request]:
         return [request for own in self._failed().values() for request in own]
@@ -296,19 +299,19 @@ class GridRounds(RoundsStep):
         return [line for arm, own in self._failed().items() for line in failed_requests(Command("block-t", arm), own)]
 
     def resume(self, redo: Redo) -> None:
-        course = self._course()
-        refuse_stale(redo, "Block T", [f"round {number + 1}" for number in sorted(course.unusable)])
-        self.drop_rounds(course.unusable | (course.failed if redo.covers(failed=True) else set()), Attic(self.run))
+        log = self._log()
+        refuse_stale(redo, "Block T", [f"round {number + 1}" for number in sorted(log.unusable)])
+        self.drop_rounds(log.unusable | (log.failed if redo.covers(failed=True) else set()), Attic(self.run))
 
     def participants(self) -> list[str]:
         return [arm for arm, job in self._jobs.items() if job.record.batches]
 
     def whole_rounds(self) -> list[int]:
-        return self._course().whole
+        return self._log().whole
 
     def has_enough(self, size: int) -> bool:
-        course = self._course()
-        return not course.missing and course.end <= size
+        log = self._log()
+        return not log.missing and log.end <= size
 
     def drop_rounds(self, numbers: Collection[int], attic: Attic | None = None) -> None:
         for job in self._jobs.values():
@@ -365,15 +368,15 @@ class CacheProbeJob(Job[Connection, str]):
     def write(self) -> None:
         self.run.write(self.name, self.record, self.run.inputs(*filter(None, [self.record.launch])))
 
-    def tallies(self) -> list[Tally]:
+    def coverages(self) -> list[Coverage]:
         is_there = self.run.has(self.name) and not awaits_sources(self.run, self.arm)
-        return [self.plan.tally(self.record if is_there else None)]
+        return [self.plan.coverage(self.record if is_there else None)]
 
     def failed(self) -> list[ProbeSend]:
         return [send for send in self.record.requests if send.failed] if self.run.has(self.name) else []
 
     def stale(self) -> list[str]:
-        return ["it"] if self.tallies()[0].unusable else []
+        return ["it"] if self.coverages()[0].unusable else []
 
     def drop(self, redo: Redo) -> None:
         self._redo = redo
@@ -383,8 +386,8 @@ class CacheProbeJob(Job[Connection, str]):
         return [str(self.name), self.plan.fingerprint]
 
     def due(self, size: int) -> Iterator[Turn[str]]:
-        [tally] = self.tallies()
-        if not tally.is_whole or self._redo.covers(failed=tally.failed > 0):
+        [coverage] = self.coverages()
+        if not coverage.is_whole or self._redo.covers(failed=coverage.failed > 0):
             text = checked_file(self.run, CACHE_PROBE_TEXT, self.plan.text_sha256).read_text(encoding="utf-8")
             yield Turn(f"Cache probe, {self.arm}", text, sum(self.spec.lengths))
 

@@ -4,25 +4,31 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from enginecompare.base.stored import Stored
-from enginecompare.blocks.throughput.batch_summary import distinct, undisturbed_decodes, whole_groups
-from enginecompare.blocks.throughput.percentiles import Percentiles
 from enginecompare.blocks.throughput.ratios import (
+    SPEEDS,
     Drifts,
     InCell,
     Replicates,
+    Speed,
     SpeedComparison,
     batches_by_cell,
     by_replicate,
     compare_speeds,
     drifts_of,
 )
-from enginecompare.blocks.throughput.receipt import Batch, GridCell, GridReceipt
-from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
+from enginecompare.blocks.throughput.records import (
+    Batch,
+    GridCell,
+    GridReceipt,
+    distinct,
+    undisturbed_decodes,
+    whole_groups,
+)
 from enginecompare.blocks.throughput.sustained import RateSummary
+from enginecompare.compare.spread import Percentiles, Spread, median_of
 from enginecompare.protocol.model import Pair
 from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, Place
-from enginecompare.stats.spread import Spread, median_of
+from enginecompare.runs.artifacts import Artifact, RecordPath
 
 
 class CellSummary(InCell):
@@ -122,7 +128,7 @@ class ThroughputSummary(Artifact):
         return ((label, cell) for label, run in self.runs.items() for cell in run.cells)
 
 
-THROUGHPUT_SUMMARY = Place(layout.block_summary("t"), ThroughputSummary)
+THROUGHPUT_SUMMARY = RecordPath(layout.block_summary("t"), ThroughputSummary)
 
 
 def _share(flags: Iterable[object]) -> float | None:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from enginecompare.base import figures
-from enginecompare.blocks.throughput.ratios import Ratio, SpeedComparison
-from enginecompare.blocks.throughput.receipt import CacheProbeRecord, GridCell, length_text
-from enginecompare.blocks.throughput.speeds import SPEEDS, Speed
+from enginecompare.blocks.throughput.ratios import SPEEDS, Ratio, Speed, SpeedComparison
+from enginecompare.blocks.throughput.records import CacheProbeRecord, GridCell, length_text
 from enginecompare.blocks.throughput.summary import ThroughputSummary
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, count, figure, median_and_range
 

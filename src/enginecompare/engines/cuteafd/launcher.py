@@ -10,21 +10,53 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from enginecompare.base.errors import MachineError
-from enginecompare.base.files import write_atomic
+from enginecompare.base.files import replacing, write_atomic
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json
 from enginecompare.base.secrets import read_key
 from enginecompare.base.text import strip_colours
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, CaptureJob, Endpoint, Engine, HostNeed, Scorer, Server
-from enginecompare.engines.containers import docker_needs
-from enginecompare.engines.cuteafd.infiniband import guard_infiniband
+from enginecompare.engines.containers import Mount, docker_needs, pinned_image
 from enginecompare.engines.cuteafd.probe import ProbeScorer, uses_fidelity_tool
-from enginecompare.engines.docker_server import pinned_image
 from enginecompare.engines.http import optional_text
 from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
-from enginecompare.engines.mounts import Mount
 from enginecompare.engines.processes import is_running
 from enginecompare.runs.settings import hub_cache
+
+DEVICE = Path("/dev/infiniband")
+
+_SCRIPT = "scripts/launch/run-family.sh"
+_OPTION = "--device=/dev/infiniband"
+_GUARDED = f"$([ -e /dev/infiniband ] && echo {_OPTION})"
+# Unindented: remote workers are started through ssh, and the other model family inside a branch.
+_TOP_LEVEL_RUN = re.compile(r"^docker run\b(?:.*\\\n)*.*", re.MULTILINE)
+
+
+def _has_it_once_and_bare(command: str) -> bool:
+    """Within quotes or a longer word, the guard would leave Docker an empty or a broken argument."""
+    return command.count(_OPTION) == 1 and _OPTION in command.split()
+
+
+def guard_infiniband(checkout: Path) -> bool:
+    """Make that one option conditional, if this host needs it. Returns whether the launcher is guarded."""
+    path = checkout / _SCRIPT
+    script = path.read_text() if path.is_file() else ""
+    if _GUARDED in script or DEVICE.exists():
+        return _GUARDED in script
+    commands = [match for match in _TOP_LEVEL_RUN.finditer(script) if "coordinator" in match[0]]
+    if commands and _OPTION not in commands[-1][0]:
+        return False  # guarded by hand, or a release that no longer needs it
+    if not commands or not _has_it_once_and_bare(commands[-1][0]):
+        raise MachineError(
+            f"This host has no {DEVICE}, and the guard for that does not fit {path}. "
+            f"Take {_OPTION} out of the `docker run` that starts the coordinator, and start again."
+        )
+    command = commands[-1]
+    with replacing(path) as partial:
+        partial.write_text(script[: command.start()] + command[0].replace(_OPTION, _GUARDED) + script[command.end() :])
+        partial.chmod(path.stat().st_mode)
+    return True
+
 
 _PLAN_KEYS = ("family", "snapshot", "rtx_gpus", "speculator", "estimated_placement")
 

@@ -16,10 +16,9 @@ from enginecompare.base.jsonio import Json, expecting_layout, read_object
 from enginecompare.base.secrets import mask
 from enginecompare.base.text import strip_colours
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer
+from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer, TopRows
 from enginecompare.engines.http import refusal, send
 from enginecompare.engines.row_dump import dump_files, dump_row_header
-from enginecompare.engines.top_rows import TopRows
 from enginecompare.protocol.sources import HubSource
 
 _TIMEOUT_S = 960.0

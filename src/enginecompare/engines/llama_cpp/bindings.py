@@ -14,9 +14,18 @@ from pydantic import Field
 from enginecompare.base.errors import InputError, MachineError, missing_extra
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
-from enginecompare.engines.dialect import LLAMA_CPP_NEUTRAL, Dialect
-from enginecompare.engines.forward_steps import forward_steps
+from enginecompare.engines.adapter import (
+    LLAMA_CPP_NEUTRAL,
+    LOOPBACK,
+    ArmSetup,
+    Dialect,
+    Endpoint,
+    Engine,
+    HostNeed,
+    Scorer,
+    Server,
+    forward_steps,
+)
 from enginecompare.engines.llama_cpp.cpu_features import feature_facts, offered_features
 from enginecompare.engines.options import as_flags, checked_options, usable_cores
 from enginecompare.engines.processes import ProcessServer, extra_need

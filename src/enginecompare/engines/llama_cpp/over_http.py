@@ -11,11 +11,9 @@ from enginecompare.base.console import note
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer
-from enginecompare.engines.forward_steps import forward_steps
+from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer, TopRows, forward_steps
 from enginecompare.engines.http import call, optional_json, served_model
-from enginecompare.engines.top_rows import TopRows
-from enginecompare.runs.door import as_name
+from enginecompare.runs.redaction import as_name
 
 _TIMEOUT_S = 3600.0
 _CERTAIN = 1000.0  # a bias that decides the token, and that the log-probs do not include

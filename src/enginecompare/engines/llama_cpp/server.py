@@ -1,29 +1,159 @@
 """llama.cpp's own server, and rows from the library that it runs on."""
 
+import os
 import re
-from collections.abc import Iterator
+import subprocess
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import listing
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
+from enginecompare.base.windows import Array, Window
+from enginecompare.engines.adapter import (
+    LOOPBACK,
+    ArmSetup,
+    CaptureJob,
+    Endpoint,
+    Engine,
+    HostNeed,
+    Scorer,
+    Server,
+    forward_steps,
+)
 from enginecompare.engines.external import given_url, server_at_url
 from enginecompare.engines.http import call
 from enginecompare.engines.llama_cpp.bindings import LLAMA_CPP_DIALECT
-from enginecompare.engines.llama_cpp.builds import CLEARED_VARIABLES, Build
+from enginecompare.engines.llama_cpp.cpu_features import feature_facts, offered_features
 from enginecompare.engines.llama_cpp.flags import Flags, with_bare_flash_attention
-from enginecompare.engines.llama_cpp.from_library import LibraryScorer
 from enginecompare.engines.llama_cpp.over_http import CompletionScorer
-from enginecompare.engines.llama_cpp.switches import switch
-from enginecompare.engines.options import as_flags, usable_cores, with_paths
-from enginecompare.engines.processes import ProcessServer, find_program, program_need
-from enginecompare.libllama.rows import LoadedModel
+from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, usable_cores, with_paths
+from enginecompare.engines.processes import ProcessServer, find_program, inherited_environment, program_need
+from enginecompare.libllama.finding import find_library, library_files
+from enginecompare.libllama.process import DecodeStep, LoadedModel
+from enginecompare.protocol.sources import CondaSource
+from enginecompare.runs.redaction import as_name, short_hash
 from enginecompare.sources.gguf_header import read_gguf
-from enginecompare.sources.programs import program_path
+from enginecompare.sources.known_hashes import known_sha256
+from enginecompare.sources.places import program_path
+
+CLEARED_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")
+_VERSION = re.compile(r"^version: (?:(\d+) \(|.*\(build (\d+), commit )(\w+)\)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Build:
+    setup: ArmSetup
+    program: Path
+
+    @property
+    def env(self) -> dict[str, str]:
+        return inherited_environment(*CLEARED_VARIABLES) | self.setup.arm.env
+
+    @property
+    def library(self) -> Path | None:
+        return find_library(self.program, self.setup.arm.env.get("LD_LIBRARY_PATH"))
+
+    def says(self, flag: str) -> str:
+        done = subprocess.run([self.program, flag], capture_output=True, env=self.env, check=False)
+        return os.fsdecode(done.stdout + done.stderr)
+
+    def build_info(self) -> str | None:
+        """As a running server words it."""
+        said = _VERSION.search(self.says("--version"))
+        return f"b{said[1] or said[2]}-{said[3]}" if said else None
+
+    def facts(self, build_info: object, system_info: str) -> Json:
+        """The same for a server and for a capture, so that a change between the two shows."""
+        pinned = self.setup.sources.get("build")
+        # conda-forge's builds count their own number from their recipe's history.
+        version = pinned.version if isinstance(pinned, CondaSource) else build_info
+        facts: Json = {"version": f"llama-server {as_name(version)}"} if version else {}
+        if library := self.library:
+            files = library_files(library, self.program)
+            hashes = {path.name: known_sha256(path, self.setup.machine.cache_dir) for path in files}
+            packages = (library.parent.parent / "conda-meta").glob("llama.cpp-*.json")
+            parts = [*(f"conda package {path.stem}" for path in packages), f"libraries {short_hash(hashes)}"]
+            facts |= {"build": ", ".join(parts), "libraries": hashes}
+        return facts | feature_facts(system_info, offered_features())
+
+
+_TAKE_ON_OR_OFF = "-fa --flash-attn -fit --fit --log-colors -rea --reasoning".split()  # noqa: SIM905
+# Off unless they are given. Any other flag is negated, so that one which is missing here fails and is not ignored.
+_PLAIN = """
+    --swa-full --no-host --mlock -cmoe --cpu-moe --check-tensors --log-disable -v --verbose --log-verbose --offline
+    --ignore-eos -bs --backend-sampling --spec-draft-cpu-moe -cmoed --cpu-moe-draft -sp --special --spm-infill
+    --reuse-port --embedding --embeddings --rerank --reranking --metrics --props --lora-init-without-apply
+    --spec-default
+""".split()  # noqa: SIM905
+_LONG_NAMES = {
+    "-e": "--escape",
+    "-kvo": "--kv-offload",
+    "-nkvo": "--no-kv-offload",
+    "-kvu": "--kv-unified",
+    "-cb": "--cont-batching",
+    "-nocb": "--no-cont-batching",
+    "-dio": "--direct-io",
+}
+
+
+def switch(flag: str, on: bool) -> list[str]:
+    if flag in _TAKE_ON_OR_OFF:
+        return [flag, "on" if on else "off"]
+    return bare_or_absent(flag, on) if on or flag in _PLAIN else bare_or_negated(_LONG_NAMES.get(flag, flag), on)
+
+
+class LibraryScorer(Scorer):
+    """While one window of a pass is stored and scored, the library has begun on the next."""
+
+    def __init__(self, model: LoadedModel, shape: str, facts: Json) -> None:
+        self._model, self._shape, self._facts = model, shape, facts
+        self._coming: deque[Window] = deque()
+        self._blocks: Iterator[Array] = iter(())
+
+    def facts(self) -> Json:
+        return self._facts
+
+    def begin(self, job: CaptureJob) -> None:
+        self._start(job.windows)
+
+    def _start(self, windows: Sequence[Window]) -> None:
+        context = self._model.settings.context
+        for window in windows:
+            window.require_vocabulary(self._model.vocab)
+            if len(window.tokens) > context:
+                raise InputError(
+                    f"Window {window.id} has {len(window.tokens)} tokens, but a slot holds {context}. Raise ctx-size."
+                )
+        self._coming = deque(windows)
+        self._blocks = self._model.blocks(chain.from_iterable(map(self._steps, windows)))
+
+    def _steps(self, window: Window) -> Iterator[DecodeStep]:
+        position, end = 0, int(window.rows[-1]) + 1
+        for tokens, scored in forward_steps(window, self._shape, self._model.step_tokens):
+            if position < end:
+                yield DecodeStep(position, tokens[: end - position].tolist(), scored.tolist())
+            position += len(tokens)
+
+    def rows(self, window: Window) -> Iterator[Array]:
+        if not self._coming or self._coming[0] is not window:
+            self._start([window])
+        # If this window is left unfinished, nothing is coming, and the next starts afresh.
+        later, self._coming = self._coming, deque()
+        later.popleft()
+        due = len(window.rows)
+        while due:
+            if len(block := next(self._blocks)):
+                due -= len(block)
+                yield block
+        self._coming = later
+
 
 _ADVICE = "conda-forge has it in the package llama.cpp."
 

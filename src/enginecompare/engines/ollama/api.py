@@ -7,7 +7,7 @@ from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import call, optional_json, optional_text
-from enginecompare.runs.door import short_hash
+from enginecompare.runs.redaction import short_hash
 
 
 def ollama_version(endpoint: Endpoint) -> str | None:

@@ -1,10 +1,22 @@
-"""Ollama, as a private server with one model, or as a URL."""
+"""Ollama, as a private server with one model, or as a URL.
 
+Ollama up to at least 0.24 runs no Jinja. It picks one of its own templates that looks alike, or uses none.
+"""
+
+import json
 import re
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
+from pydantic import ConfigDict, Field, PositiveInt
+
+from enginecompare.base.chat_templates import chat_joints
+from enginecompare.base.chats import THINK_CLOSE, THINK_OPEN
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import replacing, require_space
 from enginecompare.base.jsonio import Json
@@ -12,13 +24,94 @@ from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Engine, HostNeed, 
 from enginecompare.engines.external import given_url, server_at_url
 from enginecompare.engines.http import call
 from enginecompare.engines.ollama import api
-from enginecompare.engines.ollama.options import OF_THE_SERVER, OllamaOptions
-from enginecompare.engines.ollama.template import template_of
 from enginecompare.engines.options import checked_options, usable_cores
 from enginecompare.engines.processes import ProcessServer, program_need
-from enginecompare.runs.door import as_name
-from enginecompare.sources.gguf_header import shards_of
+from enginecompare.protocol.fields import Record
+from enginecompare.runs.redaction import as_name
+from enginecompare.sources.gguf_header import GgufHeader, read_gguf, shards_of, special_token_texts
 from enginecompare.sources.known_hashes import known_sha256
+
+OF_THE_SERVER = ("num_parallel", "flash_attention", "kv_cache_type")
+
+
+class OllamaOptions(Record):
+    """Those in `OF_THE_SERVER` become its variables, and the others but `template` parameters of the model.
+
+    Temperature, top-p, seed and length come with each request, and would override a parameter.
+    """
+
+    model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True)
+
+    template: Literal["gguf", "ollama"] = "gguf"
+    num_parallel: PositiveInt | None = None
+    flash_attention: bool | None = None
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] | None = None
+    num_ctx: PositiveInt | None = None
+    num_thread: PositiveInt | None = None
+    num_batch: PositiveInt | None = None
+    num_gpu: int | None = None
+    main_gpu: int | None = None
+    num_keep: int | None = None
+    use_mmap: bool | None = None
+    top_k: int = Field(0, ge=0)
+    repeat_penalty: float = 1.0
+    repeat_last_n: int | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+
+_ADD_BOS_UNASKED = {"llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"}
+_LONGER_CHATS = (("system", "user"), ("user", "assistant", "user"))
+# Ollama learns from this which tags to split a reply's reasoning at.
+_THINKING = "{{ if .Thinking }}" + THINK_OPEN + "{{ .Thinking }}" + THINK_CLOSE + "{{ end }}"
+
+
+def template_of(model: Path) -> str | None:
+    """One that frames a chat as the GGUF's own does, but knows no tools. None if the GGUF has none."""
+    header = read_gguf(model)
+    if (jinja := header.chat_template) is None:
+        return None
+    tokens = special_token_texts(header)
+    added = tokens.get("bos_token", "") if _adds_bos(header) else ""
+    message = _THINKING + "{{ .Content }}" if THINK_CLOSE in jinja else "{{ .Content }}"
+
+    def translated(thinking: bool | None) -> str:
+        opening, ending = chat_joints(jinja, model.name, tokens, thinking, ["user"])
+        joints = {("", "user"): opening.removeprefix(added)}
+        for roles in _LONGER_CHATS:
+            with suppress(InputError):  # a template may refuse a system message
+                first, *between, _ = chat_joints(jinja, model.name, tokens, thinking, roles)
+                joints.setdefault(("", roles[0]), first.removeprefix(added))
+                joints |= zip(pairwise(roles), between, strict=True)
+        return _each_message(joints, message) + _literal(ending)
+
+    usual, unthinking = translated(None), translated(False)
+    if usual == unthinking:
+        return usual
+    return "{{ if and .IsThinkSet (not .Think) }}" + unthinking + "{{ else }}" + usual + "{{ end }}"
+
+
+def _each_message(joints: Mapping[tuple[str, str], str], message: str) -> str:
+    """`joints` has what stands before a message, by the role of the one before it and by its own."""
+    choices = "".join(
+        f'{{{{ if and (eq $last "{last}") (eq .Role "{role}") }}}}{_literal(joint)}{{{{ end }}}}'
+        for (last, role), joint in joints.items()
+    )
+    return '{{ $last := "" }}{{ range .Messages }}' + choices + message + "{{ $last = .Role }}{{ end }}"
+
+
+def _adds_bos(header: GgufHeader) -> bool:
+    """Whether the runner opens a prompt with that token by itself, so that a template must not."""
+    kinds = {header.values.get(f"tokenizer.ggml.{key}") for key in ("model", "pre")}
+    return bool(header.values.get("tokenizer.ggml.add_bos_token", kinds & _ADD_BOS_UNASKED))
+
+
+def _literal(text: str) -> str:
+    """As a Go string, so that braces in it stay text."""
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
+
 
 _PROGRAM = ("ollama", "serve")
 _ADVICE = "conda-forge has it in the package ollama."

@@ -6,7 +6,7 @@ from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import Endpoint
 from enginecompare.engines.http import optional_json
-from enginecompare.runs.door import as_name
+from enginecompare.runs.redaction import as_name
 
 # The page has hundreds, with paths and the server's key among them.
 _SETTINGS = """

@@ -9,10 +9,16 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, HostNeed, Server
-from enginecompare.engines.containers import docker_needs
-from enginecompare.engines.docker_server import pinned_image
+from enginecompare.engines.containers import (
+    Mount,
+    docker_needs,
+    pinned_image,
+    shared_blobs,
+    weights_mount,
+    weights_of,
+    without_absent_blobs,
+)
 from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
-from enginecompare.engines.mounts import Mount, shared_blobs, weights_mount, weights_of, without_absent_blobs
 from enginecompare.engines.processes import is_running
 from enginecompare.engines.vllm.capture import CaptureFolders, VllmCapturingEngine
 

@@ -1,14 +1,188 @@
-"""Which pages the site has."""
+"""The site's pages: which there are, the method page, and the plot of precision against speed."""
 
+import math
+from collections.abc import Iterator
+
+from matplotlib.artist import Artist
+
+from enginecompare.base import figures
 from enginecompare.blocks.records import Records
-from enginecompare.display.canvas import plot_settings
-from enginecompare.display.card import Card
-from enginecompare.display.page import Page, Plot, Section
-from enginecompare.report.site.method import method_facts
-from enginecompare.report.site.precision_speed import precision_against_speed
+from enginecompare.display.canvas import (
+    LINE,
+    Canvas,
+    linear_ticks,
+    plot_settings,
+    scale_from_zero,
+    shortened,
+    text_width,
+)
+from enginecompare.display.page import Card, Facts, Page, Plot, Section, listed, listed_settings, sentences
+from enginecompare.protocol.freeze import Freeze
+from enginecompare.protocol.model import Arm, Protocol
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
-from enginecompare.runs.run_record import RunRecord
+from enginecompare.runs.redaction import hide_private
+from enginecompare.runs.run import RunRecord
+
+
+def _arm(arm: Arm) -> str:
+    return sentences(
+        f"Engine: {arm.engine}",
+        f"A second launch of {arm.relaunch_of}" if arm.relaunch_of else "",
+        f"Sources: {listed(arm.sources)}" if arm.sources else "",
+        f"Launch file: {arm.config}" if arm.config else "",
+        f"Settings: {listed_settings(arm.settings)}" if arm.settings else "",
+        f"When capturing: {listed_settings(arm.capture_settings)}" if arm.capture_settings else "",
+        "Rows are captured token by token" if arm.shape == "decode" else "",
+    )
+
+
+def _sampling(protocol: Protocol) -> Facts:
+    sampling = protocol.sampling
+    thinking = {True: "On", False: "Off", None: "As the server decides"}[sampling.thinking]
+    return [("Temperature", f"{sampling.temperature:g}"), ("Top-p", f"{sampling.top_p:g}"), ("Thinking", thinking)]
+
+
+def _reading_rule(protocol: Protocol) -> Facts:
+    margins = protocol.margins
+    shares = {
+        "top-1 agreement": margins.top1,
+        "failed requests": margins.errors,
+        "loops": margins.loops,
+        "passed tasks": margins.passed,
+    }
+    points = listed(f"{name} {100 * share:g} points" for name, share in shares.items())
+    speed = figures.whole_percent(margins.speed)
+    return [
+        ("Worse", "The whole 95% interval lies beyond the margin, on the side of a loss."),
+        ("Differs", "The same, where there is no teacher to say which arm is right."),
+        ("Better", "The interval excludes zero on the side of a gain, and reaches beyond the margin."),
+        ("Within margin", "Otherwise, the interval rules out a loss beyond the margin."),
+        ("Undecided", "None of these holds, or there is too little to go by."),
+        ("Not checked", "An arm has not been measured whole, or a finding objects to the decision."),
+        ("Noise floor", "The largest gap between repeats of one arm."),
+        ("Margins", f"KL {margins.kl:g} nats, NLL {margins.nll:g} nats, speed {speed}, {points}."),
+    ]
+
+
+def _comparisons(protocol: Protocol) -> Facts:
+    return [
+        (f"{one.candidate} against {one.baseline}", f"{listed(one.measures)}. Unit for precision: the {one.unit}.")
+        for one in protocol.comparisons
+    ]
+
+
+def _sources(protocol: Protocol) -> Facts:
+    facts = []
+    for key in protocol.used_sources:
+        source = protocol.sources[key]
+        made_from = [f"made from {origin}"] if (origin := source.pins().get("of")) else []
+        # Not the URL, which may hold a key.
+        shown = (value for name, value in source.pins().items() if name not in ("url", "of"))
+        facts.append((key, sentences(source.about, listed([source.kind, *shown, *made_from]))))
+    return facts
+
+
+def _freeze(records: Records) -> Facts:
+    freeze = Freeze.in_folder(records.folder / layout.PROTOCOL)
+    if freeze is None:
+        return []
+    amendments = [(f"Amended {amendment.amended_at}", amendment.reason) for amendment in freeze.amendments]
+    return [
+        ("Protocol", freeze.name),
+        ("Frozen", freeze.frozen_at),
+        ("Note", freeze.note),
+        *(amendments or [("Amendments", "None")]),
+        ("SHA-256", freeze.history[-1]),
+    ]
+
+
+def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
+    """By heading. What the protocol lacks is left out."""
+    protocol = records.protocol
+    sections = {"Arms": [(name, _arm(protocol.arms[name])) for name in protocol.used_arms]}
+    for results in records.results:
+        sections |= results.method() if results.parts else {}
+    sections |= {
+        "Sampling": _sampling(protocol) if protocol.used_tasks else [],
+        "Declared comparisons": _comparisons(protocol),
+        "Reading rule": _reading_rule(protocol),
+        "Sources": _sources(protocol),
+        "Hardware": [("Machine", run_record.hardware), ("GPUs required", str(protocol.gpus or ""))],
+        "Freeze": _freeze(records),
+    }
+    return {
+        heading: [(term, hide_private(str(text))) for term, text in facts if text]
+        for heading, facts in sections.items()
+        if facts
+    }
+
+
+_MOST_NAMED_POINTS = 5
+_SCATTER_HEIGHT, _SCATTER_WIDTH = 190, 290
+
+
+def precision_against_speed(records: Records) -> Iterator[Plot]:
+    """The headline's KL against its decode rate, if any arm has both."""
+    kl = next(filter(None, (results.divergences() for results in records.results)), None)
+    decode = next(filter(None, (results.decode_rates() for results in records.results)), None)
+    if kl is None or decode is None:
+        return
+    finite = {arm: mean for arm, mean in kl.means.items() if math.isfinite(mean)}
+    speeds = {arm: spread for arm, spread in decode.rates.items() if arm in finite}
+    if not speeds:
+        return
+    canvas = Canvas("Precision against speed", "Decode, tokens/s a stream", "Mean KL, nats", _SCATTER_HEIGHT)
+    legend: dict[str, Artist] = {}
+    axes, places = canvas.axes, {}
+    scale_from_zero(axes, "y", finite.values())
+    axes.set_ylim(top=(axes.transAxes + axes.transData.inverted()).transform((0, 1.08))[1])  # room for a name
+    axes.set_xlim(0, 1.15 * max(speed.max for speed in speeds.values()) or 1)
+    linear_ticks(axes.xaxis)
+    for arm, mean in finite.items():
+        look = records.look(arm)
+        if speed := speeds.get(arm):
+            name = f"{shortened(arm, 24)} (teacher)" if arm == kl.teacher else shortened(arm, 24)
+            axes.plot([speed.min, speed.max], [mean, mean], color=look["color"], clip_on=False, zorder=3)
+            (legend[name],) = axes.plot(speed.median, mean, markersize=8, clip_on=False, zorder=4, **look)
+            places[name] = speed.median, mean
+        else:
+            name = f"{shortened(arm, 20)} (not timed)"
+            legend[name] = axes.axhline(mean, color=look["color"], linestyle=":", linewidth=1.2)
+            places[name] = axes.get_xlim()[1], mean
+    is_crowded = len(places) > _MOST_NAMED_POINTS
+    if not is_crowded:
+        _name_points(canvas, places)
+    points = (
+        f"{arm}, {figures.nats(finite[arm])} nats at {speed.median:.1f} tokens/s" for arm, speed in speeds.items()
+    )
+    caption = f"Lower and further right is better. {kl.scope}; {decode.scope}; bars span the replicates."
+    if infinite := [arm for arm in kl.means if arm not in finite]:
+        caption += f" Infinite, and so not drawn: {'; '.join(infinite)}."
+    alt = f"Mean KL against decode rate: {'; '.join(points)}."
+    yield canvas.finish("precision-speed", alt, caption, legend if is_crowded else None)
+
+
+def _name_points(canvas: Canvas, places: dict[str, tuple[float, float]]) -> None:
+    """Each name above its point, or in the nearest place that no other name has taken."""
+    axes = canvas.axes
+    to_axes = axes.transData + axes.transAxes.inverted()
+    taken: list[tuple[float, float, float]] = []
+    for name, place in places.items():
+        x, y = to_axes.transform(place) * (_SCATTER_WIDTH, _SCATTER_HEIGHT)
+        half = text_width(name) / 2
+        x = min(max(x, half), _SCATTER_WIDTH - half)
+        heights = (y + side * (LINE * steps - 2) for steps in range(1, 12) for side in (1, -1))
+        free = (
+            height
+            for height in heights
+            if 0 < height < _SCATTER_HEIGHT + 8
+            and all(abs(x - at) > half + reach or abs(height - level) >= LINE - 3 for at, level, reach in taken)
+        )
+        y = next(free, y)
+        taken.append((x, y, half))
+        axes.text(x / _SCATTER_WIDTH, y / _SCATTER_HEIGHT, name, transform=axes.transAxes, ha="center", va="center")
+
 
 _KEY_PLOTS = 4
 

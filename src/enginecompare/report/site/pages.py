@@ -4,14 +4,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from enginecompare.base.text import printable
-from enginecompare.display.card import CARD_TABLE
-from enginecompare.display.markdown import CODE_SPAN
-from enginecompare.display.page import Plot
-from enginecompare.report.answer.screen import EXPLORATORY
+from enginecompare.compare.decision import SIGNS
+from enginecompare.display.page import CARD_TABLE, Plot
+from enginecompare.display.table import CODE_SPAN
+from enginecompare.report.answer import EXPLORATORY
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
-from enginecompare.runs.run_record import RunRecord
-from enginecompare.stats.decision import SIGNS
+from enginecompare.runs.run import RunRecord
 
 
 def _with_code(text: str) -> Markup:

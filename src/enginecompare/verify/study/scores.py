@@ -10,11 +10,11 @@ import numpy as np
 from enginecompare.base.jsonio import Json, read_json, strict
 from enginecompare.base.text import counted, listing
 from enginecompare.base.windows import Array
-from enginecompare.inspection.compare import Comparer, is_number
-from enginecompare.inspection.folder import Folder
-from enginecompare.inspection.limits import MAX_DRAWS, require_within
-from enginecompare.inspection.outcome import Check
-from enginecompare.layouts.fidelity_verdicts import Z_95_ONE_SIDED
+from enginecompare.compare.bootstrap import estimate
+from enginecompare.inspection.inspection import MAX_DRAWS, Check, Folder, require_within
+from enginecompare.inspection.tolerance import Comparer, is_number
+from enginecompare.layouts.fidelity import Z_95_ONE_SIDED
+from enginecompare.layouts.plans import block_of
 from enginecompare.layouts.score_files import (
     Gap,
     PairScore,
@@ -24,9 +24,7 @@ from enginecompare.layouts.score_files import (
     TeacherPair,
     TeacherScore,
 )
-from enginecompare.layouts.window_names import block_of
 from enginecompare.protocol.panels import BootstrapSettings
-from enginecompare.stats.bootstrap import estimate
 
 _SCORE_FILE = re.compile(r"results/.+/(?:pa|pb|q2)[^/]*\.json")
 _SHARES = ("top1", "confident_top1", "confident_fraction", "top3", "agree_text", "top1_agree")

@@ -10,9 +10,8 @@ from support import needs_shared, recorded_exchange
 
 from enginecompare.base.chats import ToolFunction
 from enginecompare.blocks.long_output.checkers.judge import Judge
-from enginecompare.client.reply import Reply
-from enginecompare.client.tool_calls import assembled
-from enginecompare.prompts.answers.numerals import as_number
+from enginecompare.client.reply import Reply, assembled
+from enginecompare.prompts.answers.maths import as_number
 from enginecompare.prompts.grading import Checker
 
 TREES = {"A": "ash", "B": "birch", "C": "silver fir"}

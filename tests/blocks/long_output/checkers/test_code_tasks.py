@@ -2,7 +2,7 @@ import pytest
 from checker_support import judging
 from support import ROOT, needs_program
 
-from enginecompare.blocks.long_output.checkers.code_files import as_reply
+from enginecompare.blocks.long_output.checkers.code import as_reply
 from enginecompare.blocks.long_output.known_answers import builtin_material, code_task
 
 pytestmark = needs_program("bwrap", "bubblewrap")

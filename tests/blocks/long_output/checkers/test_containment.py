@@ -12,9 +12,8 @@ from checker_support import judging
 from docker_support import needs_docker
 from support import ROOT, needs_program
 
-from enginecompare.blocks.long_output.checkers.bubblewrap import Bubblewrap
-from enginecompare.blocks.long_output.checkers.code_files import as_reply
-from enginecompare.blocks.long_output.checkers.sandbox import Limits
+from enginecompare.blocks.long_output.checkers.code import as_reply
+from enginecompare.blocks.long_output.checkers.sandbox import Bubblewrap, Limits
 from enginecompare.blocks.long_output.known_answers import builtin_material, code_task
 
 needs_bubblewrap = needs_program("bwrap", "bubblewrap")

@@ -7,12 +7,11 @@ from checker_support import judging
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginecompare.base.reasoning import split_reasoning
-from enginecompare.blocks.long_output.checkers.code_files import as_reply, extract_files
-from enginecompare.blocks.long_output.checkers.maths import check_math
+from enginecompare.base.chats import split_reasoning
+from enginecompare.blocks.long_output.checkers.code import as_reply, extract_files
+from enginecompare.blocks.long_output.checkers.judge import check_math
 from enginecompare.blocks.long_output.known_answers import builtin_material, checks
-from enginecompare.prompts.answers.boxes import last_boxed
-from enginecompare.prompts.answers.maths_process import MathsProcess
+from enginecompare.prompts.answers.maths import MathsProcess, last_boxed
 
 judge = judging(builtin_material, None)
 

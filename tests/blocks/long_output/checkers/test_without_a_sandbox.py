@@ -6,8 +6,8 @@ import pytest
 from checker_support import judging
 from docker_api import IMAGE_IS_THERE, FakeDocker
 
-from enginecompare.blocks.long_output.checkers.code_files import as_reply
-from enginecompare.blocks.long_output.checkers.sandbox_choice import find_sandbox
+from enginecompare.blocks.long_output.checkers.code import as_reply
+from enginecompare.blocks.long_output.checkers.sandbox import find_sandbox
 from enginecompare.blocks.long_output.known_answers import builtin_material, checks, code_task
 
 IMAGE = "python@sha256:" + "a" * 64

@@ -1,29 +1,259 @@
 """One verdict for each reply, from the checker that its task names."""
 
+import json
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from enginecompare.base.chats import ToolFunction
-from enginecompare.base.errors import MachineError
-from enginecompare.base.reasoning import THINK_CLOSE, final_answer, split_reasoning
-from enginecompare.blocks.long_output.checkers import short_answers
+from enginecompare.base.chats import THINK_CLOSE, ToolFunction, final_answer, split_reasoning
+from enginecompare.base.errors import InputError, MachineError
+from enginecompare.base.jsonio import Json, parse_json
 from enginecompare.blocks.long_output.checkers.code import CodeChecker
-from enginecompare.blocks.long_output.checkers.json_records import check_json
-from enginecompare.blocks.long_output.checkers.maths import check_math
-from enginecompare.blocks.long_output.checkers.prose import check_prose
 from enginecompare.blocks.long_output.checkers.reply_check import Details, ReplyCheck, excerpt
 from enginecompare.blocks.long_output.checkers.sandbox import DEFAULT_LIMITS, Limits
-from enginecompare.blocks.long_output.checkers.tool_calls import check_tool_calls
-from enginecompare.prompts.answers.boxes import last_boxed
+from enginecompare.prompts.answers.maths import (
+    NUMBER,
+    SHARED_PROCESS,
+    MathsProcess,
+    as_number,
+    is_answer,
+    last_boxed,
+    plain_numbers,
+    value_of,
+)
 from enginecompare.prompts.grading import Checker
+
+
+def check_math(final_text: str, answer: str, process: MathsProcess = SHARED_PROCESS) -> Details:
+    boxed = last_boxed(final_text)
+    equal = is_answer(boxed, answer, process)
+    return {
+        "status": "no_answer" if boxed is None else "correct" if equal else "wrong",
+        "correct": bool(equal),
+        "extracted": boxed and excerpt(boxed),
+        "gold": answer,
+        "gave_up": equal is None,
+    }
+
+
+def check_prose(final_text: str, required_words: int | None) -> Details:
+    words = len(final_text.split())
+    ratio = round(words / required_words, 4) if required_words else None
+    return {"status": "finished", "words": words, "required_words": required_words, "ratio": ratio}
+
+
+_FENCED = re.compile(r"```[A-Za-z]*[ \t]*\r?\n(.*)```", re.DOTALL)
+
+
+def unfenced(text: str) -> tuple[str, bool]:
+    """The trimmed text, out of its fence if all of it is one fenced block; and whether it was."""
+    block = _FENCED.fullmatch(text.strip())
+    return (block[1].strip(), True) if block and "```" not in block[1] else (text.strip(), False)
+
+
+def check_json(final_text: str, n: int, schema: Json) -> Details:
+    text, fenced = unfenced(final_text)
+    result = {"valid": False, "fenced": fenced, "n_expected": n, "n_found": None, "count_ok": False}
+    result |= {"records_valid": 0, "ids_ok": None, "skus_unique": None}
+    try:
+        records = parse_json(text, "The reply")
+        json.loads(text, parse_constant=_refuse_constant)
+    except InputError as error:
+        return result | {"status": "parse_error", "first_error": excerpt(str(error), 200)}
+    if not isinstance(records, list):
+        return result | {"status": "not_array", "first_error": "The reply is not an array."}
+
+    errors = schema_errors(records, schema)
+    fields = schema.get("properties", {})
+    flags = {
+        "count_ok": len(records) == n,
+        "ids_ok": _ids_count_up(records) if "id" in fields else None,
+        "skus_unique": _skus_differ(records) if "sku" in fields else None,
+    }
+    valid = not errors and False not in flags.values()
+    counts = {"n_found": len(records), "records_valid": len(records) - len(errors)}
+    verdict = {"status": "valid" if valid else "invalid", "valid": valid, "first_error": errors[0] if errors else None}
+    return result | flags | counts | verdict
+
+
+def _refuse_constant(name: str) -> None:
+    raise InputError(f"The reply: not valid JSON ({name} is not a JSON number).")
+
+
+def schema_errors(records: list[Any], schema: Json) -> list[str]:
+    """The first error of each record that has one."""
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    kind = validators.validator_for(schema, default=Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise MachineError(f"The task's schema is not a valid JSON Schema: {excerpt(error.message)}") from error
+    validator = kind(schema, registry=Registry())  # the default registry fetches a $ref from the network
+    errors = []
+    for number, record in enumerate(records, 1):
+        try:
+            if problem := next(validator.iter_errors(record), None):
+                errors.append(excerpt(f"Record {number}, {problem.json_path}: {problem.message}", 200))
+        except (ArithmeticError, ValueError, RecursionError):
+            errors.append(f"Record {number} holds a value that is too large to validate.")
+        except Unresolvable as error:
+            raise MachineError("The task's schema has a $ref that is not inside it, and none is fetched.") from error
+    return errors
+
+
+def _field(record: Any, name: str) -> Any:
+    return record.get(name) if isinstance(record, dict) else None
+
+
+def _ids_count_up(records: list[Any]) -> bool:
+    ids = [_field(record, "id") for record in records]
+    return all(given == number and given is not True for number, given in enumerate(ids, 1))
+
+
+def _skus_differ(records: list[Any]) -> bool:
+    return len({str(_field(record, "sku")) for record in records}) == len(records)
+
+
+_STATED = re.compile(r"####|\banswer\b[*_]*(?::| =|(?: to [^.:\n]{1,80}?)? (?:is|would be)\b:?)", re.IGNORECASE)
+_EDGES = " \n\t*_`\"'.!"
+_SPACED_LETTER = "0-9a-z\u00c0-\u052f"
+
+
+def _result(is_right: bool | None, found: str | None = None) -> Details:
+    status = "no_answer" if is_right is None else "correct" if is_right else "wrong"
+    return {"status": status} | ({"extracted": excerpt(found)} if found else {})
+
+
+def _folded(text: str) -> str:
+    """Without the differences that a keyboard or a spreadsheet makes."""
+    quotes = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+    return " ".join(unicodedata.normalize("NFKC", text).translate(quotes).casefold().split())
+
+
+def _trimmed(text: str) -> str:
+    """Without quotes, emphasis or a full stop around it. The point of `.5` belongs to the number."""
+    return re.sub(rf"^(?:(?!\.\d)[{_EDGES}])+", "", text).rstrip(_EDGES)
+
+
+def _holds(text: str, wanted: str) -> bool:
+    """As whole words, so that `art` is not in `start`, nor `2 m` in `1.2 m`. Chinese has no spaces to go by."""
+    wanted = _trimmed(_folded(wanted)) or _folded(wanted)
+    before = (
+        rf"(?<![{_SPACED_LETTER}])(?<!\.(?=\d))(?<!\d,(?=\d))" if re.match(rf"\.?[{_SPACED_LETTER}]", wanted) else ""
+    )
+    after = rf"(?![{_SPACED_LETTER}])(?!(?<=\d)[.,]\d)" if re.search(f"[{_SPACED_LETTER}]$", wanted) else ""
+    return bool(wanted and re.search(before + re.escape(wanted) + after, _folded(text)))
+
+
+def check_exact(reply: str, checker: Checker) -> Details:
+    said = _trimmed(_folded(reply))
+    return _result(said in (_trimmed(_folded(answer)) for answer in checker.answers) if said else None)
+
+
+def check_contains(reply: str, checker: Checker) -> Details:
+    return _result(any(_holds(reply, answer) for answer in checker.answers) if reply.strip() else None)
+
+
+def check_pattern(reply: str, checker: Checker) -> Details:
+    return _result(any(re.search(answer, reply.strip()) for answer in checker.answers) if reply.strip() else None)
+
+
+def _stated(reply: str) -> str | None:
+    """What the reply itself marks as its answer."""
+    _, *later = _STATED.split(reply)
+    return last_boxed(reply) or (later[-1].strip().partition("\n")[0] if later else None)
+
+
+def check_number(reply: str, checker: Checker) -> Details:
+    """The number that is stated as the answer, or is the whole first line; or else the last one."""
+    reply = plain_numbers(reply)
+    first_line = _trimmed(reply.strip().partition("\n")[0])
+    stated = NUMBER.search((_stated(reply) or "").rpartition("=")[2]) or NUMBER.fullmatch(first_line)
+    if (found := stated or next(reversed(list(NUMBER.finditer(reply))), None)) is None:
+        return _result(None)
+    return _result(value_of(found) in map(as_number, checker.answers), found[0])
+
+
+def _opening_label(text: str, choices: dict[str, str], *, is_stated: bool) -> str | None:
+    """`A` may as well begin a sentence, so a mark, the end or the choice's own text has to follow it."""
+    text = re.sub(r"^(?:[\s*_`($]|\\text\w*\{|(?:option|choice)\b)+", "", text, flags=re.IGNORECASE)
+    for label, own in choices.items():
+        rest = text[len(label) :]
+        is_marked = re.match(r"[ *_`]*(?:$|\n|[).:,;!}$-](?!\d))", rest) or (
+            own and _folded(rest).startswith(_folded(own))
+        )
+        if text[: len(label)].casefold() == label.casefold() and is_marked:
+            return label
+        if is_stated and text.startswith(f"{label} "):
+            return label
+    return None
+
+
+def check_choice(reply: str, checker: Checker) -> Details:
+    """The label that is stated or opens the reply; or else the only choice that it names."""
+    choices, stated = checker.choices, _stated(reply)
+    chosen = _opening_label(stated or "", choices, is_stated=True) or _opening_label(reply, choices, is_stated=False)
+    for text in filter(None, (stated, reply)):
+        named = [
+            label
+            for label, own in choices.items()
+            if _holds(text, own) or re.search(rf"(?<![\w.]){re.escape(label)}(?:\)|\*\*|\.(?!\w))", text)
+        ]
+        chosen = chosen or (named[0] if len(named) == 1 else None)
+    return _result(chosen == checker.answer if chosen else None, chosen)
+
+
+def _whole_if_it_is(text: str) -> float | int:
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def _arguments(call: ToolFunction) -> Json | None:
+    try:
+        value = json.loads(call.arguments.strip() or "{}", parse_float=_whole_if_it_is)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _meaning(call: ToolFunction, schema: Json) -> str:
+    """An argument that is left out means its default."""
+    properties = schema.get("properties") or {}
+    defaults = {name: one["default"] for name, one in properties.items() if isinstance(one, dict) and "default" in one}
+    both = ToolFunction(arguments=json.dumps(defaults | (_arguments(call) or {})))
+    return json.dumps([call.name, _arguments(both)], sort_keys=True)
+
+
+def call_status(calls: Sequence[ToolFunction], checker: Checker) -> str:
+    if not (calls and checker.calls):
+        return "unwanted_call" if calls else "no_call" if checker.calls else "correct"
+    if Counter(call.name for call in calls) != Counter(call.name for call in checker.calls):
+        return "wrong_function"
+    if any(_arguments(call) is None for call in calls):
+        return "broken_arguments"
+    if any(schema_errors([_arguments(call)], checker.schemas[call.name]) for call in calls):
+        return "invalid_arguments"
+    made, wanted = (sorted(_meaning(one, checker.schemas[one.name]) for one in side) for side in (calls, checker.calls))
+    return "correct" if made == wanted else "wrong_arguments"
+
+
+def check_tool_calls(calls: Sequence[ToolFunction], checker: Checker) -> Details:
+    """Several calls may come in any order."""
+    return {"status": call_status(calls, checker), "calls": len(calls)}
+
 
 _PASSING = ("correct", "valid", "all_pass")
 _WITHOUT_MARK = ("finished", "unchecked")
 _SHORT_ANSWERS = {
-    "exact": short_answers.check_exact,
-    "contains": short_answers.check_contains,
-    "pattern": short_answers.check_pattern,
-    "number": short_answers.check_number,
-    "choice": short_answers.check_choice,
+    "exact": check_exact,
+    "contains": check_contains,
+    "pattern": check_pattern,
+    "number": check_number,
+    "choice": check_choice,
 }
 
 

@@ -1,0 +1,1 @@
+"""Measures, their differences and intervals, findings, and the one decision."""

@@ -1,0 +1,121 @@
+"""What a set of decisions comes to: what was found, and the one rule for which arm to take."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from enginecompare.base.text import enumerated
+from enginecompare.compare.decision import LOSSES, OPEN, Decision, Outcome
+
+_WORDS: dict[Outcome, str] = {
+    "worse": "worse",
+    "differs": "different",
+    "better": "better",
+    "within margin": "within the margin",
+    "not checked": "not checked",
+    "undecided": "undecided",
+}
+
+
+class Pick(NamedTuple):
+    arms: list[str]
+    sentence: str
+
+
+def _having(decisions: Iterable[Decision], *outcomes: Outcome) -> list[Decision]:
+    return [decision for decision in decisions if decision.outcome in outcomes]
+
+
+def _candidates(decisions: Iterable[Decision]) -> list[str]:
+    return list(dict.fromkeys(decision.candidate for decision in decisions))
+
+
+def _of(decisions: Iterable[Decision], candidate: str) -> list[Decision]:
+    return [decision for decision in decisions if decision.candidate == candidate]
+
+
+def _where(decisions: Sequence[Decision], outcome: Outcome) -> str:
+    """A topic stands for its measures, unless another of them tells a different story."""
+
+    def name(decision: Decision) -> str:
+        others = {one.outcome for one in decisions if one.measure.topic == decision.measure.topic} - {outcome}
+        is_mixed = "better" in others if outcome in LOSSES else bool(others)
+        return decision.measure.label if is_mixed or decision.is_against_itself else decision.measure.topic
+
+    return enumerated(dict.fromkeys(map(name, _having(decisions, outcome))))
+
+
+def _description(decisions: Sequence[Decision]) -> str:
+    outcomes = [outcome for outcome in _WORDS if _having(decisions, outcome)]
+    if len(outcomes) == 1 and outcomes[0] in OPEN:
+        return outcomes[0]
+    telling = [outcome for outcome in outcomes if outcome in ("worse", "differs", "better")]
+    clauses = (f"{_WORDS[outcome]} in {_where(decisions, outcome)}" for outcome in telling or outcomes)
+    return (" but " if "better" in telling or outcomes[0] == "within margin" else " and ").join(clauses)
+
+
+def what_was_found(decisions: Sequence[Decision]) -> str:
+    by_baseline: dict[str, list[Decision]] = {}
+    for decision in decisions:
+        by_baseline.setdefault("" if decision.is_against_itself else decision.baseline, []).append(decision)
+    if len(by_baseline) > 1:  # of an arm's own conditions, only a loss is worth the room
+        by_baseline[""] = _having(by_baseline.get("", []), "worse")
+    sentences = []
+    for baseline, own in by_baseline.items():
+        alike: dict[str, list[str]] = {}
+        for arm in _candidates(own):
+            alike.setdefault(_description(_of(own, arm)), []).append(arm)
+        clauses = [f"{enumerated(arms)} {'are' if arms[1:] else 'is'} {text}" for text, arms in alike.items()]
+        if clauses:
+            sentences.append(f"Against {baseline or 'requests that are sent alone'}, {'; '.join(clauses)}.")
+    return " ".join(sentences)
+
+
+def pick(decisions: Sequence[Decision], sizes: Mapping[str, int]) -> Pick:
+    """An arm that has lost is out. Among the rest a gain decides, and without one the size of the weights."""
+    between = [decision for decision in decisions if not decision.is_against_itself]
+    if not between:
+        return Pick([], "")
+    losses = _having(decisions, *LOSSES)
+    losers = _candidates(losses)
+    # To lose against an arm that is out itself, such as a fast and broken one, is no reason to be out.
+    out = _candidates(one for one in losses if one.baseline not in losers or one.is_against_itself) or losers
+    left = {arm: _of(decisions, arm) for arm in _candidates(between) if arm not in out}
+    if not left:
+        return _of_the_baseline(between, out)
+    settled = [arm for arm, own in left.items() if not _having(own, *OPEN)]
+    baselines = {arm: list(dict.fromkeys(one.baseline for one in _of(between, arm))) for arm in left}
+
+    if best := _with_most_gains({arm: left[arm] for arm in settled}):
+        return Pick(best, f"The margins favour {enumerated(best)}.")
+    # A teacher may have no size, as published rows have none. The arms' own sizes then decide, if they differ.
+    unknown = math.inf if len({sizes[arm] for arm in _candidates(between) if arm in sizes}) > 1 else 0
+    if smaller := [arm for arm in settled if 0 < sizes.get(arm, 0) < sizes.get(baselines[arm][0], unknown)]:
+        smallest = min(smaller, key=sizes.__getitem__)
+        return Pick([smallest], f"The margins favour {smallest}, the smallest arm that is within them.")
+    if best := _with_most_gains(left):
+        still_open = dict.fromkeys(one.measure.label for arm in best for one in _having(left[arm], *OPEN))
+        return Pick([], f"The margins lean to {enumerated(best)}, but leave {enumerated(still_open)} open.")
+    if settled:
+        replaced = dict.fromkeys(baseline for arm in settled for baseline in baselines[arm])
+        return Pick(
+            [], f"The margins favour no arm, and allow {enumerated(settled)} in place of {enumerated(replaced)}."
+        )
+    return Pick([], "The margins favour no arm yet.")
+
+
+def _with_most_gains(arms: Mapping[str, Sequence[Decision]]) -> list[str]:
+    gains = {arm: len({one.measure.topic for one in _having(own, "better")}) for arm, own in arms.items()}
+    return [arm for arm, count in gains.items() if count and count == max(gains.values())]
+
+
+def _of_the_baseline(between: Sequence[Decision], out: Sequence[str]) -> Pick:
+    if _having(between, "differs") and not _having(between, "worse"):
+        return Pick([], "With no teacher, nothing says which of them is right.")
+    if standing := list(dict.fromkeys(one.baseline for one in between if one.baseline not in out)):
+        return Pick(standing, f"The margins favour {enumerated(standing)}.")
+    return Pick([], "The margins favour no arm: each has a loss beyond them.")
+
+
+def conclusion(decisions: Sequence[Decision], sizes: Mapping[str, int]) -> str:
+    return f"{what_was_found(decisions)} {pick(decisions, sizes).sentence}".strip()

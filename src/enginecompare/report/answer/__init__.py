@@ -1,1 +1,0 @@
-"""The answer: what a run has found, on one screen."""

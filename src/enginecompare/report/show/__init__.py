@@ -1,1 +1,0 @@
-"""What `ec show` prints and writes."""

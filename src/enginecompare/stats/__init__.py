@@ -1,1 +1,0 @@
-"""Measures, differences, intervals and verdicts."""
