@@ -25,6 +25,13 @@ files, launch files) is looked for in the protocol's folder, then in those it ex
 
 The first step that uses a protocol freezes it: `FROZEN.json` hashes it and its material. After that, a change is
 refused until `ec freeze DIR --amend REASON` records it, and makes stale only the measurements that read what changed.
+
+## Formats
+
+Write `format = 2`. A protocol of format 1 keeps its hash and its meaning, also in what a protocol of format 2 inherits
+from it. It has the same keys, and these defaults: `rounds` and `warmup` of Block T are off; a panel has
+`resample = true`; generated text has `stop_early = false`; and Block L has `greedy = false`, the gate `errors` and the
+full sizes of `analysis`. It cannot extend a protocol of format 2.
 """
 SETTINGS_HEAD = """
 Settings belong to a machine and are never hashed. A flag beats a variable (`EC_CACHE_DIR`, `EC_DATA_DIR`, `EC_PORT`,
