@@ -16,15 +16,14 @@ from scipy.integrate import trapezoid
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from enginecompare.blocks.generated.measures import BLUNDERS, REGRET, difference
+from enginecompare.blocks.generated.measures import BLUNDERS, REGRET, UnderCondition, difference
 from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level
 from enginecompare.blocks.generated.records import BLUNDER_NATS, Regrets, ReplyScore
-from enginecompare.blocks.precision.window_checks import Contrast
 from enginecompare.compare.decision import PASSES, outcome_of
 from enginecompare.compare.intervals import looks
 from enginecompare.protocol.model import Margins
 
-QUANTITIES = {quantity: Contrast(quantity).measure(Margins()) for quantity in (REGRET, BLUNDERS)}
+QUANTITIES = {quantity: UnderCondition(quantity).measure(Margins()) for quantity in (REGRET, BLUNDERS)}
 _MEAN_GAP, _LOG_SD_OF_PROMPTS, _MOST_TOKENS = 2.0, 0.5, 128
 
 

@@ -15,9 +15,7 @@ from enginecompare.prompts.records import Text, text_file
 from enginecompare.prompts.tokenizer import ModelTokenizer
 
 
-@given(
-    st.text("a \r\né→😀", max_size=30), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.integers(4, 9)
-)
+@given(st.text("a \r\né→😀", max_size=30), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(4, 9))
 def test_a_file_reads_alike_wherever_its_chunks_end(tmp_path_factory, content, encoding, chunk_bytes):
     path = tmp_path_factory.getbasetemp() / "text.txt"
     path.write_bytes(data := content.encode(encoding))

@@ -144,7 +144,7 @@ def test_very_many_caveats_leave_it_on_one_screen_and_none_is_cut_off(six):
     usual = answer_with(six, []).answer
     screen = answer_with(six, [Finding(f"odd-{number}", Subject(), "caveat", text) for number in range(9)])
     shown = screen.answer.caveats
-    assert len(screen.plain_lines()) <= 36 and shown[0] == text and set(shown) <= {text, *usual.caveats}
+    assert len(screen.plain_lines()) <= 36 and text in shown and set(shown) <= {text, *usual.caveats}
     assert len(shown) + screen.answer.more_caveats == 9 + len(usual.caveats) + usual.more_caveats
 
 

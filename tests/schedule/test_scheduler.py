@@ -67,11 +67,12 @@ def test_an_arm_that_will_not_start_is_tried_once_and_recorded_and_the_others_go
 
 
 @pytest.mark.thorough
-def test_a_broken_arm_is_shown_with_its_cause_and_the_later_ones_are_judged(ec):
+@pytest.mark.parametrize("rows", ["", "engine_top_k = 20"])
+def test_a_broken_arm_is_shown_with_its_cause_and_the_later_ones_are_judged(ec, rows):
     asked = "".join(
         f'[[comparisons]]\nbaseline = "exact"\ncandidate = "{arm}"\nmeasures = ["pa.kl"]\n' for arm in ("fine", "rough")
     )
-    protocol = toy_study(ec, TOY_PANEL, asked)
+    protocol = toy_study(ec, f"{TOY_PANEL}{rows}\n", asked)
     edit(protocol, "noise = 0.05", 'nan_in = "w0002"')
     for _ in range(2):
         result = ec("run", "--protocol", protocol, status=1)

@@ -63,7 +63,9 @@ def read_header(path: Path) -> Header:
             length = int.from_bytes(file.read(8), "little")
             if size < 8 or length > min(MAX_HEADER_BYTES, size - 8):
                 raise InputError(f"{path} is not a safetensors file, or is cut short inside its header.")
-            text = file.read(length).decode(errors="replace")
+            text = file.read(length).decode()
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not a safetensors file: its header is not UTF-8 text.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     entries = parse_json(text, f"The header of {path}")

@@ -1,11 +1,12 @@
 """Text as people save and type it."""
 
 import difflib
-import json
 import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
+
+import webencodings
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes
@@ -30,9 +31,9 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def decode_text(data: bytes, where: object) -> str:
-    """Text with LF line ends, from UTF-8, UTF-16 or UTF-32."""
+    """Text with LF line ends, from UTF-8, or from UTF-16 with its byte order mark."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         raise not_utf8(where, data.count(b"\n", 0, error.start) + 1) from None
     require_no_nul(text, where)

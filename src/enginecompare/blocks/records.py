@@ -261,10 +261,10 @@ class Records:
         part, (baseline, candidate) = measure.part, pair
         sides = earlier.side(measure, baseline), self.side(measure, candidate)
         names = pair if earlier is self else (f"{baseline} in {earlier.folder.name}", candidate)
-        failure = self.failed_arms.get(candidate)
-        if failure and (failure.state, failure.part) == ("broken", part):
-            return Decision(*names, measure, None, "worse", failure.in_words(candidate))
         reasons = [earlier.hindrance(part, baseline), self.hindrance(part, candidate)]
+        failure = self.failed_arms.get(candidate)
+        if failure and (failure.state, failure.part) == ("broken", part) and not reasons[0]:
+            return Decision(*names, measure, None, "worse", failure.in_words(candidate))
         if not any(reasons) and (unlike := sides[0].results.unlike(part, baseline, sides[1])):
             reasons.append(f"they are not comparable: {unlike}")
         if earlier is not self and measure.belongs_to_its_run:

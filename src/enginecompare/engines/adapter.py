@@ -16,6 +16,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.tensors import widen
 from enginecompare.base.urls import parse_server_url
 from enginecompare.base.windows import Array, Window
+from enginecompare.engines.failures import Broken
 from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Arm
 from enginecompare.protocol.sources import Source
@@ -75,7 +76,7 @@ def log_softmax_rows(blocks: Iterable[Array], window: Window, vocab: int) -> Ite
                 )
             row = stored[:vocab].astype(np.float64)
             if not np.isfinite(peak := row.max()):
-                raise InputError(f"Window {window.id}, row {window.rows[count]} holds NaN, +inf or nothing but -inf.")
+                raise Broken.at(window, count)
             row -= peak
             count += 1
             yield row - np.log(np.exp(row).sum())

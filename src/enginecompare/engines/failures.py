@@ -4,6 +4,7 @@ from typing import Literal
 
 from enginecompare.base.errors import MachineError
 from enginecompare.base.stored import Stored
+from enginecompare.base.windows import Window
 from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Run
 
@@ -27,6 +28,11 @@ class Broken(ArmFailed):
     """What it gives is no distribution. That is a result, and no fault of the machine."""
 
     state = "broken"
+
+    @classmethod
+    def at(cls, window: Window, index: int, fault: str = "holds NaN, +inf or nothing but -inf") -> "Broken":
+        row = window.rows[index]
+        return cls(f"Window {window.id}, row {row} {fault}.", f"row {row} of window {window.id} {fault}")
 
 
 class ArmFailure(Stored):

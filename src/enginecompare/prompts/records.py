@@ -1,15 +1,15 @@
 """Texts and records from the files that people keep them in. Only as much of a text is read as is asked for."""
 
-import codecs
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import plain_suffix, unpacked
@@ -87,7 +87,7 @@ def _holds_crlf(path: Path) -> bool:
 
 
 def _pieces(path: Path, where: object, keeps_lone_returns: bool) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(json.detect_encoding(next(_chunks(path), b"")))()
+    decoder = webencodings.IncrementalDecoder("utf-8", errors="strict")
     line, held_back = 1, ""
     for chunk in chain(_chunks(path), [b""]):
         try:

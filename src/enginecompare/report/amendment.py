@@ -27,7 +27,9 @@ def amendment_of(records: Records) -> LateChange | None:
     ]
     versions = {file.provenance.protocol_sha256 for file in measured} | {amended and amended.first_sha256}
     history = freeze.history if freeze else []
-    first = next((number for number, sha256 in enumerate(history) if sha256 in versions), len(history))
+    # An amendment may undo another. Unless the run has noted one, it was measured after both.
+    numbers = {sha256: history.index(sha256) if amended else number for number, sha256 in enumerate(history)}
+    first = min((numbers[sha256] for sha256 in numbers.keys() & versions), default=len(history))
     if not (freeze and (amendments := freeze.amendments[first:])):
         return None
     reasons = "; ".join(one.reason.removesuffix(".") for one in amendments)

@@ -202,6 +202,7 @@ class Engines:
 
     def close(self, *failure: Any) -> None:
         """`failure` is as `__exit__` gets it: after Ctrl-C, no displaced server is started again."""
+        self._earlier.clear()
         with ExitStack() as stack:
             while self._running:
                 stack.callback(self._running.popitem()[1].ending.__exit__, *failure)

@@ -129,7 +129,7 @@ class _Cursor:
     def text(self) -> str:
         (size,) = self.numbers("Q")
         self.place += size
-        return self._data[self.place - size : self.place].decode(errors="replace")
+        return self._data[self.place - size : self.place].decode()
 
     def value(self, kind: int) -> int | float | str:
         if kind == _STRING:
@@ -156,6 +156,8 @@ def _read_file(path: Path) -> tuple[dict[str, int | float | str], list[Tensor]]:
             return _parse(_Cursor(data), len(data), path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is damaged: its header holds text that is not UTF-8.") from None
     except (ValueError, KeyError, OverflowError, struct.error):
         raise InputError(f"{path} is not a whole GGUF file: its header cannot be read.") from None
 

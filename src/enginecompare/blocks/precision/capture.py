@@ -273,4 +273,4 @@ def _take_window(
         return write_rows(path, window, scorer.rows(window), shape, vocab), None
     if form == "reference":
         return write_reference_rows(path, window, scorer.rows(window), top_k, vocab), None
-    return write_top_rows(path, window, scorer.top_rows(window, top_k, vocab), shape), None
+    return write_top_rows(path, window, scorer.top_rows(window, top_k, vocab), shape, vocab), None

@@ -118,11 +118,6 @@ def write_reference_rows(path: Path, window: Window, blocks: Iterable[Array], to
 def _require_distribution(row: Array, window: Window, index: int) -> None:
     peak = row.max()
     if not np.isfinite(peak):
-        raise _broken(window, index, "holds NaN, +inf or nothing but -inf")
+        raise Broken.at(window, index)
     if len(row) >= MIN_VOCAB_FOR_CONSTANT and row.min() == peak:
-        raise _broken(window, index, "is constant: the engine did not fill it")
-
-
-def _broken(window: Window, index: int, fault: str) -> Broken:
-    row = window.rows[index]
-    return Broken(f"Window {window.id}, row {row} {fault}.", f"row {row} of window {window.id} {fault}")
+        raise Broken.at(window, index, "is constant: the engine did not fill it")

@@ -11,6 +11,7 @@ from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, check_tokens, fault, planned_places
 from enginecompare.blocks.precision.row_writer import window_metadata, write_tensors
 from enginecompare.engines.adapter import TopRows, cut_to_top
+from enginecompare.engines.failures import Broken
 from enginecompare.layouts.row_sources import RowFile, RowSource
 
 # Float32 log-probs can add up to a little over 1. Logits given for log-probs add up to far more.
@@ -18,7 +19,9 @@ _MAX_MASS = 1.001
 _SLACK = 1e-3
 
 
-def write_top_rows(path: Path, window: Window, rows: TopRows, shape: str) -> RowFile:
+def write_top_rows(path: Path, window: Window, rows: TopRows, shape: str, vocab: int) -> RowFile:
+    if found := _first_fault(window, rows, vocab):
+        raise Broken.at(window, *found)
     tensors = {
         "top_logprobs": ("F64", rows.logprobs),
         "next_token_logprob": ("F64", rows.next_token_logprob),
@@ -49,7 +52,8 @@ def read_top_rows(
         rows, source = _read_stored(read_header(path), window, rule, top_k)
     except InputError as error:
         raise fault(label, window, error) from error
-    _require_log_probs(label, window, rows, vocab)
+    if found := _first_fault(window, rows, vocab):
+        raise fault(label, window, f"it {found[1]}.", found[0])
     return rows, source
 
 
@@ -85,20 +89,20 @@ def _read_stored(header: Header, window: Window, rule: RowRule, top_k: int) -> t
     )
 
 
-def _require_log_probs(label: str, window: Window, rows: TopRows, vocab: int | None) -> None:
+def _first_fault(window: Window, rows: TopRows, vocab: int | None) -> tuple[int, str] | None:
+    """A row that holds no log-probs, and what is wrong with it."""
     is_next = rows.ids == window.next_tokens[:, None]
     with np.errstate(all="ignore"):
         mass = np.exp(rows.logprobs).sum(axis=1) + np.where(is_next.any(axis=1), 0, np.exp(rows.next_token_logprob))
         disagrees = is_next & (np.abs(rows.logprobs - rows.next_token_logprob[:, None]) > _SLACK)
         left_out = ~is_next.any(axis=1) & (rows.next_token_logprob > rows.logprobs[:, -1] + _SLACK)
     faults = {
-        "it holds NaN, +inf or nothing but -inf": ~np.isfinite(rows.logprobs[:, 0]) | np.isnan(rows.next_token_logprob),
-        "its probabilities add up to more than 1: these are not log-probs": mass > _MAX_MASS,
-        "an id is there twice": (np.diff(np.sort(rows.ids), axis=1) == 0).any(axis=1),
-        "an id lies outside the vocabulary": ((rows.ids < 0) | (rows.ids >= (vocab or np.inf))).any(axis=1),
-        "the next token is likelier than entries of the top, yet not among them": left_out,
-        "next_token_logprob is not the log-prob of the planned next token": disagrees.any(axis=1),
+        "holds NaN, +inf or nothing but -inf": ~np.isfinite(rows.logprobs[:, 0]) | np.isnan(rows.next_token_logprob),
+        "holds NaN among its entries": np.isnan(rows.logprobs).any(axis=1),
+        "has probabilities that add up to more than 1: these are not log-probs": mass > _MAX_MASS,
+        "has an id that is there twice": (np.diff(np.sort(rows.ids), axis=1) == 0).any(axis=1),
+        "has an id outside the vocabulary": ((rows.ids < 0) | (rows.ids >= (vocab or np.inf))).any(axis=1),
+        "leaves out a next token that is likelier than entries of the top": left_out,
+        "has a next_token_logprob that is not the log-prob of the planned next token": disagrees.any(axis=1),
     }
-    for problem, where in faults.items():
-        if where.any():
-            raise fault(label, window, f"{problem}.", int(where.argmax()))
+    return next(((int(where.argmax()), problem) for problem, where in faults.items() if where.any()), None)

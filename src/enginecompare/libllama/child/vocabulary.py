@@ -32,12 +32,16 @@ class Vocabulary:
         controls = (token for token in range(self._size) if attributes(vocab, token) & _CONTROL_OR_USER_DEFINED)
         special = {role: function(f"llama_vocab_{role}", c_int32, c_void_p)(vocab) for role in ("bos", "eos", "pad")}
         template = function("llama_model_chat_template", c_char_p, c_void_p, c_char_p)(self._model, None)
+        try:
+            template = template.decode() if template else None
+        except UnicodeDecodeError:
+            raise MachineError("The chat template in the GGUF file is not UTF-8 text.") from None
         return {
             "size": self._size,
             "opening": [special["bos"]] if function("llama_vocab_get_add_bos", c_bool, c_void_p)(vocab) else [],
             "controls": list(map(self._text, controls)),
             "special_tokens": {f"{role}_token": self._text(token) for role, token in special.items() if token >= 0},
-            "template": template.decode(errors="replace") if template else None,
+            "template": template,
         }
 
     def tokenize(self, text: bytes) -> list[int]:

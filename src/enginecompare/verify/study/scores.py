@@ -2,27 +2,29 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from enginecompare.base.jsonio import Json, read_json, strict
 from enginecompare.base.text import counted, listing
 from enginecompare.base.windows import Array
-from enginecompare.compare.bootstrap import estimate
+from enginecompare.compare.bootstrap import Columns, Group, Metric, Metrics
 from enginecompare.inspection.inspection import MAX_DRAWS, Check, Folder, require_within
 from enginecompare.inspection.tolerance import Comparer, is_number
-from enginecompare.layouts.fidelity import Z_95_ONE_SIDED
+from enginecompare.layouts.fidelity import one_sided_comparison
 from enginecompare.layouts.plans import block_of
 from enginecompare.layouts.score_files import (
-    Gap,
+    Figures,
     PairScore,
     ReferencePair,
     ReferenceScore,
-    Stat,
     TeacherPair,
     TeacherScore,
+    gap_of,
+    gaps_of,
+    means_by_cluster,
+    stats_of,
 )
 from enginecompare.protocol.panels import BootstrapSettings
 
@@ -30,135 +32,106 @@ _SCORE_FILE = re.compile(r"results/.+/(?:pa|pb|q2)[^/]*\.json")
 _SHARES = ("top1", "confident_top1", "confident_fraction", "top3", "agree_text", "top1_agree")
 _PAIR_METRICS = ("kl_ab", "kl_ba", "js", "top1_agree")
 _ROLES = ("gen", "ctx", "all")
+_MAX_ROWS = 2_000_000
+# The rest of the one-sided comparison depends on which rows agree.
+_FROM_SUMS = {"positions", "windows", "bootstrap", "seed", "kl_delta", "kl_upper95", "kl_se_clustered"}
+_FROM_SUMS |= {"top1_loss", "top1_se_bootstrap", "top1_upper95"}
 
 
-Windows = Mapping[str, Json]
-"""By id: `rows` and the mean of each metric."""
+class _Rows:
+    """A file's per-window means as rows. A window's first row holds its sum, so figures by window are unchanged."""
 
+    def __init__(self, windows: Mapping[str, Json], bootstrap: BootstrapSettings) -> None:
+        self.windows, self.bootstrap = dict(sorted(windows.items())), bootstrap
+        self._sizes = self._of_windows("rows").astype(np.int64)
+        require_within("The score file", "rows", int(self._sizes.sum()), _MAX_ROWS)
+        require_within("The bootstrap", "draws", bootstrap.iters * len(windows), MAX_DRAWS)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self.clusters = self._repeated([str(window.get("doc_id", id_)) for id_, window in self.windows.items()])
 
-@dataclass(frozen=True)
-class _Resampling:
-    settings: BootstrapSettings
+    def _of_windows(self, name: str) -> Array:
+        return np.array([window.get(name) for window in self.windows.values()], float)
 
-    @classmethod
-    def of(cls, document: Json) -> "_Resampling":
-        return cls(BootstrapSettings(**{key: document["bootstrap"][key] for key in ("iters", "seed", "rng")}))
+    def _repeated(self, of_windows: list[str] | list[bool] | Array) -> Array:
+        return np.repeat(of_windows, self._sizes)
 
-    def totals(self, windows: Windows, metric: str) -> tuple[Array, Array]:
-        """Each cluster's sum and count. Windows that name a document are clustered by it."""
-        require_within("The bootstrap", "draws", self.settings.iters * len(windows), MAX_DRAWS)
-        counts = np.array([window["rows"] for window in windows.values()], float)
-        if metric == "confident_top1":
-            counts = np.round(counts * [window["confident_fraction"] for window in windows.values()])
-        sums = np.where(counts > 0, np.array([window[metric] for window in windows.values()], float) * counts, 0)
-        sums = np.round(sums) if metric.startswith(_SHARES) else sums
-        clusters = [str(window.get("doc_id", id_)) for id_, window in windows.items()]
-        places = {cluster: place for place, cluster in enumerate(sorted(set(clusters)))}
-        cluster_of = [places[cluster] for cluster in clusters]
-        return np.bincount(cluster_of, sums), np.bincount(cluster_of, counts)
+    def metric(self, name: str) -> Metric:
+        counts, values, chosen = self._sizes, np.zeros(len(self.clusters)), None
+        if name == "confident_top1":
+            counts = np.round(counts * self._of_windows("confident_fraction"))
+            chosen = np.arange(len(values)) < self._repeated(self._starts + counts)
+        sums = self._of_windows(name) * counts
+        values[self._starts[counts > 0]] = (np.round(sums) if name.startswith(_SHARES) else sums)[counts > 0]
+        return Metric(values, chosen)
 
-    def stat(self, windows: Windows, metric: str) -> Stat | None:
-        return Stat.of(estimate(*self.totals(windows, metric), self.settings))
+    def metrics(self) -> Metrics:
+        first: Json = next(iter(self.windows.values()), {})
+        names = [name for name, value in first.items() if value is None or is_number(value)]
+        return {name: self.metric(name) for name in names if name not in ("rows", "clusters")}
 
-    def diff(self, first: tuple[Array, Array], second: tuple[Array, Array]) -> Gap | None:
-        (a, counts), (b, _) = first, second
-        gap = estimate(b - a, counts, self.settings)
-        return Gap.of(float(a.sum()) / gap.n, float(b.sum()) / gap.n, gap) if gap else None
+    def group(self, ids: Iterable[str] | None = None) -> Group:
+        chosen = set(self.windows if ids is None else ids)
+        return Group(self.clusters, self.bootstrap, self._repeated([id_ in chosen for id_ in self.windows]))
 
-    def group(self, windows: Windows, second: Windows | None = None) -> Json:
-        """With `second`, the paired group."""
-        if not windows:
-            return {"rows": 0, "clusters": 0}
-        metrics = [name for name in next(iter(windows.values())) if name not in ("rows", "clusters", "doc_id")]
-        size = {
-            "rows": sum(window["rows"] for window in windows.values()),
-            "clusters": len({window.get("doc_id", id_) for id_, window in windows.items()}),
+    def figures(self, second: "_Rows | None" = None, ids: Iterable[str] | None = None) -> Figures:
+        """With `second`, the paired differences."""
+        group = self.group(ids)
+        return gaps_of(group, self.metrics(), second.metrics()) if second else stats_of(group, self.metrics())
+
+    def columns(self) -> Columns:
+        every = np.ones(len(self.clusters), bool)
+        return dict.fromkeys(("generated", "confident", "top3"), every) | {
+            name: one.values for name, one in self.metrics().items()
         }
-        if second is None:
-            return size | {metric: self.stat(windows, metric) for metric in metrics}
-        other = {id_: second[id_] for id_ in windows}
-        diffs = {metric: self.diff(self.totals(windows, metric), self.totals(other, metric)) for metric in metrics}
-        return size | {"direction": "B - A"} | diffs
 
 
-def _means(windows: Windows) -> Windows:
-    return {id_: {k: v for k, v in window.items() if v is None or is_number(v)} for id_, window in windows.items()}
-
-
-def _by_role(
-    resampling: _Resampling, first: Json, second: Json | None, buckets: Mapping[str, str]
-) -> dict[str, dict[str, Json]]:
-    labels: dict[str, Callable[[str], str]] = {"by_block": block_of}
-    summary = {}
-    for role in (role for role in _ROLES if role in first["summary"]):
-        windows = _means(first["summary"][role]["by_window"])
-        others = _means(second["summary"][role]["by_window"]) if second else None
-        summary[role] = {"overall": resampling.group(windows, others)}
-        known = labels | ({"by_bucket": buckets.__getitem__} if windows.keys() <= buckets.keys() else {})
-        for part, label in known.items():
-            summary[role][part] = {
-                value: resampling.group({id_: window for id_, window in windows.items() if label(id_) == value}, others)
-                for value in set(map(label, windows))
+def _by_role(arms: Iterable[Json], bootstrap: BootstrapSettings, buckets: Mapping[str, str]) -> Json:
+    """Of one arm, or of the difference between two."""
+    summaries, result = [arm["summary"] for arm in arms], Json()
+    for role in (role for role in _ROLES if role in summaries[0]):
+        first, *others = (_Rows(summary[role]["by_window"], bootstrap) for summary in summaries)
+        second = others[0] if others else None
+        labels: dict[str, Callable[[str], str]] = {"by_block": block_of}
+        labels |= {"by_bucket": buckets.__getitem__} if first.windows.keys() <= buckets.keys() else {}
+        result[role] = {"overall": first.figures(second)}
+        for part, label in labels.items():
+            result[role][part] = {
+                value: first.figures(second, (id_ for id_ in first.windows if label(id_) == value))
+                for value in set(map(label, first.windows))
             }
-        summary[role]["by_window"] = {
-            id_: _window_difference(window, others[id_]) if others else window for id_, window in windows.items()
-        }
-    return summary
+        metrics = first.metrics()
+        if second:
+            later = second.metrics()
+            metrics = {name: Metric(later[name].values - one.values, one.counted) for name, one in metrics.items()}
+        result[role]["by_window"] = means_by_cluster(first.group(), metrics)
+        if second and role == "gen":
+            comparison = one_sided_comparison(first.columns(), second.columns(), first.clusters, bootstrap)
+            result["cuteafd_compare"] = comparison.model_dump(include=_FROM_SUMS)
+    return result
 
 
-def _window_difference(first: Json, second: Json) -> Json:
-    sizes = ("rows", "clusters")
-    return {name: value if name in sizes or value is None else second[name] - value for name, value in first.items()}
-
-
-def _one_sided(resampling: _Resampling, first: Json, second: Json) -> Json:
-    a, b = (_means(arm["summary"]["gen"]["by_window"]) for arm in (first, second))
-    gaps = {}
-    for metric in ("kl", "top1"):
-        (sums, counts), (other_sums, _) = resampling.totals(a, metric), resampling.totals(b, metric)
-        gaps[metric] = estimate(other_sums - sums, counts, resampling.settings)
-    kl, top1 = gaps["kl"], gaps["top1"]
-    assert kl and top1
-    return {
-        "positions": kl.n,
-        "windows": kl.clusters,
-        "bootstrap": resampling.settings.iters,
-        "seed": resampling.settings.seed,
-        "kl_delta": kl.value,
-        "kl_upper95": kl.quantile(0.95),
-        "kl_se_clustered": kl.clustered_se,
-        "top1_loss": -top1.value,
-        "top1_se_bootstrap": top1.boot_se,
-        "top1_upper95": Z_95_ONE_SIDED * (top1.boot_se or 0) - top1.value,
-    }
-
-
-def _pair_group(resampling: _Resampling, name: str, per_window: Windows) -> Json:
+def _pair_group(rows: _Rows, name: str) -> Json:
     wanted = dict(part.split("=") for part in name.split(",") if "=" in part)
-    chosen = {
-        id_: window
-        for id_, window in per_window.items()
+    chosen = [
+        id_
+        for id_, window in rows.windows.items()
         if wanted.items() <= {"length": window["length_bucket"], "type": window["doc_type"]}.items()
-    }
+    ]
 
-    def taking(suffix: str, present: str) -> Windows:
-        return {
-            id_: {"rows": window["rows"], "doc_id": window["doc_id"]}
-            | {key: window[key + suffix] for key in _PAIR_METRICS}
-            for id_, window in chosen.items()
-            if window.get(f"kl_ab{present}") is not None
-        }
+    def metrics(suffix: str = "") -> Metrics:
+        return {key: rows.metric(key + suffix) for key in _PAIR_METRICS}
 
-    group: Json = {
-        "nll_paired": resampling.diff(resampling.totals(chosen, "nll_A"), resampling.totals(chosen, "nll_B")),
-        "between_engines": resampling.group(taking("", "")),
+    result: Json = {
+        "nll_paired": gap_of(rows.group(chosen), rows.metric("nll_A"), rows.metric("nll_B")),
+        "between_engines": stats_of(rows.group(chosen), metrics()),
     }
     for side in "AB":
-        if floor := taking(f"_{side}{side}2", f"_{side}{side}2"):
-            same_rows = resampling.group(taking("", f"_{side}{side}2"))
-            means = {metric: same_rows[metric].value for metric in _PAIR_METRICS}
-            group[f"noise_floor_{side}"] = resampling.group(floor) | {"between_engines_same_rows": means}
-    return group
+        suffix = f"_{side}{side}2"
+        if repeated := [id_ for id_ in chosen if rows.windows[id_].get(f"kl_ab{suffix}") is not None]:
+            group = rows.group(repeated)
+            means = {key: group.mean(metric) for key, metric in metrics().items()}
+            result[f"noise_floor_{side}"] = {**stats_of(group, metrics(suffix)), "between_engines_same_rows": means}
+    return result
 
 
 def _arms_of_pair(name: str, pair: Json, documents: Mapping[str, Json]) -> tuple[Json, Json] | None:
@@ -176,19 +149,22 @@ def _arms_of_pair(name: str, pair: Json, documents: Mapping[str, Json]) -> tuple
 
 def _recomputed(name: str, documents: Mapping[str, Json], buckets: Mapping[str, str]) -> Json | None:
     document = documents[name]
-    kind, resampling = document["schema"].partition(".")[2].partition("/")[0], _Resampling.of(document)
+    kind = document["schema"].partition(".")[2].partition("/")[0]
+    bootstrap = BootstrapSettings(**{key: document["bootstrap"][key] for key in ("iters", "seed", "rng")})
     if kind == "pa-score":
-        overall = resampling.group(_means(document["per_window"]))
+        overall = _Rows(document["per_window"], bootstrap).figures()
         return {"overall": overall, "rows": overall["rows"], "windows": overall["clusters"]}
     if kind == "pb-score":
-        return {"summary": _by_role(resampling, document, None, buckets)}
+        return {"summary": _by_role([document], bootstrap, buckets)}
     if kind == "q2-score":
-        return {"groups": {key: _pair_group(resampling, key, document["per_window"]) for key in document["groups"]}}
+        rows = _Rows(document["per_window"], bootstrap)
+        return {"groups": {key: _pair_group(rows, key) for key in document["groups"]}}
     if (arms := _arms_of_pair(name, document, documents)) is None:
         return None
     if kind == "pa-paired":
-        return {"overall": resampling.group(*(_means(arm["per_window"]) for arm in arms))}
-    return _by_role(resampling, *arms, buckets) | {"cuteafd_compare": _one_sided(resampling, *arms)}
+        first, second = (_Rows(arm["per_window"], bootstrap) for arm in arms)
+        return {"overall": first.figures(second)}
+    return _by_role(arms, bootstrap, buckets)
 
 
 def _buckets(folder: Folder) -> dict[str, str]:
