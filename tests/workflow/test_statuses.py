@@ -86,10 +86,10 @@ def test_following_each_next_command_finishes_a_study_that_was_begun_with_flags(
         ec.env[name] = str(ec.folder / "not-this-one")
     flags = ["--protocol", protocol, "--run", "my run", "--data-dir", "my data", "--cache-dir", "my cache"]
     words = advice(ec("fetch", *flags))
-    for _ in range(2):
+    for status in (0, 4):  # the second time, it was amended after measuring
         while words[0] != "verify":
             words = advice(ec(*words))
-        assert "not checked" not in ec(*words, "--deep", "--strict").out
+        assert "not checked" not in ec(*words, "--deep", "--strict", status=status).out
         protocol.write_text(
             protocol.read_text() + "\n[sampling]\ntemperature = 0.5\n" * ("sampling" not in protocol.read_text())
         )

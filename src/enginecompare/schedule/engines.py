@@ -32,6 +32,11 @@ class Use(NamedTuple):
 
 
 class Need(ABC, Generic[SessionT]):
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The arm, or the name of a server that is given by URL."""
+
     @abstractmethod
     def use(self, run: Run) -> Use: ...
 
@@ -51,8 +56,12 @@ class ForRequests(Need[Connection]):
     target: Target
     extra_body: Json = field(default_factory=dict)
 
+    @property
+    def label(self) -> str:
+        return self.target.label
+
     def use(self, run: Run) -> Use:
-        arm = self.target.label
+        arm = self.label
         return Use(arm, self.target.capture and arm in run.protocol.arms and arm_engine(run, arm).has_capture_mode)
 
     def reach(self, run: Run, beside: Collection[str]) -> AbstractContextManager[Launch]:
@@ -90,6 +99,10 @@ class ForRows(Need[OpenScorer]):
     arm: str
     endpoint: Endpoint | None = None
     """A server to use in place of launching one."""
+
+    @property
+    def label(self) -> str:
+        return self.arm
 
     def use(self, run: Run) -> Use:
         """An engine without a capture mode gives rows from the server that it is timed on."""

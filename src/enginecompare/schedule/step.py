@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -19,7 +20,7 @@ from enginecompare.runs.artifacts import Appendable, Artifact
 from enginecompare.runs.redo import Redo, refuse_stale
 from enginecompare.runs.run import Command, Run
 from enginecompare.schedule.coverage import Coverage
-from enginecompare.schedule.engines import Need, SessionT
+from enginecompare.schedule.engines import Need, SessionT, Use
 
 ItemT = TypeVar("ItemT")
 
@@ -133,13 +134,17 @@ class Job(ABC, Generic[SessionT, WorkT]):
     def __init__(self, run: Run, part: str, need: Need[SessionT], name: str | Path, subject: str) -> None:
         """`name` is that of its record in the run, and `subject` what a sentence calls the job."""
         self.run, self.part, self.need, self.name, self.subject = run, part, need, name, subject
-        self.use = need.use(run)
         self._unsaved: list[Stored] = []
         self._has_journal = False
 
     @property
     def arm(self) -> str:
-        return self.use.arm
+        return self.need.label
+
+    @cached_property
+    def use(self) -> Use:
+        """Asked only when it is to be measured: a run can be read where its engine is not installed."""
+        return self.need.use(self.run)
 
     # What a block says
 

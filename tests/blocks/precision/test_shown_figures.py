@@ -36,7 +36,7 @@ def table(ec, name):
 
 def test_an_open_end_reaches_every_output_and_verifies(ec):
     verdict = read(ec.run / "findings.json")["verdicts"][0]
-    assert (verdict["verdict"], verdict["figures"]["high"]) == ("inconclusive", "Infinity")
+    assert (verdict["verdict"], verdict["figures"]["high"]) == ("undecided", "Infinity")
     assert ", open] over 5 documents; the documents are too unequal" in verdict["text"]
     assert table(ec, "pa-arms")["fine"]["Mean KL, nats: high"] == "inf"
     assert "An arrow marks an interval that is open" in (ec.run / "site/precision.html").read_text()
