@@ -56,7 +56,7 @@ def mean_kl(ec, arm, panel="pa"):
 def test_files_alone_give_a_card_and_one_command_adds_to_it(bare):
     bare("init", "card", "--model", "F16.gguf", "--arm", "quants/*.gguf", *FEW_ROWS)
     said = bare("run", "--protocol", "card", "--all").said
-    assert "The smallest arm within the margin of 0.00500 nats from F16 is Q8_0, at 145 MB." in said
+    assert "Against F16, Q8_0 is within the margin in mean KL" in said and "Q4_0 is worse in precision" in said
     assert "does not use AVX2" in said
     assert 0 < mean_kl(bare, "Q8_0") < 0.005 < 0.1 < mean_kl(bare, "Q4_0") < 0.5
 
@@ -69,7 +69,7 @@ def test_the_card_shows_what_a_4_bit_cache_costs(bare):
     arms = "base=llama-server:quants/Q8_0.gguf", "q4=llama-server:quants/Q8_0.gguf --cache-type-k q4_0 --flash-attn on"
     bare("init", "kv", "--model", "F16.gguf", *(f"--arm={arm}" for arm in arms), *FEW_ROWS)
     said = bare("run", "--protocol", "kv", "--discard-rows", "--all").said
-    assert "q4 is base with cache-type-k = q4_0" in said and "which is beyond the margin" in said
+    assert "q4 is base with cache-type-k = q4_0" in said and "nats: worse, where the margin is" in said
     settings = read(bare.run / "q/captures/pa/q4.json")["engine"]["settings"]
     assert (settings["cache_type_k"], settings["cache_type_v"], settings["flash_attention"]) == ("q4_0", "f16", True)
 
@@ -132,7 +132,7 @@ def test_a_ggufs_tokenizer_and_template_are_the_models(files, snapshot):
 def test_ollama_runs_blocks_t_and_l_on_the_models_own_prompt(bare, snapshot):
     bare("init", "study", "--model", "F16.gguf", "--arm", "served=ollama@0.24.0:quants/Q8_0.gguf", "--blocks", "t,l")
     protocol = bare.folder / "study/protocol.toml"
-    edit(protocol, "cap = 32", "cap = 4")
+    edit(protocol, "rounds = {", "rounds = {cap = 4, ")
     edit(protocol, "cap = 192, prompts = 24", "cap = 96, prompts = 2")
     bare("run", "--protocol", "study")
     receipt = read(bare.run / "t/served-block-t.json")

@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+import tomlkit
 from docs_support import fenced_commands
 from real_support import ec_among, ggufs_and_text, llama_server
 from support import QUICKSTART_RUN, ROOT, as_program, needs_program, read
@@ -37,10 +38,13 @@ def urls(files):
 
 
 def cut_down(protocol):
-    text = protocol.read_text().replace("cap = 32", "cap = 4, most_passes = 1").replace("length = 256", "length = 128")
+    text = protocol.read_text().replace("length = 256", "length = 128")
     for key, value in LESS.items():
         text = re.sub(rf"^{key} = .*", f"{key} = {value}", text, flags=re.MULTILINE)
-    protocol.write_text(text)
+    document = tomlkit.parse(text)
+    if grid := document.get("block_t"):
+        grid["rounds"] = {**grid.get("rounds", {}), "cap": 4, "most_passes": 1}
+    protocol.write_text(tomlkit.dumps(document))
 
 
 def follow(ec, guide, replacements=None):

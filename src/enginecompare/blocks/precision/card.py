@@ -357,10 +357,9 @@ class CardMaker:
             margin = self.measure.spell_size(self.measure.margin)
             yield (
                 f"{arm.name} is {first.name} with {changed}. That changes mean KL by"
-                f" {gap_cell(kl, figures.signed_nats).text} nats, and so by a margin of {margin} the decision is"
-                f' "{self._decision(first, arm).outcome}". It changes top-1 by'
-                f" {gap_cell(top1, figures.points).text} points, and perplexity by"
-                f" {_ratio_cell(nll, _change, less=1).text}."
+                f" {gap_cell(kl, figures.signed_nats).text} nats: {self._decision(first, arm).outcome}, where the"
+                f" margin is {margin}. It changes top-1 by {gap_cell(top1, figures.points).text} points, and"
+                f" perplexity by {_ratio_cell(nll, _change, less=1).text}."
             )
 
     def _on_neighbours(self) -> Iterator[str]:
