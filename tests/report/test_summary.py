@@ -20,7 +20,7 @@ from support import (
 from verify_support import save_json
 
 from enginecompare.compare.decision import Audit
-from enginecompare.engines.launch_record import Unexpected
+from enginecompare.engines.identity import Unexpected
 
 pytestmark = pytest.mark.thorough
 

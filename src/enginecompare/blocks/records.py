@@ -20,7 +20,7 @@ from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE
 from enginecompare.engines.failures import FAILED_ARMS, ArmFailure
-from enginecompare.engines.launch_record import LAUNCH, LaunchRecord
+from enginecompare.engines.identity import LAUNCH, LaunchRecord
 from enginecompare.prompts.index import PROMPTS_MANIFEST
 from enginecompare.protocol.model import Pair, with_default_pairs
 from enginecompare.protocol.sources import DerivedSource, LocalSource

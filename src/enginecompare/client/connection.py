@@ -26,8 +26,8 @@ from enginecompare.engines.adapter import LLAMA_CPP_NEUTRAL, Dialect
 from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.failures import ArmFailed, WillNotStart
 from enginecompare.engines.http import served_model
-from enginecompare.engines.identity import Identity
-from enginecompare.engines.launch_record import OLLAMA_VERSION, LaunchRecord, numeric_url
+from enginecompare.engines.identity import Identity, LaunchRecord
+from enginecompare.engines.launch_record import OLLAMA_VERSION, numeric_url
 from enginecompare.engines.launches import Launch
 from enginecompare.prompts.prompt_set import Prompt, load_tokenizer
 from enginecompare.protocol.secrets import with_secrets

@@ -13,8 +13,8 @@ from enginecompare.base.jsonio import Json, expecting_layout, timestamp
 from enginecompare.base.stored import Stored
 from enginecompare.client.ollama import OllamaFacts
 from enginecompare.client.probe import ProbeRecord
-from enginecompare.client.request import Origin, Origins, Request
-from enginecompare.engines.identity import Identity
+from enginecompare.client.request import Request
+from enginecompare.engines.identity import Identity, Origin, Origins
 from enginecompare.runs.artifacts import Appendable, with_journal
 from enginecompare.runs.run import Run
 

@@ -1,10 +1,17 @@
-"""Who made an observation: which build, started how, serving which model."""
+"""Which engine made an observation: its identity, the record of its launch, and whether they agree."""
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Stored
+from enginecompare.protocol.fields import Scalar
+from enginecompare.runs import layout
+from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.redaction import short_hash
+from enginecompare.runs.run import Run
 
 _IN_WORDS = {
     "version": "the version",
@@ -95,3 +102,102 @@ def _changes(first: dict[str, object], second: dict[str, object]) -> list[str]:
         for name, value in first.items()
         if value is not None and second.get(name) not in (None, value)
     ]
+
+
+class LaunchPlan(Stored):
+    """What a server is started with."""
+
+    arm: str
+    engine: str
+    mode: str
+    """`serve` or `capture`."""
+    pins: dict[str, dict[str, str]]
+    plan: Json
+    """What the adapter starts, with every setting."""
+    expect: dict[str, Scalar]
+
+
+class Unexpected(Stored):
+    """A setting with which the server runs otherwise than declared."""
+
+    key: str
+    declared: object
+    found: object
+
+
+class LaunchRecord(Artifact, LaunchPlan):
+    """What a server was started with, and what it turned out to be. One that is given by URL has a record too."""
+
+    format_name = "launch"
+
+    started: str
+    ready_s: float
+    sources: dict[str, str]
+    """This gives the hash of each source that the arm uses."""
+    observed: Json
+    """What the adapter found out, such as `version` and `settings`."""
+    differences: list[Unexpected]
+    identity: Identity
+    twins: list[str] = []
+    """Other arms that are started with the very same command."""
+
+
+LAUNCH = RecordPath(f"{layout.LAUNCHES}/<arm>-<n>.json", LaunchRecord)
+
+
+class Origin(NamedTuple):
+    """What an observation says of the engine that made it."""
+
+    launch: str | None
+    build: str | None
+    """The digest of its record's identity at the time."""
+    served_model: str | None = None
+    system_fingerprint: str | None = None
+
+
+class Origins:
+    """The engine of one record, against which each of its observations is held."""
+
+    def __init__(self, run: Run, declared: Identity | None, observed: Iterable[Origin]) -> None:
+        self._run, self._digest = run, declared.digest if declared else None
+        self._launches: dict[str | None, LaunchRecord | None] = {None: None}
+        self._objections: dict[Origin, list[str]] = {}
+        origins = list(observed)
+        # A record that declares none goes by its latest launch.
+        self.identity = declared or (self._identity_of(origins[-1]) if origins else Identity())
+        own = [origin for origin in dict.fromkeys(origins) if origin.build in (None, self._digest)]
+        for origin in reversed(own):  # what the first replies said counts
+            self.identity = self.identity.adding(
+                answers_as=origin.served_model, system_fingerprint=origin.system_fingerprint
+            )
+
+    def launch(self, name: str | None) -> LaunchRecord | None:
+        if name and name not in self._launches:
+            inside(self._run.folder, name)
+            self._launches[name] = self._run.read(name, LaunchRecord)
+        return self._launches.get(name)
+
+    def _identity_of(self, origin: Origin) -> Identity:
+        launch = self.launch(origin.launch)
+        return (launch.identity if launch else Identity()).adding(
+            answers_as=origin.served_model, system_fingerprint=origin.system_fingerprint
+        )
+
+    def objections(self, origin: Origin) -> list[str]:
+        """How the engine of an observation differs from the record's."""
+        if origin not in self._objections:
+            digest = self._digest
+            other_build = (
+                [f"the build was {digest} and is {origin.build}"] if origin.build not in (None, digest) else []
+            )
+            self._objections[origin] = self.identity.changes(self._identity_of(origin)) or other_build
+        return self._objections[origin]
+
+    def fault(self, origin: Origin, arm: str) -> str | None:
+        """What is wrong with the launch that an observation of an arm names."""
+        launch = self.launch(origin.launch)
+        if origin.launch and launch is None:
+            return f"names the launch {origin.launch}, which is missing"
+        if launch and launch.arm != arm and arm in self._run.protocol.arms:
+            return f"was made by the server of {launch.arm}"
+        return None

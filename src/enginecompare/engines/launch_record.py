@@ -6,64 +6,20 @@ from typing import Any
 from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, timestamp
-from enginecompare.base.stored import Format, Stored
+from enginecompare.base.stored import Format
 from enginecompare.base.text import listing
 from enginecompare.base.urls import shown_url
 from enginecompare.engines.adapter import LOOPBACK, Endpoint, Engine, Server
 from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.http import listed_models, only_model, optional_json
-from enginecompare.engines.identity import Identity
+from enginecompare.engines.identity import LAUNCH, Identity, LaunchPlan, LaunchRecord, Unexpected
 from enginecompare.engines.ollama.api import model_hash, ollama_version, show
 from enginecompare.engines.sglang.info import server_info
-from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Arm
-from enginecompare.runs import layout
-from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.redaction import Redactor, short_hash
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import source_record
 from enginecompare.sources.known_hashes import known_sha256
-
-
-class LaunchPlan(Stored):
-    """What a server is started with."""
-
-    arm: str
-    engine: str
-    mode: str
-    """`serve` or `capture`."""
-    pins: dict[str, dict[str, str]]
-    plan: Json
-    """What the adapter starts, with every setting."""
-    expect: dict[str, Scalar]
-
-
-class Unexpected(Stored):
-    """A setting with which the server runs otherwise than declared."""
-
-    key: str
-    declared: object
-    found: object
-
-
-class LaunchRecord(Artifact, LaunchPlan):
-    """What a server was started with, and what it turned out to be. One that is given by URL has a record too."""
-
-    format_name = "launch"
-
-    started: str
-    ready_s: float
-    sources: dict[str, str]
-    """This gives the hash of each source that the arm uses."""
-    observed: Json
-    """What the adapter found out, such as `version` and `settings`."""
-    differences: list[Unexpected]
-    identity: Identity
-    twins: list[str] = []
-    """Other arms that are started with the very same command."""
-
-
-LAUNCH = RecordPath(f"{layout.LAUNCHES}/<arm>-<n>.json", LaunchRecord)
 
 
 class ServerState(Format):

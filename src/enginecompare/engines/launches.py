@@ -14,9 +14,8 @@ from enginecompare.base.text import strip_colours
 from enginecompare.engines.adapter import Server
 from enginecompare.engines.arms import arm_engine, arm_fingerprint, is_sized_otherwise
 from enginecompare.engines.failures import WillNotStart
-from enginecompare.engines.identity import Identity
+from enginecompare.engines.identity import Identity, LaunchRecord
 from enginecompare.engines.launch_record import (
-    LaunchRecord,
     ServerState,
     identity_at_start,
     numeric_url,

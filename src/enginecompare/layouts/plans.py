@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from enginecompare.base.files import inside
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json, expecting_layout, read_json, read_object
 from enginecompare.base.windows import Array, Window, last_rows
-from enginecompare.prompts.documents import Document
 from enginecompare.protocol.panels import pass_label
+
+if TYPE_CHECKING:  # scoring need not load the means to download and tokenise
+    from enginecompare.prompts.documents import Document
 
 
 def size_label(length: int) -> str:
@@ -143,7 +146,7 @@ def tokenization(opening: Array) -> str:
     return f"raw text, add_special_tokens=False, no chat template, {'after a' if len(opening) else 'no'} BOS"
 
 
-def window_file(window_id: str, document: Document, opening: Array, tokens: Array, rows: Array) -> bytes:
+def window_file(window_id: str, document: "Document", opening: Array, tokens: Array, rows: Array) -> bytes:
     end = int(document.opening(len(tokens) - len(opening)).ends[-1])
     content = {
         "window_id": window_id,

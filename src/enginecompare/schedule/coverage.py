@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from enginecompare.base.text import listing
-from enginecompare.client.request import Origin, Origins
-from enginecompare.engines.identity import Identity
+from enginecompare.engines.identity import Identity, Origin, Origins
 from enginecompare.runs.run import Command
 
 

@@ -20,8 +20,8 @@ from enginecompare.base.stored import Stored
 from enginecompare.base.text import read_bytes
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.reply import CONTENT, REASONING, TOOL_CALL, Reply
-from enginecompare.client.request import Origin, Request
-from enginecompare.engines.identity import Identity
+from enginecompare.client.request import Request
+from enginecompare.engines.identity import Identity, Origin
 from enginecompare.runs.artifacts import Appendable, RecordPath
 from enginecompare.runs.run import Run
 

@@ -21,8 +21,9 @@ from enginecompare.base.text import read_bytes
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.reply import CONTENT, REASONING, Reply
-from enginecompare.client.request import Origin, Request, disagreements
+from enginecompare.client.request import Request, disagreements
 from enginecompare.client.telemetry import Watch
+from enginecompare.engines.identity import Origin
 from enginecompare.layouts.loop_flag import LoopFlag
 from enginecompare.runs.artifacts import Artifact, RecordPath
 

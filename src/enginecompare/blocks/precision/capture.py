@@ -38,8 +38,7 @@ from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer
 from enginecompare.engines.arms import arm_engine, awaits_sources
 from enginecompare.engines.failures import Broken
 from enginecompare.engines.http import Refused
-from enginecompare.engines.identity import Identity
-from enginecompare.engines.launch_record import LaunchRecord
+from enginecompare.engines.identity import Identity, LaunchRecord
 from enginecompare.layouts.reference_files import describe_captured_teacher, write_reference_manifest
 from enginecompare.layouts.row_sources import RowFile
 from enginecompare.protocol.panels import TEACHER

@@ -28,9 +28,8 @@ from enginecompare.blocks.precision.records import (
 )
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
 from enginecompare.blocks.precision.windows import load_windows
-from enginecompare.client.request import Origin, Origins
 from enginecompare.engines.arms import able_arms, arm_fingerprint, arm_inputs
-from enginecompare.engines.identity import Identity
+from enginecompare.engines.identity import Identity, Origin, Origins
 from enginecompare.layouts.row_sources import RowSource
 from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.model import Pair, Protocol, with_default_pairs

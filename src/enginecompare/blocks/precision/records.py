@@ -16,9 +16,8 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Number, Stored
 from enginecompare.base.text import read_bytes
 from enginecompare.base.windows import Array, Window
-from enginecompare.client.request import Origin
 from enginecompare.compare.bootstrap import Columns
-from enginecompare.engines.identity import Identity
+from enginecompare.engines.identity import Identity, Origin
 from enginecompare.layouts.fidelity import Validation
 from enginecompare.layouts.positions import Tails
 from enginecompare.layouts.row_sources import ReferenceFacts, RowFile, RowSource

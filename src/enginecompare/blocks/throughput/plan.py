@@ -9,9 +9,9 @@ from typing import NamedTuple
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.throughput.grid import CACHE_PROBE_TEXT, PlannedBatch, Subset, declared_grid
 from enginecompare.blocks.throughput.records import Batch, CacheProbeRecord, GridReceipt
-from enginecompare.client.request import Origins
 from enginecompare.client.targets import Target
 from enginecompare.engines.arms import is_sized_otherwise
+from enginecompare.engines.identity import Origins
 from enginecompare.prompts.index import PROMPT_INDEX, PROMPTS_MANIFEST, PromptIndex
 from enginecompare.prompts.nonces import Nonces
 from enginecompare.prompts.prompt_set import built, prompt_counts

@@ -10,11 +10,11 @@ from typing_extensions import Self
 
 from enginecompare.base.stored import Number, Stored
 from enginecompare.client.receipt import Receipt
-from enginecompare.client.request import Origin, Request, disagreements
+from enginecompare.client.request import Request, disagreements
 from enginecompare.client.streams import ClientLoad
 from enginecompare.client.telemetry import Watch
 from enginecompare.compare.spread import median_of
-from enginecompare.engines.identity import Identity
+from enginecompare.engines.identity import Identity, Origin
 from enginecompare.protocol.grid import OWN_LENGTH
 from enginecompare.runs.artifacts import Artifact, RecordPath
 
