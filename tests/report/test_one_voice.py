@@ -71,10 +71,14 @@ def test_a_comparison_that_is_dropped_after_the_results_is_still_answered(ec, pr
     assert re.search("the comparisons changed. As first declared.*rough is worse", ec("run").said)
 
 
-def test_an_amendment_before_anything_is_measured_is_not(ec):
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_an_amendment_before_anything_is_measured_is_not(ec, is_undone):
     protocol = prepared(ec, TOY_PANEL, ASKED, MARGINS)
     edit(protocol, "kl = 0.005", "kl = 0.6")
     ec("freeze", protocol, "--amend", "A wider margin")
+    if is_undone:
+        edit(protocol, "kl = 0.6", "kl = 0.005")
+        ec("freeze", protocol, "--amend", "As it was")
     assert "amended" not in ec("run").out
     ec("verify", "--strict")
 

@@ -87,6 +87,15 @@ def test_a_broken_arm_is_shown_with_its_cause_and_the_later_ones_are_judged(ec, 
 
 
 @pytest.mark.thorough
+def test_of_two_broken_arms_neither_is_favoured(ec):
+    protocol = toy_study(ec, TOY_PANEL, '[[comparisons]]\nbaseline = "fine"\ncandidate = "rough"\nmeasures = ["pa.kl"]')
+    for noise in ("noise = 0.05", "noise = 0.4"):
+        edit(protocol, noise, 'nan_in = "w0002"')
+    assert "favour fine" not in ec("run", "--protocol", protocol, status=1).said
+    assert [one["verdict"] for one in read(ec.run / "findings.json")["verdicts"]] == ["not checked"]
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("rounds", ["replicates = 2", "rounds.cap = 4"])
 def test_a_server_that_dies_stops_no_other_arm(ec, rounds):
     protocol = toy_study(ec, TOY_BLOCK_T.replace("replicates = 2", rounds), TOY_BLOCK_L)

@@ -196,7 +196,8 @@ def find_protocol(name_or_path: str | Path, relative_to: Path = Path()) -> Path:
         return builtin_root() / "protocol" / name.lower()
     if path.exists() or "/" in name:
         raise InputError(f"A protocol is a folder with a file named {PROTOCOL_FILE}; {path} is not one.")
-    raise InputError(unknown_name("protocol", name, builtin_names()) + " Or give a folder.")
+    current = [one for one in builtin_names() if one not in CORRECTED]
+    raise InputError(unknown_name("protocol", name, current) + " Or give a folder.")
 
 
 def load_bundle(folder: Path, *, alone: bool = False) -> Bundle:
