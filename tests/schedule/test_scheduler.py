@@ -162,34 +162,44 @@ def evidence(run):
 
 @pytest.mark.slow
 def test_twenty_signals_at_random_moments_leave_the_evidence_of_a_run_that_was_left_alone(tmp_path):
-    alone, harried = Ec(tmp_path / "alone"), Ec(tmp_path / "harried")
-    for ec in (alone, harried):
+    def unpacked(name):
+        ec = Ec(tmp_path / name)
         with tarfile.open(ROOT / "tests/release/1.4.0/half-finished.tar.xz") as archive:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(ec.folder, [one for one in archive if one.name.startswith("study")])
-    alone("run", "--protocol", "./study")
+        return ec
 
-    def written():
+    def written(ec):
         with suppress(OSError):  # a file may go while it is listed
-            return {(path, path.stat().st_size) for path in harried.run.glob("[qgtl]*/**/*.json*")}
+            return {(path, path.stat().st_size) for path in ec.run.glob("[qgtl]*/**/*.json*")}
 
-    generator, signals = random.Random(0), 0
-    while signals < 20:
+    def is_cut_short(ec):
         how = generator.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
-        with harried.start("run", "--protocol", "./study") as process:
+        with ec.start("run", "--protocol", "./study") as process:
             # A moment of its work, and not of its start: some time after a few of its records have changed.
             for _ in range(generator.randint(1, 3)):
-                before = written()
-                wait_for(lambda before=before: written() != before or process.poll() is not None)
+                before = written(ec)
+                wait_for(lambda before=before: written(ec) != before or process.poll() is not None)
             time.sleep(generator.uniform(0, 0.2))
             process.send_signal(how)
             _, err = process.communicate()
-        assert process.returncode in (130, -how), f"after {signals} signals: {err}"
-        signals += 1
-    harried("run", "--protocol", "./study")
-    assert evidence(harried.run) == evidence(alone.run)
-    harried("verify", "--deep", "--strict")
-    assert list(harried.data.glob("servers/*")) == []
+        assert process.returncode in (0, 130, -how), err
+        return process.returncode != 0
+
+    alone, generator, signals = unpacked("alone"), random.Random(0), 0
+    alone("run", "--protocol", "./study")
+    # How many signals one run takes before it ends depends on the machine.
+    for number in range(20):
+        harried = unpacked(f"harried-{number}")
+        while signals < 20 and is_cut_short(harried):
+            signals += 1
+        harried("run", "--protocol", "./study")
+        assert evidence(harried.run) == evidence(alone.run)
+        harried("verify", "--deep", "--strict")
+        assert list(harried.data.glob("servers/*")) == []
+        if signals == 20:
+            return
+    pytest.fail("the runs ended before the signals came")
 
 
 @pytest.mark.slow
