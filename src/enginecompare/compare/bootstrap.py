@@ -133,7 +133,7 @@ Columns = dict[str, Array]
 
 @dataclass(frozen=True)
 class Metric:
-    """A value for each row, and where not every row counts, which do."""
+    """A value for each row, and where not every row counts, how much each does."""
 
     values: Array
     counted: Array | None = None
@@ -165,7 +165,7 @@ class Group:
         if metric.counted is None:
             return self._summed(metric.values[self.rows]), self.sizes
         counted = metric.counted[self.rows]
-        return self._summed(np.where(counted, metric.values[self.rows], 0.0)), self._summed(counted)
+        return self._summed(np.where(counted, metric.values[self.rows], 0.0) * counted), self._summed(counted)
 
     def estimate(self, metric: Metric) -> Estimate | None:
         return estimate(*self.totals(metric), self._bootstrap)
@@ -191,11 +191,11 @@ def minus(first: Array, second: Array) -> Array:
         return np.asarray(first.astype(np.float64) - second)
 
 
-def _share_beyond(group: Group, is_beyond: Array, share: float, level: float) -> tuple[float, float]:
+def _share_beyond(group: Group, beyond: Array, share: float, level: float) -> tuple[float, float]:
     """Korn and Graubard's interval: Clopper and Pearson's, for as many independent rows as would vary so much."""
     from scipy.special import betaincinv
 
-    sums, counts = group.totals(Metric(is_beyond))
+    sums, counts = group.totals(Metric(beyond))
     rows, clusters, tail = counts.sum(), len(counts), (1 - level) / 2
     variance = np.square(sums - counts * sums.sum() / rows).sum() * clusters / (clusters - 1) / rows**2
     independent = rows if variance == 0 else min(rows, share * (1 - share) / variance)
@@ -204,17 +204,18 @@ def _share_beyond(group: Group, is_beyond: Array, share: float, level: float) ->
     return float(betaincinv(hits, misses + 1, tail)), float(betaincinv(hits + 1, misses, 1 - tail))
 
 
-def clustered_quantile(group: Group, values: Array, q: float, level: float = LEVEL) -> Interval:
+def clustered_quantile(
+    group: Group, values: Array, beyond: Array, value_at: Callable[[float], float], share: float, level: float = LEVEL
+) -> Interval:
     """The values at both ends of the share of rows that may lie beyond it (Woodruff's method), from two clusters up.
 
+    `value_at` gives the value that a share of the rows exceed, and `beyond` marks the rows that exceed this one.
     A sample that misses the large clusters holds nothing like their tail. So the upper end also rises by the factor
     by which the mean may have been underrated.
     """
-    ordered = np.sort(values[group.rows])
-    estimate = quantile(ordered, q)
-    least, most = _share_beyond(group, values > estimate, 1 - q, level)
+    least, most = _share_beyond(group, beyond, share, level)
     sums, counts = group.totals(Metric(values))
     mean = t_interval(list(map(float, sums / counts)), level)
     stretch = math.inf if mean is None or mean.low <= 0 else mean.estimate / mean.low
-    high = quantile(ordered, 1 - least)
-    return Interval(estimate, quantile(ordered, 1 - most), high and high * stretch)
+    high = value_at(least)
+    return Interval(value_at(share), value_at(most), high and high * stretch)

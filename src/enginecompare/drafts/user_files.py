@@ -35,6 +35,7 @@ class UserFiles:
     """By the name that a message gives each."""
     repo: str | None = None
     revision: str | None = None
+    is_public: bool = False
 
     @classmethod
     def at(cls, named: Path) -> "UserFiles":
@@ -55,6 +56,7 @@ class UserFiles:
             {name: download_file(repo, "dataset", listed.revision, name) for name in names},
             repo,
             listed.revision,
+            listed.is_public,
         )
 
     def contents(self) -> Iterator[tuple[str, bytes]]:
@@ -62,9 +64,8 @@ class UserFiles:
 
     def declare(self, draft: Draft, key: str) -> None:
         if self.repo:
-            draft.table(
-                "sources", key, kind="hf-dataset", repo=self.repo, revision=self.revision, include=list(self.paths)
-            )
+            where = {"repo": self.repo, "revision": self.revision, "include": list(self.paths)}
+            draft.table("sources", key, kind="hf-dataset", **where, public=self.is_public or None)
         else:
             draft.local_source(key, self.named)
 

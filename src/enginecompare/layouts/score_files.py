@@ -150,7 +150,7 @@ class ReferenceScore(Artifact):
     windows: int
     positions: int
     reference_top1_ties: int
-    clamped_negative_kl: int
+    clamped_negative_kl: int | None
     min_unclamped_kl: Number
     cuteafd_verdict_gen: AbsoluteVerdict | None
     summary: dict[str, ByRole]

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -236,6 +237,24 @@ def load_bundle(folder: Path, *, alone: bool = False) -> Bundle:
             )
         files |= _read_material(root, name)
     return Bundle(folder, protocol, files, tuple(chain))
+
+
+@cache
+def _built_in_pins() -> list[dict[str, str]]:
+    protocols = (load_bundle(builtin_root() / "protocol" / name).protocol for name in builtin_names())
+    return [source.pins() for protocol in protocols for source in protocol.sources.values()]
+
+
+def has_public_text(protocol: Protocol, panel: str) -> bool:
+    """A pin alone does not show that: a repository or a URL may well be private."""
+
+    def is_public(key: str) -> bool:
+        source = protocol.sources[key]
+        if source.public or "of" in source.origins:
+            return source.public or is_public(source.origins["of"])
+        return bool(source.pins()) and source.pins() in _built_in_pins()
+
+    return all(map(is_public, protocol.text_sources(panel)))
 
 
 def protocol_folders(folder: Path) -> list[Path]:

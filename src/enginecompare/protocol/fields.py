@@ -24,7 +24,9 @@ class Record(BaseModel):
 
     def declared(self, *only: str) -> dict[str, JsonValue]:
         """The values that differ from their defaults: a key added in a later release changes no fingerprint."""
-        return self.model_dump(mode="json", exclude_defaults=True, include=set(only) or None, exclude={"about"})
+        return self.model_dump(
+            mode="json", exclude_defaults=True, include=set(only) or None, exclude={"about", "public"}
+        )
 
 
 def _count(value: Any) -> Any:

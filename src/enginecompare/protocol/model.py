@@ -201,6 +201,16 @@ class Protocol(Record):
     def scores_chats(self, panel: str) -> bool:
         return any(self.documents[name].chat for name in self.panels[panel].documents)
 
+    def text_sources(self, panel: str) -> list[str]:
+        """The sources of a panel's text. What is among the protocol's own material has none."""
+        spec = self.panels[panel]
+        documents = (self.documents[name] for name in spec.documents)
+        keys = [
+            *spec.needs.prompt_sources,
+            *(self.pools[one.pool].source if one.pool else one.source for one in documents),
+        ]
+        return list(dict.fromkeys(filter(None, keys)))
+
     def named_parts(self) -> Iterator[tuple[str, Part]]:
         yield from self.panels.items()
         if self.generated:

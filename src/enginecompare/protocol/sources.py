@@ -63,6 +63,9 @@ class _Source(Record):
     """The source is about this large. With it, a plan can be printed without the network."""
     sha256: dict[str, Sha256] = {}
     """These files must be there, each with this hash."""
+    public: bool = False
+    """Anyone may read this text, so a run may hold a value for each of its tokens. The sources of the built-in
+    protocols are known to be public."""
 
     @property
     def origins(self) -> dict[str, str]:

@@ -53,6 +53,7 @@ class HubFile(Stored):
 class HubListing(Stored):
     revision: str
     files: dict[str, HubFile]
+    is_public: bool = False
 
 
 def repository_listing(repo: str, repo_type: str, revision: str | None) -> HubListing:
@@ -64,7 +65,7 @@ def repository_listing(repo: str, repo_type: str, revision: str | None) -> HubLi
     files = {
         file.rfilename: HubFile(bytes=file.size, sha256=file.lfs and file.lfs.sha256) for file in info.siblings or []
     }
-    return HubListing(revision=info.sha, files=files)
+    return HubListing(revision=info.sha, files=files, is_public=info.private is False and not info.gated)
 
 
 def _listing_file(source: HubSource, cache_dir: Path) -> Path | None:

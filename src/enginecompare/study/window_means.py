@@ -56,6 +56,7 @@ class WindowFacts:
             "doc_id": self.doc_id or window_id,
             "block": self.block,
             "bucket": self.bucket,
+            "score_from": self.score_from,
         }
         return WindowRecord.model_validate(labels | {name: one for name, one in stated.items() if one is not None})
 
@@ -100,7 +101,7 @@ class WindowMeans:
             own = [(place, by_window[id_], self.facts[id_]) for place, id_ in enumerate(ids) if id_ in by_window]
             metrics = set.intersection(*map(set, by_window.values())) - {"rows"}
             columns = {metric: [means[metric] for _, means, _ in own] for metric in metrics}
-            columns |= {"window": [place for place, _, _ in own], "row": [facts.score_from for _, _, facts in own]}
+            columns |= {"window": [place for place, _, _ in own]}
             if None not in (teacher_nll := [facts.teacher_nll for _, _, facts in own]):
                 columns["ref_nll"] = cast(list[float], teacher_nll)
             rows = [int(means.get("rows", 1)) for _, means, _ in own]

@@ -29,6 +29,7 @@ from enginecompare.blocks.precision.records import (
     TEACHER_PAIR,
     TEACHER_SCORE,
     VALIDATION,
+    WINDOW_SUMS,
 )
 from enginecompare.blocks.precision.results import PrecisionResults
 from enginecompare.blocks.precision.score import ScoreStep
@@ -56,7 +57,17 @@ class Precision(Block):
     name = "q"
     title = "Precision"
     records = (CAPTURE, SCORES_INDEX)
-    derived = (PANEL_PLAN, TEACHER_SCORE, TEACHER_PAIR, REFERENCE_SCORE, REFERENCE_PAIR, VALIDATION, PAIR_SCORE, TAILS)
+    derived = (
+        PANEL_PLAN,
+        WINDOW_SUMS,
+        TEACHER_SCORE,
+        TEACHER_PAIR,
+        REFERENCE_SCORE,
+        REFERENCE_PAIR,
+        VALIDATION,
+        PAIR_SCORE,
+        TAILS,
+    )
     bulk_data = {"rows": "`ec verify --deep` cannot score rows again, and a new arm needs the teacher captured again"}
     drafter = PanelDrafter()
 

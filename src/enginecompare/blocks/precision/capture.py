@@ -243,7 +243,10 @@ class PassJob(Job[OpenScorer, Pass]):
             "seconds": time.monotonic() - started,
             "launch": None,
         }
-        return CapturedWindow.model_validate({**dict(written), **origin, **scorer.window_facts(window)}), scores
+        facts = {
+            key: one for key, one in scorer.window_facts(window).items() if state.is_public or key != "own_logprobs"
+        }
+        return CapturedWindow.model_validate({**dict(written), **origin, **facts}), scores
 
     def _complete(self) -> None:
         state, label, windows = self._state, self._label, self._state.load_windows()

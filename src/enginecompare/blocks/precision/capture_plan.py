@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 
 from enginecompare.base.console import note
@@ -35,10 +36,13 @@ class Pass:
             [f"window {window_id}" for window_id in state.stale(label)],
         )
 
+        is_summed = cache(lambda: state.is_summed)
+
         def is_due(window_id: str) -> bool:
             if afresh or not state.rows_sha256(label, window_id):
                 return True
-            return not state.rows_path(label, window_id).is_file() and state.rows_are_needed(label, window_id)
+            is_gone = not state.rows_path(label, window_id).is_file()
+            return is_gone and state.rows_are_needed(label, window_id) and not is_summed()
 
         return cls(state, label, list(filter(is_due, state.window_ids(label))))
 

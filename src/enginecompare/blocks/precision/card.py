@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
+
+import numpy as np
 
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
@@ -18,7 +20,9 @@ from enginecompare.blocks.precision.measures import (
     row_difference,
 )
 from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.pooling import TAIL_SHARE, kl_beyond
 from enginecompare.blocks.precision.records import PANEL_PLAN, TextShare
+from enginecompare.blocks.precision.scored_panel import Series
 from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, describe_size, gap_cell
 from enginecompare.blocks.records import Records
 from enginecompare.compare.bootstrap import clustered_quantile, supports_quantile
@@ -29,9 +33,8 @@ from enginecompare.compare.pick import conclusion
 from enginecompare.display.page import CARD_TABLE, Card, Facts, Plot, listed, listed_settings, sentences
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, figure
 from enginecompare.protocol.model import Arm, Protocol
+from enginecompare.protocol.panels import TEACHER
 from enginecompare.sources.record import SourceRecord
-
-TAIL = 0.99
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +77,16 @@ class Standing:
 
     @property
     def tail(self) -> Interval | None:
-        """The 99th percentile of KL, if there are rows and clusters enough for it."""
-        side = self.side
-        group = clusters_of(side.panel, side.table, self.unit, side.rows())
-        if not (self.kl.is_claimable and supports_quantile(len(group.rows), TAIL)):
+        """The 99th percentile of KL in its first pass, if there are rows and clusters enough for it."""
+        panel, series = self.side.panel, Series(TEACHER, self.side.labels[0])
+        table, spread = panel.tables[series], panel.spreads[series]
+        group = clusters_of(panel, table, self.unit, self.side.rows())
+        if not (
+            self.kl.is_claimable and supports_quantile(len(group.rows), TAIL_SHARE) and spread and spread.quantiles
+        ):
             return None
-        return clustered_quantile(group, side.values("kl"), TAIL)
+        beyond = np.array(spread.beyond_p99)[table["window"]]
+        return clustered_quantile(group, table["kl"], beyond, partial(kl_beyond, spread), TAIL_SHARE)
 
 
 def by_size(arms: list[Standing]) -> list[Standing]:

@@ -10,6 +10,7 @@ import numpy as np
 from enginecompare.base import figures
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Array
+from enginecompare.blocks.precision.records import primary_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
 from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
 from enginecompare.compare.intervals import LEVEL, Interval, t_interval, t_quantile, unseen_rate, widened_for_skew
@@ -25,11 +26,6 @@ BROKEN = "BROKEN: too far from the teacher to be rounding"
 # Four-bit weights cost a 135M model a quarter of a nat; a wrong tensor layout costs it more than two.
 _BROKEN_KL = 1.0
 _BROKEN_TOP1 = 0.5
-
-
-def primary_rows(table: Columns) -> Array:
-    """A reference panel's context rows are kept out of every headline figure."""
-    return table["generated"] if "generated" in table else np.ones(len(table["row"]), bool)
 
 
 def is_broken(table: Columns) -> bool:
@@ -99,7 +95,7 @@ class PanelSide:
         return (
             table[f"ref_{metric}"]
             if metric in ("nll", "entropy")
-            else np.full(len(table["row"]), float(metric == "top1"))
+            else np.full(len(table["window"]), float(metric == "top1"))
         )
 
     def floor(self, metric: str, rows: Array | None = None) -> float | None:

@@ -10,8 +10,8 @@ import numpy as np
 from enginecompare.base.jsonio import Json, read_json
 from enginecompare.base.text import counted, listing, spreadsheet_text
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.measures import primary_rows
-from enginecompare.blocks.precision.records import engine_scores_file, positions_file
+from enginecompare.blocks.precision.pooling import window_sums
+from enginecompare.blocks.precision.records import Faults, engine_scores_file, positions_file, primary_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
 from enginecompare.compare.bootstrap import Columns, Metric, minus
 from enginecompare.compare.finding import Finding, Findings
@@ -64,49 +64,40 @@ def _alignment(table: Columns, prefix: str, span: slice) -> Alignment:
     return Alignment(nll_offset_minus1=before, nll_offset_0=here, nll_offset_plus1=after, aligned=aligned)
 
 
-@dataclass
-class Faults:
-    alignment: dict[str, dict[str, Alignment]] = field(default_factory=dict)
-    """By window, then by the side's key."""
-    errors: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+def _check_side(faults: Faults, panel: ScoredPanel, table: Columns, label: str, prefix: str, key: str) -> None:
+    doubled = _same_as_before(table, prefix) & ~_same_as_before(table, _OTHER_SIDE[prefix]) & (not panel.top_k)
+    for window, span in panel.window_spans(table):
+        who = f"{label}, window {window.window_id}"
+        alignment = faults.alignment.setdefault(window.window_id, {})[key] = _alignment(table, prefix, span)
+        if not alignment.aligned:
+            means = alignment.nll_offset_minus1, alignment.nll_offset_0, alignment.nll_offset_plus1
+            spelt = ", ".join("none" if mean is None else f"{mean:.2f}" for mean in means)
+            faults.errors.append(f"{who}: the rows look shifted (mean NLL at offsets -1, 0, +1: {spelt}).")
+        if rows := _rows_where(table, table[f"{prefix}constant"], span):
+            faults.errors.append(f"{who}: constant values in row {rows}.")
+        elif rows := _rows_where(table, doubled & (table["row"] >= window.same_opening), span):
+            faults.errors.append(f"{who}: the values of the row before are there again in row {rows}.")
+    if dropped := max(source.dropped_columns for source in panel.sources[label].values()):
+        faults.notes.append(f"{label}: {counted(dropped, 'column')} of padding dropped from each row.")
+    if any((source.dtype, source.values_tensor) == ("BF16", "logprobs") for source in panel.sources[label].values()):
+        faults.notes.append(f"{label}: log-probs stored as BF16 are off by up to 0.03 nat, which inflates KL.")
 
-    def check_side(self, panel: ScoredPanel, table: Columns, label: str, prefix: str, key: str) -> None:
-        doubled = _same_as_before(table, prefix) & ~_same_as_before(table, _OTHER_SIDE[prefix]) & (not panel.top_k)
-        for window, span in panel.window_spans(table):
-            who = f"{label}, window {window.window_id}"
-            alignment = self.alignment.setdefault(window.window_id, {})[key] = _alignment(table, prefix, span)
-            if not alignment.aligned:
-                means = alignment.nll_offset_minus1, alignment.nll_offset_0, alignment.nll_offset_plus1
-                spelt = ", ".join("none" if mean is None else f"{mean:.2f}" for mean in means)
-                self.errors.append(f"{who}: the rows look shifted (mean NLL at offsets -1, 0, +1: {spelt}).")
-            if rows := _rows_where(table, table[f"{prefix}constant"], span):
-                self.errors.append(f"{who}: constant values in row {rows}.")
-            elif rows := _rows_where(table, doubled & (table["row"] >= window.same_opening), span):
-                self.errors.append(f"{who}: the values of the row before are there again in row {rows}.")
-        if dropped := max(source.dropped_columns for source in panel.sources[label].values()):
-            self.notes.append(f"{label}: {counted(dropped, 'column')} of padding dropped from each row.")
-        if any(
-            (source.dtype, source.values_tensor) == ("BF16", "logprobs") for source in panel.sources[label].values()
-        ):
-            self.notes.append(f"{label}: log-probs stored as BF16 are off by up to 0.03 nat, which inflates KL.")
 
-    def check_infinite(self, panel: ScoredPanel, table: Columns, name: str) -> None:
-        infinite = np.isinf(table["kl"]) | np.isinf(table.get("kl_ba", table["kl"]))
-        for window, span in panel.window_spans(table):
-            if rows := _rows_where(table, infinite, span):
-                self.notes.append(
-                    f"{name}, window {window.window_id}: KL is infinite in row {rows}, where one side rules out a"
-                    " token."
-                )
+def _check_infinite(faults: Faults, panel: ScoredPanel, table: Columns, name: str) -> None:
+    infinite = np.isinf(table["kl"]) | np.isinf(table.get("kl_ba", table["kl"]))
+    for window, span in panel.window_spans(table):
+        if rows := _rows_where(table, infinite, span):
+            faults.notes.append(
+                f"{name}, window {window.window_id}: KL is infinite in row {rows}, where one side rules out a token."
+            )
 
 
 def arm_faults(panel: ScoredPanel, arm: str) -> Faults:
-    faults, table = Faults(errors=list(panel.errors)), panel.table(arm)
-    faults.check_side(panel, table, arm, "", "engine")
+    faults, table = Faults(alignment={}, errors=list(panel.errors), notes=[]), panel.table(arm)
+    _check_side(faults, panel, table, arm, "", "engine")
     if panel.kind == "teacher":
-        faults.check_side(panel, table, TEACHER, "ref_", "teacher")
-    faults.check_infinite(panel, table, arm)
+        _check_side(faults, panel, table, TEACHER, "ref_", "teacher")
+    _check_infinite(faults, panel, table, arm)
     return faults
 
 
@@ -117,13 +108,13 @@ def noise_floors(panel: ScoredPanel, series: Series) -> dict[str, Series]:
 
 
 def pair_faults(panel: ScoredPanel, series: Series) -> Faults:
-    faults, table = Faults(errors=list(panel.errors)), panel.tables[series]
-    faults.check_infinite(panel, table, series.name)
-    faults.check_side(panel, table, series.first, "a_", "A")
-    faults.check_side(panel, table, series.second, "b_", "B")
+    faults, table = Faults(alignment={}, errors=list(panel.errors), notes=[]), panel.tables[series]
+    _check_infinite(faults, panel, table, series.name)
+    _check_side(faults, panel, table, series.first, "a_", "A")
+    _check_side(faults, panel, table, series.second, "b_", "B")
     for side, floor in noise_floors(panel, series).items():
-        faults.check_side(panel, panel.tables[floor], floor.second, "b_", f"{side}2")
-        faults.check_infinite(panel, panel.tables[floor], floor.name)
+        _check_side(faults, panel, panel.tables[floor], floor.second, "b_", f"{side}2")
+        _check_infinite(faults, panel, panel.tables[floor], floor.name)
     return faults
 
 
@@ -148,8 +139,8 @@ class FidelityVerdicts:
     @classmethod
     def of(cls, panel: ScoredPanel) -> "FidelityVerdicts":
         verdicts = cls()
-        # The limits are for the reference's own kind of KL, so top-k captures get no verdict.
-        if panel.kind != "reference" or panel.top_k or not panel.fullest_table["generated"].any():
+        # The limits are for the reference's own kind of KL, so top-k captures get no verdict. They also count rows.
+        if panel.kind != "reference" or panel.top_k or not (panel.has_rows and panel.fullest_table["generated"].any()):
             return verdicts
         for arm in panel.arms:
             table = panel.table(arm)
@@ -229,9 +220,19 @@ class PanelFigures:
     @cached_property
     def faults(self) -> dict[Series, Faults]:
         panel = self.panel
+        if not panel.has_rows:
+            return {series: sums.faults for series, sums in panel.sums.items() if sums.faults}
         if panel.kind == "pair":
             return {Series(*pair): pair_faults(panel, Series(*pair)) for pair in panel.pairs}
         return {series: arm_faults(panel, series.second) for series in panel.tables}
+
+    def pooled(self) -> ScoredPanel:
+        """The panel without any value of a single token."""
+        panel = self.panel
+        sums = {
+            one: window_sums(table, panel.spreads[one], self.faults.get(one)) for one, table in panel.tables.items()
+        }
+        return panel.of_sums(sums)
 
     @property
     def errors(self) -> list[str]:
@@ -249,6 +250,8 @@ class PanelFigures:
     @cached_property
     def positions(self) -> tuple[bytes, Tails | None]:
         """The per-position CSV, and the tails of its seven-digit values unless it has only context rows or floors."""
+        if not self.panel.has_rows:
+            return b"", None
         panel, cells = self.panel, _csv_columns(self.panel)
         data = csv_bytes(cells)
         if not primary_rows(panel.fullest_table).any() or (panel.kind == "pair" and not panel.pairs):

@@ -1,6 +1,7 @@
 """One panel in a run: what has been captured, what has been scored, and which rows are still needed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -32,14 +33,20 @@ from enginecompare.engines.arms import able_arms, arm_fingerprint, arm_inputs
 from enginecompare.engines.identity import Identity, Origin, Origins
 from enginecompare.layouts.row_sources import RowSource
 from enginecompare.prompts.prompt_set import built
+from enginecompare.protocol.bundle import has_public_text
 from enginecompare.protocol.model import Pair, Protocol, with_default_pairs
-from enginecompare.protocol.panels import TEACHER
+from enginecompare.protocol.panels import TEACHER, Panel
 from enginecompare.runs.run import Command, Run
 from enginecompare.schedule.coverage import Coverage
 from enginecompare.sources.places import source_path
 
 # Raised when the same rows would be scored otherwise, so that kept scores are not used.
 _SCORING = 1
+
+
+def _scores_path(run: Run, spec: Panel, window: WindowRecord, vocab: int | None, hashes: Sequence[str | None]) -> Path:
+    key = fingerprint(_SCORING, spec.kind, spec.engine_top_k, [*window.identity, vocab], hashes)
+    return run.data / "scores" / f"{key[:32]}.npz"
 
 
 class PanelState:
@@ -51,6 +58,7 @@ class PanelState:
         self.arm_of = {TEACHER: self.spec.teacher} if self.spec.teacher else {}
         """The arm behind each label that is captured."""
         self.arm_of |= {label: arm for arm in self.arms for label in self.spec.labels(arm)}
+        self.is_public = has_public_text(run.protocol, name)
         self._records: dict[str, CaptureRecord] = {}
         self._arm_fingerprints: dict[str, str] = {}
         self._engines: dict[str, Origins] = {}
@@ -110,6 +118,9 @@ class PanelState:
         record.arm = self.arm_of[label]
         record.score_path, (record.form, record.top_k) = run.protocol.arms[record.arm].shape, self.stored_form(label)
         record.windows = {window_id: record.windows[window_id] for window_id in planned if window_id in record.windows}
+        for rows in () if self.is_public else record.windows.values():
+            rows.own_logprobs = []
+            rows.model_fields_set.discard("own_logprobs")
         record.complete = not self.missing(label)
         launches = sorted({rows.launch for rows in record.windows.values() if rows.launch})
         inputs = run.inputs(PANEL_PLAN.path(self.name), *launches) | arm_inputs(run, record.arm)
@@ -186,14 +197,11 @@ class PanelState:
     def _covered(self) -> dict[str, set[str]]:
         return {label: set(self.window_ids(label)) for label in self.arm_of}
 
-    def _scores_path(self, window: WindowRecord, vocab: int | None, hashes: Sequence[str | None]) -> Path:
-        key = fingerprint(_SCORING, self.spec.kind, self.spec.engine_top_k, [*window.identity, vocab], hashes)
-        return self.run.data / "scores" / f"{key[:32]}.npz"
-
     def scores_path(self, series: Series, window_id: str) -> Path | None:
         """Where a window's results are kept, named after the rows that they come from; None until both sides exist."""
         hashes = [self.rows_sha256(label, window_id) for label in series]
-        return self._scores_path(self.windows[window_id], self.plan.vocab, hashes) if all(hashes) else None
+        window = self.windows[window_id]
+        return _scores_path(self.run, self.spec, window, self.plan.vocab, hashes) if all(hashes) else None
 
     def is_scored(self, series: Series, window_id: str) -> bool:
         path = self.scores_path(series, window_id)
@@ -203,18 +211,30 @@ class PanelState:
         return any(label in series and not self.is_scored(series, window_id) for series in self.series_in(window_id))
 
     def take_over_scores(self, run: Run) -> None:
-        """Make the per-row results that a run has published usable again, with or without the rows behind them."""
+        """Make the per-row results of a run usable again, with or without the rows behind them."""
         index = run.find(SCORES_INDEX, self.name)
         if index is None or (index.kind, index.engine_top_k) != (self.spec.kind, self.spec.engine_top_k):
+            return
+        if run is self.run and not index.has_rows:
             return
         panel = ScoredPanel.from_index(index, run.folder)
         for series, table in panel.tables.items():
             for window, span in panel.window_spans(table):
                 sources = [panel.sources[label][window.window_id] for label in series]
-                path = self._scores_path(window, panel.reference.vocab, [source.sha256 for source in sources])
-                if not path.is_file():
+                path, theirs = (_kept_for(one, self.spec, panel, series, window) for one in (self.run, run))
+                if panel.has_rows and not path.is_file():
                     names = [name for name in table if name not in ("window", "row")]
                     keep_scores(path, WindowScores({name: np.array(table[name][span]) for name in names}, sources))
+                elif theirs.is_file() and not path.is_file():
+                    keep_scores(path, kept_scores(theirs))
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether the run has its sums by window, and so needs nothing of the data folder."""
+        index = self.run.find(SCORES_INDEX, self.name)
+        return bool(
+            index and not (index.has_rows or self.is_public) and all(one.is_whole for one in score_coverages(self))
+        )
 
 
 def chosen_panels(protocol: Protocol, panel: str | None) -> list[str]:
@@ -234,6 +254,26 @@ def keep_scores(path: Path, scores: WindowScores) -> None:
 
 def kept_scores(path: Path) -> WindowScores:
     return WindowScores(read_columns(path), list(map(RowSource.model_validate, read_json(path.with_suffix(".json")))))
+
+
+def _kept_for(run: Run, spec: Panel, panel: ScoredPanel, series: Series, window: WindowRecord) -> Path:
+    hashes = [panel.sources[label][window.window_id].sha256 for label in series]
+    return _scores_path(run, spec, window, panel.reference.vocab, hashes)
+
+
+def with_rows(run: Run, panel: ScoredPanel, windows: Sequence[Window]) -> ScoredPanel:
+    """With the values of each token, which for a private text are only in the data folder."""
+    if panel.has_rows:
+        return panel
+    whole, spec = replace(panel, sums={}, tables={}, sources={}), run.protocol.panels[panel.name]
+    by_id = {window.id: window for window in windows}
+    for series, table in panel.tables.items():
+        paths = {one.window_id: _kept_for(run, spec, panel, series, one) for one, _ in panel.window_spans(table)}
+        if not all(path.is_file() for path in paths.values()):
+            raise InputError(f"its results by token are not in {run.data}")
+        scored = [(by_id[window_id], kept_scores(path)) for window_id, path in paths.items()]
+        whole.add(series, scored, lambda label, window: panel.sources[label][window.id].path)
+    return whole
 
 
 def capture_coverage(state: PanelState, label: str) -> Coverage:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -11,9 +10,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator
 
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
-from enginecompare.base.windows import Array
 from enginecompare.blocks.precision.card import Standing, differ_in_size
-from enginecompare.blocks.precision.measures import primary_rows
+from enginecompare.blocks.precision.records import KlSpread, primary_rows
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
 from enginecompare.blocks.precision.tables import describe_kl
 from enginecompare.compare.bootstrap import FEWEST_BEYOND
@@ -32,24 +30,10 @@ from enginecompare.display.canvas import (
 from enginecompare.display.page import Plot, listed
 from enginecompare.protocol.panels import TEACHER
 
-_POSITION_BINS = 12
-_TAIL_POINTS = 30
 _DASHES = ("-", "--", ":", "-.")
 
-Curve = Callable[[Array, Array], tuple[Array, Array]]
-"""From the rows' positions and their KL to the points of a line."""
-
-
-def _tail(first_rank: int, _: Array, kl: Array) -> tuple[Array, Array]:
-    ranks = np.unique(np.geomspace(first_rank, max(first_rank, len(kl) // 2), _TAIL_POINTS).round().astype(int))
-    ranks = ranks[ranks <= len(kl)]
-    return ranks / len(kl), np.sort(kl)[::-1][ranks - 1]
-
-
-def _by_position(positions: Array, kl: Array) -> tuple[Array, Array]:
-    bins = (positions - positions.min()) * _POSITION_BINS // (np.ptp(positions) + 1)
-    members = [bins == number for number in np.unique(bins)]
-    return np.array([positions[rows].mean() for rows in members]), np.array([kl[rows].mean() for rows in members])
+Curve = Callable[[KlSpread], Sequence[tuple[float, float]]]
+"""The points of a line."""
 
 
 def _draw_series(
@@ -60,12 +44,10 @@ def _draw_series(
     legend: dict[str, Artist] = {}
     drawn: list[float] = []
     infinite = []
-    for series, table in panel.tables.items():
-        rows = primary_rows(table)
-        if not rows.any() or (series.first == TEACHER and series.second in panel.repeat_labels):
+    for series, spread in panel.spreads.items():
+        if not (spread and curve(spread)) or (series.first == TEACHER and series.second in panel.repeat_labels):
             continue
-        name = series.second if series.first == TEACHER else ", ".join(series)
-        x, y = curve(table["row"][rows].astype(np.int64) + 1, table["kl"][rows])
+        name, (x, y) = series.in_words, np.array(curve(spread)).T
         finite = np.isfinite(y)
         if not finite.all():
             infinite.append(name)
@@ -85,8 +67,12 @@ def _tail_plot(looks: Looks, panel: ScoredPanel, most_rows: int, first_rank: int
     shares = [0.5, *(10.0**-power for power in range(1, int(math.log10(most_rows / first_rank)) + 1))]
     canvas.axes.set_xticks(shares, [f"{100 * share:g}%" for share in shares])
     canvas.axes.set_xlim(0.6 if most_rows > 1 else 1.2, 0.7 * first_rank / max(most_rows, 2))
-    legend, remark = _draw_series(canvas, looks, panel, partial(_tail, first_rank), marker_step=5)
-    last = "the worst" if first_rank == 1 else f"the {first_rank}th worst"
+
+    def tail(spread: KlSpread) -> list[tuple[float, float]]:
+        return [(share, kl) for share, kl in spread.quantiles if share * most_rows >= first_rank]
+
+    legend, remark = _draw_series(canvas, looks, panel, tail, marker_step=3)
+    last = f"about the {first_rank}th worst"
     return canvas.finish(
         f"q-{panel.name}-tails",
         f"{describe_kl(panel)}, from the median row to {last}, with a line each for {'; '.join(legend)}.",
@@ -97,13 +83,13 @@ def _tail_plot(looks: Looks, panel: ScoredPanel, most_rows: int, first_rank: int
 
 def panel_plots(looks: Looks, panel: ScoredPanel) -> Iterator[Plot]:
     most_rows = max((int(primary_rows(table).sum()) for table in panel.tables.values()), default=0)
-    if not most_rows:
+    if not any(spread and spread.by_position for spread in panel.spreads.values()):
         return
     if most_rows // 2 > FEWEST_BEYOND:
         yield _tail_plot(looks, panel, most_rows, FEWEST_BEYOND + 1)
 
     canvas = Canvas(f"{panel.heading}: KL by position", "Position in the window, tokens", "Mean KL, nats")
-    legend, remark = _draw_series(canvas, looks, panel, _by_position, marker_step=1)
+    legend, remark = _draw_series(canvas, looks, panel, lambda spread: spread.by_position, marker_step=1)
     linear_ticks(canvas.axes.xaxis, integer=True)
     yield canvas.finish(
         f"q-{panel.name}-positions",

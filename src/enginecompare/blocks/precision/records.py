@@ -21,7 +21,14 @@ from enginecompare.engines.identity import Identity, Origin
 from enginecompare.layouts.fidelity import Validation
 from enginecompare.layouts.positions import Tails
 from enginecompare.layouts.row_sources import ReferenceFacts, RowFile, RowSource
-from enginecompare.layouts.score_files import PairScore, ReferencePair, ReferenceScore, TeacherPair, TeacherScore
+from enginecompare.layouts.score_files import (
+    Alignment,
+    PairScore,
+    ReferencePair,
+    ReferenceScore,
+    TeacherPair,
+    TeacherScore,
+)
 from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import BootstrapSettings, PanelKind
 from enginecompare.runs import layout
@@ -46,6 +53,11 @@ def concatenated(parts: Sequence[Mapping[str, Array]]) -> Columns:
 
 def selected(columns: Columns, rows: Array) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
+
+
+def primary_rows(table: Columns) -> Array:
+    """A reference panel's context rows are kept out of every headline figure."""
+    return table["generated"] if "generated" in table else np.ones(len(table["window"]), bool)
 
 
 def columns_bytes(columns: Columns) -> bytes:
@@ -238,11 +250,53 @@ class ScoresIndex(Artifact):
     windows: list[WindowRecord]
     sources: dict[str, dict[str, RowSource]]
     """This gives the file that was read for each label and window."""
+    has_rows: bool = True
+    """If not, the text may be private, and each series has only its sums by window."""
+
+
+class Faults(Stored):
+    """What is wrong with the rows of a series."""
+
+    alignment: dict[str, dict[str, Alignment]]
+    """This is by window, and then by side."""
+    errors: list[str]
+    notes: list[str]
+
+
+class KlSpread(Stored):
+    """How KL is spread over the rows that count. The last three fields have an entry for each window."""
+
+    quantiles: list[tuple[float, Number]]
+    """Each is a share of the rows, and the KL that they exceed."""
+    by_position: list[tuple[float, Number]]
+    """Each is the mean position and the mean KL in a range of positions."""
+    by_context: dict[str, Number]
+    """This is the mean KL in each range of context."""
+    growth: list[Number]
+    """The mean KL in the last of those ranges, less that in the first."""
+    beyond_p99: list[Number]
+    """The share of rows that lie beyond the panel's 99th percentile."""
+    large: list[Number]
+    """The share of rows with a KL above 1 nat."""
+
+
+class WindowSums(Artifact):
+    """A series on a text that may be private. No value in it is that of one token."""
+
+    format_name = "window-sums"
+
+    windows: list[int]
+    """For each entry of the sums: its window, by its place in the index. A reference has an entry for each role."""
+    rows: list[int]
+    sums: dict[str, list[Number]]
+    spread: KlSpread | None
+    faults: Faults | None
 
 
 PANEL_PLAN = RecordPath(f"{layout.PROMPTS}/<panel>.meta.json", PanelPlan)
 CAPTURE = RecordPath("q/captures/<panel>/<label>.json", CaptureRecord)
 SCORES_INDEX = RecordPath("q/<panel>/<panel>.scores.json", ScoresIndex)
+WINDOW_SUMS = RecordPath("q/<panel>/<panel>-<series>.sums.json", WindowSums)
 TEACHER_SCORE = RecordPath("q/<panel>/<panel>-<label>.json", TeacherScore)
 TEACHER_PAIR = RecordPath("q/<panel>/<panel>-pair-<a>-vs-<b>.json", TeacherPair)
 REFERENCE_SCORE = RecordPath("q/<panel>/<panel>-<label>.json", ReferenceScore)

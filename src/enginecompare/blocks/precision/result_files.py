@@ -1,5 +1,6 @@
 """Every file that follows from a scored panel, in the published study's layouts."""
 
+import math
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import numpy as np
 from enginecompare.base.console import note
 from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.base.files import write_atomic
-from enginecompare.base.hashing import sha256_bytes, sha256_file
+from enginecompare.base.hashing import sha256_file
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.panel_figures import Faults, PanelFigures, noise_floors
+from enginecompare.blocks.precision.panel_figures import PanelFigures, noise_floors
 from enginecompare.blocks.precision.records import (
     PAIR_SCORE,
     REFERENCE_PAIR,
@@ -23,6 +24,7 @@ from enginecompare.blocks.precision.records import (
     TEACHER_PAIR,
     TEACHER_SCORE,
     VALIDATION,
+    Faults,
     columns_bytes,
     positions_file,
 )
@@ -60,7 +62,7 @@ def arm_metrics(panel: ScoredPanel, table: Columns) -> Metrics:
         f"{reference}_nll": Metric(table["ref_nll"]),
         "dnll": Metric(minus(table["nll"], table["ref_nll"])),
         "top1": Metric(table["top1"]),
-        "confident_top1": Metric(table["top1"], table["confident"]),
+        "confident_top1": Metric(table.get("confident_top1", table["top1"]), table["confident"]),
         "confident_fraction": Metric(table["confident"]),
         "top3": Metric(table["top3"]),
         "agree_text": Metric(table["agree_text"]),
@@ -97,7 +99,7 @@ def teacher_results(derived: PanelFigures) -> Iterator[ResultFile]:
             teacher=panel.reference,
             windows=len(group.ids),
             rows=len(group.rows),
-            teacher_top1_ties=int(table["ref_tie"].sum()),
+            teacher_top1_ties=round(float(table["ref_tie"].sum())),
             estimator="mean over rows; percentile interval from resampling windows",
             overall=stats_of(group, metrics),
             per_window=means_by_cluster(group, metrics),
@@ -123,7 +125,7 @@ def teacher_results(derived: PanelFigures) -> Iterator[ResultFile]:
             kl_kind=panel.kl_kind,
             bootstrap=resampling_of(panel),
             overall=overall,
-            top1_discordance=None if MEAN_OF in a + b else discordance,
+            top1_discordance=discordance if panel.has_rows and MEAN_OF not in a + b else None,
         )
         yield TEACHER_PAIR.path(panel.name, a, b), pair
 
@@ -167,10 +169,10 @@ def _reference_arm(derived: PanelFigures, arm: str, faults: Faults) -> Reference
         reference=panel.reference,
         sum_order="rust",
         windows=len(panel.sources[arm]),
-        positions=len(table["row"]),
-        reference_top1_ties=int(table["ref_tie"].sum()),
-        clamped_negative_kl=int((table["kl_unclamped"] < 0).sum()),
-        min_unclamped_kl=float(table["kl_unclamped"].min()),
+        positions=len(table["window"]),
+        reference_top1_ties=round(float(table["ref_tie"].sum())),
+        clamped_negative_kl=int((table["kl_unclamped"] < 0).sum()) if panel.has_rows else None,
+        min_unclamped_kl=float(table["kl_unclamped"].min()) if panel.has_rows else math.nan,
         cuteafd_verdict_gen=derived.fidelity.absolute.get(arm),
         summary=_by_role(panel, table, lambda group: stats_of(group, metrics), metrics),
         sources=panel.sources[arm],
@@ -268,7 +270,7 @@ def _pair(panel: ScoredPanel, series: Series, faults: Faults) -> PairScore:
         bootstrap=resampling_of(panel),
         cluster="document",
         documents=sorted({window.doc_id for window in panel.windows}),
-        rows=len(table["row"]),
+        rows=len(table["window"]),
         windows=len(panel.windows),
         groups={name: _summary(panel, series, chosen) for name, chosen in _window_groups(panel).items()},
         per_window={
@@ -344,12 +346,16 @@ def write_panel(
             source.path = to.redactor.apply(source.path)
     derived = PanelFigures(panel)
     documents = result_files(derived) | {VALIDATION.path(panel.name, one.arm): one for one in validations}
-    tables = {place(panel.rows_file(series)): columns_bytes(table) for series, table in panel.tables.items()}
-    csv_name, (positions, _) = place(positions_file(panel.name)), derived.positions
-    for name, data in (tables | {csv_name: positions}).items():
-        write_atomic(to.folder / name, data)
-    index = place(SCORES_INDEX.path(panel.name))
-    to.write(index, panel.index(), {**inputs, **{name: sha256_bytes(data) for name, data in tables.items()}})
+    tables = {series: place(panel.rows_file(series)) for series in panel.tables}
+    for series, name in tables.items():
+        if panel.has_rows:
+            write_atomic(to.folder / name, columns_bytes(panel.tables[series]))
+        else:
+            to.write(name, panel.sums[series], {})
+    csv_name, index = place(positions_file(panel.name)), place(SCORES_INDEX.path(panel.name))
+    if panel.has_rows:
+        write_atomic(to.folder / csv_name, derived.positions[0])
+    to.write(index, panel.index(), {**inputs, **{name: sha256_file(to.folder / name) for name in tables.values()}})
     origin = {index: sha256_file(to.folder / index)}
     for name, record in documents.items():
         to.write(place(name), record, origin | {csv_name: record.input_sha256} if isinstance(record, Tails) else origin)
@@ -358,4 +364,5 @@ def write_panel(
     failures = [
         f"{one.arm} disagrees with the engine's own records: {text}." for one in validations for text in one.failures
     ]
-    return Scored(derived, [index, *tables, csv_name, *map(place, documents)], derived.errors + failures)
+    files = [index, *tables.values(), *[csv_name] * panel.has_rows, *map(place, documents)]
+    return Scored(derived, files, derived.errors + failures)

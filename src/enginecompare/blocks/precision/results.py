@@ -17,7 +17,7 @@ from enginecompare.blocks.precision import row_checks
 from enginecompare.blocks.precision.card import CardMaker, describe_share
 from enginecompare.blocks.precision.measures import PanelSide, is_broken
 from enginecompare.blocks.precision.panel_figures import PanelFigures
-from enginecompare.blocks.precision.panel_state import capture_coverage, panel_states, score_coverages
+from enginecompare.blocks.precision.panel_state import capture_coverage, panel_states, score_coverages, with_rows
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord, selected
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, why_not_comparable
 from enginecompare.blocks.precision.tables import context_table, describe_kl, describe_size, domain_table, panel_tables
@@ -33,6 +33,7 @@ from enginecompare.display.page import Card, Facts, Page, Plot, Section
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.prompts.prompt_set import built, load_tokenizer
+from enginecompare.protocol.bundle import has_public_text
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.run import Run
 from enginecompare.schedule.coverage import Coverage
@@ -88,7 +89,7 @@ def kl_exhibits(run: Run, panels: Sequence[ScoredPanel], choice: Choice) -> Exhi
                     raise InputError("the protocol names no tokenizer.")
                 due.remove(series.second)
                 windows = load_windows(run, built(run, PANEL_PLAN, panel.name))
-                exhibits.passages += _passages(panel, series, windows, pieces, choice.limit)
+                exhibits.passages += _passages(with_rows(run, panel, windows), series, windows, pieces, choice.limit)
     except EcError as error:
         exhibits.notes.append(f"The scored text cannot be shown: {error}")
     return exhibits
@@ -318,6 +319,11 @@ class PrecisionResults(Results):
     def check(self, inspection: Inspection) -> None:
         for name, derived in self.derived.items():
             check_panel(inspection, derived, self.protocol.panels[name], self.captures[name])
+            if derived.panel.has_rows and not has_public_text(self.protocol, name):
+                inspection.result.reservations.append(
+                    f"q/{name} holds a value for each token, from which its text can be read back. If that text is"
+                    " private, do not publish the run before `ec score` and `ec summarize` have taken those out"
+                )
 
     def left_to_deep(self) -> str | None:
         return "that the per-row results follow from the engines' rows, which needs --deep" if self.panels else None

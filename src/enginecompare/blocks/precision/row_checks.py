@@ -5,14 +5,14 @@ import numpy as np
 from enginecompare.base import figures
 from enginecompare.base.text import counted, listing
 from enginecompare.base.windows import Array
-from enginecompare.blocks.precision.measures import PanelSide, cluster_interval, cluster_means, is_broken, primary_rows
+from enginecompare.blocks.precision.measures import PanelSide, cluster_interval, cluster_means, is_broken
 from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.records import primary_rows
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
 from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
 from enginecompare.compare.finding import Finding, Findings, NotRun, Severity
 
-_LARGE_KL = 1.0
 _OUTLIER_FACTOR = 5
 _NOISY_SHARE = 0.25
 _SHARED_ROWS_SHARE = 0.25
@@ -63,6 +63,8 @@ def determinism(panel: ScoredPanel) -> Findings:
         numbers, subject = {"equal_share": float(equal.mean())}, f"{panel.heading}: {label} equals {arm} to the bit"
         if equal.all():
             text = f"{subject} on every row. A noise floor of 0 holds for this build and these settings only."
+        elif not panel.has_rows:
+            text = f"{subject} in {figures.percent(float(equal.mean()))} of the windows."
         else:
             start = int(first["row"][~equal].min())
             before = int((first["row"] < start).sum())
@@ -85,6 +87,9 @@ def repeat_noise(contrast: Contrast) -> Findings:
         yield Finding("no-floor", contrast.about, "note", text)
         return
     panel, rows = contrast.panel, contrast.rows
+    if not panel.has_rows:
+        yield NotRun("repeat-noise", contrast.about, "the text may be private, so the run has no values by token")
+        return
     firsts = [PanelSide(panel, side.labels[:1]).values("nll") for side in (contrast.baseline, contrast.candidate)]
     between = float(np.abs(minus(*firsts))[rows].mean())
     within, side = max(
@@ -152,9 +157,9 @@ def outliers(panel: ScoredPanel) -> Findings:
     for series, table in panel.tables.items():
         rows, windows = primary_rows(table), panel.label_of_rows(table, "window_id")
         group = Group(windows, panel.bootstrap, rows)
-        if series.second in panel.repeat_labels or not len(group.ids):
+        if series.second in panel.repeat_labels or (spread := panel.spreads[series]) is None:
             continue
-        large = group.totals(Metric(table["kl"] > _LARGE_KL))[0]
+        large = group.totals(Metric(np.array(spread.large)[table["window"]]))[0].round()
         odd = _far_above(np.array(cluster_means(group, table["kl"]))) & (large > 0)
         if odd.any():
             whole, rest = (
@@ -222,7 +227,7 @@ def duplicated_text(panel: ScoredPanel) -> Findings:
 
 
 def fragile_windows(panel: ScoredPanel) -> Findings:
-    for arm, label, first, second in _repeated(panel):
+    for arm, label, first, second in _repeated(panel) if panel.has_rows else ():
         group = panel.grouped(first, "window_id")
         noise = np.array(cluster_means(group, np.abs(minus(first["nll"], second["nll"]))))
         if (odd := _far_above(noise) & (noise > 0.01)).any():

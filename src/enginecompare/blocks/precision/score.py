@@ -9,9 +9,16 @@ import psutil
 from enginecompare.base.console import progress, warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Window
-from enginecompare.blocks.precision.panel_figures import validations_in
+from enginecompare.blocks.precision.panel_figures import PanelFigures, validations_in
 from enginecompare.blocks.precision.panel_state import PanelState, keep_scores, kept_scores, score_coverages
-from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, WindowScores
+from enginecompare.blocks.precision.records import (
+    CAPTURE,
+    PANEL_PLAN,
+    SCORES_INDEX,
+    TAILS,
+    WindowScores,
+    positions_file,
+)
 from enginecompare.blocks.precision.result_files import Scored, write_panel
 from enginecompare.blocks.precision.row_files import PassingRows
 from enginecompare.blocks.precision.row_writer import CheckedRows
@@ -19,6 +26,7 @@ from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Se
 from enginecompare.blocks.precision.tables import arms_table
 from enginecompare.display.table import Table
 from enginecompare.engines.arms import awaits_sources
+from enginecompare.prompts.prompt_set import built
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.run import Command
 from enginecompare.schedule.step import Progress, Step
@@ -143,20 +151,35 @@ class ScoreStep(Step):
 
 def _write_results(state: PanelState, windows: list[Window]) -> Scored | None:
     run = state.run
-    whole = [one for one in state.series if all(state.is_scored(one, w) for w in state.window_ids(one.second))]
-    if left_out := [series.name for series in state.series if series not in whole]:
+    panel = scored_panel(state, windows)
+    if left_out := [series.name for series in state.series if series not in panel.tables]:
         warn(f"In {state.title}, not captured whole, or stale, and so left out: {', '.join(left_out)}.")
-    panel = _assemble(state, windows, whole)
+
     if not panel.tables or (panel.kind == "pair" and not panel.pairs):
         return None
     captures = [CAPTURE.path(state.name, label) for label in panel.sources if label in state.arm_of]
     inputs = run.inputs(PANEL_PLAN.path(state.name), *captures)
-    scored = write_panel(panel, run, str, inputs, list(validations_in(run, panel)))
+    validations = list(validations_in(run, panel)) if panel.has_rows else []
+    if panel.has_rows and not state.is_public:
+        panel = PanelFigures(panel).pooled()
+    scored = write_panel(panel, run, str, inputs, validations)
     scored.derived.protocol = run.protocol
-    for path in (run.folder / SCORES_INDEX.path(state.name)).parent.iterdir():  # results of arms or pairs that are gone
-        if path.relative_to(run.folder).as_posix() not in scored.files:
-            path.unlink()
+    folder = (run.folder / SCORES_INDEX.path(state.name)).parent
+    for path in (*folder.iterdir(), run.folder / positions_file(state.name), run.folder / TAILS.path(state.name)):
+        if path.relative_to(run.folder).as_posix() not in scored.files:  # of arms, pairs or rows that are gone
+            path.unlink(missing_ok=True)
     return scored
+
+
+def scored_panel(state: PanelState, windows: list[Window]) -> ScoredPanel:
+    """Of the series that are scored whole."""
+    whole = [one for one in state.series if all(state.is_scored(one, w) for w in state.window_ids(one.second))]
+    if whole != state.series and state.is_summed:
+        panel = ScoredPanel.from_index(built(state.run, SCORES_INDEX, state.name), state.run.folder)
+    else:
+        panel = _assemble(state, windows, whole)
+    panel.heed(state.spec, is_named=state.run.protocol.names_panels)
+    return panel
 
 
 def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> ScoredPanel:
@@ -176,7 +199,6 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
         state.name, spec.kind, spec.engine_top_k, bootstrap, records, reference, pairs, repeats, plan.errors
     )
     panel.averaged = state.averaged
-    panel.heed(spec, is_named=state.run.protocol.names_panels)
 
     def place(label: str, window: Window) -> str:
         if label == TEACHER and spec.source:

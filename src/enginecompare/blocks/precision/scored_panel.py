@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,15 @@ from enginecompare.base.files import inside
 from enginecompare.base.jsonio import expecting_layout
 from enginecompare.base.text import capitalised, listing
 from enginecompare.base.windows import Array, Window
+from enginecompare.blocks.precision.pooling import spread_of, table_of_means
 from enginecompare.blocks.precision.records import (
     SCORES_INDEX,
+    WINDOW_SUMS,
+    KlSpread,
     ScoresIndex,
     WindowRecord,
     WindowScores,
+    WindowSums,
     concatenated,
     read_columns,
     scores_file,
@@ -44,6 +49,10 @@ class Series(NamedTuple):
     @property
     def name(self) -> str:
         return self.second if self.first == TEACHER else f"{self.first}-vs-{self.second}"
+
+    @property
+    def in_words(self) -> str:
+        return self.second if self.first == TEACHER else ", ".join(self)
 
 
 def default_bootstrap(kind: PanelKind) -> BootstrapSettings:
@@ -77,6 +86,21 @@ class ScoredPanel:
     """Whether a reader is told its name."""
     stated_kl_kind: str = ""
     """Of one that was read from result files, which name it."""
+    sums: dict[Series, WindowSums] = field(default_factory=dict)
+    """Of a text that may be private. The tables then hold each window's means in place of its rows."""
+
+    @property
+    def has_rows(self) -> bool:
+        return not self.sums
+
+    @cached_property
+    def spreads(self) -> dict[Series, KlSpread | None]:
+        if self.has_rows:
+            return {series: spread_of(table, len(self.windows)) for series, table in self.tables.items()}
+        return {series: self.sums[series].spread if series in self.sums else None for series in self.tables}
+
+    def of_sums(self, sums: dict[Series, WindowSums]) -> "ScoredPanel":
+        return replace(self, sums=sums, tables={series: table_of_means(one) for series, one in sums.items()})
 
     @property
     def title(self) -> str:
@@ -111,9 +135,11 @@ class ScoredPanel:
                 own, other, kl = ("a_", "b_", "kl") if first == baseline else ("b_", "a_", "kl_ba")
                 columns = {"kl": table[kl], "ref_nll": table[f"{own}nll"], "nll": table[f"{other}nll"]}
                 series = Series(TEACHER, second if first == baseline else first)
-                tables[series] = columns | {name: table[name] for name in ("window", "row", "top1")}
+                tables[series] = columns | {name: table[name] for name in ("window", "row", "top1") if name in table}
         reference = self.reference.model_copy(update={"teacher": baseline})
-        return replace(self, kind="teacher", reference=reference, tables=tables, pairs=[], repeats={}, averaged=None)
+        sums = self.sums | {Series(TEACHER, b): one for (a, b), one in self.sums.items() if a == baseline}
+        alone = replace(self, pairs=[], repeats={}, averaged=None)
+        return replace(alone, kind="teacher", reference=reference, tables=tables, sums=sums)
 
     def add(
         self, series: Series, scored: Sequence[tuple[Window, WindowScores]], paths: Callable[[str, Window], str]
@@ -139,7 +165,7 @@ class ScoredPanel:
         tables = [self.tables[Series(TEACHER, label)] for label in side.split(MEAN_OF)]
         if len(tables) == 1:
             return tables[0]
-        averaged = ("kl", "nll", "top1", "top3", "agree_text", "entropy", "cover", "floored")
+        averaged = ("kl", "nll", "top1", "confident_top1", "top3", "agree_text", "entropy", "cover", "floored")
         shared = {name: values for name, values in tables[0].items() if name != "argmax"}
         return shared | {
             name: np.mean([table[name] for table in tables], axis=0) for name in averaged if name in shared
@@ -161,7 +187,7 @@ class ScoredPanel:
         return f"shared-top{self.top_k}-plus-rest-between-arms" if self.top_k else "full-vocabulary-between-arms"
 
     def rows_file(self, series: Series) -> str:
-        return scores_file(self.name, series.name)
+        return scores_file(self.name, series.name) if self.has_rows else WINDOW_SUMS.path(self.name, series.name)
 
     def in_mean_of(self, arm: str) -> list[str]:
         """The labels whose per-row mean stands for an arm."""
@@ -175,7 +201,7 @@ class ScoredPanel:
     @property
     def fullest_table(self) -> Columns:
         """One that covers every window, which that of a repeat need not."""
-        return max(self.tables.values(), key=lambda table: len(table["row"]))
+        return max(self.tables.values(), key=lambda table: len(table["window"]))
 
     def grouped(self, table: Columns, label: str, rows: Array | None = None) -> Group:
         """Some rows, in clusters by a label of their windows."""
@@ -200,7 +226,11 @@ class ScoredPanel:
             windows=self.windows,
             sources=self.sources,
         )
-        return index if self.averaged is None else index.model_copy(update={"averaged": self.averaged})
+        if self.averaged is not None:
+            index.averaged = self.averaged
+        if not self.has_rows:
+            index.has_rows = False
+        return index
 
     @classmethod
     def from_index(cls, index: ScoresIndex, run_folder: Path) -> "ScoredPanel":
@@ -208,8 +238,14 @@ class ScoredPanel:
         panel = cls(*head, index.pairs, index.repeats, index.errors, sources=index.sources, averaged=index.averaged)
         with expecting_layout(SCORES_INDEX.path(index.panel), "an index of scores"):
             for series in starmap(Series, index.series):
-                path = inside(run_folder, panel.rows_file(series))
-                panel.tables[series] = read_columns(path)
+                if index.has_rows:
+                    panel.tables[series] = read_columns(path := inside(run_folder, panel.rows_file(series)))
+                else:
+                    path = inside(run_folder, WINDOW_SUMS.path(index.panel, series.name))
+                    panel.sums[series] = sums = WindowSums.read(path)
+                    if min(sums.rows) < 1 or sum(sums.rows) > sum(window.n_rows for window in index.windows):
+                        raise ValueError(f"the sums of {series.name} are of other rows")
+                    panel.tables[series] = table_of_means(sums)
                 panel._check_rows(series, path)
             if not panel.tables or not panel._series_needed() <= panel.tables.keys():
                 raise ValueError("it names a pair or a repeat whose series it lacks")
@@ -227,7 +263,7 @@ class ScoredPanel:
         planned = sum(covered) == len(table["window"]) and np.array_equal(
             table["window"], np.repeat(range(len(covered)), covered)
         )
-        if not planned or any(len(values) != len(table["row"]) for values in table.values()):
+        if not planned or any(len(values) != len(table["window"]) for values in table.values()):
             raise InputError(f"{path} does not hold exactly the planned rows of the panel's windows.")
 
 

@@ -4,32 +4,27 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
 from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
 from enginecompare.base.text import counted
-from enginecompare.base.windows import Array
 from enginecompare.blocks.precision.measures import (
     BROKEN,
-    MIN_CLUSTERS,
     PanelSide,
     cluster_interval,
-    clusters_of,
     for_skew,
     is_broken,
     panel_difference,
-    primary_rows,
     row_difference,
 )
 from enginecompare.blocks.precision.panel_figures import PanelFigures
+from enginecompare.blocks.precision.records import KlSpread, primary_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
-from enginecompare.compare.bootstrap import Columns, Estimate, Metric, minus
+from enginecompare.compare.bootstrap import Estimate, Metric, minus
 from enginecompare.compare.decision import outcome_of
-from enginecompare.compare.intervals import t_interval, widened_for_skew
-from enginecompare.compare.measure import Difference, Measure, Unit
+from enginecompare.compare.measure import Difference, Measure
 from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, count, figure
 from enginecompare.layouts.positions import tails_table
 
@@ -185,7 +180,7 @@ def _worst_rows(panel: ScoredPanel) -> Table:
         detail=True,
     )
     table.note = "A position is the index of the predicted token in its window."
-    for series, rows in panel.tables.items():
+    for series, rows in panel.tables.items() if panel.has_rows else ():
         candidates = np.flatnonzero(primary_rows(rows))
         for index in candidates[np.argsort(-rows["kl"][candidates], kind="stable")[:_WORST_ROWS]]:
             window = panel.windows[rows["window"][index]]
@@ -217,26 +212,14 @@ def domain_table(panel: ScoredPanel, unit: str) -> Table | None:
     return table
 
 
-def _bands(table: Columns) -> dict[str, Array]:
-    """The rows in each range of context. Each range ends at twice the last one's end, unless that leaves only one."""
-    contexts, rows = table["row"] + 1, primary_rows(table)
-    shortest, longest = int(contexts[rows].min()), int(contexts[rows].max())
-    edges = [edge for share in (8, 4, 2) if (edge := (longest + 1) // share) >= shortest]
-    edges = [0, *(edges or [(shortest + longest) // 2]), longest]
-    bands = [rows & (low < contexts) & (contexts <= high) for low, high in pairwise(edges)]
-    return {f"{contexts[band].min():,}-{contexts[band].max():,}": band for band in bands if band.any()}
-
-
-def growth(panel: ScoredPanel, table: Columns, unit: str, short: Array, long: Array) -> Difference | None:
-    """Mean KL at the long contexts less that at the short, in each window or document that has both."""
-    first, last = (clusters_of(panel, table, unit, rows).cluster_means(Metric(table["kl"])) for rows in (short, long))
-    pairs = [(first[name] or 0.0, last[name] or 0.0) for name in first if name in last]
-    if not pairs or not np.isfinite(pairs).all():
+def growth(panel: ScoredPanel, series: Series, spread: KlSpread, unit: str) -> Difference | None:
+    """Mean KL at the long contexts less that at the short, in each window that has both."""
+    table = panel.tables[series]
+    gaps = np.array(spread.growth)[table["window"]]
+    if np.isinf(table["kl"]).any():
         return None
-    gaps = [after - before for before, after in pairs]
-    interval = t_interval(gaps)
-    widened = interval and widened_for_skew(interval, list(map(sum, pairs)))
-    return Difference(float(np.mean(gaps)), len(gaps), Unit(unit, fewest=MIN_CLUSTERS), widened)
+    rows = primary_rows(table) & np.isfinite(gaps)
+    return row_difference(panel, table, gaps, unit, rows, widening=for_skew(table["kl"]))
 
 
 def _verdict(measure: Measure, gap: Difference | None, unit: str) -> str:
@@ -251,23 +234,21 @@ def _verdict(measure: Measure, gap: Difference | None, unit: str) -> str:
 
 def context_table(panel: ScoredPanel, unit: str, measure: Measure) -> Table | None:
     """`measure` is the panel's mean KL, whose margin the growth is held against."""
-    if panel.kind == "pair":
-        tables = {", ".join(pair): panel.tables[Series(*pair)] for pair in panel.pairs}
-    else:
-        arms = (arm for arm in panel.arms if arm not in panel.repeat_labels)
-        tables = {arm: panel.table(MEAN_OF.join(panel.in_mean_of(arm))) for arm in arms}
-    first = next(iter(tables.values()), None)
-    if first is None or not primary_rows(first).any() or len(bands := _bands(first)) < 2:
+    firsts = (series for series in panel.tables if series.second not in panel.repeat_labels)
+    spreads = {series: spread for series in firsts if (spread := panel.spreads[series])}
+    if not spreads or len(bands := list(next(iter(spreads.values())).by_context)) < 2:
         return None
-    short, *_, long = bands.values()
     columns = ["A, B" if panel.kind == "pair" else "Arm", *bands, "Last less first", "Verdict"]
     note = (
-        f"Mean KL in nats, by the tokens of context before a row. The change is taken within each {unit}, with a 95%"
-        f" interval. The margin is {measure.spell_size(measure.margin)}."
+        "Mean KL in nats, by the tokens of context before a row. The change is taken within each window, with a 95%"
+        f" interval by {unit}. The margin is {measure.spell_size(measure.margin)}."
     )
     table = Table(f"{panel.name}-contexts", f"{panel.heading}: KL by length of context", columns, note)
-    for name, rows in tables.items():
-        gap = growth(panel, rows, unit, short, long)
-        means = (figure(float(rows["kl"][band].mean()), figures.nats) for band in bands.values())
-        table.add(name, *means, gap_cell(gap and gap.for_quoting, figures.signed_nats), _verdict(measure, gap, unit))
+    for series, spread in spreads.items():
+        gap, means = (
+            growth(panel, series, spread, unit),
+            (figure(kl, figures.nats) for kl in spread.by_context.values()),
+        )
+        change = gap_cell(gap and gap.for_quoting, figures.signed_nats)
+        table.add(series.in_words, *means, change, _verdict(measure, gap, unit))
     return table

@@ -14,6 +14,7 @@ from enginecompare.base.hashing import sha256_file
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.panel_figures import PanelFigures, validations_in
+from enginecompare.blocks.precision.panel_state import with_rows
 from enginecompare.blocks.precision.records import (
     CAPTURE,
     PANEL_PLAN,
@@ -79,15 +80,17 @@ def check_panel(
 
     with inspection.check("precision") as check:
         files, csv_name = result_files(derived), positions_file(panel.name)
-        inspection.covered |= {csv_name, *map(panel.rows_file, panel.tables)}
+        inspection.covered |= set(map(panel.rows_file, panel.tables))
         for name, record in files.items():
             if isinstance(record, Tails):  # the CSV has its own check, below
                 record = record.model_copy(update={"input_sha256": inspection.folder.hashes.get(csv_name, "")})
             inspection.compare(check, name, record)
-        with check.on(csv_name):
-            check.fail_each(csv_name, csv_differences(inspection.folder.bytes(csv_name), derived.positions[0]))
-        check.count(len(files) + 1, "file")
-        check.count(sum(len(table["row"]) for table in panel.tables.values()), "scored row")
+        if panel.has_rows:
+            inspection.covered.add(csv_name)
+            with check.on(csv_name):
+                check.fail_each(csv_name, csv_differences(inspection.folder.bytes(csv_name), derived.positions[0]))
+        check.count(len(files) + panel.has_rows, "file")
+        check.count(sum(len(table["window"]) for table in panel.tables.values()), "scored row")
         for label, capture in captures.items():
             with check.on(name := CAPTURE.path(panel.name, label)):
                 check.fail_each(name, _against_own_logprobs(panel, label, capture))
@@ -144,7 +147,14 @@ class Rescoring:
         except InputError:
             not_checked.append(f"the rows of {panel.title}: its windows' tokens are not in {run.data}")
             return 0
-        scored = 0
+        try:
+            self.panel = with_rows(run, panel, windows)
+        except InputError as error:
+            not_checked.append(f"the rows of {panel.title}: {error}")
+            return 0
+        for series, sums in PanelFigures(self.panel).pooled().sums.items() if panel.sums else ():
+            self.inspection.compare(check, panel.rows_file(series), sums)
+        panel, scored = self.panel, 0
         with check.on(panel.title), progress(f"Scoring {panel.title} again", len(windows)) as advance:
             for rows, problems in in_parallel(
                 lambda item: self._score(*item), list(enumerate(windows)), default_jobs()
@@ -155,7 +165,7 @@ class Rescoring:
             for validation in validations_in(run, panel):
                 if (name := VALIDATION.path(panel.name, validation.arm)) in self.inspection.artifacts:
                     self.inspection.compare(check, name, validation)
-        if absent := sum(len(table["row"]) for table in panel.tables.values()) - scored:
+        if absent := sum(len(table["window"]) for table in panel.tables.values()) - scored:
             not_checked.append(
                 f"{counted(absent, 'row')} of {panel.title}: their files are changed, or not in {run.data} or"
                 " the panel's source"

@@ -16,9 +16,9 @@ from enginecompare.blocks.precision.measures import (
     cluster_means,
     panel_difference,
     panel_measures,
-    primary_rows,
     without_each,
 )
+from enginecompare.blocks.precision.records import primary_rows
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
 from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
 from enginecompare.compare.decision import LOSSES, decide
@@ -229,7 +229,8 @@ def confounded_buckets(contrast: Contrast) -> Findings:
 
 def _trend_within_a_block(contrast: Contrast, blocks: Array, buckets: Array) -> str:
     """Longest bucket minus shortest, as a difference of differences, in the first block that has both."""
-    rows, positions = contrast.rows, contrast.table["row"]
+    starts = np.array([window.score_from for window in contrast.panel.windows])
+    rows, positions = contrast.rows, starts[contrast.table["window"]]
     order = sorted(np.unique(buckets[rows]), key=lambda bucket: positions[rows & (buckets == bucket)].min())
     for block in np.unique(blocks[rows]):
         ends = [
