@@ -54,7 +54,7 @@ def kl_passes(log_sd: float, documents: int, trials: int, *, widened: bool, stop
     sizes = looks(documents, _FIRST_LOOK) if stops_early else [documents]
     for _ in range(trials):
         kl = _lognormal(rng, MARGINS.kl, log_sd, documents)
-        levels = ((size, level_at(size, documents, first=sizes[0])) for size in sizes)
+        levels = ((size, level_at(size, sizes)) for size in sizes)
         statuses = (_status("kl", {"kl": kl[:size]}, widened, level) for size, level in levels)
         passes += next((status for status in statuses if status != "undecided"), None) in PASSES
     return passes / trials

@@ -76,12 +76,13 @@ def with_defaults_of_format_1(values: _Document) -> None:
         entries = holder.get(name) if isinstance(holder, dict) else None
         return [one for one in entries.values() if isinstance(one, dict)] if isinstance(entries, dict) else []
 
+    of_panels = {"resample": True, "sketch": False, "cut": None, "bootstrap": None}
     defaults: list[tuple[object, _Document]] = [
         (values.get("block_t"), {"rounds": False, "warmup": False}),
         (values.get("block_l"), {"greedy": False, "analysis": {}}),
         (values.get("generated"), {"stop_early": False}),
         *((stage, {"gates": ["errors", "log", "memory"]}) for stage in tables(values.get("block_l"), "stages")),
-        *((panel, {"resample": True}) for panel in tables(values, "panels") if "like" not in panel),
+        *((panel, of_panels) for panel in tables(values, "panels") if "like" not in panel),
     ]
     for table, meant in defaults:
         if isinstance(table, dict):

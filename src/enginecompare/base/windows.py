@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes
+from enginecompare.base.stored import Stored
 
 Array = NDArray[Any]
 
@@ -68,3 +69,12 @@ class Window:
 def last_rows(n_tokens: int, count: int | None = None) -> Array:
     """The last `count` rows of a window, or all of them."""
     return np.arange(0 if count is None else max(0, n_tokens - 1 - count), n_tokens - 1)
+
+
+class Draw(Stored):
+    """Windows that are a random sample of all those of a text."""
+
+    documents: int
+    characters: int
+    is_whole: bool
+    """Whether the text has no other windows."""

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from typing_extensions import Self
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.compare.finding import Findings
+from enginecompare.compare.ladder import Ladder
 from enginecompare.compare.measure import Measure, Side
 from enginecompare.compare.spread import Spread
 from enginecompare.display.exhibits import Choice, Exhibits
@@ -102,6 +104,10 @@ class Block(ABC):
         names = {place.path(arm) for place in (*self.records, *self.derived) for arm in run.protocol.arms}
         return sorted(filter(run.has, names))
 
+    def caches(self, run: Run) -> dict[str, tuple[list[Path], str]]:
+        """For `ec prune`, by kind: its folders that runs share, and what is lost with them."""
+        return {}
+
     def prepare(self, run: Run, options: RunOptions) -> None:  # noqa: B027
         """Called by `ec run` before it asks for the steps."""
 
@@ -153,6 +159,15 @@ class DecodeRates:
     scope: str
 
 
+class SampleSize(NamedTuple):
+    """The windows of a panel."""
+
+    scored: int
+    planned: int
+    is_whole: bool
+    """Whether the planned ones are all that the text has."""
+
+
 class Results(ABC):
     def __init__(self, block: Block, records: "Records") -> None:
         self.block, self.records, self.protocol = block, records, records.protocol
@@ -190,9 +205,21 @@ class Results(ABC):
     def headline(self) -> Headline:
         return Headline()
 
+    def texts(self) -> dict[str, str]:
+        """For each panel whose sources do not say what its text is, what does."""
+        return {}
+
+    def samples(self) -> dict[str, SampleSize]:
+        """Of each panel that could score more of its text."""
+        return {}
+
     def amount(self) -> str:
         """How much it has measured of an arm, in a few words."""
         return ""
+
+    def ladder(self) -> Ladder | None:
+        """Its arms, if they are files of different sizes that the protocol does not hold against each other."""
+        return None
 
     def card(self) -> Card | None:
         """Its results as a model card, if they make one."""

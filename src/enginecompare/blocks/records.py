@@ -15,10 +15,12 @@ from enginecompare.client.receipt import Receipt
 from enginecompare.compare.decision import Decision, decide, outcome_of
 from enginecompare.compare.finding import Finding, NotRun
 from enginecompare.compare.intervals import LEVEL
+from enginecompare.compare.ladder import Ladder
 from enginecompare.compare.measure import Measure, Question, Side
+from enginecompare.compare.pick import conclusion
 from enginecompare.display.page import Plot
 from enginecompare.display.table import NOT_DECLARED, Cell
-from enginecompare.engines.arms import UNABLE
+from enginecompare.engines.arms import UNABLE, has_right_teacher
 from enginecompare.engines.failures import FAILED_ARMS, ArmFailure
 from enginecompare.engines.identity import LAUNCH, LaunchRecord
 from enginecompare.prompts.index import PROMPTS_MANIFEST
@@ -74,7 +76,9 @@ class Records:
         self.launches = self.by_path(LAUNCH)
         self.results = [block.read(self) for block in blocks]
         self.measures = {
-            measure.name: replace(measure, topic=results.topic)
+            measure.name: replace(
+                measure if has_right_teacher(run, measure.part) else measure.as_distance(), topic=results.topic
+            )
             for results in self.results
             for measure in results.block.measures(self.protocol)
         }
@@ -303,6 +307,14 @@ class Records:
         }
         losses = [one for key, one in beside.items() if key not in self.declared and one.outcome == "worse"]
         return [*self.declared_decisions, *losses]
+
+    @cached_property
+    def ladder(self) -> Ladder | None:
+        return next(filter(None, (results.ladder() for results in self.results)), None)
+
+    @property
+    def conclusion(self) -> str:
+        return conclusion(self.decisions, self.sizes, self.ladder)
 
     def look(self, label: str) -> "Look":
         """Colour and marker. A later pass looks like its arm."""

@@ -19,7 +19,7 @@ def command(
     api_key_file: options.ApiKeyFile = None,
 ) -> None:
     """Add arms to a study that has been run, and measure them."""
-    from enginecompare.workflow.add_arms import add_arms
+    from enginecompare.workflow.amending import add_arms
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     names = add_arms(choice, arms)

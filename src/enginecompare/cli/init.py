@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -5,7 +6,7 @@ import typer
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import ec_command
+from enginecompare.base.text import ec_command, resolve_name
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
@@ -23,6 +24,28 @@ def _rates(given: list[str] | None) -> tuple[float, ...]:
         raise InputError(
             f"--rates takes requests a second, such as 0.5,1,2, and not {' '.join(given or ())!r}."
         ) from None
+
+
+def _size(given: str | None) -> str | None:
+    """As it was typed, which is how the protocol shows it."""
+    if given is not None and not re.fullmatch(r"\d+(\.\d+)? ?[kmgt]i?b", given.strip(), re.IGNORECASE):
+        raise InputError(f"--max-size takes a size with its unit, such as 100MB, 4.5GB or 8GiB, and not {given!r}.")
+    return given and given.strip()
+
+
+def _margins(given: list[str] | None) -> dict[str, float]:
+    from enginecompare.protocol.model import Margins
+
+    margins = {}
+    for text in given or ():
+        if not (found := re.fullmatch(r"\s*([\w-]+)\s*=\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", text)):
+            raise InputError(f"--margin takes a name and a number, such as kl=0.05 or top1=2%, and not {text!r}.")
+        name = resolve_name("margin", found[1].replace("-", ""), Margins.model_fields)
+        margins[name] = float(found[2]) / (100 if found[3] else 1)
+        if (found[3] and name in ("kl", "nll")) or (margins[name] >= 1 and name not in ("kl", "nll", "length")):
+            unit = "is in nats" if name in ("kl", "nll") else "is a share, such as 0.02 or 2%"
+            raise InputError(f"--margin {text}: that margin {unit}.")
+    return margins
 
 
 def command(
@@ -70,15 +93,27 @@ def command(
     ] = None,
     teacher: Annotated[
         str | None,
-        typer.Option(metavar="ARM|FORM", help="Of Block Q. Default: the model. With `none`, arms meet each other."),
+        typer.Option(metavar="ARM|FORM", help="Of Block Q: an arm, a sketch or `none`. Default: the model."),
     ] = None,
     windows: Annotated[
-        str | None, typer.Option(metavar="N|all", help="How many windows of the text to score. Default: by --size.")
+        str | None, typer.Option(metavar="N|all", help="Score so many windows. Default: as many as --size takes.")
     ] = None,
     window_tokens: Annotated[int | None, options.count_option("--window-tokens", "The length of a window.")] = None,
     like_llama_perplexity: Annotated[
         bool, typer.Option("--like-llama-perplexity", help="Score the rows that llama-perplexity scores.")
     ] = False,
+    exact_rows: Annotated[
+        bool, typer.Option("--exact-rows", help="Store every row whole, in place of the teacher's sketch.")
+    ] = False,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Pick the closest file that is no larger, such as 4.5GB.")
+    ] = None,
+    margin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=N", help="Set a margin, such as kl=0.05 or top1=2%, and pick the smallest file within it."
+        ),
+    ] = None,
     generated: Annotated[
         bool, typer.Option("--generated", help="Score the arms' greedy replies, even where they give rows.")
     ] = False,
@@ -124,6 +159,9 @@ def command(
         whole_text=is_whole,
         window_tokens=window_tokens,
         like_llama_perplexity=like_llama_perplexity,
+        exact_rows=exact_rows,
+        max_size=_size(max_size),
+        margins=_margins(margin),
         generated=generated,
         answer_field=answer_field,
         check=check,

@@ -18,7 +18,7 @@ from enginecompare.base.version import __version__
 from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
-    "init", "run", "add-arm", "status", "fetch", "build-prompts", "serve", "capture", "score", "generate",
+    "init", "run", "add-arm", "enlarge", "status", "fetch", "build-prompts", "serve", "capture", "score", "generate",
     "block-t", "block-l", "summarize", "show", "verify", "gate", "freeze", "doctor", "selfcheck",
     "checkpoints", "make-reference", "prune",
 )  # fmt: skip

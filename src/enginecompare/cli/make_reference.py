@@ -1,28 +1,47 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from enginecompare.base.console import note
+from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes
-from enginecompare.base.text import ec_command
+from enginecompare.base.text import counted, ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
 
 def command(
+    out: Annotated[Path, options.path_option("--out", "FILE", "The sketch to write.")],
+    panel: Annotated[str | None, typer.Option(metavar="ID", help="Of the run. Default: the first.")] = None,
     teacher: Annotated[
-        Path, options.path_option("--teacher", "DIR", "A teacher's full rows, as for `ec score --teacher`.")
-    ],
-    out: Annotated[Path, options.path_option("--out", "DIR", "A new folder for the reference.")],
-    top_k: Annotated[int, options.count_option("--top-k", "Log-probs kept for each row.")] = 1024,
-    vocab: Annotated[
-        int | None, options.count_option("--vocab", "The vocabulary's size; columns beyond it are padding.")
+        Path | None,
+        options.path_option("--teacher", "DIR", "In place of a run: full rows, as for `ec score --teacher`."),
     ] = None,
+    top_k: Annotated[int, options.count_option("--top-k", "Of full rows: keep this many, and as many draws.")] = 64,
+    vocab: Annotated[
+        int | None,
+        options.count_option("--vocab", "With --teacher: the vocabulary's size; columns beyond are padding."),
+    ] = None,
+    run: options.RunFolder = None,
+    protocol: options.ProtocolName = None,
     as_json: options.AsJson = False,
+    cache_dir: options.CacheDir = None,
+    data_dir: options.DataDir = None,
 ) -> None:
-    """Cut a teacher's rows down to a compact top-k reference."""
-    from enginecompare.blocks.precision.score_loose import make_reference
+    """Write a teacher's sketch to one file, for someone who cannot run the teacher."""
+    from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
+    from enginecompare.blocks.precision.sketch_cache import sketch_of_folder, sketch_of_run
+    from enginecompare.workflow.opening import planned_run, read_record
 
-    windows, before, after = make_reference(teacher, out, top_k, vocab)
-    made = {"reference": out, "windows": windows, "teacher_bytes": before, "reference_bytes": after}
-    emit(as_json, made, [f"{out}: {format_bytes(after)} in place of {format_bytes(before)}."])
-    note(f"Next: {ec_command('score', '--reference', out)} --arm NAME=DIR --out DIR")
+    if teacher:
+        index = sketch_of_folder(teacher, out, top_k, vocab)
+    elif vocab:
+        raise InputError("--vocab goes with --teacher. A run knows its vocabulary.")
+    else:
+        read_record((choice := options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)).locate())
+        opened = planned_run(choice)
+        index = sketch_of_run(PanelState(opened, chosen_panels(opened.protocol, panel)[0]), out, top_k)
+    made = {"reference": out, "windows": len(index.windows), "reference_bytes": out.stat().st_size}
+    emit(as_json, made, [f"{out}: {counted(len(index.windows), 'window')} in {format_bytes(out.stat().st_size)}."])
+    note(f"To measure files against it: {ec_command('init', 'DIR', '--teacher', out, '--arm', 'quants/*.gguf')}")

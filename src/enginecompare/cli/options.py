@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -31,6 +32,12 @@ def count(text: str) -> int:
     if value > MAX_COUNT:
         raise typer.BadParameter(f"it must be {MAX_COUNT:,} or less")
     return value
+
+
+def seconds(text: str) -> float:
+    if not (found := re.fullmatch(r"\s*(\d*\.?\d+)\s*(s|m|min|h)\s*", str(text), re.IGNORECASE)):
+        raise typer.BadParameter(f"{text!r} is not a time with its unit, such as 90s, 10m or 1.5h")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2][0].lower()]
 
 
 def path_option(flag: str, metavar: str, help: str, envvar: str | None = None) -> typer.models.OptionInfo:
@@ -74,6 +81,12 @@ ApiKeyFile = Annotated[
     path_option("--api-key-file", "FILE", "The server's key (EC_API_KEY_FILE, or the key itself in EC_API_KEY)."),
 ]
 Jobs = Annotated[int | None, count_option("--jobs", "Windows scored at once. Default: the number of cores, at most 8.")]
+TimeLimit = Annotated[
+    float | None,
+    typer.Option(
+        "--time-limit", metavar="TIME", parser=seconds, help="End a sample at the last look that fits, as in 10m."
+    ),
+]
 DiscardRows = Annotated[
     bool, typer.Option("--discard-rows", help="Score each window as it arrives and delete its rows.")
 ]

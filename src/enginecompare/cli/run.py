@@ -1,3 +1,5 @@
+import math
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,6 +30,10 @@ def command(
     reuse_teacher: Annotated[
         Path | None, options.path_option("--reuse-teacher", "RUN", "Take over only its teacher's rows.")
     ] = None,
+    windows: Annotated[
+        int | None, options.count_option("--windows", "Take a random sample to at least this size, within its plan.")
+    ] = None,
+    time_limit: options.TimeLimit = None,
     jobs: options.Jobs = None,
     redo: options.RedoChoice = Redo.NONE,
     everything: options.Everything = False,
@@ -64,6 +70,8 @@ def command(
         jobs=options.default_jobs(jobs),
         earlier=earlier,
         only_teacher=reuse is None,
+        windows=windows or 0,
+        deadline=math.inf if time_limit is None else time.monotonic() + time_limit,
     )
     check_before_running(planned, redo)
     with open_run(choice) as opened:

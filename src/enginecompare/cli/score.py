@@ -46,7 +46,7 @@ def command(
         Path | None, options.path_option("--teacher", "DIR", "Loose files: a teacher's full rows (P-A).")
     ] = None,
     reference: Annotated[
-        Path | None, options.path_option("--reference", "DIR", "Loose files: a top-k reference (P-B).")
+        Path | None, options.path_option("--reference", "DIR", "Loose files: a top-k reference (P-B), or a sketch.")
     ] = None,
     plan: Annotated[
         Path | None, options.path_option("--plan", "FILE", "Loose files: windows, for arm against arm (Q2).")

@@ -155,6 +155,8 @@ class Group:
         self.ids, self._cluster_of_run = np.unique(labels[self._starts], return_inverse=True)
         self.sizes = self._summed(np.ones(len(labels)))
         self._bootstrap = bootstrap
+        self.counts_rows = False
+        """Whether a cluster counts by its rows, and not as much as any other."""
 
     def _summed(self, values: Array) -> Array:
         with np.errstate(invalid="ignore"):

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from itertools import count
 from statistics import NormalDist, fmean, stdev
 
+import numpy as np
+
+from enginecompare.base.windows import Array
+
 LEVEL = 0.95
 # The shape of a gamma distribution of units' rates. Its spread, 1.4 times its mean, is a little above that of a log
 # standard deviation of 1.
@@ -50,6 +54,12 @@ def t_interval(values: Sequence[float], level: float = LEVEL) -> Interval | None
     mean = fmean(values)
     half = t_quantile(level, len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return Interval(mean, mean - half, mean + half)
+
+
+def ratio_values(amounts: Array, counts: Array) -> Array:
+    """For each unit, a value whose mean is sum(amounts) / sum(counts), and whose spread is that of this ratio."""
+    rate = amounts.sum() / counts.sum()
+    return np.asarray(rate + (amounts - rate * counts) / counts.mean())
 
 
 def widened_for_skew(interval: Interval, sizes: Sequence[float], level: float = LEVEL) -> Interval:
@@ -117,10 +127,9 @@ def looks(cap: int, first: int = FIRST_LOOK) -> list[int]:
     return [*(size for size in sizes if first <= size < cap), cap]
 
 
-def level_at(size: int, cap: int, level: float = LEVEL, first: int = FIRST_LOOK) -> float:
-    """The level of one look's interval, with which those of all looks hold together at `level`."""
-    early = len(looks(cap, first)) - 1
-    if not early:
+def level_at(size: int, sizes: Sequence[int], level: float = LEVEL) -> float:
+    """The level of one look's interval, with which those of the looks at all these sizes hold together at `level`."""
+    if len(sizes) < 2:
         return level
-    share = 1 - _EARLY_SHARE if size >= cap else _EARLY_SHARE / early
+    share = 1 - _EARLY_SHARE if size >= sizes[-1] else _EARLY_SHARE / (len(sizes) - 1)
     return 1 - share * (1 - level)

@@ -194,6 +194,10 @@ class Measure:
             return f"{100 * self.tolerance:g}%"
         return f"{self.scale.axis_factor * self.tolerance:g}{self.scale.suffix}"
 
+    def as_distance(self) -> "Measure":
+        """Against a teacher that may be wrong itself. The likelihood of the text needs no teacher."""
+        return self if self.metric == "nll" else replace(self, says_which_is_right=False)
+
     def shown(self, value: float) -> float:
         return math.exp(value) if self.scale.is_ratio else value
 

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from enginecompare.base.files import format_bytes
 from enginecompare.base.text import enumerated
 from enginecompare.compare.decision import LOSSES, OPEN, Decision, Outcome
+from enginecompare.compare.ladder import Ladder
 
 _WORDS: dict[Outcome, str] = {
     "worse": "worse",
@@ -71,8 +73,35 @@ def what_was_found(decisions: Sequence[Decision]) -> str:
     return " ".join(sentences)
 
 
-def pick(decisions: Sequence[Decision], sizes: Mapping[str, int]) -> Pick:
+def _on_the_ladder(ladder: Ladder, decisions: Sequence[Decision]) -> Pick:
+    """Only against what was asked: a size, a margin of precision against the teacher, or both."""
+    asked = [one for one in decisions if (one.measure.part, one.baseline) == (ladder.part, ladder.teacher)]
+    fitting = [rung for rung in ladder.rungs if rung.size <= (ladder.max_size or math.inf)]
+    limit = f"fits in {format_bytes(ladder.max_size)}" if ladder.max_size else ""
+    if not (asked or limit):
+        return Pick([], "")
+    if not fitting:
+        return Pick([], f"No file {limit}.")
+    if not asked:
+        closest = min(fitting, key=lambda rung: rung.kl).arm
+        rivals = [rung.arm for rung in fitting if rung.arm != closest and not ladder.is_closer(closest, rung.arm)]
+        doubt = f", though it cannot be told from {enumerated(rivals)}" if rivals else ""
+        return Pick([closest], f"Take {closest}, the closest file that {limit}{doubt}.")
+    left = [rung.arm for rung in fitting if _of(asked, rung.arm) and not _having(_of(decisions, rung.arm), *LOSSES)]
+    within = next((arm for arm in left if not _having(_of(decisions, arm), *OPEN)), None)
+    still_open = left[: left.index(within)] if within else left
+    doubt = f" {enumerated(still_open)} may be too, which is not decided." if still_open else ""
+    if within is None:
+        return Pick(
+            [], f"No file {f'that {limit} ' * bool(limit)}is decidedly within the margins.{doubt.replace(' too', '')}"
+        )
+    return Pick([within], f"Take {within}, the smallest file that is decidedly within the margins.{doubt}")
+
+
+def pick(decisions: Sequence[Decision], sizes: Mapping[str, int], ladder: Ladder | None = None) -> Pick:
     """An arm that has lost is out. Among the rest a gain decides, and without one the size of the weights."""
+    if ladder:
+        return _on_the_ladder(ladder, decisions)
     between = [decision for decision in decisions if not decision.is_against_itself]
     if not between:
         return Pick([], "")
@@ -117,5 +146,6 @@ def _of_the_baseline(between: Sequence[Decision], out: Sequence[str]) -> Pick:
     return Pick([], "The margins favour no arm: each has a loss beyond them.")
 
 
-def conclusion(decisions: Sequence[Decision], sizes: Mapping[str, int]) -> str:
-    return f"{what_was_found(decisions)} {pick(decisions, sizes).sentence}".strip()
+def conclusion(decisions: Sequence[Decision], sizes: Mapping[str, int], ladder: Ladder | None) -> str:
+    found = ladder.in_words() if ladder else "", what_was_found(decisions), pick(decisions, sizes, ladder).sentence
+    return " ".join(filter(None, found))

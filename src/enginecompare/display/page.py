@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from enginecompare.display.table import Table
+from enginecompare.display.table import Cell, Table
 
 Facts = list[tuple[str, str]]
 """Terms, each with what there is to say about it."""
@@ -87,3 +87,16 @@ class Card:
     """What was measured, on what, and with which build."""
     draw: Callable[[], Plot | None]
     """Called only for the pages, since matplotlib is slow to load."""
+    further: list[Table]
+    by_arm: dict[str, dict[str, Cell]]
+    """For the answer: columns of a ladder, the most telling first, with each arm's cell."""
+    part: str
+
+
+_FOR_STRANGERS = {"Block Q": "precision", "Block T": "speed", "Block L": "long output", "arm": "file", "Arm": "File"}
+
+
+def for_strangers(text: str) -> str:
+    """A sentence of a run, for a card. Its readers know files, and not ec's words."""
+    words = rf"(?<![^\s(])({'|'.join(_FOR_STRANGERS)})(?=s?(?:[\s,:;')]|\.(?!\w)|$))"
+    return re.sub(words, lambda found: _FOR_STRANGERS[found[0]], text).replace("an file", "a file")

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -16,13 +17,17 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import resolve_name, split_list, unknown_name
 from enginecompare.base.urls import parse_server_url
 from enginecompare.engines.adapter import ArmSetup, Engine
-from enginecompare.engines.arms import adapter_names, engine_class
+from enginecompare.engines.arms import UNQUANTISED_BITS, adapter_names, engine_class
 from enginecompare.protocol.fields import Scalar
 from enginecompare.protocol.model import Arm
 from enginecompare.runs.settings import Settings
+from enginecompare.sources.fetching import describe_gguf
+from enginecompare.sources.gguf_conversion import CONVERTED_TYPES
 from enginecompare.sources.gguf_header import is_gguf, read_gguf, shards_of
+from enginecompare.sources.record import SourceFacts
+from enginecompare.sources.sketch_files import Shelf
 
-Kind = Literal["dtype", "quantisation", "gguf", "checkpoint", "url", "image", "command"]
+Kind = Literal["dtype", "quantisation", "gguf", "checkpoint", "url", "image", "command", "sketch"]
 """Where an arm's weights are. A `checkpoint` is a Hub id or a folder, or with no value the study's model."""
 
 _DTYPES = {
@@ -70,6 +75,21 @@ class ArmSpec:
         if self.kind == "checkpoint":
             return not self.value
         return self.kind in ("image", "command") and any("{model}" in argument for argument in self.arguments)
+
+    @cached_property
+    def file_facts(self) -> SourceFacts:
+        """Of weights that are here already."""
+        if self.kind == "sketch":
+            return Shelf.of_file(Path(self.value)).index.checkpoint
+        return describe_gguf(Path(self.value).expanduser()) if self.kind == "gguf" else SourceFacts()
+
+    @property
+    def precision(self) -> object:
+        """Arms that agree in this have weights of the same types, and so one can be held to a margin from the other."""
+        is_wide = (self.file_facts.bits_per_weight or 0) >= UNQUANTISED_BITS
+        if is_wide or self.kind == "dtype" or self.names_model or self.value in CONVERTED_TYPES:
+            return "unquantised"
+        return str(self.file_facts.tensor_types or self.value)
 
     @property
     def is_gguf(self) -> bool:
@@ -160,6 +180,8 @@ def _by_weights(text: str) -> list[ArmSpec] | None:
         return [ArmSpec(f"server-{urlsplit(url).port or urlsplit(url).scheme}", "url", url)]
     if is_gguf(Path(text)):
         return _gguf_arms(text)
+    if os.path.isfile(path := os.path.expanduser(text)):  # noqa: PTH111, PTH113
+        return [ArmSpec(Shelf.of_file(Path(path)).index.teacher, "sketch", path, engine="sketch")]
     if text.lower() in _DTYPES:
         return [ArmSpec(_DTYPES[text.lower()], "dtype", _DTYPES[text.lower()])]
     if text.upper() in _QUANTISATIONS:

@@ -17,7 +17,7 @@ from enginecompare.sources.conda import lock_package
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, CONVERTER
 from enginecompare.sources.images import pinned_reference
 
-MODEL = "model"
+MODEL, SKETCH = "model", "sketch"
 
 
 @dataclass
@@ -98,6 +98,8 @@ class ArmTables:
     def weights(self, arm: ArmSpec) -> str | None:
         if arm.kind == "gguf":
             return self._file(Path(arm.value), f"file-{safe_name(arm.name)}")
+        if arm.kind == "sketch":
+            return self._file(Path(arm.value), SKETCH)
         if arm.kind == "quantisation":
             return self._quantisation(arm, arm.value)
         if arm.kind == "dtype" or arm.names_model:

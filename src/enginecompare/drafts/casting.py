@@ -28,6 +28,8 @@ _EXACT_CACHE = ("--cache-type-k", "f32", "--cache-type-v", "f32")
 def cast(wishes: Wishes, machine: Settings) -> Study:
     if not wishes.arms:
         raise InputError("Name what to compare with --arm, as in: --arm Q8_0 --arm Q4_0")
+    if sketch := next((arm for arm in wishes.arms if arm.kind == "sketch"), None):
+        raise InputError(f"{sketch.value} is a sketch, and can only be the teacher. Give it with --teacher.")
     asked = _asked_teacher(wishes)
     everyone = list(dict.fromkeys([*filter(None, [asked]), *wishes.arms]))
     # Without --model, any checkpoint of the model has its tokenizer.
@@ -50,6 +52,8 @@ def cast(wishes: Wishes, machine: Settings) -> Study:
         study.require_weights()
     can_teach = wishes.teacher is None and bool(wishes.model) and study.has_weights
     study.generates = _generates(study, has_teacher=bool(asked) or can_teach)
+    if asked and asked.kind == "sketch" and study.generates:
+        raise InputError(f"{asked.value} is a sketch, against which only arms that give full rows can be measured.")
     if asked:
         study.teacher = next((arm for arm in arms if arm.name == asked.name), None) or placed(asked)
         # For generated text, a server's top log-probs of a prompt will do.
@@ -90,6 +94,7 @@ def seat_teacher(study: Study) -> None:
     if study.teacher and study.teacher not in study.arms:
         study.arms.insert(0, study.teacher)
     _require_one_vocabulary(study)
+    _require_widest_teacher(study)
 
 
 def _asked_teacher(wishes: Wishes) -> ArmSpec | None:
@@ -150,6 +155,17 @@ def _require_one_vocabulary(study: Study) -> None:
             )
 
 
+def _require_widest_teacher(study: Study) -> None:
+    """Otherwise the better file would lie further from it, and be called worse."""
+    teacher, widest = study.teacher, max(study.arms, key=lambda arm: arm.file_facts.bits_per_weight or 0)
+    own, most = teacher and teacher.file_facts.bits_per_weight, widest.file_facts.bits_per_weight or 0
+    if teacher and own and most > 1.01 * own:
+        raise InputError(
+            f"{widest.name} has {most:.1f} bits per weight, and the teacher {teacher.name} only {own:.1f}. Make the"
+            f" widest file the teacher, with --teacher {widest.name}, or do without one, with --teacher none."
+        )
+
+
 def _fitted(wishes: Wishes, model: ModelFacts | None) -> Preset:
     """Cut down to the model's context."""
     preset, context = PRESETS[resolve_name("size", wishes.size, PRESETS)], (model and model.context_tokens) or 2**20
@@ -162,7 +178,6 @@ def _fitted(wishes: Wishes, model: ModelFacts | None) -> Preset:
     lengths = tuple(length for length in preset.lengths if length + preset.max_tokens <= context) or (context // 2,)
     return replace(
         preset,
-        windows=wishes.windows or preset.windows,
         window_tokens=wishes.window_tokens or min(preset.window_tokens, context),
         lengths=lengths,
         caps=tuple(dict.fromkeys(min(cap, context * 3 // 4) for cap in preset.caps)),

@@ -36,7 +36,7 @@ class Draft:
 
     folder: Path
     text: str = ""
-    few_documents: bool = False
+
     places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}, "secret_files": {}})
     secrets: dict[str, str] = field(default_factory=dict)
     """By name: the keys that were taken out of commands."""

@@ -1,7 +1,8 @@
 """How a block takes part in `ec init`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
@@ -22,7 +23,8 @@ _DECODE_RATE = 135e6 * 35
 
 @dataclass(frozen=True)
 class Preset:
-    windows: int
+    most_windows: int
+    goal: float
     window_tokens: int
     prompts: int
     """How many the selection `prompts` takes."""
@@ -40,9 +42,9 @@ class Preset:
 
 # With these counts of long prompts, an arm whose loops lie at the margin passes in under 3% of trials.
 PRESETS = {
-    "small": Preset(8, 256, 32, (256,), (1, 2), 32, (192,), 24, 64, 64, 1024),
-    "medium": Preset(32, 1024, 64, (1024, 4096), (1, 4), 256, (2048,), 36, 128, 256, 4096),
-    "large": Preset(64, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 1024, (8192, 32_768), 64, 256, 512, 32_768),
+    "small": Preset(256, 0.1, 256, 32, (256,), (1, 2), 32, (192,), 24, 64, 64, 1024),
+    "medium": Preset(256, 0.05, 1024, 64, (1024, 4096), (1, 4), 256, (2048,), 36, 128, 256, 4096),
+    "large": Preset(1024, 0.03, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 1024, (8192, 32_768), 64, 256, 512, 32_768),
 }
 
 # The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.
@@ -94,6 +96,9 @@ class Wishes:
     """An arm, a form of arm, or `none`."""
     whole_text: bool = False
     like_llama_perplexity: bool = False
+    exact_rows: bool = False
+    max_size: str | None = None
+    margins: Mapping[str, float] = field(default_factory=dict)
     window_tokens: int | None = None
     generated: bool = False
     conditions: tuple[str, ...] = ()
@@ -238,6 +243,14 @@ class Drafter(ABC):
 
     @abstractmethod
     def write(self, draft: Draft, study: Study) -> None: ...
+
+    def pairs(self, study: Study) -> list[tuple[ArmSpec, ArmSpec]]:
+        """Each candidate, after its baseline."""
+        baseline, *candidates = study.wishes.arms if len(study.wishes.arms) > 1 else study.arms
+        # The first file that a pattern found is nobody's choice of a baseline.
+        if self.has_teacher and study.teacher and baseline.is_one_of_many:
+            return [(study.teacher, arm) for arm in study.arms if arm != study.teacher]
+        return [(baseline, candidate) for candidate in candidates]
 
     @abstractmethod
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:

@@ -251,19 +251,22 @@ class UserText:
     texts: list[Text]
     chats: list[Example]
     """In place of the texts."""
+    names_in_folder: list[str] = field(default_factory=list)
+    """Of the files that hold text, if a folder was named."""
 
     @classmethod
     def read(cls, files: UserFiles, field: str | None) -> "UserText":
         """Every file is read now, so that a fault in one shows before anything is written."""
         try:
-            found = [text for name, path in files.paths.items() for _, text in texts_of_file(path, name, field)]
+            found = {path: [text for _, text in texts_of_file(path, name, field)] for name, path in files.paths.items()}
         except InputError:
             if chats := _conversations(files, field):
                 return cls(files, [], chats)
             raise
-        if not (texts := [text for text in found if not text.is_blank]):
+        if not (texts := [text for own in found.values() for text in own if not text.is_blank]):
             raise InputError(f"{files.named} holds no text.")
-        return cls(files, texts, [])
+        held = [path for path, own in found.items() if files.named.is_dir() and not all(one.is_blank for one in own)]
+        return cls(files, texts, [], [path.relative_to(files.named).as_posix() for path in held])
 
     @property
     def has_records(self) -> bool:

@@ -330,6 +330,13 @@ class Engine:
         """What the arm needs of this machine beyond its sources, for `ec doctor`."""
         return []
 
+    def build_stamp(self) -> object:
+        """Something for JSON that changes whenever its rows could, and that is known without starting it.
+
+        With None, the sketch of a teacher on this engine is not kept for other runs. A pinned image is its own stamp.
+        """
+        return self.setup.arm.image
+
     def caches(self) -> list[Path]:
         """Folders that it keeps between runs and can make again, for `ec prune`."""
         return []

@@ -31,6 +31,7 @@ _BUILT_IN = {
     "llama-server": "llama_cpp.server:LlamaServerEngine",
     "ollama": "ollama.server:OllamaEngine",
     "sglang": "sglang.server:SglangEngine",
+    "sketch": "external:SketchEngine",
     "transformers": "hf_transformers:TransformersEngine",
     "url": "external:UrlEngine",
     "vllm": "vllm.upstream:VllmEngine",
@@ -123,13 +124,17 @@ def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
         raise run.bundle.error(("arms", name), str(error)) from None
 
 
-def arm_fingerprint(run: Run, name: str, *, capture: bool) -> str:
-    """Of all that decides what an arm does. Its name counts: two arms may differ only in what is installed."""
+def what_it_does(run: Run, name: str, *, capture: bool) -> list[object]:
+    """All that the protocol and the sources decide of an arm."""
     arm = run.protocol.arms[name]
     left_out = (*_NOT_MEASURED, *(() if capture else ("capture_settings", "shape")))
     declared = {key: value for key, value in arm.declared().items() if key not in left_out}
-    identities = [_identity(run, key) for key in arm.sources]
-    return fingerprint(name, declared, identities, arm.config and run.bundle.hashes[arm.config])
+    return [declared, [_identity(run, key) for key in arm.sources], arm.config and run.bundle.hashes[arm.config]]
+
+
+def arm_fingerprint(run: Run, name: str, *, capture: bool) -> str:
+    """Its name counts: two arms may differ only in what is installed."""
+    return fingerprint(name, *what_it_does(run, name, capture=capture))
 
 
 def _identity(run: Run, key: str) -> object:
@@ -195,3 +200,16 @@ def reason_not_served(engine: Engine) -> str | None:
 
 def is_launched(protocol: Protocol, arm: str) -> bool:
     return protocol.arms[arm].engine != "url"
+
+
+# Half precision with a few wider tensors has a little more, and the widest quantisation 8.5.
+UNQUANTISED_BITS = 15
+
+
+def has_right_teacher(run: Run, part: str) -> bool:
+    """Whether to lie further from a panel's teacher is to be worse. A quantised one may be as far off as its arms."""
+    spec = run.protocol.parts[part]
+    teacher = run.protocol.arms.get(getattr(spec, "teacher", None) or "")
+    checkpoint = run.find(SOURCE, teacher.model) if teacher and teacher.model else None
+    bits = checkpoint and checkpoint.facts.bits_per_weight
+    return getattr(spec, "teacher_is_right", True) and (bits or UNQUANTISED_BITS) >= UNQUANTISED_BITS

@@ -1,12 +1,13 @@
 """A server that is already running somewhere."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.urls import shown_url
-from enginecompare.engines.adapter import ArmSetup, Endpoint, Server
+from enginecompare.engines.adapter import ArmSetup, Endpoint, Engine, Scorer, Server
 from enginecompare.engines.http import send
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.protocol.secrets import with_secrets
@@ -61,3 +62,13 @@ def server_at_url(setup: ArmSetup) -> Server:
 class UrlEngine(PromptLogprobsEngine):
     def server(self, capture: bool) -> Server:
         return server_at_url(self.setup)
+
+
+class SketchEngine(Engine):
+    """A teacher that somebody else has run. Its `model` is the file of its sketches, which is all that it can give."""
+
+    def cannot_capture(self, top_k: int | None) -> str | None:
+        return None if top_k is None else "a sketch holds only the rows of its own text"
+
+    def scorer(self, endpoint: Endpoint | None) -> AbstractContextManager[Scorer]:
+        raise InputError(f"Arm {self.setup.name} is a sketch, and can only teach a panel that has `windows_from` it.")

@@ -62,6 +62,9 @@ class TransformersEngine(Engine):
     def bytes_per_logit(self) -> int:
         return 4 if self._capture_options.dtype == "float32" else 2
 
+    def build_stamp(self) -> object:
+        return _versions()
+
     def host_needs(self) -> list[HostNeed]:
         return [extra_need("transformers", "torch")]
 

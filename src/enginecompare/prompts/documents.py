@@ -18,7 +18,7 @@ from enginecompare.base.text import decode_text, read_bytes
 from enginecompare.prompts.examples import Example, example_of, prompt_records
 from enginecompare.prompts.records import MAX_RECORD_FILE_BYTES, Text, holds_records, read_records, text_file
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
-from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.panels import Documents, Pool
 from enginecompare.runs.redaction import hide_private
 from enginecompare.sources.fetching import Fetched
@@ -74,6 +74,7 @@ class Document:
     tokenizer: Tokenizer
     turns: Sequence[tuple[int, int]] | None = None
     """Of a conversation: the characters at which each of the assistant's turns begins and ends."""
+    spells_controls: bool = False
 
     def __post_init__(self) -> None:
         self._characters, self._settled = 0, 0
@@ -87,7 +88,8 @@ class Document:
         """
         while self._settled < tokens and self._characters < self.text.length:
             self._characters = max(2 * self._characters, _CHARACTERS_AT_ONCE)
-            shorter, self._encoding = self._encoding.ids, self.tokenizer.encode(self.text.head(self._characters))
+            shorter, head = self._encoding.ids, self.text.head(self._characters)
+            self._encoding = self.tokenizer.encode(head, spells_controls=self.spells_controls)
             both = min(len(shorter), len(self._encoding.ids))
             self._settled = int((shorter[:both] == self._encoding.ids[:both]).cumprod().sum()) - 1
         return Encoding(self._encoding.ids[:tokens], self._encoding.ends[:tokens])
@@ -123,8 +125,8 @@ def texts_of_file(path: Path, name: str, field: str | None) -> Iterator[tuple[in
 class Library:
     """A protocol's documents, each read when it is first asked for."""
 
-    def __init__(self, protocol: Protocol, tokenizer: Tokenizer, locate: Callable[[str], Fetched]) -> None:
-        self._protocol, self._tokenizer, self._locate = protocol, tokenizer, locate
+    def __init__(self, bundle: Bundle, tokenizer: Tokenizer, locate: Callable[[str], Fetched]) -> None:
+        self._bundle, self._protocol, self._tokenizer, self._locate = bundle, bundle.protocol, tokenizer, locate
         self._documents: dict[str, list[Document]] = {}
         self.pool_facts: dict[str, dict[str, int | str]] = {}
 
@@ -165,14 +167,19 @@ class Library:
             for own_id, (text, origin) in texts.items()
         ]
 
+    def _material(self, spec: Documents) -> Iterator[tuple[str, bytes]]:
+        return (
+            (name, data) for name, data in self._bundle.files.items() if spec.file in (name, name.rpartition("/")[0])
+        )
+
     def _from_chats(self, name: str, spec: Documents) -> list[Document]:
         """The domains take turns, so that any first few conversations cover them all."""
-        assert spec.source
+        files = matching_files(self._locate(spec.source), spec.files) if spec.source else self._material(spec)
         if not self._tokenizer.has_template:
             raise InputError(f"The documents {name} are conversations, and the tokenizer has no chat template.")
         examples = [
             example
-            for file, data in matching_files(self._locate(spec.source), spec.files)
+            for file, data in files
             for record in prompt_records(file, data, spec.field, None)
             if (example := example_of(record, spec.field, is_graded=False))
         ]

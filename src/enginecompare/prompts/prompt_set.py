@@ -120,7 +120,7 @@ class PromptBuild:
         """Then the sources of published rows are not there yet."""
         self.protocol, self._bundle = run.protocol, run.bundle
         self.tokenizer, self.locate = load_tokenizer(run), cache(partial(locate, run))
-        self.library = Library(run.protocol, self.tokenizer, self.locate)
+        self.library = Library(run.bundle, self.tokenizer, self.locate)
         self.files: dict[str, bytes] = {}
         """By their path in the prompt set, which lies in the data folder."""
         self.records: dict[str, Artifact] = {}

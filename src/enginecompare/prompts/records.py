@@ -3,8 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,29 +25,52 @@ from enginecompare.protocol.toml_file import parse_toml
 class Text:
     length: int
     """In characters."""
-    head: Callable[[int], str]
-    """Its first so many characters."""
+    pieces: Callable[[], Iterable[str]]
+    """Reads it from its start."""
     is_blank: bool = False
 
     @classmethod
     def of(cls, text: str) -> "Text":
-        return cls(len(text), lambda count: text[:count], not text.strip())
+        return cls(len(text), lambda: [text], not text.strip())
 
     @classmethod
     def joined(cls, texts: Sequence["Text"], separator: str) -> "Text":
-        def head(count: int) -> str:
-            parts, length = [], 0
-            for text in texts:
-                if length <= count:
-                    parts.append(text.head(count - length))
-                    length += text.length + len(separator)
-            return (separator.join(parts) + separator * (len(parts) < len(texts)))[:count]
+        def pieces() -> Iterator[str]:
+            for number, text in enumerate(texts):
+                yield separator * bool(number)
+                yield from text.pieces()
 
-        return cls(sum(text.length for text in texts) + len(separator) * (len(texts) - 1), head)
+        return cls(sum(text.length for text in texts) + len(separator) * (len(texts) - 1), pieces)
+
+    def part(self, start: int, stop: int) -> "Text":
+        def pieces() -> Iterator[str]:
+            passed = 0
+            for piece in self.pieces():
+                yield piece[max(0, start - passed) : stop - passed]
+                if (passed := passed + len(piece)) >= stop:
+                    return
+
+        return Text(min(stop, self.length) - start, pieces, self.is_blank)
+
+    def head(self, count: int) -> str:
+        return "".join(self.part(0, count).pieces())
 
     def after(self, start: int) -> "Text":
-        rest = Text(self.length - start, lambda count: self.head(start + count)[start:], self.is_blank)
+        rest = self.part(start, self.length)
         return Text.of(rest.head(rest.length)) if start and rest.length < CHUNK_BYTES else rest
+
+    def passages(self, size: int) -> Iterator[str]:
+        """All of it, in parts of up to so many characters. Each ends with a line if it can, or else before a space."""
+        held = ""
+        for piece in self.pieces():
+            held, start = held + piece, 0
+            while len(held) - start > size:
+                reach = start + size // 2, start + size
+                stop = held.rfind("\n", *reach) + 1 or max(0, held.rfind(" ", *reach)) or start + size
+                yield held[start:stop]
+                start = stop
+            held = held[start:]
+        yield held
 
 
 def text_file(path: Path, where: object) -> Text:
@@ -60,15 +84,7 @@ def text_file(path: Path, where: object) -> Text:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
-    def head(count: int) -> str:
-        pieces, held = [], 0
-        for piece in _pieces(path, where, keeps_lone_returns):
-            pieces.append(piece)
-            if (held := held + len(piece)) >= count:
-                break
-        return "".join(pieces)[:count]
-
-    return Text(length, head, is_blank)
+    return Text(length, partial(_pieces, path, where, keeps_lone_returns), is_blank)
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

@@ -43,9 +43,13 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._template is not None
 
-    def encode(self, text: str) -> Encoding:
+    def encode(self, text: str, *, spells_controls: bool = False) -> Encoding:
+        """With `spells_controls`, the name of a control token is text like any other."""
         ends = np.minimum(np.arange(1, self.count(text) + 1) * _CHARACTERS_PER_TOKEN, len(text))
         return Encoding(np.zeros(len(ends), np.int64), ends)
+
+    def ids(self, text: str) -> Array:
+        return self.encode(text).ids
 
     def count(self, text: str) -> int:
         return math.ceil(len(text) / _CHARACTERS_PER_TOKEN)
@@ -92,8 +96,10 @@ class ModelTokenizer(Tokenizer):
         added = (token.content for token in self._tokenizer.get_added_tokens_decoder().values())
         self.control_strings = tuple(text for text in added if text.strip())
 
-    def encode(self, text: str) -> Encoding:
+    def encode(self, text: str, *, spells_controls: bool = False) -> Encoding:
+        self._tokenizer.encode_special_tokens = spells_controls
         encoding = self._tokenizer.encode(_whole_characters(text), add_special_tokens=False)
+        self._tokenizer.encode_special_tokens = False
         return Encoding(np.array(encoding.ids, np.int64), np.array([end for _, end in encoding.offsets], np.int64))
 
     def count(self, text: str) -> int:
@@ -137,10 +143,14 @@ class GgufTokenizer(Tokenizer):
         self.control_strings = tuple(text for text in facts["controls"] if text.strip())
         self._template, self._special_tokens = facts["template"], facts["special_tokens"]
 
-    def encode(self, text: str) -> Encoding:
+    def ids(self, text: str) -> Array:
+        with self._turn:
+            return np.array(self._process.ask("ids", _whole_characters(text)), np.int64)
+
+    def encode(self, text: str, *, spells_controls: bool = False) -> Encoding:
         text = _whole_characters(text)
         with self._turn:
-            ids, byte_ends = self._process.ask("encode", text)
+            ids, byte_ends = self._process.ask("encode", text, spells_controls)
         character_starts = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80)
         return Encoding(np.array(ids, np.int64), np.searchsorted(character_starts, byte_ends))
 

@@ -18,6 +18,7 @@ from enginecompare.protocol.fields import Record
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.grid import OWN_LENGTH, BlockT, Rounds, Warmup
 from enginecompare.protocol.model import ARMS_IN_TITLE, Protocol
+from enginecompare.protocol.panels import BootstrapSettings, Panel
 from enginecompare.protocol.part import Names, unknown_names
 from enginecompare.protocol.stages import AnalysisSizes, BlockL
 from enginecompare.protocol.tasks import tasks_of
@@ -96,11 +97,25 @@ def with_defaults(protocol: Protocol) -> Protocol:
         generated = _filled(generated, stop_early=all(arm and arm.engine == "url" for arm in arms))
     parts = {"block_t": grid and _grid(grid), "block_l": stages and _stages(stages, protocol), "generated": generated}
     title = protocol.title.replace(ARMS_IN_TITLE, protocol.arms_in_words)
-    return protocol.model_copy(update={"title": title, **{key: part for key, part in parts.items() if part}})
+    panels = {name: _panel(name, panel, protocol) for name, panel in protocol.panels.items()}
+    return protocol.model_copy(
+        update={"title": title, "panels": panels, **{key: part for key, part in parts.items() if part}}
+    )
 
 
 def _filled(record: RecordT, **defaults: object) -> RecordT:
     return record.model_copy(update={key: one for key, one in defaults.items() if key not in record.model_fields_set})
+
+
+def _panel(name: str, panel: Panel, protocol: Protocol) -> Panel:
+    if panel.kind != "teacher" or panel.source:
+        return panel
+    units = {one.unit for one in protocol.comparisons if one.metrics_of(name) and "unit" in one.model_fields_set}
+    is_drawn = len(panel.lengths) == 1 and not panel.windows_from and "document" not in units
+    # No decision rests on the bootstrap, and the study's 20,000 replicates would take longer than all the rest.
+    quick = None if panel.resample else BootstrapSettings(iters=1000, seed=20260929, rng="numpy")
+    panel = _filled(panel, sketch=panel.can_be_sketched, cut="random" if is_drawn else None, bootstrap=quick)
+    return _filled(panel, windows=256, goal=0.1) if panel.cut == "random" and panel.windows is None else panel
 
 
 def _grid(block: BlockT) -> BlockT:
@@ -320,6 +335,9 @@ def _named_material(protocol: Protocol) -> Iterator[tuple[Key, str]]:
     for name, arm in protocol.arms.items():
         if arm.config:
             yield ("arms", name, "config"), arm.config
+    for name, documents in protocol.documents.items():
+        if documents.file:
+            yield ("documents", name, "file"), documents.file
     if protocol.frames_tasks:
         yield ("prompts", "frame"), protocol.prompts.frame
     for name in protocol.used_tasks:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 from pydantic.json_schema import JsonSchemaValue
 
 from enginecompare.base.text import listing
@@ -94,7 +94,7 @@ class Comparison(Record):
     one cell, as in `t.decode-in-<content>-<length>x<streams>`. Block L has `l.passed`, `.loops`, `.errors`, `.length`
     and `.reasoning`."""
     unit: Literal["document", "window"] = "document"
-    """An interval of precision treats these as independent of each other."""
+    """An interval of precision treats these as independent of each other. In a random sample it is the window."""
 
     @property
     def pair(self) -> Pair:
@@ -182,6 +182,8 @@ class Protocol(Record):
     """These are the questions that get verdicts."""
     margins: Margins = Margins()
     """Each margin is the largest change for the worse that does not matter."""
+    max_size: ByteSize | None = None
+    """Among files of different sizes, the answer picks the closest to the teacher that is no larger, as in "4.5GB"."""
 
     def with_origins(self, keys: list[str]) -> list[str]:
         """Sources, each after those that it is made from or with."""
@@ -201,14 +203,13 @@ class Protocol(Record):
     def scores_chats(self, panel: str) -> bool:
         return any(self.documents[name].chat for name in self.panels[panel].documents)
 
+    def _source_of(self, documents: Documents) -> str | None:
+        return self.pools[documents.pool].source if documents.pool else documents.source
+
     def text_sources(self, panel: str) -> list[str]:
         """The sources of a panel's text. What is among the protocol's own material has none."""
         spec = self.panels[panel]
-        documents = (self.documents[name] for name in spec.documents)
-        keys = [
-            *spec.needs.prompt_sources,
-            *(self.pools[one.pool].source if one.pool else one.source for one in documents),
-        ]
+        keys = [*spec.needs.prompt_sources, *(self._source_of(self.documents[name]) for name in spec.documents)]
         return list(dict.fromkeys(filter(None, keys)))
 
     def named_parts(self) -> Iterator[tuple[str, Part]]:
@@ -301,7 +302,7 @@ class Protocol(Record):
         keys = [
             self.tokenizer and self.llama_cpp,
             self.tokenizer,
-            *(spec.source or self.pools[spec.pool or ""].source for spec in documents),
+            *map(self._source_of, documents),
         ]
         keys += [self.tasks[name].source for name in self.used_tasks]
         keys += [key for part in self.parts.values() for key in part.needs.prompt_sources]

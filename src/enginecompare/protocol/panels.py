@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from enginecompare.protocol.fields import Count, Name, Record, Seed, Sha256
+from enginecompare.protocol.fields import Count, Name, Record, Seed, Sha256, false_is_none
 from enginecompare.protocol.part import Load, Names, Needs, Part, unknown_names
 from enginecompare.protocol.toml_file import Problem
 
@@ -35,6 +35,8 @@ class Documents(Record):
     """Results group the documents by this label, such as `prose` or `code`."""
     source: Name | None = None
     """The files are in this source."""
+    file: str | None = None
+    """In place of a `source`: a file of conversations among the protocol's material, which is published with it."""
     files: tuple[str, ...] = ("**",)
     """Only files that match these patterns are used. A JSON Lines, JSON, CSV or Parquet file gives a document for each
     record."""
@@ -54,8 +56,10 @@ class Documents(Record):
 
     @model_validator(mode="after")
     def _one_origin(self) -> "Documents":
-        if (self.source is None) == (self.pool is None) or (self.pool is None) != (self.tokens is None):
-            raise ValueError("give either source, or pool and tokens")
+        if sum(map(bool, (self.source, self.pool, self.file))) != 1 or (self.pool is None) != (self.tokens is None):
+            raise ValueError("give either source, or pool and tokens, or file")
+        if self.file and not self.chat:
+            raise ValueError("file is for conversations; other text comes from a source")
         if self.chat and (self.pool or self.join is not None or self.skip_chars):
             raise ValueError("conversations are taken whole from a source, so pool, join and skip_chars do not apply")
         if self.join is not None and self.pool:
@@ -77,6 +81,7 @@ class BootstrapSettings(Record):
 PanelKind = Literal["teacher", "reference", "pair"]
 TEACHER = "teacher"
 """The label of the rows that arms are scored against."""
+FIRST_LOOK = 32
 
 
 class Panel(Part):
@@ -87,12 +92,22 @@ class Panel(Part):
     the rest. A `pair` panel scores them against each other."""
     about: str = ""
     """This says what the panel is for."""
+    text: str = ""
+    """This says what its text is, in place of the names of its sources."""
     like: Name | None = None
     """The panel takes the keys of this earlier panel as its defaults."""
     passes: dict[Name, Count] = {}
     """These arms are captured so many times in one launch. Later passes are labelled `<arm>r`, `<arm>r2` and so on."""
     teacher: Name | None = None
     """The arm that makes the teacher's rows or the reference."""
+    teacher_is_right: bool = True
+    """If false, the teacher is only a baseline: an arm that lies far from it differs, and is not worse. That is also so
+    if its checkpoint is quantised."""
+    sketch: bool = False
+    """Keep a sketch of each of the teacher's rows, and no row of any arm. With `false`, all rows are stored whole.
+    It is true by default in a teacher panel whose arms give full rows."""
+    windows_from: Name | None = None
+    """This source is a sketch that somebody has made. Its windows take the place of `documents`."""
     source: Name | None = None
     """This published teacher set or reference, with its own windows, takes the place of `teacher` and `documents`."""
     folder: str = ""
@@ -102,13 +117,19 @@ class Panel(Part):
     lengths: tuple[Count, ...] = ()
     """A window has this many tokens. A pair panel takes each length from each document, and the others use them in
     turn."""
-    cut: Literal["consecutive", "llama-perplexity"] | None = None
-    """With `consecutive`, each window goes on where its document's last one ended. With `llama-perplexity`, the chunks
-    and rows are that program's. The default is `consecutive`, but in a pair panel every window starts where its
-    document does."""
+    cut: Literal["random", "consecutive", "llama-perplexity"] | None = None
+    """With `random`, the whole text is cut into windows, which are taken in a random order. With `consecutive`, the
+    documents take turns from their starts. With `llama-perplexity`, the chunks and rows are that program's. A teacher
+    panel with one length is `random` by default, unless a comparison declares documents as its unit. Others are
+    `consecutive`, but in a pair panel every window starts where its document does."""
     windows: Count | Literal["all"] | None = None
-    """This many windows are taken from the documents in turn, or `all`. In a pair panel without `cut`, it counts
-    documents. By default each document gives one."""
+    """This many windows are taken, or `all`. With a `goal` it is the most. By default a random sample has up to 256,
+    and any other one for each document. In a pair panel without `cut`, it counts documents."""
+    goal: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, BeforeValidator(false_is_none)] = None
+    """A random sample is doubled from 32 windows on, until each arm's interval reaches no further than this share of
+    its KL and the declared decisions are made. It is 0.1 by default, unless `windows` is given."""
+    seed: Seed = 0
+    """This seeds the order of a random sample."""
     scored_rows: Count | None = None
     """Score only this many rows at the end of each window."""
     bos: bool = True
@@ -144,8 +165,16 @@ class Panel(Part):
             raise ValueError("a pair panel takes two or more arms, and neither teacher nor source")
         if self.kind != "pair" and (self.teacher is None) == (self.source is None):
             raise ValueError("give either teacher (an arm) or source (published rows)")
-        if self.source is None and not (self.documents and self.lengths and min(self.lengths) >= 2):
+        if self.windows_from and (self.documents or self.cut or self.windows or self.goal or self.source):
+            raise ValueError("a sketch has its own windows, so documents, cut, windows, goal and source do not apply")
+        if not (self.source or self.windows_from or (self.documents and self.lengths and min(self.lengths) >= 2)):
             raise ValueError("give documents, and lengths of 2 tokens or more")
+        if (self.sketch or self.windows_from) and not self.can_be_sketched:
+            raise ValueError("a sketch is for a teacher panel whose teacher is an arm, and that has no engine_top_k")
+        if self.cut == "random" and len(self.lengths) > 1:
+            raise ValueError("a random sample has one length")
+        if self.goal and (self.cut not in (None, "random") or self.kind != "teacher"):
+            raise ValueError('a goal is for a teacher panel with cut = "random"')
         if self.cut and self.source:
             raise ValueError("published rows have their own windows, so cut does not apply")
         if self.cut == "llama-perplexity" and (len(self.lengths) > 1 or self.lengths[0] < 4 or self.scored_rows):
@@ -160,6 +189,15 @@ class Panel(Part):
     def takes_prefixes(self) -> bool:
         """Then the windows of a document overlap, and only documents are independent."""
         return self.kind == "pair" and self.cut is None
+
+    @property
+    def can_be_sketched(self) -> bool:
+        return self.kind == "teacher" and self.teacher is not None and self.engine_top_k is None
+
+    def looks(self, windows: int) -> list[int]:
+        """The sizes at which its sample may end, if its text gives so many windows."""
+        sizes = (FIRST_LOOK << doublings for doublings in range(windows.bit_length() if self.goal else 0))
+        return [*(size for size in sizes if size < windows), windows]
 
     def labels(self, arm: str) -> list[str]:
         """The label of each pass of an arm."""
@@ -176,7 +214,7 @@ class Panel(Part):
 
     @property
     def needs(self) -> Needs:
-        return Needs(documents=self.documents, prompt_sources=[self.source] if self.source else [])
+        return Needs(documents=self.documents, prompt_sources=list(filter(None, [self.source, self.windows_from])))
 
     def load(self, arm: str) -> Load:
         return Load(max(self.lengths, default=0), full_rows=arm == self.teacher or not self.engine_top_k)
@@ -190,6 +228,7 @@ class Panel(Part):
         yield from unknown_names((*key, "teacher"), "arm", [self.teacher], names.arms)
         yield from unknown_names((*key, "passes"), "arm of this panel", self.passes, self.arms)
         yield from unknown_names((*key, "source"), "source", [self.source], names.sources)
+        yield from unknown_names((*key, "windows_from"), "source", [self.windows_from], names.sources)
         yield from unknown_names((*key, "documents"), "document", self.documents, names.documents)
         repeated = self.repeat_documents
         yield from unknown_names((*key, "repeat_documents"), "document of this panel", repeated, self.documents)
@@ -198,6 +237,10 @@ class Panel(Part):
         is_plain = self.kind != "reference" and not (
             self.takes_prefixes or self.scored_rows or self.cut == "llama-perplexity"
         )
+        if self.goal and self.cut is None:
+            yield (*key, "goal"), 'A goal is for a panel with cut = "random".'
+        if self.windows_from and not (self.sketch and self.lengths):
+            yield key, "A panel that takes its windows from a sketch needs sketch = true, and their `lengths`."
         if not is_plain and any(name in names.chats for name in self.documents):
             yield key, "Conversations choose their own rows. Score them in a teacher panel, or a pair panel with `cut`."
         if self.source is None and not names.has_tokenizer:

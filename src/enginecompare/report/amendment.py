@@ -5,7 +5,6 @@ from typing import NamedTuple
 from enginecompare.base.text import enumerated, listing
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import records_of
-from enginecompare.compare.pick import conclusion
 from enginecompare.protocol.freeze import Freeze
 from enginecompare.protocol.model import Comparison, Protocol
 from enginecompare.runs import layout
@@ -40,7 +39,7 @@ def amendment_of(records: Records) -> LateChange | None:
     changes, first_answer = _changed_questions(records, amended), ""
     if changes:
         then = records_of(records.run.with_protocol(_as_first_declared(records, amended)))
-        first_answer = f"As first declared, the answer would be: {conclusion(then.decisions, then.sizes) or 'none'}"
+        first_answer = f"As first declared, the answer would be: {then.conclusion or 'none'}"
     changes += [f"{listing(amended.changed)} changed"] if amended.changed else []
     added = [f"it gained {enumerated(amended.added_arms)}"] if amended.added_arms else []
     what = "; ".join([*changes, *added]) or "nothing that decides a result has changed"

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 from enginecompare.base.files import format_bytes
 from enginecompare.base.stored import Stored
@@ -13,7 +13,7 @@ from enginecompare.blocks.records import Records
 from enginecompare.compare.decision import SIGNS, Audit, Decision, Outcome
 from enginecompare.compare.finding import Finding
 from enginecompare.compare.measure import Measure
-from enginecompare.compare.pick import conclusion, pick
+from enginecompare.compare.pick import pick
 from enginecompare.display.page import Card, sentences
 from enginecompare.display.table import NOT_DECLARED, Cell, Table, figure
 from enginecompare.runs import layout
@@ -165,17 +165,22 @@ Column = list[Decision]
 """Its first decision gives it its measure and its baseline."""
 
 
-def answer_table(records: Records, decisions: Sequence[Decision]) -> Table:
+def answer_table(records: Records, decisions: Sequence[Decision], card: Card | None) -> Table:
     columns, protocol, sizes = _columns(records, decisions), records.protocol, records.sizes
+    described = dict(islice(card.by_arm.items(), max(1, _COLUMNS_THAT_FIT - len(columns)))) if card else {}
     headings = [f"{column[0].measure.topic.capitalize()}: {_with_unit(column[0].measure)}" for column in columns]
-    table = Table(ANSWER_TABLE, "The answer", ["Arm", *headings], _note(columns))
+    note = (
+        _note(columns) if columns else "With 95% intervals. The last column holds a file against the next smaller one."
+    )
+    table = Table(ANSWER_TABLE, "The answer", ["Arm", *described, *headings], note)
     compared = [*(one.baseline for one in decisions), *(one.candidate for one in decisions)]
     others = [arm for part in protocol.parts.values() for arm in part.arms if not protocol.arms[arm].relaunch_of]
     arms = list(dict.fromkeys([*compared, *others]))
     differ_in_size = len({sizes[arm] for arm in arms if arm in sizes}) > 1
     for arm in arms:
         name = f"{arm}\n{format_bytes(sizes[arm])}" if differ_in_size and arm in sizes else arm
-        cells = [_cell(records, column, arm) for column in columns]
+        cells = [own.get(arm, NOT_DECLARED) for own in described.values()]
+        cells += [_cell(records, column, arm) for column in columns]
         if any(cell is not NOT_DECLARED for cell in cells):
             table.add(name, *cells)
     return table
@@ -282,10 +287,9 @@ def answer_of(records: Records, audit: Audit, headline: Table, card: Card | None
     """Where nothing is compared, it is made of the `headline` figures and of what the card concludes."""
     decisions = records.decisions
     answer = Answer(
-        found=conclusion(decisions, records.sizes)
-        or " ".join([_NOTHING_COMPARED, *(card.conclusions[:1] if card else ())]),
+        found=_found(records, card),
         amended=amended,
-        favoured=pick(decisions, records.sizes).arms,
+        favoured=pick(decisions, records.sizes, records.ladder).arms,
         marks=[
             Marked(baseline=one.baseline, candidate=one.candidate, measure=one.measure.name, mark=one.outcome)
             for one in decisions
@@ -297,7 +301,7 @@ def answer_of(records: Records, audit: Audit, headline: Table, card: Card | None
         caveats=[],
         more_caveats=0,
     )
-    table = answer_table(records, decisions) if decisions else headline
+    table = answer_table(records, decisions, card) if decisions or records.ladder else headline
     screen = Screen(records.protocol.title, bool(records.deviations), answer, table)
     room = _LINES + _LINES_AN_ARM * max(0, len(table.rows) - _ARMS) - len(screen.plain_lines())
     caveats = _caveats(records, audit)
@@ -306,11 +310,18 @@ def answer_of(records: Records, audit: Audit, headline: Table, card: Card | None
     return screen
 
 
+def _found(records: Records, card: Card | None) -> str:
+    if records.ladder and not pick(records.decisions, records.sizes, records.ladder).sentence:
+        return f"{records.conclusion} None is picked, since neither --max-size nor a --margin of precision was given."
+    return records.conclusion or " ".join([_NOTHING_COMPARED, *(card.conclusions[:1] if card else ())])
+
+
 def _caveats(records: Records, audit: Audit) -> list[str]:
     """Those that bear on a decision, the gravest first, and one for each check. Where nothing is compared, all."""
     decisions, by_check = records.decisions, dict[str, list[Finding]]()
     for finding in audit.caveats:
-        if not decisions or any(finding.bears_on(one.measure, one.pair) for one in decisions):
+        is_on_ladder = records.ladder and finding.subject.part in ("", records.ladder.part)
+        if not decisions or is_on_ladder or any(finding.bears_on(one.measure, one.pair) for one in decisions):
             by_check.setdefault(finding.check, []).append(finding)
     texts = []
     for first, *others in by_check.values():
@@ -359,8 +370,10 @@ def _model(records: Records) -> str:
 
 def _text(records: Records) -> str:
     protocol = records.protocol
-    keys = [key for key in protocol.prompt_sources if key not in (protocol.tokenizer, protocol.llama_cpp)]
-    texts = [records.sources[key].description for key in keys if key in records.sources]
+    named = {part: text for results in records.results for part, text in results.texts().items()}
+    known = [protocol.tokenizer, protocol.llama_cpp, *(key for part in named for key in protocol.text_sources(part))]
+    keys = [key for key in protocol.prompt_sources if key not in known]
+    texts = [*named.values(), *(records.sources[key].description for key in keys if key in records.sources)]
     for tasks in (protocol.tasks[name] for name in protocol.used_tasks):
         if tasks.recall:
             texts.append("made-up facts to recall")

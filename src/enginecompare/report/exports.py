@@ -82,12 +82,14 @@ def summary_markdown(summary: Summary) -> str:
 def card_markdown(summary: Summary, card: Card, plot: Plot | None) -> str:
     """It is pasted elsewhere, so it holds the caveats too."""
     paragraphs = [f"## {escaped(summary.title)}", *[f"**{EXPLORATORY}**"] * summary.exploratory]
-    paragraphs += [markdown_table(card.table), _list(summary.card_conclusions)]
     if plot:
         paragraphs += [f"![Plot of mean KL]({layout.CARD_PLOT})", escaped(plot.caption)]
-    paragraphs.append(_facts(dict(card.facts)))
-    if summary.caveats:
-        paragraphs += ["Caveats:", _list(summary.caveats)]
+    paragraphs += [markdown_table(card.table), _list(summary.card_conclusions)]
+    if summary.card_caveats:
+        paragraphs += ["Caveats:", _list(summary.card_caveats)]
+    for table in card.further:
+        paragraphs += [f"### {table.title}", markdown_table(table)]
+    paragraphs += ["### How it was measured", _facts(dict(card.facts))]
     return "\n\n".join([*paragraphs, "Measured with `ec` (enginecompare)."]) + "\n"
 
 

@@ -8,7 +8,7 @@ from enginecompare.blocks.block import Results
 from enginecompare.blocks.records import Records
 from enginecompare.compare.decision import LOSSES, Audit, StoredAudit
 from enginecompare.compare.finding import Finding, Findings, Subject
-from enginecompare.display.page import Card
+from enginecompare.display.page import Card, for_strangers
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, TableFigures, figure
 from enginecompare.report.amendment import LateChange, amendment_of
 from enginecompare.report.answer import ANSWER, Screen, answer_of
@@ -59,7 +59,15 @@ class Summary:
 
     @property
     def card_conclusions(self) -> list[str]:
-        return [*(self.card.conclusions if self.card else ()), *([self.amendment.text] if self.amendment else ())]
+        texts = [*(self.card.conclusions if self.card else ()), *([self.amendment.text] if self.amendment else ())]
+        return list(map(for_strangers, texts))
+
+    @property
+    def card_caveats(self) -> list[str]:
+        """Those that bear on what a card shows or concludes."""
+        parts = {"", self.card and self.card.part, *(one.measure.part for one in self.records.decisions)}
+        texts = [finding.text for finding in self.audit.caveats if finding.subject.part in parts]
+        return [*map(for_strangers, texts), *self.records.protocol.notes]
 
     @property
     def verdicts_and_caveats(self) -> dict[str, list[str]]:
@@ -79,7 +87,7 @@ class Summary:
     @property
     def sections(self) -> dict[str, list[Table]]:
         blocks = {results.block.title: tables for results, tables in self.block_tables.items() if tables}
-        card = {self.card.table.title: [self.card.table]} if self.card else {}
+        card = {self.card.table.title: [self.card.table, *self.card.further]} if self.card else {}
         return card | blocks | {"Arms": [self.arms]}
 
     @property

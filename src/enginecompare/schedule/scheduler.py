@@ -96,7 +96,7 @@ class Scheduler:
     def _in_turns(self, step: Step) -> None:
         """At each look, one arm after another."""
         had_turns = False
-        for size in step.pace.looks:
+        for size in step.looks():
             for job in step.jobs:
                 if job.use not in self._out:
                     with self._passing_over(job):
@@ -105,9 +105,6 @@ class Scheduler:
                             self._turn(job, turn)
                 if job.is_essential and job.use in self._out:
                     raise _CannotGoOn
-            if size < step.pace.cap and step.has_enough(size):
-                note(f"Decided after {size} of {step.pace.cap} {step.unit}")
-                break
         if not had_turns and self._left(step):
             note(f"{step.jobs[0].subject}: already measured")
 
@@ -167,11 +164,14 @@ class Scheduler:
         results: dict[str, list[Stored]] = {arm: [] for arm in jobs}
         spent_ns = Counter[str]()
 
+        def require_veterans() -> None:
+            """Later rounds without an arm that has earlier ones would leave those without their pairs."""
+            if not (left := {job.arm for job in self._left(step)}) or not veterans <= left:
+                raise _CannotGoOn
+
         @contextmanager
         def timed(arm: str, kind: str) -> Iterator[None]:
-            # Later rounds without an arm that has earlier ones would leave those without their pairs.
-            if not veterans <= {job.arm for job in self._left(step)}:
-                raise _CannotGoOn
+            require_veterans()
             started = time.monotonic_ns()
             with self._passing_over(jobs[arm]):
                 yield
@@ -189,9 +189,8 @@ class Scheduler:
                     with timed(arm, item.kind):
                         results[arm] += jobs[arm].measure(sessions[arm], item.work, lambda _: None)
             self._engines.stop()
-        if not (left := self._left(step)) or not veterans <= {job.arm for job in left}:
-            raise _CannotGoOn
-        for job in left:
+        require_veterans()
+        for job in self._left(step):
             for result in results[job.arm]:
                 job.keep(result)
             job.catch_up()

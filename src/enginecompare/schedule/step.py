@@ -1,5 +1,6 @@
 """What a block tells the scheduler: its items, how to measure them on a running engine, and when it has enough."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from enginecompare.base.console import Advance
+from enginecompare.base.console import Advance, note
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.stored import Stored
 from enginecompare.client.request import Request, failed_requests
@@ -45,7 +46,7 @@ class Pace:
 
     def level(self, size: int, level: float) -> float:
         """Of the interval at one look, so that those of all looks hold together."""
-        return level_at(size, self.cap, level, self.first_look) if self.first_look else level
+        return level_at(size, self.looks, level)
 
     def end(self, is_whole: Callable[[int], bool], is_decided: Callable[[int], bool]) -> int:
         """The size at which the plan ends, as far as the records tell."""
@@ -113,6 +114,10 @@ class RunOptions:
     """A run from which to take over what fits."""
     only_teacher: bool = False
     """For a run that is to show what an upgrade has changed: its arms have the same names and settings."""
+    windows: int = 0
+    """A random sample goes on to at least this size."""
+    deadline: float = math.inf
+    """By `time.monotonic`. A random sample begins no look that would end later."""
 
 
 @dataclass(frozen=True)
@@ -252,6 +257,14 @@ class Step:
             refuse_stale(redo, job.subject, job.stale())
         for job in self.jobs:
             job.drop(redo)
+
+    def looks(self) -> Iterator[int]:
+        """The sizes that its jobs are to reach, each asked for when they have had their turns at the last."""
+        for size in self.pace.looks:
+            yield size
+            if size < self.pace.cap and self.has_enough(size):
+                note(f"Decided after {size} of {self.pace.cap} {self.unit}")
+                return
 
     def has_enough(self, size: int) -> bool:
         """Whether the records are whole up to a look, and it need not go further."""

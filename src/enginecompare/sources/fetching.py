@@ -31,6 +31,7 @@ from enginecompare.sources.known_hashes import hash_ahead, known_sha256
 from enginecompare.sources.patterns import matching, visible_files
 from enginecompare.sources.places import GGUF_FILE, is_local, model_path, quantiser, source_path
 from enginecompare.sources.record import SOURCE, SourceFacts, SourceFile, SourceRecord
+from enginecompare.sources.sketch_files import Shelf, is_sketch_file
 from enginecompare.sources.teacher_set import lay_out_teacher
 from enginecompare.sources.web import download_package, download_urls
 
@@ -78,13 +79,15 @@ _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def describe_checkpoint(folder: Path, names: Collection[str]) -> SourceFacts:
-    """Nothing, unless these files are one model."""
+    """Nothing, unless these files are one model, or the sketch of one."""
     if "config.json" in names and (shards := _safetensors_of_the_model(folder, names)):
         try:
             return _describe_safetensors([folder / name for name in shards])
         except InputError as error:  # the engine may read what ec does not
             warn(f"{error} The checkpoint's size and bits per weight are not recorded.")
             return SourceFacts()
+    if len(names) == 1 and is_sketch_file(path := folder / next(iter(names))):
+        return Shelf.of_file(path).index.checkpoint
     ggufs = checkpoints_among(names)
     return describe_gguf(folder / ggufs[0]) if len(ggufs) == 1 else SourceFacts()
 

@@ -133,7 +133,8 @@ def gate_records(earlier: Records, records: Records, choice: GateChoice) -> Gate
     """`earlier` holds the baselines, and is `records` itself unless they are of another run."""
     pairs, own = _pairs(records, earlier, choice), _own_questions(records, choice)
     if not (pairs or own):
-        raise InputError("No comparison fits. Name the arms with --baseline and --candidate.")
+        advice = ", or give `ec init` a margin, such as --margin kl=0.05" if records.ladder else ""
+        raise InputError(f"No comparison fits. Name the arms with --baseline and --candidate{advice}.")
     only_own = {name for _, measure in own for name in (measure.name, measure.metric)}
     wanted = [name for name in choice.measures if name.casefold() not in only_own]
     checks: list[GateCheck] = []

@@ -46,12 +46,8 @@ class Drafted:
 
     def cost_in_words(self) -> str:
         cost = self.estimate
-        disk = (
-            f"{format_bytes(cost.row_bytes)} of rows (far less with --discard-rows)"
-            if cost.row_bytes
-            else "next to no disk"
-        )
-        return f"Size {self.size}: roughly {format_duration(cost.seconds)} on {cost.assumes}, and {disk}."
+        disk = f"up to {format_bytes(cost.row_bytes)} of" if cost.row_bytes else "next to no"
+        return f"Size {self.size}: roughly {format_duration(cost.seconds)} on {cost.assumes}, and {disk} disk."
 
 
 def init(folder: Path, wishes: Wishes) -> Drafted:
@@ -110,6 +106,8 @@ def _drafters(study: Study) -> dict[Drafter, str]:
     if wishes.text and "text" not in reads:
         raise InputError(f"--text is for {lacking}. Prompts go in with --prompts.")
     of_windows = wishes.windows or wishes.window_tokens or wishes.whole_text or wishes.like_llama_perplexity
+    if (wishes.max_size or wishes.exact_rows) and not ("text" in reads and (study.teacher or wishes.exact_rows)):
+        raise InputError("--max-size and --exact-rows are for files that give rows, and the first needs a teacher.")
     if of_windows and "text" not in reads:
         raise InputError(f"Windows are for {lacking}.")
     if study.wishes.prompts and "prompts" not in reads:
@@ -148,6 +146,7 @@ def _draft(folder: Path, machine: Settings, study: Study, drafters: list[Drafter
         title=f"{model.repo}: {ARMS_IN_TITLE}" if model else ARMS_IN_TITLE,
         tokenizer=tokenizer,
         llama_cpp=_llama_cpp(tables, study),
+        max_size=study.wishes.max_size,
     )
     tables.write_locks()
     return draft
@@ -168,23 +167,23 @@ def _llama_cpp(tables: ArmTables, study: Study) -> str | None:
 
 
 def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> None:
-    baseline, *candidates = study.wishes.arms if len(study.wishes.arms) > 1 else study.arms
     draft.section(
         "The questions, declared before anything is measured. Each measure gets a verdict; `ec gate` applies the"
         " margins."
     )
-    unit = "window" if draft.few_documents else None
     declared: dict[Pair, list[str]] = {}
     for drafter in drafters:
-        pairs = [(baseline, candidate) for candidate in candidates]
-        # The first file that a pattern found is nobody's choice of a baseline.
-        if drafter.has_teacher and study.teacher and baseline.is_one_of_many:
-            pairs = [(study.teacher, arm) for arm in study.arms if arm != study.teacher]
-        for first, second in pairs:
-            declared.setdefault((first.name, second.name), []).extend(drafter.measures(study, first, second))
+        for first, second in drafter.pairs(study):
+            if measures := drafter.measures(study, first, second):
+                declared.setdefault((first.name, second.name), []).extend(measures)
     for (first_name, second_name), measures in declared.items():
-        if measures:
-            draft.list_entry("comparisons", baseline=first_name, candidate=second_name, measures=measures, unit=unit)
-    shown = {"kl", "top1", "speed", "errors", *(["goodput"] if study.wishes.load else [])}
+        draft.list_entry("comparisons", baseline=first_name, candidate=second_name, measures=measures)
+    shown = {"kl", "speed", "errors"} if declared else set()
+    shown |= {"goodput"} if study.wishes.load else set()
     shown |= {"passed"} if study.is_graded or study.wishes.recall else set()
-    draft.table("margins", **MARGINS.model_dump(include=shown))
+    if margins := MARGINS.model_dump(include=shown) | dict(study.wishes.margins):
+        draft.table("margins", **margins)
+    else:
+        draft.section(
+            "There are none: files of different sizes are ranked. To have one picked, set `max_size` at the top."
+        )

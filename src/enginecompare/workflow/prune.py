@@ -27,12 +27,14 @@ class BulkData:
 
 
 def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
-    known = {kind: (kind, loss) for block in blocks_of(run.protocol) for kind, loss in block.bulk_data.items()}
-    known["logs"] = "engines", "the engines' logs cannot be read"
-    known["errors"] = "errors", "what the servers said of failed requests cannot be read"
-    known["replaced"] = "replaced", "the measurements that --redo all has replaced"
-    known["prompts"] = "prompts", "nothing: `ec build-prompts` makes them again"
-    known["kernels"] = "", "nothing, but the engine compiles them again at its next start, in any run"
+    blocks = blocks_of(run.protocol)
+    known = {kind: ([run.data / kind], loss) for block in blocks for kind, loss in block.bulk_data.items()}
+    known["logs"] = [run.data / "engines"], "the engines' logs cannot be read"
+    known["errors"] = [run.data / "errors"], "what the servers said of failed requests cannot be read"
+    known["replaced"] = [run.data / "replaced"], "the measurements that --redo all has replaced"
+    known["prompts"] = [run.data / "prompts"], "nothing: `ec build-prompts` makes them again"
+    known["kernels"] = _engine_caches(run), "nothing, but the engine compiles them again at its next start, in any run"
+    known |= {kind: one for block in blocks for kind, one in block.caches(run).items()}
     chosen = [resolve_name("kind of data", kind, known) for kind in kinds] or list(known)
     if original := other_owner(run):
         raise InputError(
@@ -46,8 +48,8 @@ def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
     entries, sources = [], run.protocol.sources.values()
     images = [source.reference for source in sources if isinstance(source, ImageSource)]
     for kind in chosen:
-        name, loss = known[kind]
-        for folder in filter(Path.is_dir, [run.data / name] if name else _engine_caches(run)):
+        folders, loss = known[kind]
+        for folder in filter(Path.is_dir, folders):
             entries.append(BulkData(kind, folder, folder_bytes(folder), loss))
             if delete:
                 remove_folder(folder, images)

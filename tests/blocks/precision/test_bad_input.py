@@ -8,7 +8,6 @@ from precision_support import Study, arm_flags, close, save, token_hash
 from support import read
 
 from enginecompare.base.errors import InputError
-from enginecompare.blocks.precision.score_loose import make_reference
 
 LN3 = math.log(3)
 each_kind = pytest.mark.parametrize("kind", ["teacher", "reference", "pair"])

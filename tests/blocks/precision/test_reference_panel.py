@@ -23,7 +23,6 @@ from precision_support import (
 from support import read
 
 from enginecompare.base.errors import InputError
-from enginecompare.blocks.precision.score_loose import make_reference
 from enginecompare.layouts.fidelity import Loss, OneSidedComparison, paired_verdict
 from enginecompare.layouts.row_sources import ReferenceFacts
 

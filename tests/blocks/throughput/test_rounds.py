@@ -65,10 +65,10 @@ def findings(ec):
 
 def test_the_looks_spend_five_percent_with_the_multipliers_of_a_table():
     assert looks(32) == [4, 6, 8, 12, 16, 24, 32] and looks(4) == [4] and looks(50, first=8)[::3] == [8, 24, 50]
-    multipliers = [stats.t.ppf((1 + level_at(size, 32)) / 2, size - 1) for size in looks(32)]
+    multipliers = [stats.t.ppf((1 + level_at(size, looks(32))) / 2, size - 1) for size in looks(32)]
     assert multipliers == pytest.approx([8.58, 5.25, 4.36, 3.73, 3.48, 3.27, 2.27], abs=0.005)
     for cap in (4, 5, 32, 100):
-        assert sum(1 - level_at(size, cap) for size in looks(cap)) == pytest.approx(0.05)
+        assert sum(1 - level_at(size, looks(cap)) for size in looks(cap)) == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("side_by_side", [True, False])

@@ -11,9 +11,8 @@ import numpy as np
 from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
 from enginecompare.base.text import counted
-from enginecompare.base.windows import Array
 from enginecompare.blocks.generated.records import ALONE, CONDITIONS, Regrets, ReplyScore
-from enginecompare.compare.intervals import LEVEL, t_interval, unseen_rate, widened_for_skew
+from enginecompare.compare.intervals import LEVEL, ratio_values, t_interval, unseen_rate, widened_for_skew
 from enginecompare.compare.measure import NATS, POINTS, Difference, Measure, Question, Scale, Side, Unit
 from enginecompare.protocol.generated import GENERATED, Generated
 from enginecompare.protocol.model import Margins
@@ -63,12 +62,6 @@ def alike(scores: Sequence[ReplyScore]) -> list[Regrets] | None:
     return None
 
 
-def _shares(amounts: Array, tokens: Array) -> Array:
-    """For each prompt, a value whose mean is the rate a token and whose spread is that of this ratio."""
-    rate = amounts.sum() / tokens.sum()
-    return np.asarray(rate + (amounts - rate * tokens) / tokens.mean())
-
-
 def difference(
     quantity: Quantity,
     baseline: ByPrompt | None,
@@ -91,7 +84,7 @@ def difference(
     if 2 * len(rows) <= len(prompts):
         return None
     amounts, tokens = np.array(rows, np.float64).T
-    shares = list(map(_shares, amounts, tokens))
+    shares = list(map(ratio_values, amounts, tokens))
     gaps = shares[-1] - (0 if baseline is None else shares[0])
     if interval := t_interval(gaps.tolist(), level):
         unseen = quantity.rare_event * unseen_rate([fmean(tokens[-1])] * len(rows), level)

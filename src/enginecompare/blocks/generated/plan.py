@@ -10,7 +10,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.generated.records import ALONE, GeneratedReceipt, GeneratedRequest, Slot
 from enginecompare.client.targets import Target
-from enginecompare.compare.intervals import LEVEL, level_at
+from enginecompare.compare.intervals import LEVEL, level_at, looks
 from enginecompare.engines.arms import able_arms, arm_fingerprint, is_sized_otherwise
 from enginecompare.prompts.chat_prompts import Wanted
 from enginecompare.prompts.contexts import filler_document
@@ -31,7 +31,7 @@ _METHOD = 1
 def interval_level(size: int, cap: int | None, level: float = LEVEL) -> float:
     """With it, the intervals of regret and of blunders hold at `level` together, and over all looks up to a `cap`."""
     level = 1 - (1 - level) / 2
-    return level_at(size, cap, level, FIRST_LOOK) if cap else level
+    return level_at(size, looks(cap, FIRST_LOOK), level) if cap else level
 
 
 def part_command(arm: str | None) -> Command:

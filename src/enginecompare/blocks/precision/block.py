@@ -1,7 +1,10 @@
 """Block Q, as the rest of ec meets it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from enginecompare.base.errors import EcError
 from enginecompare.base.files import format_bytes, free_bytes
 from enginecompare.base.known_answer import KnownAnswer
 from enginecompare.blocks.block import Block, Outline, Results, Unable
@@ -32,7 +35,9 @@ from enginecompare.blocks.precision.records import (
     WINDOW_SUMS,
 )
 from enginecompare.blocks.precision.results import PrecisionResults
+from enginecompare.blocks.precision.sampling import SampleStep
 from enginecompare.blocks.precision.score import ScoreStep
+from enginecompare.blocks.precision.sketch_cache import cache_folder
 from enginecompare.blocks.precision.verifying import require_small_panels
 from enginecompare.blocks.precision.windows import build_panel
 from enginecompare.blocks.records import Records
@@ -49,7 +54,7 @@ from enginecompare.schedule.step import RunOptions, Step
 
 _WINDOW_KEYS = (
     "kind", "source", "folder", "documents", "lengths", "windows", "scored_rows", "bos", "tokens_sha256", "file_sha256",
-    "cut",
+    "cut", "seed", "windows_from",
 )  # fmt: skip
 
 
@@ -98,7 +103,7 @@ class Precision(Block):
 
     def build_prompts(self, build: PromptBuild) -> None:
         for name, panel in build.protocol.panels.items():
-            if not (panel.source and build.is_trial):
+            if not ((panel.source or panel.windows_from) and build.is_trial):
                 build_panel(build, name, panel)
 
     def outline(self, run: Run, unable: Unable) -> Outline:
@@ -114,6 +119,14 @@ class Precision(Block):
     def files(self, run: Run) -> list[str]:
         return [path.relative_to(run.folder).as_posix() for path in (run.folder / "q").rglob("*") if path.is_file()]
 
+    def caches(self, run: Run) -> dict[str, tuple[list[Path], str]]:
+        sketched = [name for name, panel in run.protocol.panels.items() if panel.sketch]
+        folders = []
+        for name in sketched:
+            with suppress(EcError):  # the machine that tidies up may lack an engine
+                folders.append(cache_folder(PanelState(run, name)))
+        return {"sketches": (list(filter(None, folders)), "the next study of this teacher has to run it again")}
+
     def prepare(self, run: Run, options: RunOptions) -> None:
         states = panel_states(run)
         if options.earlier and options.redo is not Redo.ALL:
@@ -127,7 +140,10 @@ class Precision(Block):
     def steps(self, run: Run, options: RunOptions) -> list[Step]:
         """A panel is scored as soon as its last pass is captured."""
         states, steps = panel_states(run), list[Step]()
-        groups = capture_order(run, states)
+        together = [state for state in states if state.spec.sketch or len(state.looks) > 1]
+        for state in together:
+            steps += [SampleStep(state, options), ScoreStep(state, options.jobs)]
+        groups = capture_order(run, [state for state in states if state not in together])
         last_group = {state: index for index, group in enumerate(groups) for state, _ in group}
         for index, group in enumerate(groups):
             steps.append(capture_step(group, options, scores_too=True))
@@ -169,6 +185,8 @@ def _in_words(panel: Panel) -> str:
         panel.about,
         f"Scores {listed(arms)} against {against.get(panel.kind, 'each other')}",
         f"Windows of {lengths} tokens from {listed(panel.documents)}" if panel.documents else "",
+        "They are drawn at random from all of the text" if panel.cut == "random" else "",
+        "The teacher's rows are kept as sketches" if panel.sketch else "",
         "Windows and rows are those of llama-perplexity" if panel.cut == "llama-perplexity" else "",
         f"Only the last {panel.scored_rows} rows of a window are scored" if panel.scored_rows else "",
         f"The engine gives its top {panel.engine_top_k} log-probs" if panel.engine_top_k else "",

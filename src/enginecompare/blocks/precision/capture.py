@@ -1,13 +1,14 @@
 """`ec capture`: teacher-forced rows, one window at a time, unless another panel or run has them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from enginecompare.base.console import Advance, note
 from enginecompare.base.errors import EcError, InputError, MachineError
 from enginecompare.base.files import inside, link_or_copy, require_space
+from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Window
@@ -19,6 +20,7 @@ from enginecompare.blocks.precision.records import (
     CaptureItem,
     CaptureRecord,
     WindowScores,
+    columns_bytes,
     engine_scores_file,
     rows_file,
     rows_folder,
@@ -26,12 +28,15 @@ from enginecompare.blocks.precision.records import (
 from enginecompare.blocks.precision.row_writer import CheckedRows, write_reference_rows, write_rows
 from enginecompare.blocks.precision.score import (
     SpareScoring,
+    is_here,
     keep_if_recorded,
     only_use,
     score_and_discard,
     score_in_passing,
 )
 from enginecompare.blocks.precision.scored_panel import Series
+from enginecompare.blocks.precision.sketch import read_sketch, reduced, score_against, write_sketch
+from enginecompare.blocks.precision.sketch_cache import put_in_cache, take_from_shelf
 from enginecompare.blocks.precision.top_files import write_top_rows
 from enginecompare.client.reply import cause_of
 from enginecompare.engines.adapter import CaptureJob, Endpoint, Scorer
@@ -40,7 +45,7 @@ from enginecompare.engines.failures import Broken
 from enginecompare.engines.http import Refused
 from enginecompare.engines.identity import Identity, LaunchRecord
 from enginecompare.layouts.reference_files import describe_captured_teacher, write_reference_manifest
-from enginecompare.layouts.row_sources import RowFile
+from enginecompare.layouts.row_sources import RowFile, RowSource
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs import layout
 from enginecompare.runs.afresh import AnotherEngine, Attic
@@ -53,7 +58,8 @@ from enginecompare.schedule.step import Items, Job, RunOptions, Step, Turn
 
 def _take_over(state: PanelState, label: str, run: Run, record: CaptureRecord, *, needs_rows: bool) -> list[str]:
     ours, taken = state.record(label), []
-    for window_id in state.window_ids(label):
+    # A sample that had gone further there does so here.
+    for window_id in state.windows if state.spec.goal else state.window_ids(label):
         theirs, path = record.windows.get(window_id), rows_file(run, record.panel, label, window_id)
         if theirs is None or theirs.fingerprint != state.fingerprint(label, window_id) or window_id in ours.windows:
             continue
@@ -116,6 +122,8 @@ class PassJob(Job[OpenScorer, Pass]):
         need, subject = ForRows(state.arm_of[label], endpoint), f"The capture of {label} in {state.title}"
         super().__init__(state.run, state.name, need, CAPTURE.path(state.name, label), subject)
         self._state, self._label, self._options, self._scores_too = state, label, options, scores_too
+        self._is_given = endpoint is not None
+        self.is_essential = label == TEACHER and (state.spec.sketch or len(state.looks) > 1)
         self._earlier: dict[str, str | None] = {}
         """For each window that is due: the hash that its rows had."""
 
@@ -136,7 +144,8 @@ class PassJob(Job[OpenScorer, Pass]):
 
     @property
     def chosen_items(self) -> list[str]:
-        return [self._state.fingerprint(self._label, one) for one in self._state.window_ids(self._label)]
+        state = self._state
+        return [state.fingerprint(self._label, one) for one in state.window_ids(self._label)[: state.looks[0]]]
 
     def discard(self, attic: Attic) -> None:
         super().discard(attic)
@@ -146,7 +155,19 @@ class PassJob(Job[OpenScorer, Pass]):
         state, label, redo = self._state, self._label, self._options.redo
         if label == TEACHER and redo is not Redo.ALL:
             take_teacher_from_other_panels(state)
-        if (planned := Pass.of(state, label, redo)).window_ids:
+        planned = Pass.of(state, label, redo)
+        is_afresh = (redo is Redo.ALL or self._is_given) and not state.spec.windows_from
+        if (
+            label == TEACHER
+            and state.spec.sketch
+            and not is_afresh
+            and (taken := take_from_shelf(state, planned.window_ids))
+        ):
+            note(f"The sketch of {self.arm} is at hand for {counted(taken, 'window')}")
+            planned = Pass.of(state, label, redo)
+        if planned.window_ids:
+            if state.spec.sketch and label != TEACHER:
+                _require_sketches(state, planned.window_ids)
             tokens = sum(state.windows[window_id].n_tokens for window_id in planned.window_ids)
             yield Turn(f"Capturing {label} in {state.title}", planned, tokens)
         # At once, and not when the step ends: the next pass may be scored against this one.
@@ -202,7 +223,8 @@ class PassJob(Job[OpenScorer, Pass]):
         with SpareScoring(self._options.jobs) as spare:
             scorer.begin(job)
             for window in job.windows:
-                series = only_use(state, label, window.id) if self._options.discard_rows else None
+                is_passing = self._options.discard_rows or state.spec.sketch
+                series = only_use(state, label, window.id) if is_passing else None
                 rows, scores = self._capture_window(window, scorer, series)
                 rows.launch, rows.build = session.launch_record, self.record.identity.digest
                 self.record.windows[window.id] = rows
@@ -211,9 +233,13 @@ class PassJob(Job[OpenScorer, Pass]):
                 yield CaptureItem(window_id=window.id, rows=rows)
                 if self._options.discard_rows:
                     score_and_discard(state, window)
-                elif self._scores_too:
+                elif self._scores_too and not is_passing:
                     spare.offer(state, window)
                 advance(len(window.tokens))
+
+    def end(self, session: OpenScorer, work: Pass) -> None:
+        if self._label == TEACHER and self._state.spec.sketch and not self._is_given:
+            put_in_cache(self._state, [one for one in self._state.load_windows() if one.id in work.window_ids])
 
     def _capture_window(
         self, window: Window, scorer: Scorer, series: Series | None
@@ -254,11 +280,19 @@ class PassJob(Job[OpenScorer, Pass]):
         folder = rows_folder(self.run, state.name, label)
         if label == TEACHER and state.spec.kind == "reference":
             write_reference_manifest(folder, windows, self.record.windows, state.plan.vocab, self.arm)
-        elif label == TEACHER:
+        elif label == TEACHER and not state.spec.sketch:
             describe_captured_teacher(folder, windows, self.arm)
         if self._options.discard_rows:
             for window in windows:  # what an interrupted capture had not yet scored
                 score_and_discard(state, window)
+
+
+def _require_sketches(state: PanelState, window_ids: Sequence[str]) -> None:
+    if not all(is_here(state, TEACHER, window_id) for window_id in window_ids):
+        command = state.run.command(Command("capture", state.arm_of[TEACHER], panel=state.name))
+        raise InputError(
+            f"In {state.title}, rows are scored as they come, against the teacher's sketch. Next: {command}"
+        )
 
 
 def _take_window(
@@ -266,6 +300,15 @@ def _take_window(
 ) -> tuple[RowFile, WindowScores | None]:
     path, vocab = state.rows_path(label, window.id), state.plan.vocab
     shape, (form, top_k) = state.run.protocol.arms[state.arm_of[label]].shape, state.stored_form(label)
+    if form == "sketch":
+        rows = CheckedRows(window, scorer.rows(window), shape, vocab)
+        if label == TEACHER:
+            return write_sketch(path, window, reduced(window, rows.shaped, vocab)), None
+        teacher, source = read_sketch(state.rows_path(TEACHER, window.id), window, vocab)
+        columns = score_against(teacher, window, rows.shaped, vocab)
+        file = RowFile(sha256=sha256_bytes(columns_bytes(columns)), bytes=0, dtype=rows.dtype, width=rows.width)
+        own = RowSource(sha256=file.sha256, layout="sketch", dtype=rows.dtype, dropped_columns=rows.width - vocab)
+        return file, WindowScores(columns, [source, own])
     if series:
         path.unlink(missing_ok=True)  # of an earlier capture
         rows = CheckedRows(window, scorer.rows(window), shape, vocab)

@@ -9,6 +9,7 @@ from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import format_bytes, free_bytes, require_space
 from enginecompare.blocks.precision.panel_state import PanelState
+from enginecompare.blocks.precision.sketch import TOP
 from enginecompare.engines.adapter import Engine
 from enginecompare.engines.arms import arm_engine
 from enginecompare.protocol.panels import TEACHER, pass_label
@@ -17,6 +18,8 @@ from enginecompare.runs.run import Run
 
 Labels = list[tuple[PanelState, str]]
 """Passes, each as a panel and a label."""
+SKETCH_BYTES, RESULT_BYTES = 16 * TOP, 100
+"""Of a row."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,9 @@ class Pass:
 
     def window_bytes(self) -> list[int]:
         form, top_k = self.state.stored_form(self.label)
+        if form == "sketch":
+            row = RESULT_BYTES + (SKETCH_BYTES if self.label == TEACHER else 0)
+            return [row * self.state.windows[window_id].n_rows for window_id in self.window_ids]
         per_logit = arm_engine(self.state.run, self.arm).bytes_per_logit()
         row = self.state.plan.vocab * per_logit if top_k is None else top_k * (8 if form == "reference" else 12)
         return [row * self.state.windows[window_id].n_rows for window_id in self.window_ids]
@@ -150,7 +156,7 @@ class CaptureSize:
             if not one.window_ids:
                 continue
             state, windows, waits_for = one.state, one.window_bytes(), _partners_to_come(passes, index)
-            if not discard_rows or state.stored_form(one.label)[0] == "reference":
+            if not discard_rows or state.stored_form(one.label)[0] in ("reference", "sketch"):
                 fate, waits_for = "kept", {"the end"}
             elif waits_for:
                 fate = f"kept until {', '.join(sorted(waits_for))} {'is' if len(waits_for) == 1 else 'are'} captured"
@@ -169,7 +175,7 @@ class CaptureSize:
     def in_words(self) -> str:
         total, peak, free = map(format_bytes, (self.bytes, self.peak_bytes, self.free_bytes))
         on_disk = f", at most {peak} on disk at once" if self.peak_bytes < self.bytes else ""
-        return f"{total} of rows to capture, stored losslessly in each engine's own type{on_disk}; {free} is free."
+        return f"{total} of rows or sketches to store{on_disk}; {free} is free."
 
 
 def _partners_to_come(passes: Sequence[Pass], index: int) -> set[str]:

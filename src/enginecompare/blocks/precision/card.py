@@ -1,120 +1,31 @@
-"""The model card of a panel: its table, and what can be concluded from it."""
+"""The model card of a panel. It is pasted where nobody knows ec, so it speaks of files and tokens."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-
-import numpy as np
 
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
-from enginecompare.base.text import listing
+from enginecompare.base.text import counted, enumerated, listing
 from enginecompare.blocks.precision.measures import (
     MIN_CLUSTERS,
-    PanelSide,
-    clusters_of,
-    is_broken,
-    panel_difference,
-    row_difference,
 )
 from enginecompare.blocks.precision.panel_figures import PanelFigures
-from enginecompare.blocks.precision.pooling import TAIL_SHARE, kl_beyond
-from enginecompare.blocks.precision.records import PANEL_PLAN, TextShare
-from enginecompare.blocks.precision.scored_panel import Series
-from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, describe_size, gap_cell
+from enginecompare.blocks.precision.records import PANEL_PLAN, TextShare, primary_rows
+from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.blocks.precision.standings import Standing, Standings, by_size
+from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, gap_cell, kinds_table
+from enginecompare.blocks.precision.windows import describe_text
 from enginecompare.blocks.records import Records
-from enginecompare.compare.bootstrap import clustered_quantile, supports_quantile
-from enginecompare.compare.decision import LOSSES, Decision, decide
-from enginecompare.compare.intervals import Interval
-from enginecompare.compare.measure import Difference, Measure
+from enginecompare.compare.decision import SIGNS, Decision, decide
+from enginecompare.compare.measure import RATIO, Difference
 from enginecompare.compare.pick import conclusion
 from enginecompare.display.page import CARD_TABLE, Card, Facts, Plot, listed, listed_settings, sentences
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, figure
 from enginecompare.protocol.model import Arm, Protocol
-from enginecompare.protocol.panels import TEACHER
-from enginecompare.sources.record import SourceRecord
-
-
-@dataclass(frozen=True, eq=False)
-class Standing:
-    name: str
-    side: PanelSide
-    unit: str
-    checkpoint: SourceRecord | None
-
-    @property
-    def is_teacher(self) -> bool:
-        return not self.side.labels
-
-    @property
-    def is_broken(self) -> bool:
-        return not self.is_teacher and is_broken(self.side.table)
-
-    @property
-    def size(self) -> int | None:
-        """Of its checkpoint's weights, in bytes."""
-        return self.checkpoint.facts.checkpoint_bytes if self.checkpoint else None
-
-    def over(self, baseline: "Standing | None", metric: str) -> Difference:
-        """This arm less another, or else less the teacher, row by row."""
-        first = baseline.side if baseline else PanelSide(self.side.panel, [])
-        difference = panel_difference(first, self.side, metric, self.unit)
-        assert difference
-        return difference
-
-    @cached_property
-    def kl(self) -> Difference:
-        return self.over(None, "kl")
-
-    @property
-    def nll(self) -> Difference:
-        side = self.side
-        mean = row_difference(side.panel, side.table, side.values("nll"), self.unit, side.rows())
-        assert mean
-        return mean
-
-    @property
-    def tail(self) -> Interval | None:
-        """The 99th percentile of KL in its first pass, if there are rows and clusters enough for it."""
-        panel, series = self.side.panel, Series(TEACHER, self.side.labels[0])
-        table, spread = panel.tables[series], panel.spreads[series]
-        group = clusters_of(panel, table, self.unit, self.side.rows())
-        if not (
-            self.kl.is_claimable and supports_quantile(len(group.rows), TAIL_SHARE) and spread and spread.quantiles
-        ):
-            return None
-        beyond = np.array(spread.beyond_p99)[table["window"]]
-        return clustered_quantile(group, table["kl"], beyond, partial(kl_beyond, spread), TAIL_SHARE)
-
-
-def by_size(arms: list[Standing]) -> list[Standing]:
-    """The largest first, and among equals the closest to the teacher."""
-    return sorted(arms, key=lambda arm: (-(arm.size or 0), arm.kl.estimate))
-
-
-def differ_in_size(arms: list[Standing]) -> bool:
-    return len({arm.size for arm in arms if arm.size}) > 1
-
-
-def best_trade_offs(arms: list[Standing]) -> list[Standing]:
-    """Those that no other beats in size or in mean KL without losing in the other. The smallest comes first."""
-    sound = [arm for arm in arms if arm.size and not arm.is_broken]
-    best: list[Standing] = []
-    for arm in sorted(sound, key=lambda arm: (arm.size, arm.kl.estimate)) if differ_in_size(sound) else ():
-        if not best or arm.kl.estimate < best[-1].kl.estimate:
-            best.append(arm)
-    return best
-
-
-def neighbours(arms: list[Standing]) -> list[tuple[Standing, Standing]]:
-    """Arms that are next to each other in size or in mean KL, each pair with the larger first."""
-    ordered = by_size(arms)
-    pairs = [*pairwise(ordered), *pairwise(sorted(ordered, key=lambda arm: arm.kl.estimate))]
-    places = sorted({(min(both), max(both)) for both in (list(map(ordered.index, pair)) for pair in pairs)})
-    return [(ordered[first], ordered[second]) for first, second in places]
-
 
 _HOW_IT_RUNS = ("engine", "build", "image", "checkout", "drafter", "config", "shape")
 
@@ -154,26 +65,39 @@ def _model(records: Records, arms: Sequence[Standing]) -> str:
     return origin.description + (f", {weights:,} weights" if weights else "")
 
 
-def _text(records: Records, panel: str) -> str:
-    spec, plan = records.protocol.panels[panel], records.run.find(PANEL_PLAN, panel)
-    documents = (records.protocol.documents[name] for name in spec.documents)
-    keys = dict.fromkeys(one.source or records.protocol.pools[one.pool or ""].source for one in documents)
-    named = listed(records.sources[key].description for key in keys or [spec.source] if key in records.sources)
-    return sentences(named, f"The windows hold {describe_share(plan.text)}" if plan and plan.text else "")
+def describe_sample(panel: ScoredPanel) -> str:
+    """Of a random sample: how it stands to the text."""
+    assert panel.draw
+    text = f"{panel.draw.characters:,} characters in {counted(panel.draw.documents, 'document')}"
+    return f"all of the text's {text}" if panel.is_whole_text else f"drawn at random from the text's {text}"
 
 
-def _rows(records: Records, derived: PanelFigures) -> str:
-    panel, spec = derived.panel, records.protocol.panels[derived.panel.name]
+def _amount(records: Records, panel: ScoredPanel) -> str:
+    spec, plan = records.protocol.panels[panel.name], records.run.find(PANEL_PLAN, panel.name)
     shortest, *_, longest = sorted([window.n_tokens for window in panel.windows] * 2)
-    tokens = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
-    which = f"the last {spec.scored_rows:,} rows are" if spec.scored_rows else "every row is"
-    if records.protocol.scores_chats(panel.name):
-        which = "in conversations only the assistant's turns are"
-    elif spec.cut == "llama-perplexity":
-        which = f"the second half is, as by llama-perplexity -c {longest},"
-    return sentences(
-        describe_size(panel), f"A window has {tokens} tokens" + f", and {which} scored" * (not spec.source)
+    tokens = f"{longest:,}" if shortest == longest else f"up to {longest:,}"
+    size = (
+        f"{counted(int(primary_rows(panel.fullest_table).sum()), 'token')} in {counted(len(panel.windows), 'window')}"
     )
+    reach = (
+        describe_sample(panel)
+        if panel.draw
+        else f"which hold {describe_share(plan.text)}"
+        if plan and plan.text
+        else ""
+    )
+    return sentences(
+        listed(filter(None, [f"{size} of {tokens} tokens", reach])),
+        f"Only the last {spec.scored_rows:,} of a window are scored" if spec.scored_rows else "",
+        "In conversations only the assistant's turns are scored" if records.protocol.scores_chats(panel.name) else "",
+        f"The second half of each is scored, as by llama-perplexity -c {longest}" * (spec.cut == "llama-perplexity"),
+    )
+
+
+def _how_kl_was_found(panel: ScoredPanel) -> str:
+    if not panel.is_sketched:
+        return describe_kl(panel).removeprefix("KL ").replace("the teacher", "that model").capitalize()
+    return "Over the full vocabulary: exactly for that model's likeliest tokens, and from random draws for the others"
 
 
 def _build(records: Records, name: str) -> str:
@@ -196,9 +120,10 @@ def card_facts(records: Records, derived: PanelFigures, teacher: Standing, arms:
     published = protocol.panels[panel.name].source
     facts = {
         "Model": _model(records, [teacher, *arms]),
-        "Baseline" if panel.kind == "pair" else "Teacher": f"the rows in {published}" if published else teacher.name,
-        "Text": _text(records, panel.name),
-        "Rows": _rows(records, derived),
+        "Compared with": f"the rows in {published}" if published else teacher.file_name,
+        "Text": describe_text(records.run, panel.name),
+        "Amount": _amount(records, panel),
+        "KL": _how_kl_was_found(panel),
         "Build": "; ".join(_by_arm(names, lambda name: _build(records, name))),
         "Settings": "; ".join(_by_arm(names, lambda name: listed_settings(_settings(protocol.arms[name])))),
     }
@@ -214,7 +139,11 @@ def _exp(value: float) -> float:
 
 
 def _ratio_cell(log: Difference, spell: figures.Spelling, less: float = 0) -> Cell:
-    bounds = [_exp(end) - less for end in log.widest.bounds] if log.is_claimable else None
+    bounds = (
+        [_exp(end) - less for end in log.widest.bounds]
+        if log.is_claimable and log.widest.low < log.widest.high
+        else None
+    )
     return figure(_exp(log.estimate) - less, spell, bounds)
 
 
@@ -228,130 +157,168 @@ def _change(share: float) -> str:
 
 @dataclass
 class CardMaker:
-    records: Records
-    derived: PanelFigures
+    standings: Standings
+
+    def __post_init__(self) -> None:
+        own = self.standings
+        self.records, self.derived, self.teacher, self.arms = own.records, own.derived, own.teacher, own.arms
+        self.part = own.derived.panel.name
+        self.measure = self.records.measures[f"{self.part}.kl"]
+        ladder = self.records.ladder
+        self.ladder = ladder if ladder and ladder.part == self.part else None
+        files = Counter(arm.file_name for arm in (self.teacher, *self.arms))
+        self.names = {
+            arm.name: arm.file_name if files[arm.file_name] == 1 else arm.name for arm in (self.teacher, *self.arms)
+        }
+        """Arms that differ only in how they are run go by their own names."""
 
     def make(self) -> Card | None:
         if not self.arms:
             return None
-        # Where the protocol compares nothing, the arms are held against the teacher.
-        decisions = self.records.decisions or [self._decision(self.teacher, arm) for arm in self.arms]
-        conclusions = [conclusion(decisions, self.records.sizes), *self._on_settings(), *self._on_neighbours()]
+        found = self.records.conclusion or conclusion(self._against_teacher, self.records.sizes, None)
         facts = card_facts(self.records, self.derived, self.teacher, self.arms)
-        return Card(self._table(), conclusions, facts, self._plot)
-
-    @property
-    def part(self) -> str:
-        return self.derived.panel.name
-
-    @property
-    def has_teacher(self) -> bool:
-        """Without one, the first arm stands in its place, and no arm can be called better than another."""
-        return self.derived.panel.kind != "pair"
-
-    @property
-    def measure(self) -> Measure:
-        return self.records.measures[f"{self.part}.kl"]
-
-    def _standing(self, name: str, side: PanelSide) -> Standing:
-        arm = self.records.protocol.arms.get(name)
-        checkpoint = self.records.sources.get(arm.model) if arm and arm.model else None
-        return Standing(name, side, self.derived.unit() or "document", checkpoint)
+        further = [table for table in (self._steps(), self._kinds(), self._hashes()) if table.rows]
+        conclusions = [found, *self._on_settings()]
+        return Card(self._table(), conclusions, facts, self._plot, further, self._for_the_answer(), self.part)
 
     @cached_property
-    def teacher(self) -> Standing:
-        panel = self.derived.against_one
-        return self._standing(panel.reference.teacher or "teacher", PanelSide(panel, []))
-
-    @cached_property
-    def _declared(self) -> list[str]:
-        protocol = self.records.protocol
-        arms = [arm for arm in protocol.panels[self.part].arms if not protocol.arms[arm].relaunch_of]
-        return [arm for arm in arms if self.has_teacher or arm != self.teacher.name]
-
-    @cached_property
-    def arms(self) -> list[Standing]:
-        """In the protocol's order. What is unfinished or stale gets no figure on a page that travels alone."""
-        panel = self.derived.against_one
-        whole = (arm for arm in self._declared if arm in panel.arms and not self.records.hindrance(self.part, arm))
-        sides = {arm: PanelSide.of(panel, arm) for arm in whole}
-        return [self._standing(arm, side) for arm, side in sides.items() if side and side.rows().any()]
-
-    @cached_property
-    def best(self) -> list[Standing]:
-        return best_trade_offs(self.arms) if self.has_teacher else []
+    def _against_teacher(self) -> list[Decision]:
+        """Those that were asked for. Where nothing is compared and there is no ladder, that of each arm's mean KL."""
+        if self.records.decisions or self.ladder:
+            return [
+                one
+                for one in self.records.decisions
+                if (one.baseline, one.measure.part) == (self.teacher.name, self.part)
+            ]
+        return [self._decision(self.teacher, arm) for arm in self.arms]
 
     def _decision(self, baseline: Standing, arm: Standing) -> Decision:
         """In mean KL. Published rows are no arm, and a pair panel holds only some arms against each other."""
         pair = baseline.name, arm.name
-        if baseline.name in self.records.protocol.arms and (self.has_teacher or baseline is self.teacher):
+        if baseline.name in self.records.protocol.arms and (
+            self.derived.panel.kind != "pair" or baseline is self.teacher
+        ):
             return self.records.decision(self.measure, pair)
         return decide(pair, self.measure, arm.over(baseline, "kl"), self.records.objections)
 
     def _remark(self, arm: Standing) -> str:
-        """Its decision in mean KL, and any other loss against the teacher that the answer has."""
-        own = self._decision(self.teacher, arm)
-        losses = [
-            f"{one.outcome} in {one.measure.label}"
-            for one in self.records.decisions
-            if (one.pair, one.measure.part) == (own.pair, self.part) and one.outcome in LOSSES
-        ]
-        remarks = [own.outcome, *(() if own.outcome in LOSSES else losses)]
-        return "; ".join(["best trade-off"] * (arm in self.best) + remarks)
+        """Only an exception gets one, and an arm of which something was asked."""
+        if arm.is_broken:
+            return "BROKEN"
+        own = [one for one in self._against_teacher if one.candidate == arm.name]
+        telling = min(own, key=lambda one: list(SIGNS).index(one.outcome), default=None)
+        remarks = (
+            [telling.outcome + f" in {telling.measure.label}" * (telling.measure is not self.measure)]
+            if telling
+            else []
+        )
+        if self.ladder and arm.name not in (rung.arm for rung in self.ladder.rungs):
+            remarks.append("not ranked")
+        elif self.ladder and arm.name in self.ladder.beaten:
+            remarks.append(f"beaten by {self.ladder.beaten[arm.name]}")
+        return "; ".join(remarks)
 
     def _cells(self, arm: Standing) -> dict[str, Cell]:
         bits = arm.checkpoint.facts.bits_per_weight if arm.checkpoint else None
         cells = {
-            "Arm": Cell(arm.name),
+            "File": Cell(self.names[arm.name]),
             "Size": figure(arm.size, format_bytes) if arm.size else NOT_DECLARED,
             "Bits per weight": figure(bits, figures.fixed(2)) if bits else NOT_DECLARED,
-            "Perplexity": _ratio_cell(arm.nll, _perplexity),
         }
+        perplexity = {"Perplexity": _ratio_cell(replace(arm.nll, declared=None), _perplexity)}
         if arm.is_teacher:
-            return cells | {"Remark": Cell("teacher" if self.has_teacher else "baseline")}
+            return cells | perplexity | {"Remark": Cell("reference")}
         tail = arm.tail
         return cells | {
-            "Perplexity change": _ratio_cell(arm.over(None, "nll"), _change, less=1),
             "Mean KL": gap_cell(arm.kl.for_quoting, figures.nats, POSITIVE),
-            "p99 KL": figure(tail.estimate, figures.nats, tail.bounds) if tail else NOT_AVAILABLE,
+            "p99 KL": figure(tail.estimate, figures.nats, tail.bounds if tail.low < tail.high else None)
+            if tail
+            else NOT_AVAILABLE,
             "Top-1": gap_cell(arm.over(None, "top1").for_quoting, figures.percent, SHARE, start=1),
-            "Remark": Cell("BROKEN" if arm.is_broken else self._remark(arm)),
+            **perplexity,
+            "Perplexity change": _ratio_cell(arm.over(None, "nll"), _change, less=1),
+            "Remark": Cell(self._remark(arm)),
         }
 
+    @cached_property
+    def _rows(self) -> dict[str, dict[str, Cell]]:
+        return {arm.name: self._cells(arm) for arm in by_size(self.arms)}
+
     def _table(self) -> Table:
-        rows = [self._cells(arm) for arm in (self.teacher, *by_size(self.arms))]
+        rows = [self._cells(self.teacher), *self._rows.values()]
         columns = [name for name in rows[-1] if any(row.get(name) is not NOT_DECLARED for row in rows)]
         table = Table(CARD_TABLE, "Model card", columns, self._note())
         for row in rows:
             table.add(*(row.get(name, "") for name in columns))
-        for name in (name for name in self._declared if name not in [arm.name for arm in self.arms]):
-            has_some = name in self.derived.against_one.arms
-            reason = (
-                "unfinished"
-                if has_some and name not in self.records.failed_arms
-                else self.records.remark_on_absent(self.part, name)
-            )
+        for name, reason in self._absent.items():
             table.add(name, *[""] * (len(columns) - 2), reason)
         return table
 
+    @cached_property
+    def _absent(self) -> dict[str, str]:
+        def reason(name: str) -> str:
+            is_unfinished = name in self.derived.against_one.arms and name not in self.records.failed_arms
+            return "unfinished" if is_unfinished else self.records.remark_on_absent(self.part, name)
+
+        return {name: reason(name) for name in self.standings.declared if name not in self._rows}
+
     def _note(self) -> str:
-        kl, teacher = self.arms[0].kl, self.teacher.name
+        kl, teacher, panel = self.arms[0].kl, self.teacher.name, self.derived.panel
         units = kl.unit.counted(kl.count)
-        intervals = f"Brackets hold 95% intervals over {units}"
+        intervals = f"Brackets hold 95% intervals over {units}" + ", for this text" * bool(panel.draw)
         if not kl.is_claimable:
             intervals = f"There are no intervals, which take {MIN_CLUSTERS} {kl.unit.name}s, and it has {units}"
-        elif kl.unit.name == "window":
-            intervals += ", and speak for this text only"
+        elif panel.is_whole_text:
+            intervals = "All of the text was scored, so brackets hold only the error of the method"
+        margins = {f"{one.measure.spelt_tolerance} in {one.measure.label}": None for one in self._against_teacher}
         return sentences(
-            f"{describe_kl(self.derived.panel)}, in nats",
-            "" if self.has_teacher else f"It shows how far an arm lies from {teacher}, not which of them is right",
-            f"Top-1 is the share of rows with the same likeliest token as {teacher}",
+            f"KL says in nats how far a file's next-token probabilities lie from those of {teacher}: lower is closer",
+            "" if self.measure.says_which_is_right else "It does not say which of them is right",
+            "One token in a hundred is worse than p99" + " (which takes 1,000 tokens)" * (not self.arms[0].tail),
+            "Top-1 is how often both find the same token likeliest",
             intervals,
-            f"Perplexity depends far more on the text than on the arm, so compare its change from {teacher}'s",
-            f"A remark gives the decision against {teacher}, by a margin of {self.measure.spelt_tolerance} in mean KL",
-            "A best trade-off has a lower mean KL than every arm that is no larger" if self.best else "",
-            "p99 takes 1,000 rows" if kl.is_claimable and not self.arms[0].tail else "",
+            f"A remark gives the decision against {teacher}, by a margin of {enumerated(margins)}" if margins else "",
         )
+
+    @cached_property
+    def _step_cells(self) -> dict[str, tuple[str, Cell, Cell]]:
+        """For each arm: the next smaller that is not beaten, the bytes that it has more, and the ratio of their KL."""
+        cells = {}
+        for lower, upper in pairwise(self.ladder.unbeaten if self.ladder else ()):
+            ratio = self.ladder and self.ladder.log_ratio(lower.arm, upper.arm)
+            more = figure(upper.size - lower.size, lambda size: f"+{format_bytes(size)}")
+            cells[upper.arm] = lower.arm, more, _ratio_cell(ratio, RATIO.spell) if ratio else NOT_AVAILABLE
+        return cells
+
+    def _steps(self) -> Table:
+        note = "The larger file's mean KL over the smaller one's, on the same tokens. At 1x it gains nothing."
+        table = Table("card-steps", "What each step up buys", ["From", "To", "Size", "Mean KL"], note)
+        for arm, (lower, *cells) in self._step_cells.items():
+            table.add(lower, arm, *cells)
+        return table
+
+    def _kinds(self) -> Table:
+        table = kinds_table(self.derived.against_one, self.teacher.unit, [arm.name for arm in by_size(self.arms)])
+        return replace(table, id="card-kinds", title="Mean KL by kind of text")
+
+    def _hashes(self) -> Table:
+        table = Table("card-files", "The files that were measured", ["Name here", "File", "SHA-256"], detail=True)
+        for arm in (self.teacher, *by_size(self.arms)):
+            for name, sha256 in arm.files.items():
+                table.add(arm.name, name, sha256)
+        return table
+
+    def _for_the_answer(self) -> dict[str, dict[str, Cell]]:
+        if self.ladder is None:
+            return {}
+        steps = {arm: Cell(remark) for arm, cells in self._rows.items() if (remark := cells["Remark"].text)}
+        for arm, (lower, more, ratio) in self._step_cells.items():
+            steps[arm] = Cell(f"{more.text} over {lower}\nKL {ratio.text}", ratio.figures)
+        kl, top1 = ({arm: cells[name] for arm, cells in self._rows.items()} for name in ("Mean KL", "Top-1"))
+        kl |= {arm: Cell(reason.partition(":")[0]) for arm, reason in self._absent.items()}
+        if any(one.measure is self.measure for one in self._against_teacher):
+            return {"Step up": steps}
+        return {"Precision: mean KL, nats": kl, "Top-1": top1, "Step up": steps}
 
     def _on_settings(self) -> Iterator[str]:
         """Each arm against the first that has the same checkpoint."""
@@ -369,17 +336,11 @@ class CardMaker:
                 f" perplexity by {_ratio_cell(nll, _change, less=1).text}."
             )
 
-    def _on_neighbours(self) -> Iterator[str]:
-        gaps = {(first.name, second.name): second.over(first, "kl") for first, second in neighbours(self.arms)}
-        gaps = {pair: gap for pair, gap in gaps.items() if gap.is_claimable}
-        alike = {pair: gap for pair, gap in gaps.items() if not gap.is_told_from_zero}
-        for (first, second), gap in alike.items():
-            paired = gap_cell(gap.for_quoting, figures.signed_nats).text
-            yield f"{first} and {second} cannot be told apart in mean KL: row by row, {second} differs by {paired}."
-        if len(gaps) > len(alike):
-            yield f"Row by row, all {'other ' * bool(alike)}neighbours in size or in mean KL can be told apart."
-
     def _plot(self) -> Plot | None:
         from enginecompare.blocks.precision.plots import card_plot
 
-        return card_plot(self.records.look, self.arms, self.best, self.measure.margin, self.teacher.name)
+        best = [arm for arm in self.arms if self.ladder and arm.name in (rung.arm for rung in self.ladder.unbeaten)]
+        is_asked = any(one.measure is self.measure for one in self._against_teacher)
+        return card_plot(
+            self.records.look, self.arms, best, self.measure.margin if is_asked else None, self.teacher.name
+        )

@@ -2,68 +2,85 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from statistics import median
 
-from enginecompare.base.console import note
+from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError
-from enginecompare.blocks.precision.measures import MIN_CLUSTERS, what_documents_miss
-from enginecompare.drafts.arm_forms import ArmSpec
+from enginecompare.base.jsonio import Json
+from enginecompare.base.text import counted, enumerated
+from enginecompare.blocks.precision.capture_plan import RESULT_BYTES, SKETCH_BYTES
+from enginecompare.blocks.precision.measures import MIN_CLUSTERS
+from enginecompare.drafts.arm_forms import ArmSpec, safe_name
+from enginecompare.drafts.arm_tables import SKETCH
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import START_S, Cost, Drafter, Study
+from enginecompare.drafts.drafter import START_S, Cost, Drafter, Preset, Study
 from enginecompare.prompts.records import Text
-from enginecompare.protocol.bundle import find_protocol, load_bundle
-from enginecompare.protocol.sources import Source
+from enginecompare.protocol.bundle import builtin_root
+from enginecompare.protocol.panels import FIRST_LOOK
+from enginecompare.protocol.toml_file import parse_toml
+from enginecompare.runs.redaction import hide_private
+from enginecompare.sources.patterns import matching
+from enginecompare.sources.sketch_files import Shelf, SketchIndex
 
 _LLAMA_PERPLEXITY_TOKENS = 512
 # The tokenizer is not at hand yet.
 _CHARACTERS_PER_TOKEN = 4
 # A conversation is one window, of which only a part is scored.
-_CHAT_TOKENS, _CHATS_A_WINDOW = 1024, 4
-
-
-def _default_text() -> Source:
-    return load_bundle(find_protocol("cpu-demo")).protocol.sources["docutils"]
+_CHAT_TOKENS = 1024
+# Ordinary quantisations reach a goal of 10% at about this size, and a tighter one at the cap.
+_USUAL_WINDOWS, _USUAL_GOAL = 64, 0.1
+_MOST_KINDS = 12
+_DEFAULT_TEXT, _DEFAULT_CHARACTERS = "stage0/text/text.toml", 260_000
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Sample:
     """The windows that were asked for, as far as they can be known before the text is tokenized."""
 
     tokens: int
-    windows: int
-    documents: int
+    in_the_text: int
+    asked: int | None
+    """None leaves it to the looks."""
     join: str | None = None
 
     @classmethod
-    def of(cls, study: Study) -> "_Cut":
-        wishes, preset, tokens = study.wishes, study.preset, _window_tokens(study)
-        if (own := study.own_text) is None:
-            if wishes.whole_text:
-                raise InputError("--windows all scores the whole of your text: give it with --text.")
-            return cls(tokens, preset.windows, len(_default_text().model_dump()["include"]))
-        if own.chats:
-            most = len(own.answered)
-            return cls(
-                tokens,
-                most if wishes.whole_text else min(most, wishes.windows or _CHATS_A_WINDOW * preset.windows),
-                most,
-            )
-        texts, characters = own.texts, tokens * _CHARACTERS_PER_TOKEN
-        join = _joint(texts, characters) if own.has_records else None
-        lengths = [text.length for text in texts] if join is None else [sum(text.length for text in texts)]
-        windows = sum(max(1, length // characters) for length in lengths) if wishes.whole_text else preset.windows
-        return cls(tokens, windows, len(lengths), join)
+    def of(cls, study: Study) -> "_Sample":
+        wishes, own, tokens = study.wishes, study.own_text, _window_tokens(study)
+        if sketch := _given_sketch(study):
+            return cls(sketch.longest, len(sketch.windows), len(sketch.windows))
+        characters, join, lengths = tokens * _CHARACTERS_PER_TOKEN, None, [_DEFAULT_CHARACTERS]
+        if own:
+            join = _joint(own.texts, characters) if own.has_records and own.texts else None
+            lengths = [text.length for text in own.texts] if join is None else [sum(one.length for one in own.texts)]
+        windows = sum(max(1, length // characters) for length in lengths) + (len(own.answered) if own else 0)
+        # The first chunks of a text say nothing of the rest, so that program's rows are taken to its end, as it does.
+        is_whole = wishes.whole_text or (wishes.like_llama_perplexity and not wishes.windows)
+        return cls(tokens, windows, windows if is_whole else wishes.windows, join)
+
+    def most(self, preset: Preset) -> int:
+        return min(self.in_the_text, self.asked or preset.most_windows)
+
+
+def _given_sketch(study: Study) -> SketchIndex | None:
+    teacher, wishes = study.teacher, study.wishes
+    if teacher is None or teacher.kind != "sketch":
+        return None
+    of_windows = wishes.windows or wishes.whole_text or wishes.window_tokens or wishes.like_llama_perplexity
+    if wishes.text or of_windows or wishes.exact_rows:
+        raise InputError(f"{teacher.value} has its own text, windows and rows. Leave out the flags that choose those.")
+    return Shelf.of_file(Path(teacher.value)).index
 
 
 def _window_tokens(study: Study) -> int:
-    wishes = study.wishes
-    if wishes.like_llama_perplexity and not wishes.window_tokens:
-        return min(_LLAMA_PERPLEXITY_TOKENS, (study.model and study.model.context_tokens) or _LLAMA_PERPLEXITY_TOKENS)
-    if study.own_text and study.own_text.chats and not wishes.window_tokens:
-        return min(
-            max(study.preset.window_tokens, _CHAT_TOKENS), (study.model and study.model.context_tokens) or _CHAT_TOKENS
-        )
-    return study.preset.window_tokens
+    wishes, tokens = study.wishes, study.preset.window_tokens
+    if wishes.window_tokens:
+        return tokens
+    if wishes.like_llama_perplexity:
+        tokens = _LLAMA_PERPLEXITY_TOKENS
+    elif study.own_text and study.own_text.chats:
+        tokens = max(tokens, _CHAT_TOKENS)
+    return min(tokens, (study.model and study.model.context_tokens) or tokens)
 
 
 def _joint(texts: Sequence[Text], window_characters: int) -> str | None:
@@ -75,6 +92,16 @@ def _joint(texts: Sequence[Text], window_characters: int) -> str | None:
 
 def _panel_name(study: Study) -> str:
     return "pa" if study.teacher else "q2"
+
+
+def _asked_metrics(study: Study) -> list[str]:
+    return [metric for metric in ("kl", "top1", "nll") if metric in study.wishes.margins]
+
+
+def _is_ladder(study: Study) -> bool:
+    arms = study.wishes.arms if len(study.wishes.arms) > 1 else study.arms
+    is_pattern = any(arm.is_one_of_many for arm in arms)
+    return study.teacher is not None and (is_pattern or len({arm.precision for arm in arms if arm.gives_rows}) > 1)
 
 
 class PanelDrafter(Drafter):
@@ -89,84 +116,126 @@ class PanelDrafter(Drafter):
         return study.has_weights and any(arm.gives_rows for arm in study.arms) and self.suits(study)
 
     def write(self, draft: Draft, study: Study) -> None:
-        wishes, teacher, cut = study.wishes, study.teacher, _Cut.of(study)
-        _write_documents(draft, study, cut)
-        against = "the teacher's" if teacher else "the first arm's"
+        wishes, sample, is_given = study.wishes, _Sample.of(study), _given_sketch(study) is not None
+        teacher = study.teacher or next(arm for arm in study.arms if arm.gives_rows)
+        text = {"windows_from": SKETCH} if is_given else _write_documents(draft, study, sample)
+        against = "the teacher's" if study.teacher else "the first arm's"
         draft.section(
             f"Block Q: each arm's next-token distributions against {against}. Add `passes = {{ ARM = 2 }}` for a noise"
             " floor."
         )
-        takes_all = teacher and not study.generates  # a run then says why an arm cannot do it
+        takes_all = study.teacher and not study.generates  # a run then says why an arm cannot do it
         arms = [arm for arm in study.arms if arm != teacher and (takes_all or arm.gives_rows)]
+        windows = wishes.windows or ("all" if sample.asked else study.preset.most_windows)
         draft.table(
             "panels",
             _panel_name(study),
-            kind="teacher" if teacher else "pair",
-            teacher=teacher.name if teacher else None,
+            kind="teacher",
+            teacher=teacher.name,
+            teacher_is_right=None if study.teacher else False,
             arms=[arm.name for arm in arms or study.arms],
-            documents=["text"],
-            cut="llama-perplexity" if wishes.like_llama_perplexity else "consecutive",
-            lengths=[cut.tokens],
-            windows="all" if wishes.whole_text else cut.windows,
+            **text,
+            cut="llama-perplexity" if wishes.like_llama_perplexity else None,
+            lengths=[sample.tokens],
+            windows=None if is_given else windows,
+            goal=None if sample.asked else study.preset.goal,
+            sketch=False if wishes.exact_rows else None,
         )
+
+    def pairs(self, study: Study) -> list[tuple[ArmSpec, ArmSpec]]:
+        """On a ladder, an arm is held to a margin from the teacher only if one was asked for."""
+        if not _is_ladder(study):
+            return super().pairs(study)
+        assert study.teacher
+        named, firsts = [arm for arm in study.wishes.arms if not arm.is_one_of_many], dict[object, ArmSpec]()
+        alike = [(first, arm) for arm in named if (first := firsts.setdefault(arm.precision, arm)) is not arm]
+        return [(study.teacher, arm) for arm in study.arms if arm != study.teacher and _asked_metrics(study)] + alike
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
-        can_compare = baseline.gives_rows and candidate.gives_rows
-        return [f"{_panel_name(study)}.{metric}" for metric in ("kl", "top1") if can_compare]
+        metrics = _asked_metrics(study)
+        if not (_is_ladder(study) and baseline == study.teacher and metrics):
+            metrics = list(dict.fromkeys(["kl", *metrics]))
+        return [f"{_panel_name(study)}.{metric}" for metric in metrics if baseline.gives_rows and candidate.gives_rows]
 
     def sends(self, study: Study) -> list[str]:
-        if not (study.own_text and study.own_text.chats):
-            return []
-        cut = _Cut.of(study)
-        more = " For all, give --windows all." if cut.windows < cut.documents else ""
-        return [
-            *study.own_text.in_words(),
-            f"Block Q takes up to {cut.tokens:,} tokens of {cut.windows:,} of them.{more}",
-        ]
+        if sketch := _given_sketch(study):
+            return [f"The sketch is of {sketch.model or sketch.teacher}, on {sketch.text or 'an unnamed text'}."]
+        if study.own_text is None:
+            return [f"The text is {_default_text(study)[0]}. Your own would say more about your use: see --text."]
+        return study.own_text.in_words()
 
     def reach(self, study: Study) -> list[str]:
-        cut, panel = _Cut.of(study), _panel_name(study)
-        measures, documents = f"{panel}.kl and {panel}.top1", min(cut.windows, cut.documents)
-        if documents < MIN_CLUSTERS:
-            return [
-                f"{measures} can pass only if the text fills {MIN_CLUSTERS} windows of {cut.tokens} tokens;"
-                f" {what_documents_miss(documents)}."
-            ]
+        sample, preset = _Sample.of(study), study.preset
+        if (most := sample.most(preset)) < MIN_CLUSTERS:
+            return [f"Precision is decided only if the text fills {MIN_CLUSTERS} windows of {sample.tokens} tokens."]
+        if sample.asked or most <= FIRST_LOOK:
+            return [f"Precision is measured on about {counted(most, 'window')} of {sample.tokens} tokens."]
+        first, last = (format_duration(self._seconds(study, windows)) for windows in (FIRST_LOOK, most))
         return [
-            f"{measures} pass arms whose rows are the same, and decide a gap that lies well within or beyond its"
-            f" margin; {what_documents_miss(documents)}."
+            f"Windows of {sample.tokens} tokens are drawn at random until each KL is known to {preset.goal:.0%}: from"
+            f" {FIRST_LOOK} ({first}) to about {most} ({last}). `ec run --time-limit` ends it sooner."
         ]
 
+    def _seconds(self, study: Study, windows: int) -> float:
+        loaded = sum(arm.gives_rows and arm.kind != "sketch" for arm in study.arms)
+        return loaded * (windows * _Sample.of(study).tokens / study.rates.prefill + START_S)
+
     def cost(self, study: Study) -> Cost:
-        cut, captured = _Cut.of(study), sum(arm.gives_rows for arm in study.arms)
-        tokens = cut.windows * cut.tokens * captured
-        rows = tokens // 2 if study.wishes.like_llama_perplexity else tokens
+        sample, preset = _Sample.of(study), study.preset
+        most, arms = sample.most(preset), sum(arm.gives_rows for arm in study.arms)
+        usual = most if sample.asked else min(most, round(_USUAL_WINDOWS * (_USUAL_GOAL / preset.goal) ** 2))
+        rows = most * sample.tokens // (2 if study.wishes.like_llama_perplexity else 1)
         vocab = study.model.config.get("vocab_size", 0) if study.model else 0
-        return Cost(tokens / study.rates.prefill + START_S * captured, 4 * vocab * rows)
+        row_bytes = 4 * vocab * arms if study.wishes.exact_rows else SKETCH_BYTES + RESULT_BYTES * arms
+        return Cost(self._seconds(study, usual), rows * row_bytes)
 
 
-def _write_documents(draft: Draft, study: Study, cut: _Cut) -> None:
-    wishes = study.wishes
+def _default_text(study: Study) -> tuple[str, Json]:
+    """In words, and as the tables of a protocol. Conversations take a chat template, and choose their own rows."""
+    tables = parse_toml((builtin_root() / _DEFAULT_TEXT).read_bytes(), _DEFAULT_TEXT)
+    if not (study.model and study.model.has_chat_template) or study.wishes.like_llama_perplexity:
+        del tables["documents"]["chat"]
+    return f"a mix that ec brings: {enumerated(one.pop('about') for one in tables['documents'].values())}", tables
+
+
+def _kinds(names: Sequence[str]) -> dict[str, list[str]]:
+    """The kinds of a folder's files, each with its patterns: by their top folders, or else by their endings."""
+    by_folder = {f"{name.partition('/')[0]}/**" if "/" in name else "*" for name in names}
+    by_ending = {f"**/*{PurePosixPath(name).suffix}" for name in names}
+    for patterns in (by_folder, by_ending):
+        kinds: dict[str, list[str]] = {}
+        for pattern in sorted(patterns):
+            kinds.setdefault(safe_name(pattern.strip("*/.") or "other"), []).append(pattern)
+        is_partition = sorted(name for own in kinds.values() for name in matching(names, own)) == sorted(names)
+        if 1 < len(kinds) <= _MOST_KINDS and is_partition and all(hide_private(one) == one for one in patterns):
+            return kinds
+    return {}
+
+
+def _write_documents(draft: Draft, study: Study, sample: _Sample) -> Json:
+    """Returns the panel's keys for them."""
     if (own := study.own_text) is None:
-        draft.section(
-            "Public-domain prose and code. Your own text would say more about your own use: see `ec init --text`."
-        )
-        draft.table("sources", "text", **_default_text().model_dump(exclude_defaults=True))
-        draft.table("documents", "text", source="text", skip_chars=4096)
-        return
-    draft.few_documents = cut.documents < MIN_CLUSTERS
+        words, tables = _default_text(study)
+        draft.section("A varied public text. Your own would say more about your use: see `ec init --text`.")
+        for section, entries in tables.items():
+            for name, keys in entries.items():
+                draft.table(section, name, **keys)
+        return {"text": words, "documents": list(tables["documents"])}
+    field = study.wishes.text_field
     if own.chats:
         draft.section("Your conversations. Each is one window, in which the assistant's turns are scored.")
         own.files.declare(draft, "text")
-        draft.table("documents", "text", kind="other", source="text", field=wishes.text_field, chat=True)
-        return
-    if cut.join is not None:
-        note(
-            f"Most records of {wishes.text} are shorter than a window of {cut.tokens} tokens, so they are joined into"
-            " one text. Intervals are by window, and speak for this text only."
-        )
-    elif draft.few_documents:
-        note(f"{wishes.text} holds fewer than four documents, so intervals are by window and speak for this text only.")
-    draft.section("Your text: a document for each file or record, unless `join` makes one of them all.")
+        draft.table("documents", "text", kind="other", source="text", field=field, chat=True)
+        return {"documents": ["text"]}
+    if sample.join is not None:
+        note(f"Most records of {study.wishes.text} are shorter than a window, so they are joined into one text.")
+    draft.section(
+        "Your text. If anyone may read it, add `public = true` to its source: the run then keeps each token's KL."
+    )
     own.files.declare(draft, "text")
-    draft.table("documents", "text", source="text", field=wishes.text_field, join=cut.join)
+    kinds = _kinds(own.names_in_folder) if sample.join is None else {}
+    for kind, patterns in kinds.items():
+        draft.table("documents", kind, kind=kind, source="text", files=patterns, field=field)
+    if not kinds:
+        draft.table("documents", "text", source="text", field=field, join=sample.join)
+    return {"documents": list(kinds) or ["text"]}

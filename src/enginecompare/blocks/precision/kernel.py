@@ -27,7 +27,7 @@ if (_blas := "scipy.linalg.cython_blas") not in sys.modules:
         del sys.modules[_blas]
 
 # Only fused multiply-adds are allowed here. Reordering would undo the rounding trick in `exp`.
-_exact = njit(cache=True, fastmath={"contract"}, error_model="numpy")
+fused = njit(cache=True, nogil=True, fastmath={"contract"}, error_model="numpy")
 
 EXP_FLOOR = -650.0
 """Below this, a weight (5e-283) can change no sum, yet is neither zero nor slow to work with."""
@@ -52,7 +52,7 @@ _EXP2 = (
 _ATANH = tuple(2 / power for power in range(19, 0, -2))
 
 
-@_exact
+@fused
 def exp(x: float) -> float:
     """For EXP_FLOOR <= x <= 0. exp(0) is exactly 1."""
     rounded = x * _LOG2_E + _ROUNDER  # the nearest integer now fills the low bits
@@ -67,7 +67,7 @@ def exp(x: float) -> float:
     return float(np.int64(bits).view(np.float64))
 
 
-@_exact
+@fused
 def log(x: float) -> float:
     """For positive, normal x."""
     bits = np.float64(x).view(np.int64)

@@ -1,5 +1,6 @@
 """Block Q's measures: the difference between two arms in a panel, over its windows or its documents."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,9 +12,18 @@ from enginecompare.base import figures
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Array
 from enginecompare.blocks.precision.records import primary_rows
-from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series
+from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, at_the_same_look
 from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
-from enginecompare.compare.intervals import LEVEL, Interval, t_interval, t_quantile, unseen_rate, widened_for_skew
+from enginecompare.compare.intervals import (
+    LEVEL,
+    Interval,
+    level_at,
+    ratio_values,
+    t_interval,
+    t_quantile,
+    unseen_rate,
+    widened_for_skew,
+)
 from enginecompare.compare.measure import NATS, POINTS, Difference, Measure, Question, Side, Unit
 from enginecompare.protocol.model import Margins, Protocol
 from enginecompare.protocol.panels import PanelKind
@@ -34,8 +44,10 @@ def is_broken(table: Columns) -> bool:
 
 
 def cluster_means(group: Group, values: Array) -> list[float]:
+    """Where clusters count by their rows, values with the mean and the spread of that estimate."""
     sums, counts = group.totals(Metric(values))
-    return list(map(float, sums / counts))
+    by_rows = group.counts_rows and len(sums) and np.isfinite(sums).all()
+    return list(map(float, ratio_values(sums, counts) if by_rows else sums / counts))
 
 
 def cluster_interval(group: Group, values: Array, level: float = LEVEL) -> Interval | None:
@@ -60,8 +72,10 @@ def jackknife_interval(sums: Array, counts: Array, level: float = LEVEL) -> Inte
 MIN_BOOTSTRAP_CLUSTERS = 10
 MIN_CLUSTERS = 4
 
-Widening = Callable[[Interval, Group], Interval]
-"""Makes a t-interval over some clusters allow for what its values are like."""
+# How far a mean KL from a sketch may lie from the exact one.
+SKETCH_ERROR = 0.01
+Widening = Callable[[Interval, Group, float], Interval]
+"""Makes a t-interval over some clusters, at some level, allow for what its values are like."""
 
 
 @dataclass(frozen=True)
@@ -123,28 +137,28 @@ def largest(floors: Sequence[float | None]) -> float | None:
 
 
 def clusters_of(panel: ScoredPanel, table: Columns, unit: str, rows: Array) -> Group:
-    return panel.grouped(table, "window_id" if unit == "window" else "doc_id", rows)
+    return panel.grouped(table, "window_id" if panel.independent(unit) == "window" else "doc_id", rows)
 
 
 def _is_resampled(panel: ScoredPanel, group: Group, unit: str | None) -> bool:
     return panel.resamples and unit == "window" and len(group.ids) >= MIN_BOOTSTRAP_CLUSTERS
 
 
-def for_skew(sizes: Array, level: float = LEVEL) -> Widening:
+def for_skew(sizes: Array) -> Widening:
     """For KL. `sizes` is the sum of both sides' in each row."""
-    return lambda interval, group: widened_for_skew(interval, cluster_means(group, sizes), level)
+    return lambda interval, group, level: widened_for_skew(interval, cluster_means(group, sizes), level)
 
 
-def for_disagreement(misses: Array, level: float = LEVEL) -> Widening:
+def for_disagreement(misses: Array) -> Widening:
     """For top-1. `misses` is the sum of both sides' disagreements with the teacher in each row.
 
     They are skewed as KL is. And they are counts, so a few give a spread that is too low, and none give none.
     """
 
-    def widened(interval: Interval, group: Group) -> Interval:
+    def widened(interval: Interval, group: Group, level: float) -> Interval:
         unseen = unseen_rate(group.sizes.tolist(), level)
         # With it in every cluster, a single disagreement does not look like boundless skew.
-        return for_skew(misses + unseen, level)(interval, group).at_least(unseen).within(-1.0, 1.0)
+        return for_skew(misses + unseen)(interval, group, level).at_least(unseen).within(-1.0, 1.0)
 
     return widened
 
@@ -161,12 +175,15 @@ def row_difference(
     """The difference whose per-row values are `gaps`, over the chosen rows."""
 
     def widened(interval: Interval | None, group: Group) -> Interval | None:
-        return widening(interval, group) if interval and widening else interval
+        return widening(interval, group, level) if interval and widening else interval
 
+    unit, level = panel.independent(unit), level_at(len(panel.windows), panel.looks, level)
     group, clusters = clusters_of(panel, table, unit, rows), Unit(unit, fewest=MIN_CLUSTERS)
     mean = group.mean(Metric(gaps))
     if mean is None:
         return None
+    if panel.is_whole_text:
+        return Difference(mean, len(group.ids), clusters, Interval(mean, mean, mean) if math.isfinite(mean) else None)
     interval = widened(cluster_interval(group, gaps, level), group)
     difference = Difference(interval.estimate if interval else mean, len(group.ids), clusters, interval)
     if interval and _is_resampled(panel, group, unit) and (resampled := group.estimate(Metric(gaps))):
@@ -175,27 +192,35 @@ def row_difference(
         # Resampling values that are all the same says nothing of their spread.
         declared = jackknife if widening and not gaps[rows].any() else Interval(mean, *ends)
         difference = Difference(mean, len(group.ids), clusters, declared, jackknife)
+    if panel.draw:
+        return difference
     if unit == "window" and len((documents := clusters_of(panel, table, "document", rows)).ids) < len(group.ids):
         by_document = widened(cluster_interval(documents, gaps, level), documents)
         return replace(difference, by_document=by_document, documents=len(documents.ids))
     return difference
 
 
-def what_documents_miss(documents: int) -> str:
+def what_a_sample_misses(count: int, unit: str = "document") -> str:
     """The rule of three: a kind of text that is rarer than this is absent from one sample in twenty, or more."""
-    if documents <= 3:
-        return f"with {counted(documents, 'document')}, this says nothing of other text"
-    return f"{documents} documents can miss a kind of text that makes up {figures.whole_percent(3 / documents)} of all"
+    if count <= 3:
+        return f"with {counted(count, unit)}, this says nothing of other text"
+    return f"{count} {unit}s can miss a kind of text that makes up {figures.whole_percent(3 / count)} of all"
 
 
-def _with_its_reach(difference: Difference) -> Difference:
-    return replace(difference, remarks_on_pass=(what_documents_miss(difference.documents or difference.count),))
+def _with_its_reach(panel: ScoredPanel, difference: Difference) -> Difference:
+    reach = what_a_sample_misses(difference.documents or difference.count, "window" if panel.draw else "document")
+    return replace(difference, remarks_on_pass=("that is all of this text" if panel.is_whole_text else reach,))
 
 
 def _score_alike(baseline: PanelSide, candidate: PanelSide, rows: Array) -> bool:
     """To the last bit, which no two different computations do by chance."""
     metrics = [metric for metric in ("kl", "nll", "top1") if metric in candidate.table and metric in baseline.table]
     return all(np.array_equal(baseline.values(metric)[rows], candidate.values(metric)[rows]) for metric in metrics)
+
+
+def _has_only_a_sketchs_error(panel: ScoredPanel) -> bool:
+    """In a sample, that error is a part of the spread between windows."""
+    return panel.is_sketched and panel.is_whole_text
 
 
 def panel_difference(
@@ -205,16 +230,32 @@ def panel_difference(
     gaps, is_same = minus(after, before), _score_alike(baseline, candidate, rows)
     widening = None
     if not is_same and metric == "kl":
-        widening = for_skew(before + after, level)
+        widening = for_skew(before + after)
     elif not is_same and metric == "top1":
-        widening = for_disagreement(2.0 - before - after, level)
+        widening = for_disagreement(2.0 - before - after)
     difference = row_difference(candidate.panel, candidate.table, gaps, unit, rows, level, widening)
     if difference is None:
         return None
+    if metric == "kl" and _has_only_a_sketchs_error(candidate.panel) and difference.declared and not is_same:
+        error = SKETCH_ERROR * float(max(before[rows].mean(), after[rows].mean()))
+        difference = replace(difference, declared=difference.declared.at_least(error))
     difference = replace(difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)]))
     remarks = ("every row scores the same to the last bit",) if is_same else ()
     is_never_zero = metric == "kl" and not baseline.labels
-    return _with_its_reach(replace(difference, remarks=remarks, is_never_zero=is_never_zero))
+    return _with_its_reach(candidate.panel, replace(difference, remarks=remarks, is_never_zero=is_never_zero))
+
+
+def kl_ratio(first: PanelSide, second: PanelSide, unit: str) -> Difference | None:
+    """The log of the second's mean KL over the first's, on the same rows."""
+    means = [side.mean("kl", unit) or 0.0 for side in (first, second)]
+    if not all(0 < mean < math.inf for mean in means):
+        return None
+    log = math.log(means[1] / means[0])
+    gaps = log + second.values("kl") / means[1] - first.values("kl") / means[0]
+    ratio = row_difference(second.panel, second.table, gaps, unit, second.rows())
+    if ratio and ratio.declared and _has_only_a_sketchs_error(second.panel) and log:
+        return replace(ratio, declared=ratio.declared.at_least(SKETCH_ERROR))
+    return ratio
 
 
 def disagreement(
@@ -250,13 +291,13 @@ def pair_difference(
     table, of_means = panel.tables[series], gaps(series) + shift(candidate) - shift(baseline)
     difference = row_difference(panel, table, of_means, panel.independent(unit), primary_rows(table), level)
     floors = [abs(float(gaps(Series(arm, label)).mean())) for arm in series for label in panel.repeats.get(arm, [])]
-    return difference and replace(_with_its_reach(difference), floor=largest(floors))
+    return difference and replace(_with_its_reach(panel, difference), floor=largest(floors))
 
 
 # Each with its title, its scale, whether higher is better, and whether it is gated by default.
 _COLUMNS = {
     "kl": ("mean KL", NATS, False, True),
-    "top1": ("top-1 agreement", POINTS, True, True),
+    "top1": ("top-1 agreement", POINTS, True, False),
     "nll": ("mean NLL", NATS, False, False),
 }
 
@@ -334,7 +375,8 @@ def _compare(
         if metric == "nll":
             return pair_difference(panel, *arms, unit, level)
         return disagreement(panel, *arms, metric, unit, level)
-    first, second = (PanelSide.of(side.results.panels[name], side.arm) for side in (baseline, candidate))
+    earlier, panel = at_the_same_look(baseline.results.panels[name], panel)
+    first, second = PanelSide.of(earlier, baseline.arm), PanelSide.of(panel, candidate.arm)
     if first is None or second is None:
         return None
     return panel_difference(first, second, metric, question.cluster, question.level, bucket)

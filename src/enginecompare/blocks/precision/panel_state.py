@@ -62,16 +62,31 @@ class PanelState:
         self._records: dict[str, CaptureRecord] = {}
         self._arm_fingerprints: dict[str, str] = {}
         self._engines: dict[str, Origins] = {}
+        self.looks = self.spec.looks(len(self.windows))
+        self.aim = 0
+        """The size that a sample is on its way to."""
+
+    @property
+    def size(self) -> int:
+        """How many windows count: those of the look that the captures have begun on."""
+        if len(self.looks) == 1:
+            return self.looks[0]
+        reached = max(self.aim, *(len(self.record(label).windows) for label in self.arm_of))
+        return next((size for size in self.looks if size >= reached), self.looks[-1])
 
     def load_windows(self) -> list[Window]:
+        return self.all_windows[: self.size]
+
+    @cached_property
+    def all_windows(self) -> list[Window]:
         return load_windows(self.run, self.plan)
 
+    def _covers(self, label: str, window: WindowRecord) -> bool:
+        """A later pass of a pair panel may cover fewer windows."""
+        return label in (TEACHER, *self.arms) or self.spec.repeats_document(window.doc_id)
+
     def window_ids(self, label: str) -> list[str]:
-        """The windows that a label covers: a later pass of a pair panel may cover fewer."""
-        is_first = label in (TEACHER, *self.arms)
-        return [
-            window.window_id for window in self.plan.windows if is_first or self.spec.repeats_document(window.doc_id)
-        ]
+        return [window.window_id for window in self.plan.windows[: self.size] if self._covers(label, window)]
 
     @property
     def title(self) -> str:
@@ -127,6 +142,8 @@ class PanelState:
         run.write(CAPTURE.path(self.name, label), record, inputs)
 
     def stored_form(self, label: str) -> tuple[str, int | None]:
+        if self.spec.sketch:
+            return "sketch", None
         if label == TEACHER:
             return ("reference", self.spec.reference_top_k) if self.spec.kind == "reference" else ("full", None)
         return ("top", self.spec.engine_top_k) if self.spec.engine_top_k else ("full", None)
@@ -191,11 +208,7 @@ class PanelState:
         return [Series(*pair) for pair in dict.fromkeys([*self.pairs, *floors])]
 
     def series_in(self, window_id: str) -> list[Series]:
-        return [series for series in self.series if window_id in self._covered[series.second]]
-
-    @cached_property
-    def _covered(self) -> dict[str, set[str]]:
-        return {label: set(self.window_ids(label)) for label in self.arm_of}
+        return [series for series in self.series if self._covers(series.second, self.windows[window_id])]
 
     def scores_path(self, series: Series, window_id: str) -> Path | None:
         """Where a window's results are kept, named after the rows that they come from; None until both sides exist."""

@@ -10,9 +10,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator
 
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
-from enginecompare.blocks.precision.card import Standing, differ_in_size
 from enginecompare.blocks.precision.records import KlSpread, primary_rows
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
+from enginecompare.blocks.precision.standings import Standing, differ_in_size
 from enginecompare.blocks.precision.tables import describe_kl
 from enginecompare.compare.bootstrap import FEWEST_BEYOND
 from enginecompare.display.canvas import (
@@ -107,10 +107,10 @@ def _ends(arm: Standing) -> list[float]:
     return [max(0.0, end) for end in arm.kl.widest.bounds] if arm.kl.is_claimable else [arm.kl.estimate] * 2
 
 
-def _finite(arms: Sequence[Standing], margin: float) -> list[float]:
+def _finite(arms: Sequence[Standing], margin: float | None) -> list[float]:
     """What the axis of KL has to hold. An interval of no use runs off its edge."""
     ends = (min(max(end, arm.kl.estimate / 3), 3 * arm.kl.estimate) for arm in arms for end in _ends(arm))
-    return [margin, *ends]
+    return [*filter(None, [margin]), *ends]
 
 
 def _log_scale(axes: Axes, values: Sequence[float]) -> None:
@@ -121,7 +121,7 @@ def _log_scale(axes: Axes, values: Sequence[float]) -> None:
 
 
 def _against_size(
-    looks: Looks, arms: Sequence[Standing], best: Sequence[Standing], margin: float
+    looks: Looks, arms: Sequence[Standing], best: Sequence[Standing], margin: float | None
 ) -> tuple[Canvas, dict[str, Artist]]:
     unit, name = (1e9, "GB") if max(arm.size or 0 for arm in arms) >= 1e9 else (1e6, "MB")
     canvas = Canvas("KL against size", f"Size, {name}", "Mean KL, nats", _HEIGHT)
@@ -133,9 +133,11 @@ def _against_size(
     smallest, *_, largest = sorted(size for size, _ in places.values())
     axes.set_xlim(smallest - 0.08 * (largest - smallest), largest + 0.12 * (largest - smallest))
     linear_ticks(axes.xaxis)
-    legend: dict[str, Artist] = {"margin": axes.axhline(margin, color=MUTED, linestyle="--", linewidth=1)}
+    legend: dict[str, Artist] = (
+        {"margin": axes.axhline(margin, color=MUTED, linestyle="--", linewidth=1)} if margin else {}
+    )
     if front := [places[arm] for arm in best if arm in places]:
-        (legend["best trade-offs"],) = axes.plot(*zip(*front, strict=True), color=BAND, linewidth=2.5)
+        axes.plot(*zip(*sorted(front), strict=True), color=BAND, linewidth=2.5)
     markers, (bottom, top) = {}, axes.get_ylim()
     for arm, (size, kl) in places.items():
         look, (low, high) = looks(arm.name), _ends(arm)
@@ -146,8 +148,8 @@ def _against_size(
     return canvas, legend | {name: markers[name] for name in name_points(axes, named, _NEAR_WIDTH, _HEIGHT)}
 
 
-def _by_arm(looks: Looks, arms: Sequence[Standing], margin: float) -> tuple[Canvas, dict[str, Artist]]:
-    canvas = Canvas("KL by arm", "Mean KL, nats", height=max(3, len(arms)) * _ROW_HEIGHT)
+def _by_arm(looks: Looks, arms: Sequence[Standing], margin: float | None) -> tuple[Canvas, dict[str, Artist]]:
+    canvas = Canvas("KL by file", "Mean KL, nats", height=max(3, len(arms)) * _ROW_HEIGHT)
     axes = canvas.axes
     scale_from_zero(axes, "x", _finite(arms, margin))
     axes.set_yticks(range(len(arms)), [shortened(arm.name, 22) for arm in arms])
@@ -156,11 +158,11 @@ def _by_arm(looks: Looks, arms: Sequence[Standing], margin: float) -> tuple[Canv
         look, (low, high) = looks(arm.name), _ends(arm)
         axes.plot([low, min(high, axes.get_xlim()[1])], [place, place], color=look["color"], linewidth=2.2)
         axes.plot(arm.kl.estimate, place, markersize=7, **look)
-    return canvas, {"margin": axes.axvline(margin, color=MUTED, linestyle="--", linewidth=1)}
+    return canvas, {"margin": axes.axvline(margin, color=MUTED, linestyle="--", linewidth=1)} if margin else {}
 
 
 def card_plot(
-    looks: Looks, arms: Sequence[Standing], best: Sequence[Standing], margin: float, teacher: str
+    looks: Looks, arms: Sequence[Standing], best: Sequence[Standing], margin: float | None, teacher: str
 ) -> Plot | None:
     drawn = [arm for arm in arms if math.isfinite(arm.kl.estimate)]
     if not drawn:
@@ -169,7 +171,8 @@ def card_plot(
     if differ_in_size(drawn):
         drawn = [arm for arm in drawn if arm.size]
         canvas, legend = _against_size(looks, drawn, best, margin)
-        caption += " Lower and further left is better; filled marks are the best trade-offs." if best else ""
+        caption += " Lower and further left is better."
+        caption += " A hollow mark is a file that is beaten, or not ranked." if 0 < len(best) < len(drawn) else ""
     else:
         canvas, legend = _by_arm(looks, drawn, margin)
     if left_out := [arm.name for arm in arms if arm not in drawn]:

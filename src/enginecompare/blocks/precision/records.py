@@ -15,7 +15,7 @@ from enginecompare.base.files import inside
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Number, Stored
 from enginecompare.base.text import read_bytes
-from enginecompare.base.windows import Array, Window
+from enginecompare.base.windows import Array, Draw, Window
 from enginecompare.compare.bootstrap import Columns
 from enginecompare.engines.identity import Identity, Origin
 from enginecompare.layouts.fidelity import Validation
@@ -104,6 +104,8 @@ class WindowRecord(Stored):
     doc_type: str = ""
     length_bucket: str = ""
     token_offset: int = 0
+    passage_offset: int = 0
+    """In a random sample, `token_offset` counts from this character of the document."""
     score_from: int = 0
     block: str | None = ""
     """In a reference, this is the kind of text."""
@@ -173,6 +175,10 @@ class PanelPlan(Artifact):
     windows: list[WindowRecord]
     text: TextShare | None = None
     """This says how much of the text the windows hold. Published rows and plans of earlier releases lack it."""
+    draw: Draw | None = None
+    """A random sample has this in place of `text`. Its windows are in the order in which they were drawn."""
+    given_text: str = ""
+    """What a given sketch says that its text is."""
 
 
 # A base, only so that the fingerprint is written first.
@@ -212,7 +218,7 @@ class CaptureRecord(Appendable):
     score_path: str = ""
     """`prefill` or `decode`."""
     form: str = ""
-    """`full`, `top` or `reference`."""
+    """`full`, `top`, `reference` or `sketch`. In the last, an arm's hashes are those of its results by row."""
     top_k: int | None = None
     engine: Json | None
     """What the adapter says of its version, build and settings."""

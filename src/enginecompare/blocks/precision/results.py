@@ -1,7 +1,7 @@
 """Block Q's results in a run."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from typing_extensions import Self
@@ -12,21 +12,24 @@ from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import capitalised, counted
 from enginecompare.base.windows import Window
-from enginecompare.blocks.block import Block, Divergences, Headline, Results
+from enginecompare.blocks.block import Block, Divergences, Headline, Results, SampleSize
 from enginecompare.blocks.precision import row_checks
 from enginecompare.blocks.precision.card import CardMaker, describe_share
 from enginecompare.blocks.precision.measures import PanelSide, is_broken
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.panel_state import capture_coverage, panel_states, score_coverages, with_rows
 from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord, selected
+from enginecompare.blocks.precision.sampling import half_widths
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, why_not_comparable
-from enginecompare.blocks.precision.tables import context_table, describe_kl, describe_size, domain_table, panel_tables
+from enginecompare.blocks.precision.standings import Standings
+from enginecompare.blocks.precision.tables import context_table, describe_kl, describe_size, panel_tables
 from enginecompare.blocks.precision.verifying import Rescoring, check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
-from enginecompare.blocks.precision.windows import load_windows
+from enginecompare.blocks.precision.windows import describe_text, load_windows
 from enginecompare.blocks.records import Records
 from enginecompare.compare.bootstrap import Columns
 from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.ladder import Ladder
 from enginecompare.compare.measure import Side
 from enginecompare.display.exhibits import Choice, Exhibits, Passage, Token, token_texts
 from enginecompare.display.page import Card, Facts, Page, Plot, Section
@@ -116,7 +119,9 @@ class PrecisionResults(Results):
         indexes = {name: records.find(SCORES_INDEX, name) for name in self.parts}
         self.panels = {name: ScoredPanel.from_index(index, records.folder) for name, index in indexes.items() if index}
         for name, panel in self.panels.items():
-            panel.heed(self.protocol.panels[name], is_named=self.protocol.names_panels)
+            panel.heed(
+                self.protocol.panels[name], records.run.find(PANEL_PLAN, name), is_named=self.protocol.names_panels
+            )
         self.derived = {name: PanelFigures(panel, self.protocol) for name, panel in self.panels.items()}
 
     def has(self, part: str, arm: str) -> bool:
@@ -182,14 +187,22 @@ class PrecisionResults(Results):
 
     def _on_the_text(self, name: str) -> Findings:
         plan, lengths = self.records.run.find(PANEL_PLAN, name), self.protocol.panels[name].lengths
+        panel, goal = self.panels[name], self.protocol.panels[name].goal
+        if goal and (widest := max(half_widths(panel).values(), default=0)) > goal:
+            text = (
+                f"{panel.heading}: the sample ended at {len(panel.windows)} windows, where the widest interval reaches"
+                f" {widest:.0%} of its KL. The goal was {goal:.0%}; `ec enlarge` goes on."
+            )
+            yield Finding("sample-goal", panel.subject(), "note", text, {"widest": widest})
         if plan is None or plan.text is None:
             return
-        yield Finding(
-            "text-share",
-            self.panels[name].subject(),
-            "note",
-            f"The windows of {self.protocol.title_of(name)} hold {describe_share(plan.text)}.",
-        )
+        text, share = f"{panel.heading}: the windows hold {describe_share(plan.text)}.", plan.text
+        # Sorted by name, the first documents are often all of one kind.
+        if share.documents_taken < share.documents and self._leaves_documents_out(name):
+            text += ' They are the first, and so no sample of the text. In a new run, give the panel cut = "random".'
+            yield Finding("first-documents", panel.subject(), "objection", text)
+        else:
+            yield Finding("text-share", panel.subject(), "note", text)
         if not self.protocol.scores_chats(name) and (
             short := sorted(window.n_tokens for window in plan.windows if window.n_tokens < min(lengths))
         ):
@@ -204,6 +217,12 @@ class PrecisionResults(Results):
                 "caveat" if 2 * len(short) > len(plan.windows) else "note",
                 text,
             )
+
+    def _leaves_documents_out(self, name: str) -> bool:
+        """For want of windows, and not because they are too short. Conversations take turns by their kind."""
+        spec = self.protocol.panels[name]
+        is_capped = spec.windows == len(self.panels[name].windows)
+        return is_capped and not (spec.takes_prefixes or self.protocol.scores_chats(name))
 
     @property
     def _primary_panel(self) -> ScoredPanel | None:
@@ -243,9 +262,30 @@ class PrecisionResults(Results):
         more = f", and {counted(others, 'further panel')}" if others else ""
         return describe_size(panel, row="token") + teacher + more
 
+    @cached_property
+    def _standings(self) -> Standings | None:
+        return Standings(self.records, derived) if (derived := self._leading) else None
+
+    def ladder(self) -> Ladder | None:
+        return self._standings.ladder() if self._standings else None
+
     def card(self) -> Card | None:
-        derived = self._leading
-        return CardMaker(self.records, derived).make() if derived else None
+        return CardMaker(self._standings).make() if self._standings else None
+
+    def samples(self) -> dict[str, SampleSize]:
+        samples = {}
+        for name, panel in self.panels.items():
+            spec, plan = self.protocol.panels[name], self.records.run.find(PANEL_PLAN, name)
+            if plan and spec.documents and not spec.takes_prefixes:
+                is_short = spec.windows == "all" or len(plan.windows) < int(spec.windows or 0)
+                samples[name] = SampleSize(
+                    len(panel.windows), len(plan.windows), plan.draw.is_whole if plan.draw else is_short
+                )
+        return samples
+
+    def texts(self) -> dict[str, str]:
+        named = (name for name, spec in self.protocol.panels.items() if spec.text or spec.windows_from)
+        return {name: describe_text(self.records.run, name) for name in named}
 
     def divergences(self) -> Divergences | None:
         if (panel := self._primary_panel) is None:
@@ -262,18 +302,13 @@ class PrecisionResults(Results):
             absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
             if name in self.panels:
                 tables += panel_tables(self.derived[name], absent)
-                tables += filter(
-                    None, [self._by_domain(name) if self.protocol.scores_chats(name) else self._by_context(name)]
-                )
+                tables += filter(None, [None if self.protocol.scores_chats(name) else self._by_context(name)])
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
                 tables.append(
                     Table(f"{name}-arms", capitalised(self.protocol.title_of(name)), ["Arm", "Remark"], rows=rows)
                 )
         return tables
-
-    def _by_domain(self, name: str) -> Table | None:
-        return domain_table(self.derived[name].against_one, self.derived[name].unit() or "document")
 
     def _by_context(self, name: str) -> Table | None:
         unit = self.derived[name].unit()

@@ -176,14 +176,16 @@ def outliers(panel: ScoredPanel) -> Findings:
                 f" {figures.nats(whole)} to {figures.nats(rest)}. "
             )
             text += "Quote both." if covered else "Blame no engine before a repeat of that window."
+            # In a random sample it is a part of the text like any other, and the interval allows for it.
+            severity: Severity = "note" if panel.draw else "caveat"
             yield Finding(
-                "outlier", panel.subject(*series, key=series.name), "caveat", text, {"with": whole, "without": rest}
+                "outlier", panel.subject(*series, key=series.name), severity, text, {"with": whole, "without": rest}
             )
 
 
 def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
     gaps, windows = contrast.gaps("entropy"), contrast.group("window_id")
-    interval = cluster_interval(contrast.group("doc_id"), gaps)
+    interval = cluster_interval(windows if contrast.panel.draw else contrast.group("doc_id"), gaps)
     if interval and interval.excludes_zero:
         higher = sum(mean > 0 for mean in cluster_means(windows, gaps))
         text = (
@@ -205,7 +207,7 @@ def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
 
 def duplicated_text(panel: ScoredPanel) -> Findings:
     copies = [w for w in panel.windows if w.shared_rows > _SHARED_ROWS_SHARE * w.n_rows]
-    if copies:
+    if copies and not panel.draw:  # a text that repeats itself is sampled as fairly as any other
         primary = any(window.gen_rows != 0 for window in copies)
         rows = sum(window.shared_rows for window in copies)
         text = (

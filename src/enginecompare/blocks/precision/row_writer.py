@@ -57,25 +57,31 @@ class CheckedRows:
             )
         self.dtype, self.width, count = float_type(first), first.shape[1], len(window.rows)
         tensors = {"logits": (self.dtype, (count, self.width)), "rows": ("I32", (count,))}
-        self.header, self.ending = (
-            header_bytes(tensors, window_metadata(window, shape)),
-            window.rows.astype("<i4").tobytes(),
-        )
-        self.blocks = self._checked(chain([first], remaining), first.dtype)
+        self.header = header_bytes(tensors, window_metadata(window, shape))
+        self.ending = window.rows.astype("<i4").tobytes()
+        self.shaped = self._shaped(chain([first], remaining), first.dtype)
+        """The blocks, with only their shapes checked, for one who looks at every value anyway."""
+        self.blocks = self._with_values_checked()
 
-    def _checked(self, blocks: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[Array]:
+    def _shaped(self, blocks: Iterable[Array], dtype: np.dtype[Any]) -> Iterator[Array]:
         window, given = self.window, 0
         for block in blocks:
-            if (block.dtype, block.shape[1:]) != (dtype, (self.width,)) or given + len(block) > len(window.rows):
+            given += len(block)
+            if (block.dtype, block.shape[1:]) != (dtype, (self.width,)) or given > len(window.rows):
                 raise MachineError(
                     f"Window {window.id}: the engine gave more rows than planned, or rows of another kind."
                 )
-            for row in block:
-                _require_distribution(widen(row[: self._vocab]), window, given)
-                given += 1
             yield np.ascontiguousarray(block)
         if given != len(window.rows):
             raise MachineError(f"Window {window.id}: the engine gave {given} rows of {len(window.rows)}.")
+
+    def _with_values_checked(self) -> Iterator[Array]:
+        given = 0
+        for block in self.shaped:
+            for index, row in enumerate(block, given):
+                _require_distribution(widen(row[: self._vocab]), self.window, index)
+            given += len(block)
+            yield block
 
     def file(self, sha256: str) -> RowFile:
         values = len(self.window.rows) * self.width * STORAGE[self.dtype].itemsize

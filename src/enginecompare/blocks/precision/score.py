@@ -41,7 +41,7 @@ def _scorer(state: PanelState) -> "WindowScorer":
     return WindowScorer(state.spec.kind, state.plan.vocab, state.spec.engine_top_k)
 
 
-def _is_here(state: PanelState, label: str, window_id: str) -> bool:
+def is_here(state: PanelState, label: str, window_id: str) -> bool:
     return bool(state.rows_sha256(label, window_id)) and state.rows_path(label, window_id).is_file()
 
 
@@ -50,7 +50,9 @@ def ready_series(state: PanelState, window_id: str) -> list[Series]:
     return [
         series
         for series in state.series_in(window_id)
-        if not state.is_scored(series, window_id) and all(_is_here(state, label, window_id) for label in series)
+        if not state.spec.sketch
+        and not state.is_scored(series, window_id)
+        and all(is_here(state, label, window_id) for label in series)
     ]
 
 
@@ -76,7 +78,7 @@ def score_and_discard(state: PanelState, window: Window) -> None:
     """Score what can be scored of a window, and delete the rows that are then no longer needed."""
     score_window(state, window)
     for label in state.arm_of:
-        is_full_size = state.stored_form(label)[0] != "reference"
+        is_full_size = state.stored_form(label)[0] in ("full", "top")
         if is_full_size and state.rows_sha256(label, window.id) and not state.rows_are_needed(label, window.id):
             state.rows_path(label, window.id).unlink(missing_ok=True)
 
@@ -84,9 +86,9 @@ def score_and_discard(state: PanelState, window: Window) -> None:
 def only_use(state: PanelState, label: str, window_id: str) -> Series | None:
     """The one series that a label's full rows are for, if its other side is here. They then need not be stored."""
     uses = [series for series in state.series_in(window_id) if label in series]
-    if label == TEACHER or state.stored_form(label)[0] != "full" or len(uses) != 1:
+    if label == TEACHER or state.stored_form(label)[0] not in ("full", "sketch") or len(uses) != 1:
         return None
-    return uses[0] if all(side == label or _is_here(state, side, window_id) for side in uses[0]) else None
+    return uses[0] if all(side == label or is_here(state, side, window_id) for side in uses[0]) else None
 
 
 def score_in_passing(state: PanelState, series: Series, label: str, rows: CheckedRows) -> WindowScores:
@@ -109,6 +111,15 @@ class SpareScoring(ThreadPoolExecutor):
             self._begun.append(self.submit(score_window, state, window))
 
 
+def score_what_is_ready(state: PanelState, threads: int) -> None:
+    if todo := [window for window in state.load_windows() if ready_series(state, window.id)]:
+        from enginecompare.blocks.precision.scoring import in_parallel
+
+        with progress(f"Scoring {state.title}", len(todo)) as advance:
+            for _ in in_parallel(partial(score_window, state), todo, threads):
+                advance(1)
+
+
 class ScoreStep(Step):
     """Scores what has been captured whole, and writes the panel's results."""
 
@@ -127,19 +138,13 @@ class ScoreStep(Step):
         waits = any(awaits_sources(state.run, arm) for arm in state.arm_of.values())
         if waits or not state.run.has(SCORES_INDEX.path(state.name)):
             return [Progress(self.command, "to do")]
-        return [
-            Progress(self.command, "done" if all(coverage.is_whole for coverage in score_coverages(state)) else "stale")
-        ]
+        is_current = all(coverage.is_whole for coverage in score_coverages(state))
+        return [Progress(self.command, "done" if is_current else "stale")]
 
     def finish(self) -> None:
         state, windows = self._state, self._state.load_windows()
         state.take_over_scores(state.run)
-        if todo := [window for window in windows if ready_series(state, window.id)]:
-            from enginecompare.blocks.precision.scoring import in_parallel
-
-            with progress(f"Scoring {state.title}", len(todo)) as advance:
-                for _ in in_parallel(partial(score_window, state), todo, self._threads):
-                    advance(1)
+        score_what_is_ready(state, self._threads)
         self.scored = _write_results(state, windows)
 
     def failures(self) -> list[str]:
@@ -178,7 +183,7 @@ def scored_panel(state: PanelState, windows: list[Window]) -> ScoredPanel:
         panel = ScoredPanel.from_index(built(state.run, SCORES_INDEX, state.name), state.run.folder)
     else:
         panel = _assemble(state, windows, whole)
-    panel.heed(state.spec, is_named=state.run.protocol.names_panels)
+    panel.heed(state.spec, state.plan, is_named=state.run.protocol.names_panels)
     return panel
 
 
@@ -194,7 +199,7 @@ def _assemble(state: PanelState, windows: list[Window], whole: list[Series]) -> 
         }
     reference = plan.reference.model_copy(update={"teacher": spec.teacher, "source": spec.source, "vocab": plan.vocab})
     bootstrap = spec.bootstrap or default_bootstrap(spec.kind)
-    records = [record.noting_opening(window) for record, window in zip(plan.windows, windows, strict=True)]
+    records = [record.noting_opening(window) for record, window in zip(plan.windows, windows, strict=False)]
     panel = ScoredPanel(
         state.name, spec.kind, spec.engine_top_k, bootstrap, records, reference, pairs, repeats, plan.errors
     )

@@ -1,8 +1,10 @@
 """`ec score` on loose files, with no run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
 from enginecompare.base.console import note, progress, warn
 from enginecompare.base.errors import InputError
@@ -12,8 +14,6 @@ from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.panel_figures import validate_arm
 from enginecompare.blocks.precision.records import WindowRecord, WindowScores
 from enginecompare.blocks.precision.result_files import Scored, write_panel
-from enginecompare.blocks.precision.row_files import RowBlocks, RowRule
-from enginecompare.blocks.precision.row_writer import write_reference_rows
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, default_bootstrap
 from enginecompare.blocks.precision.top_files import stored_top_k
 from enginecompare.layouts.fidelity import read_cli_score
@@ -24,7 +24,6 @@ from enginecompare.layouts.reference_files import (
     is_quick_tier,
     read_reference_set,
     read_teacher_set,
-    write_reference_manifest,
 )
 from enginecompare.layouts.row_sources import ReferenceFacts, RowSet
 from enginecompare.protocol.fields import NAME
@@ -33,6 +32,7 @@ from enginecompare.protocol.panels import TEACHER, PanelKind, pass_label
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, Inputs, Provenance
 from enginecompare.runs.redaction import Redactor
+from enginecompare.sources.sketch_files import Shelf, window_key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +48,7 @@ class LooseRows:
     same_dump: bool = True
     vocab: int | None = None
     top_k: int | None = None
+    is_sketch: bool = False
 
 
 @dataclass
@@ -61,12 +62,30 @@ class _Folder:
 
 
 def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
+    with TemporaryDirectory() as scratch:
+        if loose.kind == "reference" and loose.source.is_file():
+            shelf = Shelf.of_file(loose.source)
+            files = {window: Path(scratch, window.id) for window in shelf.windows()}
+            for window, path in files.items():
+                shelf.copy(window_key(window), path)
+            by_id, facts = (
+                {window.id: path for window, path in files.items()},
+                ReferenceFacts(teacher=shelf.index.teacher),
+            )
+            source = RowSet(list(files), by_id, shelf.index.vocab, facts, [])
+            return _score(
+                replace(loose, kind="teacher", source=Path(scratch), is_sketch=True), lambda: source, out, jobs
+            )
+        return _score(loose, partial(_read_source, loose), out, jobs)
+
+
+def _score(loose: LooseRows, read_source: Callable[[], RowSet], out: Path, jobs: int) -> Scored:
     from enginecompare.blocks.precision.scoring import WindowScorer, in_parallel
 
     if (out / layout.RUN).exists() or out.is_file():
         raise InputError(f"{out} is a run or a file. Give --out a folder of its own.")
     folders = _labelled_folders(loose)
-    source = _read_source(loose)
+    source = read_source()
     windows, vocab = source.windows, loose.vocab or source.vocab
     files = {label: find_rows(label, folder, windows) for label, folder in folders.items()}
     for label, folder in folders.items():
@@ -82,7 +101,9 @@ def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
         ]
     else:
         series, files[TEACHER] = [Series(TEACHER, label) for label in folders], source.files
-    scorer = WindowScorer(loose.kind, vocab, top_k)
+    if loose.is_sketch and (top_k or vocab != source.vocab):
+        raise InputError(f"A sketch takes full rows, over its own vocabulary of {source.vocab}.")
+    scorer = WindowScorer(loose.kind, vocab, top_k, loose.is_sketch)
     cli_scores = {resolve_name("arm", arm, folders): read_cli_score(path) for arm, path in loose.cli_records.items()}
     out.mkdir(parents=True, exist_ok=True)
 
@@ -186,20 +207,3 @@ def _pairs(loose: LooseRows, labels: list[str], repeats: Mapping[str, list[str]]
             raise InputError(f"Arm {unpaired[0]} is in no pair, so it would not be scored. Add a --pair, or drop it.")
         return pairs
     return list(dict.fromkeys(pairs + [(arm, later[0]) for arm, later in repeats.items()]))
-
-
-def make_reference(teacher: Path, out: Path, top_k: int, vocab: int | None) -> tuple[int, int, int]:
-    """Cut a teacher's rows down to top-k log-probs plus a tail. Returns the windows, and the bytes before and after."""
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} is not empty. Give --out a new folder.")
-    full, files, width = read_teacher_set(teacher), {}, 0
-    with progress("Making the reference", len(full.windows)) as advance:
-        for window in full.windows:
-            sides = [(TEACHER, full.files[window.id])]
-            with RowBlocks(sides, window, RowRule(superset=False), vocab or full.vocab) as blocks:
-                width, rows = blocks.vocab, blocks.distributions()
-                files[window.id] = write_reference_rows(out / f"{window.id}.safetensors", window, rows, top_k, width)
-            advance(1)
-    write_reference_manifest(out, full.windows, files, width, str(full.facts.model_revision))
-    before = sum(path.stat().st_size for path in full.files.values())
-    return len(files), before, sum(file.bytes for file in files.values())

@@ -14,12 +14,13 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.jsonio import expecting_layout
 from enginecompare.base.text import capitalised, listing
-from enginecompare.base.windows import Array, Window
+from enginecompare.base.windows import Array, Draw, Window
 from enginecompare.blocks.precision.pooling import spread_of, table_of_means
 from enginecompare.blocks.precision.records import (
     SCORES_INDEX,
     WINDOW_SUMS,
     KlSpread,
+    PanelPlan,
     ScoresIndex,
     WindowRecord,
     WindowScores,
@@ -27,6 +28,7 @@ from enginecompare.blocks.precision.records import (
     concatenated,
     read_columns,
     scores_file,
+    selected,
 )
 from enginecompare.compare.bootstrap import NUMPY_BOOTSTRAP, SPLITMIX_BOOTSTRAP, Columns, Group
 from enginecompare.compare.finding import Subject
@@ -86,6 +88,10 @@ class ScoredPanel:
     """Whether a reader is told its name."""
     stated_kl_kind: str = ""
     """Of one that was read from result files, which name it."""
+    draw: Draw | None = None
+    """Of a random sample. Its windows are independent, and each counts by its rows."""
+    looks: Sequence[int] = ()
+    is_sketched: bool = False
     sums: dict[Series, WindowSums] = field(default_factory=dict)
     """Of a text that may be private. The tables then hold each window's means in place of its rows."""
 
@@ -108,7 +114,7 @@ class ScoredPanel:
 
     @property
     def heading(self) -> str:
-        return capitalised(self.title)
+        return capitalised(self.title) if self.is_named else "Precision"
 
     def subject(self, *arms: str, key: str = "") -> Subject:
         """For a finding. A later pass stands for its arm."""
@@ -119,13 +125,30 @@ class ScoredPanel:
     def pair_subject(self, baseline: str, candidate: str) -> Subject:
         return replace(Subject.pair(self.name, baseline, candidate), key=f"{self.name}:{baseline}-vs-{candidate}")
 
-    def heed(self, spec: Panel, *, is_named: bool) -> None:
-        """Take in what the protocol says of intervals and names. The result files do not depend on it."""
+    def heed(self, spec: Panel, plan: PanelPlan | None, *, is_named: bool) -> None:
+        """Take in what the protocol and the plan say of intervals and names. The result files do not depend on it."""
         self.resamples, self.has_prefixes, self.is_named = spec.resample, spec.takes_prefixes, is_named
+        self.is_sketched = spec.sketch
+        if plan and plan.draw:
+            is_whole = plan.draw.is_whole and len(self.windows) == len(plan.windows)
+            self.draw, self.resamples = plan.draw.model_copy(update={"is_whole": is_whole}), False
+            self.looks = spec.looks(len(plan.windows))
+
+    @property
+    def is_whole_text(self) -> bool:
+        return bool(self.draw and self.draw.is_whole)
+
+    def first(self, windows: int) -> "ScoredPanel":
+        """A sample as it stood at an earlier look, for its means alone."""
+        if not self.draw or windows >= len(self.windows):
+            return self
+        tables = {series: selected(table, table["window"] < windows) for series, table in self.tables.items()}
+        draw = self.draw.model_copy(update={"is_whole": False})
+        return replace(self, windows=self.windows[:windows], tables=tables, draw=draw)
 
     def independent(self, unit: str) -> str:
         """The unit that was asked for, if it can be independent here."""
-        return "document" if self.kind == "pair" and self.has_prefixes else unit
+        return "window" if self.draw else "document" if self.kind == "pair" and self.has_prefixes else unit
 
     def seen_from(self, baseline: str) -> "ScoredPanel":
         """A pair panel as a teacher panel, in which one arm is the teacher of all that were held against it."""
@@ -205,7 +228,10 @@ class ScoredPanel:
 
     def grouped(self, table: Columns, label: str, rows: Array | None = None) -> Group:
         """Some rows, in clusters by a label of their windows."""
-        return Group(self.label_of_rows(table, label), self.bootstrap, rows)
+        names, places = np.unique([str(getattr(window, label)) for window in self.windows], return_inverse=True)
+        group = Group(places[table["window"]], self.bootstrap, rows)
+        group.ids, group.counts_rows = names[group.ids], self.draw is not None
+        return group
 
     def window_spans(self, table: Columns) -> Iterator[tuple[WindowRecord, slice]]:
         indexes, starts = np.unique(table["window"], return_index=True)
@@ -296,10 +322,17 @@ def _has_other_teacher(first: _WindowFacts, second: _WindowFacts) -> bool:
     return not math.isclose(first.teacher_nll, second.teacher_nll, abs_tol=_SAME_TEACHER_NLL)
 
 
+def at_the_same_look(first: ScoredPanel, second: ScoredPanel) -> tuple[ScoredPanel, ScoredPanel]:
+    """The samples of two runs may have ended at different looks."""
+    size = min(len(first.windows), len(second.windows))
+    return (first.first(size), second.first(size)) if first.draw and second.draw else (first, second)
+
+
 def why_not_comparable(earlier: ScoredPanel, now: ScoredPanel, arm: str = "", teacher_advice: str = "") -> str | None:
     """In the windows of an arm, or else in all."""
     if earlier.kl_kind != now.kl_kind:
         return f"the kind of KL was {earlier.kl_kind} and is {now.kl_kind}"
+    earlier, now = at_the_same_look(earlier, now)
     before, after = (_window_facts(one, one.table(arm) if arm else one.fullest_table) for one in (earlier, now))
 
     def is_unlike(id_: str) -> bool:

@@ -22,6 +22,7 @@ class WindowScorer:
     kind: PanelKind
     vocab: int | None
     top_k: int | None
+    is_sketched: bool = False
 
     def score(self, window: Window, wanted: Sequence[Series], files: Mapping[str, Path]) -> dict[Series, WindowScores]:
         """`files` holds the rows of this window for each side of each series."""
@@ -36,6 +37,9 @@ class WindowScorer:
         if self.kind == "reference":
             assert self.vocab
             scores = reference_panel.score_arms(window, files[TEACHER], arms, self.vocab, self.top_k)
+        elif self.is_sketched:
+            assert self.vocab
+            scores = teacher_panel.score_by_sketch(window, files[TEACHER], arms, self.vocab)
         elif self.top_k:
             scores = teacher_panel.score_top_rows(window, files[TEACHER], arms, self.vocab, self.top_k)
         else:

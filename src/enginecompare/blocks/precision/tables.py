@@ -1,8 +1,7 @@
 """Block Q's tables. Each holds one panel, so that kinds of KL never share a column."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,9 +41,8 @@ def gap_cell(gap: Difference | None, spell: Spelling, span: tuple[float, float] 
         return NOT_AVAILABLE
     value = start + gap.estimate
     low, high = min(span[0], value), max(span[1], value)
-    return figure(
-        value, spell, [min(high, max(low, start + end)) for end in gap.declared.bounds] if gap.declared else None
-    )
+    ends = gap.declared.bounds if gap.declared and gap.declared.low < gap.declared.high else []
+    return figure(value, spell, [min(high, max(low, start + end)) for end in ends])
 
 
 def describe_kl(panel: ScoredPanel) -> str:
@@ -88,7 +86,10 @@ def describe_size(panel: ScoredPanel, row: str = "row") -> str:
     table = panel.fullest_table
     rows = primary_rows(table)
     windows, documents = (len(np.unique(panel.label_of_rows(table, label)[rows])) for label in ("window_id", "doc_id"))
-    return f"{counted(int(rows.sum()), row)} in {counted(windows, 'window')} of {counted(documents, 'document')}"
+    origin = f"of {counted(documents, 'document')}"
+    if panel.draw:
+        origin = "that are the whole text" if panel.is_whole_text else "drawn at random from the whole text"
+    return f"{counted(int(rows.sum()), row)} in {counted(windows, 'window')} {origin}"
 
 
 def _against_teacher(panel: ScoredPanel, unit: str | None) -> Table:
@@ -194,21 +195,18 @@ def _worst_rows(panel: ScoredPanel) -> Table:
     return table
 
 
-def domain_table(panel: ScoredPanel, unit: str) -> Table | None:
-    """`panel` has a teacher, or is a pair panel as one arm sees it."""
-    domains = Counter(window.domain for window in panel.windows)
-    if len(domains) < 2:
-        return None
-    note = f"Mean KL in nats on the assistant's turns, with 95% intervals by {unit}. No verdict rests on them."
-    arms = [arm for arm in panel.arms if arm not in panel.repeat_labels]
-    table = Table(f"{panel.name}-domains", f"{panel.heading}: KL by domain", ["Domain", "Windows", *arms], note)
-    for domain, windows in sorted(domains.items()):
+def kinds_table(panel: ScoredPanel, unit: str, arms: Sequence[str]) -> Table:
+    """`panel` has a teacher, or is a pair panel as one arm sees it. It has no rows if there is only one kind."""
+    note = "In nats, with 95% intervals where a kind has four windows. No decision rests on them."
+    table = Table(f"{panel.name}-kinds", "", ["Kind", "Windows", *arms], note)
+    kinds = np.array([window.domain for window in panel.windows])
+    for kind in np.unique(kinds) if len(set(kinds)) > 1 else ():
         cells = []
         for rows in (panel.table(MEAN_OF.join(panel.in_mean_of(arm))) for arm in arms):
-            chosen = panel.label_of_rows(rows, "domain") == domain
+            chosen = (kinds == kind)[rows["window"]] & primary_rows(rows)
             mean = row_difference(panel, rows, rows["kl"], unit, chosen, widening=for_skew(rows["kl"]))
             cells.append(gap_cell(mean and mean.for_quoting, figures.nats, POSITIVE))
-        table.add(domain, count(windows), *cells)
+        table.add(str(kind), count(int((kinds == kind).sum())), *cells)
     return table
 
 

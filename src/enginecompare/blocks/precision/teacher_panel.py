@@ -10,6 +10,7 @@ from enginecompare.blocks.precision import row_metrics
 from enginecompare.blocks.precision.kernel import RowSums, TeacherScan
 from enginecompare.blocks.precision.records import WindowScores
 from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows
+from enginecompare.blocks.precision.sketch import read_sketch, score_against
 from enginecompare.blocks.precision.top_files import read_top_rows
 from enginecompare.compare.bootstrap import Columns
 from enginecompare.protocol.panels import TEACHER
@@ -47,6 +48,15 @@ def score_full_rows(
         label: WindowScores(columns, [sources[TEACHER], sources[label]])
         for label, columns in zip(arms, scored, strict=True)
     }
+
+
+def score_by_sketch(window: Window, teacher: Path, arms: Mapping[str, Path], vocab: int) -> dict[str, WindowScores]:
+    (sketch, source), scores = read_sketch(teacher, window, vocab), {}
+    for label, path in arms.items():
+        with RowBlocks([(label, path)], window, _RULE, vocab) as blocks:
+            columns = score_against(sketch, window, blocks.distributions(), vocab)
+            scores[label] = WindowScores(columns, [source, blocks.sources()[label]])
+    return scores
 
 
 def score_top_rows(

@@ -10,7 +10,7 @@ import numpy as np
 from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
-from enginecompare.base.hashing import sha256_file
+from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.panel_figures import PanelFigures, validations_in
@@ -23,6 +23,7 @@ from enginecompare.blocks.precision.records import (
     CaptureRecord,
     PanelPlan,
     ScoresIndex,
+    columns_bytes,
     positions_file,
     rows_file,
     selected,
@@ -100,7 +101,8 @@ def check_panel(
 
 def _broken_links(panel: ScoredPanel, plan: PanelPlan, captures: Mapping[str, CaptureRecord]) -> Iterator[str]:
     """Rows are not in the run, but what was scored must be what was captured or fetched."""
-    if plan.windows != [window.model_copy(update={"same_opening": 0}) for window in panel.windows]:
+    size = len(panel.windows) if len(panel.windows) in panel.looks else len(plan.windows)
+    if plan.windows[:size] != [window.model_copy(update={"same_opening": 0}) for window in panel.windows]:
         yield f"its windows are not those of {PANEL_PLAN.path(panel.name)}"
     for label, sources in panel.sources.items():
         recorded = captures[label].windows if label in captures else plan.published
@@ -143,7 +145,7 @@ class Rescoring:
 
         panel, run, not_checked = self.panel, self.run, self.inspection.result.not_checked
         try:
-            windows = load_windows(run, built(run, PANEL_PLAN, panel.name))
+            windows = load_windows(run, built(run, PANEL_PLAN, panel.name))[: len(panel.windows)]
         except InputError:
             not_checked.append(f"the rows of {panel.title}: its windows' tokens are not in {run.data}")
             return 0
@@ -155,6 +157,10 @@ class Rescoring:
         for series, sums in PanelFigures(self.panel).pooled().sums.items() if panel.sums else ():
             self.inspection.compare(check, panel.rows_file(series), sums)
         panel, scored = self.panel, 0
+        if panel.is_sketched:
+            check.fail_each(panel.title, self._unlike_their_hashes())
+            not_checked.append(f"that the results of {panel.title} follow from the engines' rows, which were not kept")
+            return 0
         with check.on(panel.title), progress(f"Scoring {panel.title} again", len(windows)) as advance:
             for rows, problems in in_parallel(
                 lambda item: self._score(*item), list(enumerate(windows)), default_jobs()
@@ -171,6 +177,18 @@ class Rescoring:
                 " the panel's source"
             )
         return scored
+
+    def _unlike_their_hashes(self) -> Iterator[str]:
+        """With a sketch, what an arm's capture has recorded is the hash of its results."""
+        for series, table in self.panel.tables.items():
+            for window, span in self.panel.window_spans(table):
+                columns = {name: values[span] for name, values in table.items() if name not in ("window", "row")}
+                if sha256_bytes(columns_bytes(columns)) != self.panel.sources[series.second][window.window_id].sha256:
+                    yield f"the results of {series.name} for window {window.window_id} do not have the recorded hash"
+        for window_id, source in self.panel.sources[TEACHER].items():
+            path = rows_file(self.run, self.panel.name, TEACHER, window_id)
+            if path.is_file() and sha256_file(path) != source.sha256:
+                yield f"the sketch of window {window_id} does not have the recorded hash"
 
     def _rows_file(self, label: str, window_id: str) -> Path | None:
         key = self.run.protocol.panels[self.panel.name].source

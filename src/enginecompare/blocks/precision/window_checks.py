@@ -47,7 +47,7 @@ class Contrast:
             metrics = tuple(metric for metric in comparison.metrics_of(panel.name) if metric in of_all_rows)
             baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
             if panel.kind != "pair" and metrics and baseline and candidate and primary_rows(candidate.table).any():
-                yield cls(baseline, candidate, comparison.pair, metrics, comparison.unit, margins)
+                yield cls(baseline, candidate, comparison.pair, metrics, panel.independent(comparison.unit), margins)
 
     @property
     def panel(self) -> ScoredPanel:
@@ -98,6 +98,8 @@ def few_clusters(panel: ScoredPanel) -> Findings:
 
 
 def shared_sources(contrast: Contrast) -> Findings:
+    if contrast.panel.draw:
+        return
     windows, documents = contrast.group("window_id").ids, contrast.group("doc_id").ids
     if contrast.panel.kind == "reference" and windows.tolist() == documents.tolist():
         yield NotRun(

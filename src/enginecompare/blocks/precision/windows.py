@@ -13,8 +13,10 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes
 from enginecompare.base.text import capitalised, counted, listing
-from enginecompare.base.windows import Array, Window, last_rows
+from enginecompare.base.windows import Array, Draw, Window, last_rows
 from enginecompare.blocks.precision.records import PANEL_PLAN, PanelPlan, PublishedRows, TextShare, WindowRecord
+from enginecompare.compare.bootstrap import splitmix64
+from enginecompare.display.page import listed
 from enginecompare.layouts.plans import (
     context_bucket,
     labels_of,
@@ -35,9 +37,15 @@ from enginecompare.protocol.panels import Panel
 from enginecompare.runs.artifacts import Input
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import Fetched
+from enginecompare.sources.record import SOURCE
+from enginecompare.sources.sketch_files import Shelf, spelling_sha256
 
 # A document that is shorter than a window is taken whole, down to this size.
 MIN_WINDOW_TOKENS = 32
+# In characters for each token of a window. A passage ends with a shorter window, which speaks for long passages. But
+# about four are tokenised for each window that is drawn, so a text that is not short gets short ones.
+_SHORT_TEXT, _LONG_PASSAGE, _SHORT_PASSAGE = 8192, 512, 32
+_MOST_TOKENS_A_CHARACTER = 4
 
 
 class _Span(NamedTuple):
@@ -47,6 +55,7 @@ class _Span(NamedTuple):
     """Both count the document's tokens."""
     tokens: Array
     rows: Array
+    passage_offset: int = 0
 
 
 def _opening(panel: Panel, document: Document) -> Array:
@@ -55,13 +64,10 @@ def _opening(panel: Panel, document: Document) -> Array:
 
 
 def _as_llama_perplexity_reads(document: Document) -> Document:
-    """Without the file's last line break."""
-    text = document.text
-
-    def head(count: int) -> str:
-        return text.head(count).removesuffix("\n") if count >= text.length else text.head(count)
-
-    return replace(document, text=replace(text, head=head))
+    """Without the file's last line break, and with control tokens spelt out."""
+    text, last = document.text, document.text.length - 1
+    has_break = text.part(last, last + 1).head(1) == "\n"
+    return replace(document, text=text.part(0, last) if has_break else text, spells_controls=True)
 
 
 def _assistant_span(document: Document, turns: Sequence[tuple[int, int]], length: int) -> _Span | None:
@@ -98,6 +104,48 @@ def _spans_in_turn(documents: Sequence[Document], panel: Panel) -> Iterator[_Spa
                 del offsets[document]
 
 
+def _spans_below(documents: Sequence[Document], panel: Panel, size: int, bound: float) -> Iterator[tuple[float, _Span]]:
+    """The windows whose random key, from 0 to 1, lies below a bound. `size` is that of a passage.
+
+    A passage has a key for every window that it could hold if each byte were a token. So each window of the text is as
+    likely to be taken as any other, and yet only passages with a key below the bound are tokenised.
+    """
+    length, used = panel.lengths[0], 0
+
+    def keys(count: int) -> list[float]:
+        nonlocal used
+        used += count
+        return list(splitmix64(panel.seed, used - count, count) / 2.0**64)
+
+    for document in documents:
+        if document.turns is not None:
+            if (key := keys(1)[0]) < bound and (span := _assistant_span(document, document.turns, length)):
+                yield key, span
+            continue
+        opening, offset = _opening(panel, document), 0
+        own = length - len(opening)
+        for passage in document.text.passages(size):
+            if min(drawn := keys(len(passage.encode(errors="replace")) // own + 2)) < bound:
+                ids = document.tokenizer.ids(passage)
+                for key, start in zip(drawn, range(0, len(ids), own), strict=False):
+                    if key < bound and len(part := ids[start : start + own]) >= min(own, MIN_WINDOW_TOKENS):
+                        tokens = np.concatenate([opening, part])
+                        yield key, _Span(document, start, start + len(part), tokens, _rows(panel, len(tokens)), offset)
+            offset += len(passage)
+
+
+def _drawn_spans(documents: Sequence[Document], panel: Panel) -> tuple[list[_Span], Draw]:
+    """A larger sample begins with the windows of a smaller one."""
+    length, characters = panel.lengths[0], sum(document.text.length for document in documents)
+    wanted = panel.windows if isinstance(panel.windows, int) else characters * _MOST_TOKENS_A_CHARACTER
+    size = length * (_LONG_PASSAGE if characters <= _SHORT_TEXT * length else _SHORT_PASSAGE)
+    bound = 5 * wanted * length / characters
+    while len(found := list(_spans_below(documents, panel, size, bound))) <= wanted and bound <= 1:
+        bound *= 2
+    spans = [span for _, span in sorted(found, key=lambda one: one[0])[:wanted]]
+    return spans, Draw(documents=len(documents), characters=characters, is_whole=len(found) <= wanted)
+
+
 def _rows(panel: Panel, length: int) -> Array:
     if panel.cut == "llama-perplexity":
         return np.arange(length // 2, length - 1)
@@ -113,10 +161,13 @@ def _share(documents: Sequence[Document], tokens_taken: Mapping[Document, int]) 
     )
 
 
-def cut_windows(heading: str, panel: Panel, documents: Sequence[Document]) -> tuple[list[Window], TextShare]:
+def cut_windows(heading: str, panel: Panel, documents: Sequence[Document]) -> tuple[list[Window], TextShare | Draw]:
     """Windows of which no two overlap."""
-    wanted = None if panel.windows == "all" else panel.windows or len(documents)
-    spans = list(islice(_spans_in_turn(documents, panel), wanted))
+    if panel.cut == "random":
+        spans, draw = _drawn_spans(documents, panel)
+    else:
+        wanted = None if panel.windows == "all" else panel.windows or len(documents)
+        spans, draw = list(islice(_spans_in_turn(documents, panel), wanted)), None
     if not spans and any(document.turns is not None for document in documents):
         raise InputError(
             f"{heading} has no window: in no conversation does the assistant speak within a window's length."
@@ -128,8 +179,9 @@ def cut_windows(heading: str, panel: Panel, documents: Sequence[Document]) -> tu
     kinds = list(dict.fromkeys(document.kind for document in documents))
     numbers: Counter[str] = Counter()
     windows = []
-    for index, (document, offset, _, tokens, rows) in enumerate(spans):
+    for index, (document, offset, _, tokens, rows, passage) in enumerate(spans):
         labels: dict[str, str | int] = {"doc_id": document.id, "domain": document.kind, "token_offset": offset}
+        labels |= {"passage_offset": passage} if passage else {}
         window_id = f"w{index:04d}"
         if panel.kind == "pair":
             labels |= {"doc_type": document.kind, "length_bucket": length_label(len(tokens))}
@@ -144,7 +196,7 @@ def cut_windows(heading: str, panel: Panel, documents: Sequence[Document]) -> tu
             window_id = f"{block.lower()}{numbers[block]:02d}"
             numbers[block] += 1
         windows.append(Window(window_id, tokens, rows, labels))
-    return windows, _share(documents, {span.document: span.end for span in spans})
+    return windows, draw or _share(documents, {span.document: span.end for span in spans})
 
 
 def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -> tuple[dict[Window, bytes], TextShare]:
@@ -216,13 +268,16 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
     documents = [document for key in panel.documents for document in build.library.documents(key)]
     if panel.source:
         windows = _read_published(plan, panel, build.locate(panel.source))
+    elif panel.windows_from:
+        windows = _read_sketched(plan, panel, build)
     elif panel.takes_prefixes:
         cut, plan.text = cut_prefix_windows(name, panel, documents)
         windows = list(cut)
         files = {str(window.labels["source_file"]): content for window, content in cut.items()}
         files[f"{name}/index.json"] = json_bytes(prefix_index(windows))
     else:
-        windows, plan.text = cut_windows(heading, panel, documents)
+        windows, share = cut_windows(heading, panel, documents)
+        setattr(plan, "draw" if isinstance(share, Draw) else "text", share)
         if panel.kind == "reference":
             plan.reference = ReferenceFacts(teacher=panel.teacher, top_k=panel.reference_top_k)
 
@@ -244,12 +299,12 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
 
     build.files |= files
     build.records[PANEL_PLAN.path(name)] = plan
-    build.counts[name] = counted(len(windows), "window")
+    build.counts[name] = "up to " * (len(panel.looks(len(windows))) > 1) + counted(len(windows), "window")
     hashes = {file.rpartition("/")[2]: sha256_bytes(data) for file, data in files.items()}
     for file, expected in panel.file_sha256.items():
         if hashes.get(file) != expected:
             build.warnings.append(f"{file} does not have the hash that the protocol expects.")
-    if isinstance(panel.windows, int) and not panel.takes_prefixes and len(windows) < panel.windows:
+    if isinstance(panel.windows, int) and not (panel.takes_prefixes or panel.goal) and len(windows) < panel.windows:
         build.warnings.append(
             f"{heading} asks for {panel.windows} windows, and its documents have text for {len(windows)}."
         )
@@ -262,6 +317,19 @@ def _read_published(plan: PanelPlan, panel: Panel, source: Fetched) -> list[Wind
         file = path.relative_to(source.folder).as_posix()
         plan.published[window_id] = PublishedRows(file=file, sha256=source.files.get(file) or sha256_file(path))
     return rows.windows
+
+
+def _read_sketched(plan: PanelPlan, panel: Panel, build: PromptBuild) -> list[Window]:
+    source = build.locate(panel.windows_from or "")
+    shelf = Shelf.of_file(source.folder / next(iter(source.files)))
+    index, windows = shelf.index, shelf.windows()
+    if index.tokenizer and index.tokenizer != spelling_sha256(build.tokenizer.pieces(), windows):
+        raise InputError(
+            f"The sketch {shelf.path.name} is of {index.model}, whose tokens are not those of the tokenizer"
+            f" {build.tokenizer.name}. These files are of another model."
+        )
+    plan.vocab, plan.draw, plan.given_text = index.vocab, index.draw, index.text
+    return windows
 
 
 def _require_expected_tokens(name: str, panel: Panel, windows: list[Window], vocab: int) -> None:
@@ -281,3 +349,13 @@ def load_windows(run: Run, plan: PanelPlan) -> list[Window]:
     _, windows = read_plan(checked_file(run, tokens.path, tokens.sha256))
     described = zip(windows, plan.windows, strict=True)
     return [replace(window, labels=labels_of(record.as_json())) for window, record in described]
+
+
+def describe_text(run: Run, panel: str) -> str:
+    """What a stranger would know it by."""
+    protocol, plan = run.protocol, run.find(PANEL_PLAN, panel)
+    if plan and plan.given_text:
+        return plan.given_text
+    records = filter(None, (run.find(SOURCE, key) for key in protocol.text_sources(panel)))
+    own = (protocol.documents[name].file for name in protocol.panels[panel].documents)
+    return protocol.panels[panel].text or listed([*(record.description for record in records), *filter(None, own)])

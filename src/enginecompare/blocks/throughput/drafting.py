@@ -41,7 +41,9 @@ def _lengths(study: Study) -> tuple[int, ...] | None:
 def _rounds_to_pass(study: Study) -> int:
     """The first look at which there are enough batches to pass on failures."""
     cells = len(_lengths(study) or [OWN_LENGTH]) * len(study.preset.levels)
-    return next(size for size in looks(_CAP) if size * cells >= units_to_pass(MARGINS.errors, level_at(size, _CAP)))
+    return next(
+        size for size in looks(_CAP) if size * cells >= units_to_pass(MARGINS.errors, level_at(size, looks(_CAP)))
+    )
 
 
 class GridDrafter(Drafter):
@@ -121,7 +123,7 @@ class GridDrafter(Drafter):
         if len(study.sent_to) < 2:
             return []
         # Equal arms then pass in 39 runs of 40, or earlier.
-        errors = t_quantile(level_at(_CAP, _CAP), _CAP - 1) + t_quantile(LEVEL, _CAP - 1)
+        errors = t_quantile(level_at(_CAP, looks(_CAP)), _CAP - 1) + t_quantile(LEVEL, _CAP - 1)
         noise = math.log1p(MARGINS.speed) * math.sqrt(_CAP) / errors
         return [
             f"Block T can pass equal speeds if their ratio varies by up to {noise:.0%} from round to round. A pass"

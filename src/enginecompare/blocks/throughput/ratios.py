@@ -9,7 +9,7 @@ from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
 from enginecompare.base.stored import Stored
 from enginecompare.blocks.throughput.records import Batch, BatchSummary, GridCell, GridReceipt
-from enginecompare.compare.intervals import LEVEL, level_at, t_interval
+from enginecompare.compare.intervals import LEVEL, level_at, looks, t_interval
 from enginecompare.compare.spread import Spread, median_of
 
 
@@ -171,7 +171,7 @@ def level_of(first: GridReceipt, second: GridReceipt, level: float = LEVEL, kind
     """The level for an interval that is to hold at `level`: in rounds, that of the look which they have come to."""
     if not (first.round_cap and second.round_cap):
         return level
-    return level_at(len({batch.rep for batch in first.of_kind(kind)}), first.round_cap, level)
+    return level_at(len({batch.rep for batch in first.of_kind(kind)}), looks(first.round_cap), level)
 
 
 def log_ratios(first: GridReceipt, second: GridReceipt, speed: Speed) -> dict[GridCell, dict[int, float]]:

@@ -6,12 +6,14 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from enginecompare.base.errors import InputError, MachineError, missing_extra
+from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
 from enginecompare.engines.adapter import (
@@ -73,6 +75,11 @@ class LlamaCppPythonEngine(Engine):
             "type_k": _GGML_TYPES[options.kv_type],
             "type_v": _GGML_TYPES[options.kv_type],
         }
+
+    def build_stamp(self) -> object:
+        package = find_spec("llama_cpp")
+        libraries = Path(package.origin).parent.glob("lib/*") if package and package.origin else ()
+        return sorted(sha256_file(path) for path in libraries if path.is_file() and not path.is_symlink()) or None
 
     def host_needs(self) -> list[HostNeed]:
         return [extra_need("llama_cpp")]

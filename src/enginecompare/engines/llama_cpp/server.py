@@ -174,6 +174,12 @@ class LlamaServerEngine(Engine):
     def host_needs(self) -> list[HostNeed]:
         return [] if self._is_running else [program_need(self.setup, self._program, _ADVICE)]
 
+    def build_stamp(self) -> object:
+        program = (
+            None if self._is_running else program_path(self.setup.machine, self.setup.paths.get("build"), self._program)
+        )
+        return program and Build(self.setup, program).facts(None, "").get("libraries")
+
     def _tuning(self, capture: bool) -> list[str]:
         """The arm's own arguments, with ec's choice of what they leave open."""
         setup, settings = self.setup, self.setup.settings(capture)

@@ -33,8 +33,11 @@ class Session:
         self._vocabulary = Vocabulary(self._library, gguf)
         return self._vocabulary.describe()
 
-    def encode(self, text: str) -> tuple[list[int], list[int]]:
-        tokens = self._vocabulary.tokenize(data := text.encode())
+    def ids(self, text: str) -> list[int]:
+        return self._vocabulary.tokenize(text.encode())
+
+    def encode(self, text: str, spells_controls: bool) -> tuple[list[int], list[int]]:
+        tokens = self._vocabulary.tokenize(data := text.encode(), spells_controls)
         return tokens, list(piece_ends(map(self._vocabulary.piece, tokens), data))
 
     def count(self, texts: list[str]) -> list[int]:

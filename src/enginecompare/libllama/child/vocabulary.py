@@ -44,12 +44,12 @@ class Vocabulary:
             "template": template,
         }
 
-    def tokenize(self, text: bytes) -> list[int]:
-        """Control tokens in the text are taken as such, and none is added, as by the model's own tokenizer."""
+    def tokenize(self, text: bytes, spells_controls: bool = False) -> list[int]:
+        """No control token is added, as by the model's own tokenizer."""
         room = len(text) + 2
         while True:
             tokens = (c_int32 * room)()
-            if (count := self._tokenize(self._vocab, text, len(text), tokens, room, False, True)) >= 0:
+            if (count := self._tokenize(self._vocab, text, len(text), tokens, room, False, not spells_controls)) >= 0:
                 return tokens[:count]
             room = -count
 

@@ -205,8 +205,12 @@ def _method(summary: Summary, run_record: RunRecord) -> Page:
 
 
 def _card(card: Card, plot: Plot | None, conclusions: list[str], caveats: list[str]) -> Page:
-    shown = Section("Size and precision", lead=[card.table], sentences=conclusions, plots=[plot] if plot else [])
-    sections = [shown, Section("Measured", facts=card.facts), Section("Caveats", sentences=caveats)]
+    sections = [
+        Section("Size against precision", plots=[plot] if plot else []),
+        Section("The files", lead=[card.table], sentences=conclusions, tables=card.further),
+        Section("Caveats", sentences=caveats),
+        Section("How it was measured", facts=card.facts),
+    ]
     about = f"To paste elsewhere, take {layout.CARD} and {layout.CARD_PLOT}."
     return Page("card", card.table.title, about, sections, template="card")
 
@@ -218,7 +222,7 @@ def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
         overview = _overview(summary.records, blocks)
     return [
         overview,
-        *([_card(summary.card, card_plot, summary.card_conclusions, summary.caveats)] if summary.card else []),
+        *([_card(summary.card, card_plot, summary.card_conclusions, summary.card_caveats)] if summary.card else []),
         *blocks,
         Page("findings", "Findings", "What the audit of this run's records shows.", template="findings"),
         _method(summary, run_record),

@@ -1,16 +1,16 @@
-"""`ec add-arm`: more arms for a study that has been run, as an amendment of its protocol."""
+"""`ec add-arm` and `ec enlarge`: more arms or more text for a study that has been run, as an amendment."""
 
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tomlkit
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_atomic
-from enginecompare.base.text import listing, read_text
-from enginecompare.blocks.registry import inabilities, load_protocol
+from enginecompare.base.text import MAX_COUNT, listing, read_text
+from enginecompare.blocks.registry import inabilities, load_protocol, records_of
 from enginecompare.drafts.arm_forms import LLAMA_SERVER, ArmSpec, parse_arms, with_abilities, with_weights_it_takes
 from enginecompare.drafts.arm_tables import MODEL, ArmTables
 from enginecompare.drafts.draft import Draft
@@ -58,6 +58,31 @@ def add_arms(choice: RunChoice, forms: list[str]) -> list[str]:
         raise
     tables.draft.write_secrets()
     return [arm.name for arm in arms]
+
+
+def enlarge(choice: RunChoice, windows: int | Literal["all"] | None) -> int:
+    """Returns the size to go on to. The protocol is amended only if that lies beyond its planned looks."""
+    read_record(choice.locate())
+    run = planned_run(choice)
+    samples = {part: one for results in records_of(run).results for part, one in results.samples().items()}
+    if not samples:
+        raise InputError(f"{run.folder} has scored no windows of a text of its own. Next: {run.command('run')}")
+    name, (size, planned, is_whole) = next(iter(samples.items()))
+    wanted = MAX_COUNT if windows == "all" else windows or 2 * size
+    if wanted <= size or (is_whole and size == planned):
+        raise InputError(
+            f"The study has {size} windows already" + ", which are all of its text" * (wanted > size) + "."
+        )
+    if wanted > planned and not is_whole:
+        path = _own_folder(run) / PROTOCOL_FILE
+        document = tomlkit.parse(read_text(path, MAX_TOML_BYTES))
+        panel = _table(document, "panels", name)
+        panel["windows"] = "all" if windows == "all" else wanted
+        if goal := run.protocol.panels[name].goal:  # it is a default only while `windows` is left out
+            panel["goal"] = goal
+        write_atomic(path, tomlkit.dumps(document).encode())
+        freeze_protocol(path.parent, f"Enlarged from {size} to {panel['windows']} windows.", anew=False)
+    return wanted
 
 
 def _own_folder(run: Run) -> Path:
