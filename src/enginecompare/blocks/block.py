@@ -108,6 +108,9 @@ class Block(ABC):
         """For `ec prune`, by kind: its folders that runs share, and what is lost with them."""
         return {}
 
+    def load_ahead(self, protocol: Protocol) -> None:  # noqa: B027
+        """Load what its steps and pages will need. A new run calls this in a thread, while it waits for its sources."""
+
     def prepare(self, run: Run, options: RunOptions) -> None:  # noqa: B027
         """Called by `ec run` before it asks for the steps."""
 

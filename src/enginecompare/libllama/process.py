@@ -91,7 +91,8 @@ def _end(process: "subprocess.Popen[bytes]", log: IO[bytes], owner: int) -> None
         process.kill()
 
 
-_SLOTS = 2
+# So small that rows are still in the processor's cache when they are read.
+_SLOTS, _SLOT_BYTES = 4, 2 << 20
 
 
 class DecodeStep(NamedTuple):
@@ -122,22 +123,26 @@ class LoadedModel:
                 batch, ubatch = self.settings.batch, self.settings.ubatch
                 self.step_tokens = batch if batch % ubatch else ubatch
                 """The library splits a batch into passes of this size anyway, so rows are the same in less memory."""
-                file.truncate(_SLOTS * self.step_tokens * self.vocab * 4)
+                rows = max(1, _SLOT_BYTES // (4 * self.vocab))
+                file.truncate(_SLOTS * rows * self.vocab * 4)
                 self._process.ask("share", file.fileno())
             except BaseException:
                 self.close()
                 raise
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._slots = np.frombuffer(memory, np.float32).reshape(_SLOTS, self.step_tokens, self.vocab)
+        self._slots = np.frombuffer(memory, np.float32).reshape(_SLOTS, rows, self.vocab)
         self._asked: deque[Array] = deque()
 
     def blocks(self, steps: Iterable[DecodeStep]) -> Iterator[Array]:
-        """The wanted rows of each step, which last until the next are asked for. A new call ends the one before."""
+        """The wanted rows, some at a time, which last until the next are asked for. A new call ends the one before."""
         while self._asked:
             self._take()
-        for step, slot in zip(steps, cycle(range(_SLOTS))):
-            self._process.send("forward", *step, slot * self._slots[0].nbytes)
-            self._asked.append(self._slots[slot, : len(step.wanted)])
+        rows = self._slots.shape[1]
+        parts = ((step, start) for step in steps for start in range(0, len(step.wanted) or 1, rows))
+        for (step, start), slot in zip(parts, cycle(range(_SLOTS))):
+            offsets = step.wanted[start : start + rows]
+            self._process.send("rows", None if start else step, offsets, slot * self._slots[0].nbytes)
+            self._asked.append(self._slots[slot, : len(offsets)])
             if len(self._asked) == _SLOTS:
                 yield self._take()
         while self._asked:

@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -149,6 +150,14 @@ class _Cursor:
 
 
 def _read_file(path: Path) -> tuple[dict[str, int | float | str], list[Tensor]]:
+    status = path.stat()
+    return _read_once(path.absolute(), path, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(64)  # to pass over a vocabulary takes a while
+def _read_once(
+    _place: Path, path: Path, _size: int, _changed: int
+) -> tuple[dict[str, int | float | str], list[Tensor]]:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data[:4] != b"GGUF":

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,7 @@ from enginecompare.blocks.registry import blocks_of, declared_blocks, inabilitie
 from enginecompare.display.table import Table
 from enginecompare.engines.failures import ArmFailed, record_failures
 from enginecompare.engines.launches import stop_leftovers
+from enginecompare.prompts.index import PROMPTS_MANIFEST
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.afresh import Attic, afresh, end_redo
@@ -109,7 +111,10 @@ def _measure(
 ) -> list[str]:
     run, failures = scheduler.run, []
     heading("Sources and prompts")
-    _fetch_and_build(run)
+    with ThreadPoolExecutor(1) as pool:
+        for block in () if run.has(PROMPTS_MANIFEST.path()) else declared_blocks(run.protocol):
+            pool.submit(block.load_ahead, run.protocol)
+        _fetch_and_build(run)
     require_publishable_run(run)
     with scheduler:
         for block in declared_blocks(run.protocol):

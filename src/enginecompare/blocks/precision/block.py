@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+
+import numpy as np
 
 from enginecompare.base.errors import EcError
 from enginecompare.base.files import format_bytes, free_bytes
 from enginecompare.base.known_answer import KnownAnswer
+from enginecompare.base.windows import Window
 from enginecompare.blocks.block import Block, Outline, Results, Unable
 from enginecompare.blocks.precision.capture import capture_step, reuse
 from enginecompare.blocks.precision.capture_plan import (
@@ -37,6 +41,7 @@ from enginecompare.blocks.precision.records import (
 from enginecompare.blocks.precision.results import PrecisionResults
 from enginecompare.blocks.precision.sampling import SampleStep
 from enginecompare.blocks.precision.score import ScoreStep
+from enginecompare.blocks.precision.sketch import reduced
 from enginecompare.blocks.precision.sketch_cache import cache_folder
 from enginecompare.blocks.precision.verifying import require_small_panels
 from enginecompare.blocks.precision.windows import build_panel
@@ -126,6 +131,11 @@ class Precision(Block):
             with suppress(EcError):  # the machine that tidies up may lack an engine
                 folders.append(cache_folder(PanelState(run, name)))
         return {"sketches": (list(filter(None, folders)), "the next study of this teacher has to run it again")}
+
+    def load_ahead(self, protocol: Protocol) -> None:
+        if any(panel.sketch for panel in protocol.panels.values()):
+            reduced(Window("trial", np.arange(2), np.arange(1)), [np.eye(1, 2, dtype=np.float32)], 2)
+            import_module(f"{__package__}.plots")
 
     def prepare(self, run: Run, options: RunOptions) -> None:
         states = panel_states(run)

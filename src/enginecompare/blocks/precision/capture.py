@@ -8,7 +8,6 @@ from pathlib import PurePosixPath
 from enginecompare.base.console import Advance, note
 from enginecompare.base.errors import EcError, InputError, MachineError
 from enginecompare.base.files import inside, link_or_copy, require_space
-from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Window
@@ -20,7 +19,7 @@ from enginecompare.blocks.precision.records import (
     CaptureItem,
     CaptureRecord,
     WindowScores,
-    columns_bytes,
+    columns_sha256,
     engine_scores_file,
     rows_file,
     rows_folder,
@@ -306,7 +305,7 @@ def _take_window(
             return write_sketch(path, window, reduced(window, rows.shaped, vocab)), None
         teacher, source = read_sketch(state.rows_path(TEACHER, window.id), window, vocab)
         columns = score_against(teacher, window, rows.shaped, vocab)
-        file = RowFile(sha256=sha256_bytes(columns_bytes(columns)), bytes=0, dtype=rows.dtype, width=rows.width)
+        file = RowFile(sha256=columns_sha256(columns), bytes=0, dtype=rows.dtype, width=rows.width)
         own = RowSource(sha256=file.sha256, layout="sketch", dtype=rows.dtype, dropped_columns=rows.width - vocab)
         return file, WindowScores(columns, [source, own])
     if series:

@@ -5,13 +5,16 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import ConfigDict
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
+from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Number, Stored
 from enginecompare.base.text import read_bytes
@@ -70,6 +73,10 @@ def columns_bytes(columns: Columns) -> bytes:
     return buffer.getvalue()
 
 
+def columns_sha256(columns: Columns) -> str:
+    return sha256_bytes(b"".join(name.encode() + values.tobytes() for name, values in columns.items()))
+
+
 def read_columns(path: Path) -> Columns:
     data = read_bytes(path, MAX_COLUMN_FILE_BYTES)
     try:
@@ -82,11 +89,18 @@ def read_columns(path: Path) -> Columns:
         raise InputError(f"{path} is not a file of per-row results: {error}.") from error
 
 
+@lru_cache(64)  # windows are alike, and numpy takes longer over a header than over the values
+def _shape_and_type(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    shape, _, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    return shape, dtype
+
+
 def _column(data: bytes) -> Array:
     # Not numpy.load, which would set aside whatever size the header claims.
     stream = io.BytesIO(data)
     np.lib.format.read_magic(stream)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    header = stream.read(2 + int.from_bytes(data[8:10], "little"))
+    shape, dtype = _shape_and_type(header)
     if len(shape) != 1 or dtype.kind not in "biuf":
         raise ValueError("a column is not a list of numbers")
     return np.frombuffer(data, dtype, shape[0], stream.tell())

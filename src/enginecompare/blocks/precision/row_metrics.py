@@ -1,15 +1,18 @@
 """What the three kinds of panel work out alike for each row."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from enginecompare.base.windows import Array, Window
-from enginecompare.blocks.precision.kernel import RowSums
 from enginecompare.blocks.precision.row_files import fault, require_finite
 from enginecompare.blocks.precision.row_writer import MIN_VOCAB_FOR_CONSTANT
 from enginecompare.compare.bootstrap import Columns
 from enginecompare.engines.adapter import TopRows
+
+if TYPE_CHECKING:  # numba is slow to load
+    from enginecompare.blocks.precision.kernel import RowSums
 
 KL_ROUNDING = 1e-10
 # An engine's float32 log-probs cannot tell a smaller remainder from none.
@@ -43,7 +46,7 @@ def side_columns(neighbours: Array, logprobs: Array, argmax: Array, entropy: Arr
     }
 
 
-def full_sides(labels: Sequence[str], window: Window, vocab: int, sums: RowSums) -> list[Columns]:
+def full_sides(labels: Sequence[str], window: Window, vocab: int, sums: "RowSums") -> list[Columns]:
     """Each side's own results, from a scan whose first three ids were the neighbour tokens."""
     require_finite(labels, window, sums.peak)
     neighbours = neighbour_tokens(window)

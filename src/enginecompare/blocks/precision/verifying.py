@@ -10,7 +10,7 @@ import numpy as np
 from enginecompare.base.console import progress
 from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
-from enginecompare.base.hashing import sha256_bytes, sha256_file
+from enginecompare.base.hashing import sha256_file
 from enginecompare.base.text import counted
 from enginecompare.base.windows import Window
 from enginecompare.blocks.precision.panel_figures import PanelFigures, validations_in
@@ -23,7 +23,7 @@ from enginecompare.blocks.precision.records import (
     CaptureRecord,
     PanelPlan,
     ScoresIndex,
-    columns_bytes,
+    columns_sha256,
     positions_file,
     rows_file,
     selected,
@@ -183,7 +183,7 @@ class Rescoring:
         for series, table in self.panel.tables.items():
             for window, span in self.panel.window_spans(table):
                 columns = {name: values[span] for name, values in table.items() if name not in ("window", "row")}
-                if sha256_bytes(columns_bytes(columns)) != self.panel.sources[series.second][window.window_id].sha256:
+                if columns_sha256(columns) != self.panel.sources[series.second][window.window_id].sha256:
                     yield f"the results of {series.name} for window {window.window_id} do not have the recorded hash"
         for window_id, source in self.panel.sources[TEACHER].items():
             path = rows_file(self.run, self.panel.name, TEACHER, window_id)

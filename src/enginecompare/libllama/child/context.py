@@ -90,14 +90,16 @@ class Context:
             else _PlainBatches(library, context, self.counts["batch"])
         )
 
-    def forward(self, position: int, tokens: list[int], wanted: list[int], target: int) -> None:
-        """Write the wanted rows to the address `target`."""
+    def forward(self, position: int, tokens: list[int], wanted: list[int]) -> None:
         if position == 0:
             self._clear(self._memory, True)
         if status := self._batches.run(position, tokens, set(wanted)):
             raise MachineError(f"llama.cpp failed with status {status} at position {position}.")
+
+    def copy_rows(self, offsets: list[int], target: int) -> None:
+        """Write rows of the last pass to the address `target`."""
         row_bytes = self.vocab * ctypes.sizeof(ctypes.c_float)
-        for number, offset in enumerate(wanted):
+        for number, offset in enumerate(offsets):
             if not (row := self._logits(self._context, offset)):
-                raise MachineError(f"llama.cpp gave no logits at position {position + offset}.")
+                raise MachineError(f"llama.cpp gave no logits for token {offset} of a pass.")
             ctypes.memmove(target + number * row_bytes, row, row_bytes)

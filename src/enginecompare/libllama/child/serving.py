@@ -26,8 +26,11 @@ class Session:
     def share(self, descriptor: int) -> None:
         self._shared = ctypes.c_char.from_buffer(mmap.mmap(descriptor, 0))
 
-    def forward(self, position: int, tokens: list[int], wanted: list[int], offset: int) -> None:
-        self._context.forward(position, tokens, wanted, ctypes.addressof(self._shared) + offset)
+    def rows(self, step: list[Any] | None, offsets: list[int], place: int) -> None:
+        """Some rows of a new step, or else of the last."""
+        if step:
+            self._context.forward(*step)
+        self._context.copy_rows(offsets, ctypes.addressof(self._shared) + place)
 
     def load_vocabulary(self, gguf: str) -> dict[str, object]:
         self._vocabulary = Vocabulary(self._library, gguf)
