@@ -128,8 +128,8 @@ class World:
             (texts / f"{book}.txt").write_text(toy_text(book, 3000))
         essays = [{"prompt": f"Write about {toy_text(n, 6)}", "length": 1000 + n} for n in range(9)]
         (texts / "essays.jsonl").write_text(_json_lines(essays))
-        self.sources["pg19"] = {"kind": "local", "path": "../texts", "include": ["*.txt"]}
-        self.sources["longwriter"] = {"kind": "local", "path": "../texts", "include": ["*.jsonl"]}
+        self.sources["pg19"] = {"kind": "local", "path": "../texts", "include": ["*.txt"], "public": True}
+        self.sources["longwriter"] = {"kind": "local", "path": "../texts", "include": ["*.jsonl"], "public": True}
         sums = [
             {"unique_id": f"sum/{n}", "level": 5, "problem": f"Add {n} and 1.", "answer": f"{n + 1}"}
             | {"solution": f"It is $\\boxed{{{n + 1}}}$."}

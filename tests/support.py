@@ -162,7 +162,7 @@ format = 1
 title = "A toy study"
 tokenizer = "tokenizer"
 sources.tokenizer = { kind = "local", path = "tokenizer" }
-sources.texts = { kind = "local", path = "texts" }
+sources.texts = { kind = "local", path = "texts", public = true }
 documents.texts = { source = "texts" }
 arms.exact = { engine = "toy" }
 arms.fine = { engine = "toy", settings = { noise = 0.05, seed = 1 } }

@@ -2,27 +2,30 @@
 
     python tools/simulate_intervals.py [TRIALS]
 
-At the margin, 2.5% is due. "Plain" is the interval of analyses 1 and 2.
+At the margin, 2.5% is due. "Plain" is an interval that is not widened, and that takes replies as independent.
 """
 
+import csv
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from enginecompare.base.windows import Array
+from enginecompare.base.windows import Array, Draw
 from enginecompare.blocks.long_output.records import LongRequest
 from enginecompare.blocks.long_output.replies import LongReply, ReplyRate
 from enginecompare.blocks.precision.measures import PanelSide, panel_difference, panel_measures
 from enginecompare.blocks.precision.records import WindowRecord
+from enginecompare.blocks.precision.sampling import next_look, outcome_in
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
 from enginecompare.compare.decision import PASSES, outcome_of
 from enginecompare.compare.intervals import LEVEL, level_at, looks, paired_rate_interval
 from enginecompare.compare.measure import Difference, Unit
 from enginecompare.layouts.row_sources import ReferenceFacts
 from enginecompare.protocol.model import Margins
-from enginecompare.protocol.panels import TEACHER
+from enginecompare.protocol.panels import TEACHER, Panel
 
 MARGINS = Margins()
 _MEASURES = panel_measures("p", "teacher", MARGINS)
@@ -67,6 +70,44 @@ def kl_passes_with_a_rare_kind(documents: int, trials: int, *, widened: bool) ->
         kinds = np.where(rng.random((documents, 1)) < 0.05, 10, 1) / 1.45
         passes += _status("kl", {"kl": kinds * _lognormal(rng, MARGINS.kl, 0.13, documents)}, widened) in PASSES
     return passes / trials
+
+
+def real_windows(arm: str) -> tuple[Array, Array]:
+    """The rows and the mean KL of 128 windows of SmolLM2-135M on a folder of five kinds of text, sorted by kind."""
+    with (Path(__file__).parents[1] / "tests/data/window-kl.csv").open() as file:
+        rows, kl = np.array([(one["rows"], one[arm]) for one in csv.DictReader(file)], float).T
+    return rows, kl
+
+
+def sample_ends(rows: Array, kl: Array, goal: float, trials: int, *, is_asked: bool) -> tuple[float, float, float]:
+    """Of a default sample of a long text with such windows: how often it covers, how often it passes, and its size.
+
+    If a decision `is_asked`, the margin lies at the text's own KL.
+    """
+    rng, sizes = np.random.default_rng(5), np.maximum(1, rows // 32).astype(int)
+    truth = float(np.average(kl, weights=sizes))
+    spec = Panel(kind="teacher", teacher="t", arms=("arm",), documents=("d",), lengths=(256,), cut="random", goal=goal)
+    question = replace(_MEASURES["kl"], tolerance=truth), ("t", "arm")
+    windows, ends = [WindowRecord(window_id=f"w{n}") for n in range(256)], []
+    for _ in range(trials):
+        drawn = rng.integers(len(kl), size=len(windows))
+        places = np.repeat(np.arange(len(windows)), sizes[drawn])
+        whole = ScoredPanel(
+            "p", "teacher", None, default_bootstrap("teacher"), windows, ReferenceFacts(teacher="t"), []
+        )
+        whole.draw, whole.looks, whole.resamples = (
+            Draw(documents=1, characters=1, is_whole=False),
+            spec.looks(256),
+            False,
+        )
+        whole.tables[Series(TEACHER, "arm")] = {"window": places, "kl": kl[drawn][places], "top1": np.ones(len(places))}
+        panel = whole.first(whole.looks[0])
+        while size := next_look(panel, goal, [question] * is_asked):
+            panel = whole.first(size)
+        gap = panel_difference(PanelSide(panel, []), PanelSide(panel, ["arm"]), "kl", "window")
+        assert gap
+        ends.append((gap.widest.low <= truth <= gap.widest.high, outcome_in(panel, *question) in PASSES, gap.count))
+    return tuple(np.mean(ends, axis=0))
 
 
 def top1_passes(log_sd: float, documents: int, rows: int, trials: int, *, widened: bool) -> float:
@@ -117,6 +158,13 @@ def main(trials: int) -> None:
     for share, prompts, replies in ((0.25, 4, 8), (0.15, 17, 1), (0.15, 24, 1), (0.15, 36, 1), (0.15, 64, 1)):
         shares = [rate_passes(share, prompts, replies, trials, widened=one) for one in both]
         _row(f"Loops on {share:.0%} of prompts, {prompts} prompts x {replies}", shares)
+    print("\n| Windows | Goal | Covers | Mean windows | Passes at the margin |\n|---|--:|--:|--:|--:|")
+    rows, kl = real_windows("Q8_0")
+    rare = kl * np.where(np.arange(len(kl)) % 20 == 10, 10, 1)
+    cases = [("Real, Q8_0", kl, 0.1), ("Real, Q4_K_M", real_windows("Q4_K_M")[1], 0.1)]
+    for name, values, goal in [*cases, *(("Q8_0, with 5% made ten times worse", rare, goal) for goal in (0.1, 0.05))]:
+        (covers, _, size), (_, passes, _) = (sample_ends(rows, values, goal, trials // 2, is_asked=one) for one in both)
+        print(f"| {name} | {goal:.0%} | {covers:.1%} | {size:.0f} | {passes:.1%} |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """GGUF files and real builds of llama.cpp and Ollama, which conda-forge's packages bring into the user's cache."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -56,12 +57,12 @@ def mean_kl(ec, arm, panel="pa"):
 def test_files_alone_give_a_card_and_one_command_adds_to_it(bare):
     bare("init", "card", "--model", "F16.gguf", "--arm", "quants/*.gguf", *FEW_ROWS)
     said = bare("run", "--protocol", "card", "--all").said
-    assert "Against F16, Q8_0 is within the margin in mean KL" in said and "Q4_0 is worse in precision" in said
+    assert "Mean KL from F16 goes from" in said and "None is picked" in said
     assert "does not use AVX2" in said
     assert 0 < mean_kl(bare, "Q8_0") < 0.005 < 0.1 < mean_kl(bare, "Q4_0") < 0.5
 
-    assert "capture Q5_0" in bare("add-arm", "Q5_0").err
-    assert "| Q5_0 | 105 MB | 6.14 |" in (bare.run / "CARD.md").read_text()
+    assert re.findall(r"Capturing (\w+) .* done", bare("add-arm", "Q5_0").err) == ["Q5_0"]
+    assert "| Q5_0.gguf | 105 MB | 6.14 |" in (bare.run / "CARD.md").read_text()
     bare("verify", "--deep")
 
 
@@ -76,7 +77,7 @@ def test_the_card_shows_what_a_4_bit_cache_costs(bare):
 
 def test_its_figures_are_those_of_llama_perplexity(files, tmp_path):
     job = bench_card.Job(files / "F16.gguf", [files / "quants/Q4_0.gguf"], files / "text.txt", 2, 512)
-    [theirs], [ours] = bench_card.by_llama_perplexity(job, tmp_path), bench_card.by_ec(job, tmp_path, "--discard-rows")
+    [theirs], [ours] = bench_card.by_llama_perplexity(job, tmp_path), bench_card.by_ec("card", job, tmp_path)
     assert ours.agree_with(theirs), (ours, theirs)
 
 
@@ -100,7 +101,7 @@ def test_a_flag_that_the_library_cannot_take_leaves_top_rows_over_http(ec):
     edit(protocol, 'arms = ["library"]', 'arms = ["library", "http"]\nengine_top_k = 20\nscored_rows = 12')
     edit(protocol, "lengths = [256]", "lengths = [40]")
     edit(protocol, "[arms.library]", '[arms.library]\nshape = "decode"')
-    edit(protocol, "[margins]", '[arms.http]\nlike = "library"\nsettings = { rope-scale = 1 }\n[margins]')
+    edit(protocol, "[panels.pa]", '[arms.http]\nlike = "library"\nsettings = { rope-scale = 1 }\n[panels.pa]')
     ec("run", "--protocol", "study")
     assert read(ec.run / "q/captures/pa/http.json")["engine"]["route"] == "completion"
     assert mean_kl(ec, "http") == pytest.approx(mean_kl(ec, "library"), rel=0.01)

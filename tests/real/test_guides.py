@@ -65,9 +65,9 @@ def marks(ec, run):
 
 
 def test_choose_a_quantisation(ec):
-    *_, added = follow(ec, "choose-a-quantisation")
-    found = marks(ec, "results/quants")
-    assert [found[arm, "pa.kl"] for arm in ("Q8_0", "Q4_0")] == ["within margin", "worse"] and "Q5_0" in added.out
+    results = follow(ec, "choose-a-quantisation")
+    assert read(ec.folder / "results/quants/answer.json")["favoured"] == ["Q5_0"]
+    assert "Take Q4_0" in results[1].said and "Mean KL from F16" in results[-1].said
 
 
 def test_check_a_setting(ec, urls):

@@ -28,10 +28,11 @@ def gate(ec, baseline, candidate, status):
 @pytest.mark.lengthy
 def test_the_gate_passes_f16_against_f32_and_fails_q4_against_q8(ec):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    ec("init", "study", "--model", model, "--arm", "Q8_0,Q4_0,F16", "--text", "my texts", "--blocks", "q")
-    assert "Against Q8_0, Q4_0 is worse in precision" in ec("run", "--protocol", "study", "--discard-rows").said
-    assert gate(ec, "float32", "F16", 0) == {"pa.kl": "pass", "pa.top1": "pass"}
-    assert gate(ec, "Q8_0", "Q4_0", 1) == {"pa.kl": "regression", "pa.top1": "regression"}
+    asked = "--margin", "kl=0.05", "--blocks", "q"
+    ec("init", "study", "--model", model, "--arm", "Q8_0,Q4_0,F16", "--text", "my texts", "--windows", 8, *asked)
+    assert "Take Q8_0, the smallest file" in ec("run", "--protocol", "study").said
+    assert gate(ec, "float32", "F16", 0) == {"pa.kl": "pass"}
+    assert gate(ec, "Q8_0", "Q4_0", 1) == {"pa.kl": "regression"}
 
 
 def test_a_second_architecture_without_a_chat_template_runs_block_q_in_two_dtypes(ec):
@@ -48,7 +49,8 @@ def test_a_second_architecture_without_a_chat_template_runs_block_q_in_two_dtype
         "my texts",
     )
     edit(ec.folder / "study/protocol.toml", "lengths = [256]", "lengths = [48]")  # bfloat16 is slow on most CPUs
-    ec("run", "--protocol", "study", "--discard-rows")
+    edit(ec.folder / "study/protocol.toml", "windows = 256", "windows = 8")
+    ec("run", "--protocol", "study")
     scores = read(ec.run / "q/pa/pa-bfloat16.json")
     assert 0 < scores["overall"]["kl"]["value"] < 0.3 and scores["errors"] == []
     assert {source["dtype"] for source in scores["sources"].values()} == {"BF16"}

@@ -29,6 +29,7 @@ EVIDENCE = {
     "1.0.0": "5c09d2769dfa12b534f5c4ff2f5cfa60ff72c6c8790a79f30675a581b828b016",
     "1.4.0": "e73cd12a2576597da578a722f8eab94d5b6489d97a9454905240ddd5ac6fd163",
 }
+IN_THE_CHANGELOG = {"make-reference": {"--teacher", "--top-k"}}
 RUN_OF_RELEASE = {"1.0.0": PUBLISHED, "1.4.0": QUICKSTART_RUN}
 
 
@@ -45,7 +46,8 @@ def promises(release):
 def test_every_command_keeps_its_flags_and_needs_no_new_one(promises):
     now = commands()
     for name, flags in promises["commands"].items():
-        assert {flag: now[name].get(flag) for flag in flags} == flags
+        changed = {flag for flag in flags if now[name].get(flag) != flags[flag]}
+        assert changed == IN_THE_CHANGELOG.get(name, set()) and flags.keys() <= now[name].keys()
         assert all("required: False" in now[name][flag] for flag in now[name].keys() - flags)
 
 
@@ -156,6 +158,7 @@ def test_a_half_finished_run_of_1_0_0_resumes_summarises_and_verifies(ec):
     finished = {name: (ec.run / name).read_bytes() for name in ("t/fine-block-t.json", "l/fine-block-l.json")}
 
     ec("run", "--protocol", "./study")
+    assert not list(ec.run.rglob("*.npz"))  # its text is not known to be public
     all_windows, all_batches, all_replies = items(ec, names)
     assert (all_windows[:2], all_batches[:2], all_replies[:3]) == (windows, batches, replies)
     assert {name: (ec.run / name).read_bytes() for name in finished} == finished

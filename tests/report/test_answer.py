@@ -99,7 +99,7 @@ def test_with_six_arms_it_fits_a_screen_and_opens_every_output(six):
     lines, answer = six.result.out.replace(str(six.run), "results/six").splitlines(), read(six.run / "answer.json")
     assert len(lines) <= 40 and max(map(len, lines)) <= 100
     assert all(arm[:12] in six.result.out for arm in ARMS) and 0 < len(answer["caveats"]) <= 5
-    assert answer["caveats"][0].startswith("Block Q: Q2_K looks broken")
+    assert answer["caveats"][0].startswith("Precision: Q2_K looks broken")
     assert (six.run / "SUMMARY.md").read_text().splitlines()[2].replace("\\", "") == answer["found"]
     assert answer["found"] in six.result.said and answer["found"] in (six.run / "site/index.html").read_text()
 

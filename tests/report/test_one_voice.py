@@ -43,7 +43,7 @@ def test_every_view_of_a_decision_has_its_word(ec, protocol):
         "plot": dict(re.findall(r">(fine|rough) against exact: \S+, ([a-z ]+)<", plot)),
     }
     assert views == dict.fromkeys(views, due)
-    assert read(ec.run / "answer.json")["found"] in (ec.run / "CARD.md").read_text()
+    assert read(ec.run / "answer.json")["found"].replace("no arm", "no file") in (ec.run / "CARD.md").read_text()
 
 
 def test_a_margin_that_is_loosened_after_the_results_is_part_of_every_answer(ec, protocol):

@@ -28,7 +28,7 @@ def toy_rows(window, vocab, noise=0.0, seed=0):
 
 
 class ToyScorer(Scorer):
-    """Settings: `noise`, `seed`, `dtype`, `window_pause`, `nan_in`. TOY_LOG names a file that lists each
+    """Settings: `noise`, `skew`, `seed`, `dtype`, `window_pause`, `nan_in`. TOY_LOG names a file that lists each
     window with the row files then on disk; TOY_KILL_AT is the number of the window in the middle of which the process
     kills itself.
     """
@@ -52,6 +52,7 @@ class ToyScorer(Scorer):
             with Path(log).open("a") as file:
                 print(self.job.panel, self.job.label, window.id, held, file=file)
         noise = settings.get("noise", 0.0) * int(toy_version().split()[-1])
+        noise *= np.exp(settings.get("skew", 0) * np.random.default_rng(int(window.sha256[8:16], 16)).normal())
         rows = toy_rows(window, self.job.vocab, noise, settings.get("seed", 0))
         time.sleep(settings.get("window_pause", 0))
         if window.id == settings.get("nan_in"):
@@ -64,6 +65,9 @@ class ToyScorer(Scorer):
 
 
 class ToyEngine(Engine):
+    def build_stamp(self):
+        return toy_version()
+
     def scorer(self, endpoint):
         return nullcontext(ToyScorer(self.setup))
 

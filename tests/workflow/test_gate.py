@@ -33,7 +33,7 @@ def statuses(result):
 def test_a_regression_exits_1_and_is_written_for_ci(base):
     base("gate", "--baseline", "fine", "--candidate", "ROUGH", "--junit", "g.xml", "--markdown", "g.md", status=1)
     suite = ElementTree.parse(base.folder / "g.xml").find("testsuite")
-    assert suite.get("tests") == "2" and suite.find("testcase[@name='pa.kl']/failure") is not None
+    assert suite.get("tests") == "1" and suite.find("testcase[@name='pa.kl']/failure") is not None
     assert (base.folder / "g.md").read_text().startswith("## Gate: regression")
 
 

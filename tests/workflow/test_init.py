@@ -4,6 +4,7 @@ import sys
 
 import jsonschema
 import pytest
+from gguf_support import write_gguf
 from support import ROOT, STANDINS, read, toy_text, write_toy_tokenizer
 
 from enginecompare.base.errors import InputError
@@ -33,7 +34,7 @@ def written(tmp_path, arms, **wishes):
 
 
 def test_every_form_of_arm(tmp_path, model):
-    (tmp_path / "mine.Q5.gguf").touch()
+    write_gguf(tmp_path / "mine.Q5.gguf")
     arms = [
         "q8_0, FP16",
         str(tmp_path / "mine.Q5.gguf"),
@@ -51,7 +52,7 @@ def test_every_form_of_arm(tmp_path, model):
         "v1.2": "container",
         "serve": "command",
     }
-    assert {comparison.baseline for comparison in protocol.comparisons} == {"Q8_0"} and len(protocol.comparisons) == 5
+    assert sum(comparison.baseline == "Q8_0" for comparison in protocol.comparisons) == 5
     assert protocol.block_t.lengths == (1024,) and max(stage.cap for stage in protocol.block_l.stages.values()) < 2048
     assert str(tmp_path) not in (tmp_path / "study/protocol.toml").read_text()
 

@@ -41,7 +41,7 @@ def pairs(protocol):
 def test_a_pattern_gives_a_card_of_every_file_against_the_model(tmp_path, capsys):
     write_gguf(tmp_path / "quants/mmproj.gguf", vocab=0)
     protocol = written(tmp_path, "quants/*.gguf", model="F16.gguf")
-    assert list(protocol.arms) == ["F16", "Q8_0", "Q4_0"] and pairs(protocol) == [("F16", "Q8_0"), ("F16", "Q4_0")]
+    assert list(protocol.arms) == ["F16", "Q8_0", "Q4_0"] and pairs(protocol) == []
     assert {(arm.engine, arm.build) for arm in protocol.arms.values()} == {("llama-server", "llama.cpp-9222")}
     assert (protocol.tokenizer, protocol.llama_cpp, protocol.arms["F16"].model) == ("model", "llama.cpp-9222", "model")
     assert protocol.block_t is None and "mmproj.gguf is left out" in capsys.readouterr().err
@@ -62,10 +62,58 @@ def test_arms_of_one_file_differ_in_their_settings_or_their_build(tmp_path):
     assert protocol.block_t.arms == ("base", "q4")
 
 
-@pytest.mark.parametrize(("teacher", "kind", "named"), [(None, "pair", None), ("Q8_0", "teacher", "Q8_0")])
-def test_files_need_no_model(tmp_path, teacher, kind, named):
+@pytest.mark.parametrize("teacher", [None, "Q8_0"])
+def test_files_need_no_model(tmp_path, teacher):
     (panel,) = written(tmp_path, "quants/*.gguf", teacher=teacher).panels.values()
-    assert (panel.kind, panel.teacher) == (kind, named)
+    assert (panel.teacher, panel.teacher_is_right, panel.sketch, panel.cut) == ("Q8_0", bool(teacher), True, "random")
+
+
+def test_a_margin_holds_every_file_against_the_model_and_top_1_decides_only_if_asked(tmp_path):
+    protocol = written(tmp_path, "quants/*.gguf", model="F16.gguf", margins={"kl": 0.05})
+    assert pairs(protocol) == [("F16", "Q8_0"), ("F16", "Q4_0")] and protocol.margins.kl == 0.05
+    assert {one.measures for one in protocol.comparisons} == {("pa.kl",)}
+
+
+def test_a_teacher_with_fewer_bits_than_an_arm_is_refused(tmp_path):
+    write_gguf(tmp_path / "narrow.gguf", dtype="float16")
+    with pytest.raises(InputError, match=r"Q8_0 has 32\.0 bits per weight, and the teacher narrow only 16"):
+        written(tmp_path, "quants/*.gguf", model="narrow.gguf")
+
+
+@pytest.mark.parametrize(
+    ("files", "kinds"),
+    [
+        (["code/a.py", "prose/b.txt", "c.txt"], {"code", "prose", "other"}),
+        (["a.py", "b.txt", "c.txt"], {"py", "txt"}),
+        (["a.py", "README"], {"prose"}),
+        (["ann@example.org/a.txt", "b/b.txt"], {"prose"}),
+    ],
+)
+def test_the_kinds_of_a_text_are_its_folders_or_else_its_endings(tmp_path, files, kinds):
+    for name in files:
+        (path := tmp_path / "text" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("Some words.")
+    protocol = written(tmp_path, "quants/*.gguf", model="F16.gguf", text=tmp_path / "text")
+    assert {one.kind for one in protocol.documents.values()} == kinds
+
+
+@pytest.mark.parametrize(
+    "flags", ["--max-size 100", "--margin kl", "--margin kl=5%", "--margin top1=2", "--margin lk=1", "--margin kl=0"]
+)
+def test_a_limit_that_could_be_misread_is_refused(ec, flags):
+    ec(
+        "init",
+        "study",
+        "--model",
+        "F16.gguf",
+        "--arm",
+        "toy:quants/*.gguf",
+        "--teacher",
+        "toy:",
+        *flags.split(),
+        status=2,
+    )
+    assert not (ec.folder / "study").exists()
 
 
 def test_quantisations_are_made_from_a_gguf(tmp_path):

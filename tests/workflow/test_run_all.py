@@ -36,7 +36,7 @@ def is_alive(pid):
 
 def test_a_run_shows_precision_early_and_ends_with_the_comparison(finished):
     log = finished.result.err
-    assert log.index("Block Q: KL from the teacher") < log.index("block-t fine")
+    assert log.index("Precision: KL from the teacher") < log.index("block-t fine")
     assert "rough" in finished.result.out and "Decode" in finished.result.out
     assert set(states(finished).values()) == {"done"}
     assert not list((finished.data / "servers").iterdir())

@@ -90,7 +90,7 @@ def test_the_worst_tokens_are_the_worst_and_name_what_was_expected(ec):
     [by_kl, by_regret] = passages
     assert [(one["arm"], one["measure"]) for one in passages] == [("noisy", "KL"), ("bad", "regret")]
     worst = max(by_kl["tokens"], key=lambda token: token["value"] or 0)
-    assert worst["value"] == np.load(next((ec.run / "q/pa").glob("*noisy*.npz")))["kl"].max()
+    assert worst["value"] == max(np.load(path)["kl"].max() for path in (ec.data / "scores").glob("*.npz"))
 
     prompt, *reply = by_regret["tokens"]
     place = max(range(len(reply)), key=lambda index: reply[index]["value"])

@@ -65,7 +65,7 @@ class Text:
         for piece in self.pieces():
             held, start = held + piece, 0
             while len(held) - start > size:
-                reach = start + size // 2, start + size
+                reach = start + size // 2 + 1, start + size
                 stop = held.rfind("\n", *reach) + 1 or max(0, held.rfind(" ", *reach)) or start + size
                 yield held[start:stop]
                 start = stop

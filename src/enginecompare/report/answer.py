@@ -362,7 +362,10 @@ def _measured(records: Records) -> dict[str, str]:
 def _model(records: Records) -> str:
     """What the arms' weights were made from, or else what their servers call the model."""
     protocol = records.protocol
-    origins = (records.origin_of(protocol.arms[name].model or "") for name in protocol.used_arms)
+    arms = (
+        [records.ladder.teacher] if records.ladder and records.ladder.teacher in protocol.arms else protocol.used_arms
+    )
+    origins = (records.origin_of(protocol.arms[name].model or "") for name in arms)
     if described := dict.fromkeys(origin.description for origin in origins if origin):
         return listing(described, 2)
     return listing(dict.fromkeys(filter(None, map(records.served_models, records.labels))), 3)

@@ -60,7 +60,8 @@ class SourceRecord(Artifact):
         if repo := self.source.get("repo"):
             return f"{repo} at {self.source.get('revision')!s:.{_HASH_DIGITS}}"
         if len(self.files) != 1:
-            return f"{counted(len(self.files), 'file')} of {self.source.get('archive', f'the source {self.key}')}"
+            files, archive = counted(len(self.files), "file"), self.source.get("archive")
+            return f"{files} of {archive}" if archive else f"{files} (hash {self.identity:.{_HASH_DIGITS}})"
         [(name, file)] = self.files.items()
         return f"{name} (sha256 {file.sha256:.{_HASH_DIGITS}})"
 

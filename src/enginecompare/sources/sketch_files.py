@@ -27,6 +27,7 @@ class ShelvedWindow(Stored):
 
     sha256: Sha256
     """The hash of its file."""
+    window_id: str = ""
     doc_id: str = ""
     domain: str = ""
 
@@ -102,11 +103,11 @@ class Shelf:
             labels: dict[str, str | int] = {"doc_id": one.doc_id[:100], "domain": one.domain[:40]}
             with expecting_layout(self.path, "a sketch"):
                 tokens, rows = (tensors[name].astype(np.int64) for name in ("tokens", "rows"))
-                windows.append(Window(f"w{number:04d}", tokens, rows, labels))
+                windows.append(Window(one.window_id[:100] or f"w{number:04d}", tokens, rows, labels))
             if window_key(windows[-1]) != key:
                 raise InputError(f"{self.path} is damaged: window {number} has other tokens than its index says.")
-        if not windows:
-            raise InputError(f"{self.path} holds no window.")
+        if len({window.id for window in windows}) < max(1, len(windows)):
+            raise InputError(f"{self.path} holds no window, or one twice.")
         return windows
 
     def copy(self, key: str, target: Path) -> None:

@@ -65,5 +65,5 @@ def test_init_says_what_few_prompts_and_documents_cannot_decide(tmp_path):
     few = study(prompts=tmp_path / "few.csv", text=tmp_path / "few.csv")
     few.write_prompts(Draft(tmp_path))
     assert "l.loops cannot pass with 2 prompts: its margin of 15 points takes 17" in StagesDrafter().reach(few)[1]
-    assert "says nothing of other text" in PanelDrafter().reach(few)[0]
-    assert "8 documents can miss a kind of text that makes up 38%" in PanelDrafter().reach(study())[0]
+    assert "only if the text fills 4 windows" in PanelDrafter().reach(few)[0]
+    assert "until each KL is known to 10%: from 32" in PanelDrafter().reach(study())[0]

@@ -8,6 +8,7 @@ from precision_support import Study, arm_flags, close, save, token_hash
 from support import read
 
 from enginecompare.base.errors import InputError
+from enginecompare.blocks.precision.sketch_cache import sketch_of_folder
 
 LN3 = math.log(3)
 each_kind = pytest.mark.parametrize("kind", ["teacher", "reference", "pair"])
@@ -91,7 +92,7 @@ def test_a_constant_row_is_refused_before_it_is_cut_down(study):
     with pytest.raises(InputError, match="Arm B, window a01, row 4: its values are constant"):
         study.score("pair", "A", "B", top_k=20)
     with pytest.raises(InputError, match="The teacher, window a00, row 2: its values are constant"):
-        make_reference(study.teacher(), study.folder / "made", 16, None)
+        sketch_of_folder(study.teacher(), study.folder / "made", 16, None)
 
 
 def test_nan_in_the_teacher_is_laid_at_its_door(study):

@@ -2,20 +2,25 @@
 
 import csv
 import json
+import re
+from hashlib import sha256
 
 import numpy as np
 import pytest
 from gguf_support import write_gguf
 from scipy.stats import binom
-from support import Ec, edit, read, toy_study, toy_text
+from support import TOY_PANEL, Ec, edit, read, records_in, toy_study, toy_text
+from tokenizers import Tokenizer
 
-from enginecompare.blocks.precision.measures import panel_measures
+from enginecompare.blocks.precision.measures import PanelSide, panel_measures
 from enginecompare.blocks.precision.records import WindowRecord, read_columns
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, default_bootstrap
+from enginecompare.blocks.precision.standings import Standing
 from enginecompare.blocks.precision.tables import context_table
-from enginecompare.compare.bootstrap import Group, clustered_quantile
+from enginecompare.blocks.registry import records_of
 from enginecompare.layouts.row_sources import ReferenceFacts
-from enginecompare.protocol.model import Margins
+from enginecompare.protocol.model import Comparison, Margins
+from enginecompare.report.summary import Summary
 
 # Each with its weights and its noise. `bloated` is larger and worse than `small`.
 FILES = {"large": (4096, 0.02), "small": (2048, 0.05), "twin": (1920, 0.05), "bloated": (3072, 0.2), "tiny": (512, 0.4)}
@@ -64,7 +69,7 @@ def carded(tmp_path_factory):
 
 def card_rows(ec):
     with (ec.run / "tables/card.csv").open(encoding="utf-8-sig") as file:
-        return {row["Arm"]: row for row in csv.DictReader(file)}
+        return {row["File"].removesuffix(".gguf"): row for row in csv.DictReader(file)}
 
 
 def test_its_figures_are_those_of_the_rows(carded):
@@ -81,16 +86,52 @@ def test_its_figures_are_those_of_the_rows(carded):
     assert {name: float(shown[name]) for name in expected} == pytest.approx(expected)
 
 
-def test_it_names_the_best_trade_offs_the_smallest_within_the_margin_and_neighbours_that_are_alike(carded):
+def test_files_of_different_sizes_are_a_ladder_and_none_is_picked_unasked(carded):
     rows, card = card_rows(carded), (carded.run / "CARD.md").read_text()
     assert list(rows) == ["exact", "large", "bloated", "small", "twin", "tiny"]
-    assert [name in ("large", "twin", "tiny") for name in rows if name != "small"] == [
-        "best trade-off" in row["Remark"] for name, row in rows.items() if name != "small"
-    ]
-    for text in (card, carded.said):
-        assert "The margins favour twin, the smallest arm that is within them." in text
-        assert text.count("cannot be told apart") == 1 and "small and twin cannot be told apart" in text
-    assert "from the start of 8 of 8 documents" in card and "best trade-offs" in (carded.run / "CARD.svg").read_text()
+    marked = {name: row["Remark"] for name, row in rows.items() if row["Remark"]}
+    assert marked.keys() == {"exact", "bloated"} and marked["bloated"] in ("beaten by small", "beaten by twin")
+    assert "None is picked" in carded.said and read(carded.run / "answer.json")["favoured"] == []
+    assert not re.search(r"\b(arms?|Block Q|worse\b(?! than p99))", card, re.IGNORECASE)
+    assert card.index("CARD.svg") < card.index("| File |")
+    assert sha256((carded.folder / "study/tiny.gguf").read_bytes()).hexdigest() in card
+
+
+def test_a_step_up_is_the_ratio_of_two_files_on_the_same_rows(carded):
+    [steps] = (one for one in read(carded.run / "tables/tables.json")["tables"] if one["id"] == "card-steps")
+    shown = {(lower["text"], upper["text"]): (size, ratio) for lower, upper, size, ratio in steps["rows"]}
+    assert list(shown) == [("tiny", "twin"), ("twin", "small"), ("small", "large")]
+    kl = {name: read_columns(carded.run / f"q/pa/pa-{name}.rows.npz")["kl"].mean() for name in FILES}
+    size, ratio = shown["small", "large"]
+    assert (size["value"], ratio["value"]) == pytest.approx((4 * 2048, kl["large"] / kl["small"]))
+    assert ratio["high"] < 1 and shown["twin", "small"][1]["low"] < 1 < shown["twin", "small"][1]["high"]
+
+
+@pytest.mark.parametrize(
+    ("max_size", "margin", "picked", "words"),
+    [
+        (13_000, None, ("small", "twin"), "the closest file that fits in 13 kB, though it cannot be told from"),
+        (100, None, (None,), "No file fits in 100 B."),
+        (None, 0.005, ("twin",), "Take twin, the smallest file that is decidedly within the margins."),
+        (None, 1e-6, (None,), "No file is decidedly within the margins."),
+        (4000, 0.005, (None,), "No file that fits in 4 kB is decidedly within the margins."),
+    ],
+)
+def test_a_file_is_picked_against_what_was_asked_and_never_the_teacher(carded, max_size, margin, picked, words):
+    run = records_in(carded.run).run
+    comparisons = [Comparison(baseline="exact", candidate=name, measures=("pa.kl",)) for name in FILES if margin]
+    asked = {"max_size": max_size, "comparisons": comparisons, "margins": Margins(kl=margin or 1)}
+    answer = Summary.of(records_of(run.with_protocol(run.protocol.model_copy(update=asked)))).screen.answer
+    assert next(iter(answer.favoured), None) in picked and words in answer.found
+
+
+@pytest.mark.thorough
+def test_against_a_quantised_teacher_an_arm_differs_and_is_not_worse(ec):
+    asked = '[[comparisons]]\nbaseline = "exact"\ncandidate = "rough"\nmeasures = ["pa.kl"]\n'
+    protocol = toy_study(ec, 'sources.own = { kind = "local", path = "own.gguf" }', TOY_PANEL, asked)
+    edit(protocol, 'arms.exact = { engine = "toy"', 'arms.exact = { model = "own", engine = "toy"')
+    write_gguf(protocol.with_name("own.gguf"), dtype="Q8_0")
+    assert [one["verdict"] for one in ec("run", "--protocol", protocol, "--json").json["verdicts"]] == ["differs"]
 
 
 def panel_with(kl):
@@ -138,8 +179,8 @@ def test_an_even_kl_is_seldom_said_to_change_with_context():
 @pytest.mark.parametrize("windows", [4, 8, 32])
 def test_the_interval_of_p99_holds_the_true_one(windows):
     rng, truth, trials = np.random.default_rng(windows), np.exp(-5 + 2.326348 * np.hypot(0.4, 1.2)), 400
-    group = Group(np.repeat(np.arange(windows), 255), default_bootstrap("teacher"))
-    intervals = [clustered_quantile(group, skewed_kl(rng, windows, 255).ravel(), 0.99) for _ in range(trials)]
+    panels = (panel_with(skewed_kl(rng, windows, 255)) for _ in range(trials))
+    intervals = [Standing("A", PanelSide(panel, ["A"]), "document", None).tail for panel in panels]
     assert sum(not one.low <= truth <= one.high for one in intervals) <= 0.05 * trials
 
 
@@ -147,7 +188,7 @@ def test_the_interval_of_p99_holds_the_true_one(windows):
 def test_kl_between_two_arms_has_a_headline_and_a_gate(ec):
     ec("run", "--protocol", toy_study(ec, PAIR))
     assert "KL from exact, nats" in (ec.run / "SUMMARY.md").read_text()
-    assert "not which of them is right" in (ec.run / "CARD.md").read_text()
+    assert "does not say which of them is right" in (ec.run / "CARD.md").read_text()
     for candidate, status in (("fine", 0), ("rough", 1)):
         [check] = ec("gate", "--baseline", "exact", "--candidate", candidate, "--json", status=status).json["checks"]
         assert check["measure"] == "q2.kl"
@@ -163,8 +204,10 @@ def test_lines_of_one_text_are_joined_and_all_of_it_can_be_scored(ec):
     assert "joined into one text" in said.err
     ec("run", "--protocol", "own")
     plan = read(ec.run / "prompts/q2.meta.json")
-    assert {window["n_tokens"] for window in plan["windows"]} == {64} and plan["text"]["documents"] == 1
-    assert 1 - 1 / len(plan["windows"]) < plan["text"]["characters_taken"] / len("".join(lines)) <= 1
+    tokens = [window["n_tokens"] for window in plan["windows"]]
+    assert plan["draw"] == {"documents": 1, "characters": len("".join(lines)), "is_whole": True}
+    assert 0 <= len(Tokenizer.from_file(str(model / "tokenizer.json")).encode("".join(lines))) - sum(tokens) < 32
+    assert "All of the text was scored" in (ec.run / "CARD.md").read_text()
 
 
 @pytest.mark.thorough

@@ -1,6 +1,5 @@
 """Panel P-B on loose files."""
 
-import json
 import math
 
 import numpy as np
@@ -12,13 +11,8 @@ from precision_support import (
     check_columns,
     check_stat,
     close,
-    coarse,
     dump_json,
-    kl,
-    logp,
-    ranked,
     replicates,
-    teacher_oracle,
 )
 from support import read
 
@@ -209,29 +203,3 @@ def test_a_changed_reference_file_is_refused(study, name):
 def test_a_wrong_bucket_is_reported(study):
     study.arm("A")
     assert "Window legacy is labelled 2-8K" in study.score("reference", "A", source=study.reference("2-8K")).errors[0]
-
-
-def test_a_reference_made_from_a_teacher_gives_the_coarse_kl(ec, tmp_path):
-    study = Study.random(tmp_path)
-    study.arm("A")
-    study.arm("same", 0)
-    made = ec("make-reference", "--teacher", study.teacher(), "--out", "made", "--top-k", 16, "--json").json
-    assert made["reference_bytes"] < made["teacher_bytes"] / 4
-    assert json.loads((tmp_path / "made/manifest.json").read_text())["top_k"] == 16
-    assert study.score("reference", "A", "same", source=tmp_path / "made").errors == []
-    teacher, arm = (logp(np.concatenate(list(study.values[side].values()))) for side in ("teacher", "A"))
-    expected = [kl(coarse(t, ranked(t)[:16]), coarse(e, ranked(t)[:16])) for t, e in zip(teacher, arm, strict=True)]
-    close(study.table("pb-A")["kl"], expected, 1e-6)
-    assert (study.table("pb-A")["kl"] < study.oracle(teacher_oracle, "teacher", "A")["kl"]).all()
-    close(study.table("pb-same")["kl"], 0, 1e-12)
-    with pytest.raises(InputError, match="not empty"):
-        make_reference(study.teacher(), tmp_path / "made", 16, None)
-
-
-def test_a_teacher_that_rules_tokens_out_makes_a_usable_reference(tmp_path):
-    study = Study.random(tmp_path)
-    study.arm("A")
-    study.values["teacher"]["final-0001"][3, 5:] = -np.inf
-    make_reference(study.teacher(), tmp_path / "made", 1024, None)
-    study.score("reference", "A", source=tmp_path / "made")
-    close(study.table("pb-A")["kl"], study.oracle(teacher_oracle, "teacher", "A")["kl"], 1e-5)

@@ -62,7 +62,7 @@ class PanelState:
         self._records: dict[str, CaptureRecord] = {}
         self._arm_fingerprints: dict[str, str] = {}
         self._engines: dict[str, Origins] = {}
-        self.looks = self.spec.looks(len(self.windows))
+        self.looks = self.spec.looks(len(self.plan.windows))
         self.aim = 0
         """The size that a sample is on its way to."""
 
@@ -70,7 +70,7 @@ class PanelState:
     def size(self) -> int:
         """How many windows count: those of the look that the captures have begun on."""
         if len(self.looks) == 1:
-            return self.looks[0]
+            return len(self.plan.windows)
         reached = max(self.aim, *(len(self.record(label).windows) for label in self.arm_of))
         return next((size for size in self.looks if size >= reached), self.looks[-1])
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from enginecompare.base.console import format_duration, hushed, note
@@ -13,8 +13,10 @@ from enginecompare.blocks.precision.panel_state import PanelState
 from enginecompare.blocks.precision.records import SCORES_INDEX
 from enginecompare.blocks.precision.score import score_what_is_ready, scored_panel
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
-from enginecompare.compare.decision import outcome_of
+from enginecompare.compare.decision import Outcome, outcome_of
+from enginecompare.compare.measure import Measure
 from enginecompare.engines.arms import has_right_teacher
+from enginecompare.protocol.model import Pair
 from enginecompare.runs.run import Command, Run
 from enginecompare.schedule.step import Progress, RunOptions, Step
 
@@ -35,27 +37,28 @@ def half_widths(panel: ScoredPanel) -> dict[str, float]:
     return shares
 
 
-def _is_decided(run: Run, panel: ScoredPanel) -> bool:
-    """An arm that is not there keeps no other from ending."""
-    measures = panel_measures(panel.name, panel.kind, run.protocol.margins)
-    is_right = has_right_teacher(run, panel.name)
-    for comparison in run.protocol.comparisons:
-        baseline, candidate = (PanelSide.of(panel, arm) for arm in comparison.pair)
-        for metric in measures.keys() & comparison.metrics_of(panel.name):
-            measure = measures[metric] if is_right else measures[metric].as_distance()
-            gap = panel_difference(baseline, candidate, metric, "window") if baseline and candidate else None
-            if outcome_of(measure, gap) == "undecided":
-                return False
-    return True
+def questions_of(run: Run, name: str) -> list[tuple[Measure, Pair]]:
+    measures, is_right = panel_measures(name, "teacher", run.protocol.margins), has_right_teacher(run, name)
+    return [
+        (measures[metric] if is_right else measures[metric].as_distance(), comparison.pair)
+        for comparison in run.protocol.comparisons
+        for metric in comparison.metrics_of(name)
+    ]
 
 
-def next_look(run: Run, panel: ScoredPanel) -> int | None:
+def outcome_in(panel: ScoredPanel, measure: Measure, pair: Pair) -> Outcome:
+    baseline, candidate = (PanelSide.of(panel, arm) for arm in pair)
+    gap = panel_difference(baseline, candidate, measure.metric, "window") if baseline and candidate else None
+    return outcome_of(measure, gap)
+
+
+def next_look(panel: ScoredPanel, goal: float | None, questions: Sequence[tuple[Measure, Pair]]) -> int | None:
     """None if the sample has enough, or can have no more. Looks that the spread shows to be too early are skipped."""
-    size, goal = len(panel.windows), run.protocol.panels[panel.name].goal
+    size = len(panel.windows)
     if not (goal and (later := [look for look in panel.looks if look > size])):
         return None
     widest = max(half_widths(panel).values(), default=0.0)
-    if widest <= goal and _is_decided(run, panel):
+    if widest <= goal and all(outcome_in(panel, *question) != "undecided" for question in questions):
         return None
     wanted = _HASTE * size * (widest / goal) ** 2 if math.isfinite(widest) else 0
     return next((look for look in later if look >= wanted), later[-1])
@@ -82,7 +85,7 @@ class SampleStep(Step):
             panel = scored_panel(state, state.load_windows())
             widest = max(half_widths(panel).values(), default=0)
             reach = f"After {size} windows, each KL is known to {widest:.0%}"
-            if not panel.tables or (wanted := next_look(state.run, panel)) is None:
+            if not panel.tables or (wanted := self._next_look(panel)) is None:
                 note(f"{reach}, and that is enough")
                 return
             pace = (time.monotonic() - started) / windows * len(passes) if windows else self._recorded_pace()
@@ -92,6 +95,9 @@ class SampleStep(Step):
                 return
             state.aim = fitting[-1]
             note(f"{reach}. Going on to {state.aim}, which takes about {format_duration((state.aim - size) * pace)}")
+
+    def _next_look(self, panel: ScoredPanel) -> int | None:
+        return next_look(panel, self._state.spec.goal, questions_of(self.run, panel.name))
 
     def _ends_in_time(self, seconds: float) -> bool:
         return time.monotonic() + seconds <= self._options.deadline
@@ -107,6 +113,6 @@ class SampleStep(Step):
         if index and state.spec.goal and all(line.state == "done" for line in lines):
             panel = ScoredPanel.from_index(index, state.run.folder)
             panel.heed(state.spec, state.plan, is_named=True)
-            if len(panel.windows) == state.size and next_look(state.run, panel):
+            if len(panel.windows) == state.size and self._next_look(panel):
                 lines.append(Progress(Command("run"), "incomplete", f"{state.size} windows do not reach the goal"))
         return lines

@@ -159,7 +159,9 @@ def _written(out: Path, index: SketchIndex, files: Mapping[Window, Path], top: i
             if top:
                 with RowBlocks([(TEACHER, path)], window, _RULE, index.vocab) as blocks:
                     write_sketch(sketches[key], window, reduced(window, blocks.distributions(), index.vocab, top=top))
-            labels = {name: str(window.labels.get(name, "")) for name in ("doc_id", "domain")}
+            labels = {name: str(window.labels.get(name, "")) for name in ("doc_id", "domain")} | {
+                "window_id": window.id
+            }
             index.windows[key] = ShelvedWindow.model_validate({"sha256": sha256_file(sketches[key]), **labels})
             advance(1)
         write_sketch_file(out, index, sketches)

@@ -141,9 +141,10 @@ class Standings:
             return None
         sizes, measure = self.records.sizes, self.records.measures[f"{part}.kl"]
         between = [pair for pair in protocol.declared_pairs(part, self.declared) if teacher.name not in pair]
-        unlike = {sizes[arm] for arm in self.declared if arm in sizes} | (set() if between else {teacher.size})
+        able = [arm for arm in self.records.able_arms(part) if arm in self.declared]
+        unlike = {sizes.get(arm) for arm in able} | (set() if between else {teacher.size})
         is_judged = any(sizes.get(first) != sizes.get(second) for first, second in between)
-        if not protocol.max_size and (is_judged or len(unlike) < 2):
+        if not protocol.max_size and (is_judged or len(unlike) < 2 or not sizes.keys() >= set(able)):
             return None
         objections = [one for one in self.records.objections if not one.subject.is_pair]
         sound = {
