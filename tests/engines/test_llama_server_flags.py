@@ -3,7 +3,6 @@
 import pytest
 
 from enginecompare.base.errors import InputError
-from enginecompare.engines.llama_cpp.cpu_features import feature_facts, unused_features_caveat
 from enginecompare.engines.llama_cpp.flags import Flags, with_bare_flash_attention
 
 
@@ -38,12 +37,3 @@ def test_a_wrong_value_is_named(text, words):
 def test_an_old_build_takes_flash_attention_without_a_value():
     assert with_bare_flash_attention(["-fa", "on", "-c", "8"]) == ["-fa", "-c", "8"]
     assert with_bare_flash_attention(["--flash-attn", "off", "-c", "8"]) == ["-c", "8"]
-
-
-@pytest.mark.parametrize(
-    ("used", "words"),
-    [("SSE3 = 1 |", "neither its speeds nor its KL"), ("AVX2 = 1 |", "may be faster"), ("AVX2 = 1 | AVX512 = 1", None)],
-)
-def test_a_build_that_uses_less_than_the_processor_offers_gets_a_caveat(used, words):
-    caveat = unused_features_caveat(feature_facts(f"CPU : {used} LLAMAFILE = 1", ["AVX2", "AVX512"]))
-    assert words in caveat if words else caveat is None

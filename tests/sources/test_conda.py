@@ -9,7 +9,8 @@ import pytest
 
 from enginecompare.base.errors import InputError
 from enginecompare.protocol.sources import CondaSource, this_platform
-from enginecompare.sources.conda import install_build, lock_package
+from enginecompare.sources.builds import install_build
+from enginecompare.sources.conda import lock_package
 
 PACKAGES = [("engine", "1", "cpu_0"), ("engine", "2", "cpu_0"), ("engine", "2", "cuda_0"), ("maths", "7", "h0")]
 

@@ -1,12 +1,15 @@
 """The state of NVIDIA GPUs, through NVML. Neither their identities nor the names of processes are recorded."""
 
+import platform
 from collections.abc import Callable, Collection
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from enginecompare.base.stored import Stored
 
 _MIB = 2**20
+_AMD = Path("/dev/kfd")
 _THROTTLES = {
     0x4: "power cap",
     0x8: "hardware slowdown",
@@ -58,6 +61,18 @@ def _devices() -> list[Any]:
 def read_gpus(own_pids: Collection[int] | None = None) -> list[Gpu]:
     """One entry for each GPU; none without a driver. `own_pids` are the server's, where they are known."""
     return [_read_gpu(index, device, own_pids) for index, device in enumerate(_devices())]
+
+
+def has_gpu() -> bool:
+    """One that engines take by default: NVIDIA's, Apple's, or AMD's with its driver for computing."""
+    return bool(_devices()) or (platform.system(), platform.machine()) == ("Darwin", "arm64") or _AMD.exists()
+
+
+def cuda_version() -> int | None:
+    """The newest major version that the driver takes."""
+    import pynvml
+
+    return pynvml.nvmlSystemGetCudaDriverVersion() // 1000 if _devices() else None
 
 
 def _read_gpu(index: int, device: Any, own_pids: Collection[int] | None) -> Gpu:

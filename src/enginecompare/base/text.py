@@ -3,7 +3,7 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import webencodings
@@ -121,3 +121,11 @@ def spreadsheet_text(text: str) -> str:
 
 def strip_colours(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+def by_arm(names: Sequence[str], describe: Callable[[str], str]) -> Iterator[str]:
+    """Each description once, with the arms that it is of unless it is of all."""
+    described = {name: describe(name) for name in names}
+    for text in filter(None, dict.fromkeys(described.values())):
+        own = [name for name in names if described[name] == text]
+        yield text if len(own) == len(names) else f"{text} ({listing(own, 8)})"

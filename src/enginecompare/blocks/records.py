@@ -9,6 +9,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json
+from enginecompare.base.text import by_arm
 from enginecompare.blocks.block import Block, Results
 from enginecompare.blocks.run_findings import run_findings
 from enginecompare.client.receipt import Receipt
@@ -23,6 +24,7 @@ from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE, has_right_teacher
 from enginecompare.engines.failures import FAILED_ARMS, ArmFailure
 from enginecompare.engines.identity import LAUNCH, LaunchRecord
+from enginecompare.engines.placement import Placement
 from enginecompare.prompts.index import PROMPTS_MANIFEST
 from enginecompare.protocol.model import Pair, with_default_pairs
 from enginecompare.protocol.sources import DerivedSource, LocalSource
@@ -184,6 +186,21 @@ class Records:
     def build_facts(self, arm: str) -> list[Json]:
         """All that its engine has said of itself, in captures and in launches."""
         return [*self.engine_facts(arm), *(launch.observed for launch in self.launches_of(arm).values())]
+
+    def placements(self, arm: str) -> list[Placement]:
+        return list(filter(None, map(Placement.stated_in, self.build_facts(arm))))
+
+    def devices(self, arms: Sequence[str]) -> str:
+        """Where they computed, in words, if any did on a GPU."""
+        told = {arm: places[0] for arm in arms if (places := self.placements(arm))}
+        if not any(one.devices for one in told.values()):
+            return ""
+        return "; ".join(by_arm(arms, lambda arm: told[arm].in_words() if arm in told else ""))
+
+    def has_fetched_build(self, arm: str) -> bool:
+        """Whether ec chose the arm's build, and not its user."""
+        source = self.sources.get(self.protocol.arms[arm].build or "")
+        return bool(source and source.facts.build)
 
     def origin_of(self, key: str) -> SourceRecord | None:
         """The source that a checkpoint was made from in the end, which may be itself."""

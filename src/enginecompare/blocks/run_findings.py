@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from enginecompare.base.text import listing
 from enginecompare.compare.finding import Finding, Findings, Subject
-from enginecompare.engines.arms import arms_left_out
-from enginecompare.engines.llama_cpp.cpu_features import unused_features_caveat
+from enginecompare.engines.arms import UNQUANTISED_BITS, arms_left_out
+from enginecompare.engines.llama_cpp.cpu_features import BLAS_FROM_TOKENS, lacks_vector_instructions, unused_features
 from enginecompare.runs.redaction import hide_private
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _GAPS_NAMED = 4
 
 
 def run_findings(records: "Records") -> Findings:
-    for check in (_deviations, _launches, _gaps, _settings_by_arm, _narrow_builds, _several_factors):
+    for check in (_deviations, _launches, _gaps, _settings_by_arm, _narrow_builds, _placements, _several_factors):
         yield from check(records)
 
 
@@ -82,14 +82,38 @@ def _settings_by_arm(records: "Records") -> Findings:
 
 
 def _narrow_builds(records: "Records") -> Findings:
-    arms: dict[tuple[str, str], dict[str, None]] = {}
+    """A build of the user's own is what they serve with. One that ec chose has to stand for a usual one."""
+    arms: dict[tuple[str, str], list[str]] = {}
+    for arm, declared in records.protocol.arms.items():
+        told = [facts for facts in records.build_facts(arm) if unused_features(facts)]
+        if not told:
+            continue
+        arms.setdefault((str(told[0].get("version")), str(unused_features(told[0]))), []).append(arm)
+        model, narrow = records.sources.get(declared.model or ""), list(filter(lacks_vector_instructions, told))
+        if not (narrow and records.has_fetched_build(arm)):
+            continue
+        lack = f"The build that ec fetched for {arm} {unused_features(narrow[0])}"
+
+        passes = (facts.get("settings", {}).get("ubatch", BLAS_FROM_TOKENS) for facts in records.engine_facts(arm))
+        if (
+            model
+            and (model.facts.bits_per_weight or 16) < UNQUANTISED_BITS
+            and max(passes, default=0) >= BLAS_FROM_TOKENS
+        ):
+            text = f"{lack}, and in passes of {BLAS_FROM_TOKENS} tokens or more it gives quantised files too low a KL."
+            for panel in (name for name, part in records.protocol.panels.items() if arm in part.arms):
+                subject = Subject(panel, (arm,), f"{panel}:{arm}")
+                yield Finding("narrow-build-kl", subject, "objection", text, voids=True)
+    for (version, lack), names in arms.items():
+        text = f"The build of {listing(names)} ({version}) {lack}."
+        yield Finding("cpu-features", Subject("", tuple(names), ":".join(names)), "note", text, {"arms": len(names)})
+
+
+def _placements(records: "Records") -> Findings:
     for arm in records.protocol.arms:
-        for facts in records.build_facts(arm):
-            if caveat := unused_features_caveat(facts):
-                arms.setdefault((str(facts.get("version")), caveat), {})[arm] = None
-    for (version, caveat), names in arms.items():
-        text = f"The build of {listing(names)} ({version}) {caveat}"
-        yield Finding("cpu-features", Subject("", tuple(names), ":".join(names)), "caveat", text, {"arms": len(names)})
+        if split := [one for one in records.placements(arm) if one.is_split]:
+            text = f"{arm} ran partly on the CPU: {split[0].in_words()}."
+            yield Finding("spill", Subject.arm("", arm), "caveat", text, {"spilled_bytes": split[0].spilled_bytes})
 
 
 def _arm_settings(records: "Records", name: str) -> dict[str, object]:

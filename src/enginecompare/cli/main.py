@@ -3,6 +3,7 @@
 import atexit
 import errno
 import gc
+import platform
 import signal
 import sys
 import traceback
@@ -22,6 +23,7 @@ _COMMANDS = (
     "block-t", "block-l", "summarize", "show", "verify", "gate", "freeze", "doctor", "selfcheck",
     "checkpoints", "make-reference", "prune",
 )  # fmt: skip
+_ON_WINDOWS = ("verify", "summarize", "gate")
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 # Plain help: drawing it with rich would double the time that `ec --help` takes.
@@ -42,6 +44,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -54,6 +57,12 @@ def _root(
     Start with `ec run`, which compares two real engines on this CPU in a few minutes. For a
     study of your own, start with `ec init`.
     """
+    name = context.invoked_subcommand
+    if platform.system() == "Windows" and name not in _ON_WINDOWS and not {"-h", "--help"} & set(sys.argv):
+        raise MachineError(
+            f"`ec {name}` needs Linux or macOS. On Windows, run it in WSL (`wsl --install`). These work here:"
+            f" {', '.join(_ON_WINDOWS)}."
+        )
 
 
 for _name in _COMMANDS:
@@ -80,7 +89,7 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     # A job that is cancelled, or whose terminal closes, cleans up as after Ctrl-C. Under nohup it goes on.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (one for one in signal.Signals if one.name in ("SIGTERM", "SIGHUP")):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
     try:

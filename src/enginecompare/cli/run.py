@@ -48,6 +48,7 @@ def command(
     from enginecompare.cli.summarize import emit_summary
     from enginecompare.schedule.scheduler import require_sound_arms
     from enginecompare.schedule.step import RunOptions
+    from enginecompare.workflow.doctor import require_locks
     from enginecompare.workflow.opening import open_run, planned_run, unchanged_run
     from enginecompare.workflow.run_all import RunPlan, check_before_running, run_all
     from enginecompare.workflow.verify import verify_written
@@ -60,6 +61,7 @@ def command(
     folder = reuse or reuse_teacher
     earlier = unchanged_run(options.choose(folder, None, data_dir=planned.settings.data_dir)) if folder else None
     if dry_run:
+        require_locks(planned)
         commands = [f"fetch  ({plan.fetch.in_words()})", "build-prompts", *plan.commands, "summarize", "verify"]
         emit(as_json, {"fetch": plan.fetch, **plan.details}, [f"ec {command}" for command in commands])
         return

@@ -20,7 +20,7 @@ _LOAD_S = 600.0
 _MESSAGE = "MESSAGE0MARKER"
 _NEUTRAL = {"top_k": 0, "min_p": 0, "typical_p": 1, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _ONLY_WHEN_SAMPLING = ("top_k", "min_p", "typical_p")
-_DEFAULT_TOP_K, _DEFAULT_PENALTY, _NO_PENALTY_FROM = 40.0, 1.1, [0, 33]
+_DEFAULT_TOP_K, _DEFAULT_PENALTY, _NO_PENALTY_FROM = 40.0, 1.1, [0, 32, 10]
 _IGNORED_FIELDS = """
     ignore_eos min_tokens logit_bias max_completion_tokens n top_k min_p repeat_penalty repetition_penalty options
     num_ctx chat_template_kwargs

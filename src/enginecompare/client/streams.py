@@ -6,7 +6,6 @@ for the interpreter while the clock runs.
 
 import gc
 import queue
-import resource
 import selectors
 import threading
 import time
@@ -118,6 +117,8 @@ def read_to_the_end(exchanges: Sequence["Exchange"]) -> ClientLoad:
 
 
 def allow_connections(count: int) -> None:
+    import resource  # which Windows lacks
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = count + _SPARE_FILES
     if soft != resource.RLIM_INFINITY and soft < needed:

@@ -14,13 +14,11 @@ from urllib.parse import urlsplit
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
+from enginecompare.base.jsonio import Json
 from enginecompare.base.text import resolve_name, split_list, unknown_name
 from enginecompare.base.urls import parse_server_url
-from enginecompare.engines.adapter import ArmSetup, Engine
 from enginecompare.engines.arms import UNQUANTISED_BITS, adapter_names, engine_class
 from enginecompare.protocol.fields import Scalar
-from enginecompare.protocol.model import Arm
-from enginecompare.runs.settings import Settings
 from enginecompare.sources.fetching import describe_gguf
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES
 from enginecompare.sources.gguf_header import is_gguf, read_gguf, shards_of
@@ -44,7 +42,7 @@ _QUANTISATIONS = """
 """.split()  # noqa: SIM905
 _FORMS = (
     "An arm is a transformers dtype, a GGUF quantisation, a .gguf file or pattern, a URL or URL#MODEL,"
-    " ADAPTER[@VERSION]:MODEL [--setting value ...], image:REFERENCE or command:COMMAND."
+    " ADAPTER[@VERSION or @FOLDER]:MODEL [--setting value ...], image:REFERENCE or command:COMMAND."
 )
 _FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
 
@@ -60,11 +58,17 @@ class ArmSpec:
     """The adapter. It is unknown at first where the form does not name one."""
     version: str | None = None
     """Of the build to pin; empty for the newest."""
+    folder: Path | None = None
+    """Of a build of the user's own."""
+    build: str | None = None
+    """The key of the pinned build."""
     is_one_of_many: bool = False
     """Whether a pattern found it."""
     gives_rows: bool = False
+    why_no_rows: str | None = None
+    why_not_timed: str | None = None
     is_served: bool = True
-    """This and the one before are what its adapter says, once it has been asked."""
+    """This and the three before it are what its adapter says, once it has been asked."""
 
     @property
     def is_made_from_model(self) -> bool:
@@ -195,10 +199,20 @@ def _with_adapter(adapter: str, version: str | None, rest: str) -> list[ArmSpec]
     model, flags = re.split(r"(?:^|\s)(?=--?[A-Za-z])|$", rest, maxsplit=1)
     model = model.strip().strip("'\"")
     settings = _words(flags) if flags else ()
-    settings_of(settings)
     arms = _by_weights(model) or [ArmSpec(engine, "checkpoint", "" if model == "{model}" else model)]
-    suffix = f"-{safe_name(version)}" if version else ""
-    return [replace(arm, name=arm.name + suffix, arguments=settings, engine=engine, version=version) for arm in arms]
+    folder = (
+        Path(version).expanduser().absolute() if version and not re.fullmatch(r"[bv]?\d[\w.+-]*", version) else None
+    )
+    if folder and not folder.is_dir():
+        raise InputError(f"{adapter}@{version}: that is neither a version nor the folder of a build.")
+    label = (
+        next(part for part in reversed(folder.resolve().parts) if part not in ("bin", "build")) if folder else version
+    )
+    suffix, version = f"-{safe_name(label)}" if label else "", None if folder else version
+    return [
+        replace(arm, name=arm.name + suffix, arguments=settings, engine=engine, version=version, folder=folder)
+        for arm in arms
+    ]
 
 
 def _unnamed(text: str) -> list[ArmSpec]:
@@ -212,7 +226,7 @@ def _unnamed(text: str) -> list[ArmSpec]:
         if not any("{port}" in word for word in words):
             raise InputError(f"The command {rest!r} must hold {{port}}, so that ec can say where it is to listen.")
         return [ArmSpec(safe_name(Path(words[0]).name), "command", words[0], words, "command")]
-    named = re.fullmatch(r"([A-Za-z][\w.-]*)(?:@([\w.+-]+))?:(?!//|\d+(?:[/?#]|$))(.*)", text, re.DOTALL)
+    named = re.fullmatch(r"([A-Za-z][\w.-]*)(?:@([^:]+))?:(?!//|\d+(?:[/?#]|$))(.*)", text, re.DOTALL)
     if named and not os.path.isfile(text):  # noqa: PTH113
         return _with_adapter(named[1], named[2], named[3])
     if arms := _by_weights(text):
@@ -246,10 +260,20 @@ LLAMA_SERVER = "llama-server"
 _BY_KIND = {"dtype": "transformers", "url": "url"}
 
 
-def declared_settings(arm: ArmSpec) -> dict[str, Scalar]:
+def declared_keys(arm: ArmSpec, words: Sequence[str]) -> Json:
+    """Its arguments as the keys of an arm. Flags of llama-server that repeat or take two values become a command."""
     if arm.kind in ("image", "command"):
-        return {}
-    return ({"dtype": arm.value} if arm.kind == "dtype" else {}) | settings_of(arm.arguments)
+        return {"command": list(words)}
+    try:
+        return {"settings": (({"dtype": arm.value} if arm.kind == "dtype" else {}) | settings_of(words)) or None}
+    except InputError:
+        if arm.engine != LLAMA_SERVER:
+            raise
+        return {"command": [LLAMA_SERVER, *(part for word in words for part in _split_flag(word))]}
+
+
+def _split_flag(word: str) -> list[str]:
+    return word.split("=", 1) if _FLAG.fullmatch(word) else [word]
 
 
 def with_weights_it_takes(arm: ArmSpec, gguf_engine: str, model_file: Path | None) -> ArmSpec:
@@ -271,29 +295,3 @@ def with_weights_it_takes(arm: ArmSpec, gguf_engine: str, model_file: Path | Non
             f"Arm {arm.name}: ec cannot fetch a version of {engine}. Install it, and leave out @{arm.version}."
         )
     return arm
-
-
-def _trial(arm: ArmSpec, machine: Settings) -> Engine:
-    """The adapter as a run would make it. A wrong setting is refused here."""
-    assert arm.engine
-    declared = Arm(
-        engine=arm.engine,
-        model=None if arm.kind == "url" else "model",
-        build=None if arm.version is None else "build",
-        url=arm.value if arm.kind == "url" else None,
-        settings=declared_settings(arm),
-    )
-    nowhere = machine.cache_dir / "not-fetched"
-    paths = {role: nowhere for role in ("model", "build") if getattr(declared, role)}
-    return engine_class(arm.engine)(ArmSetup(name=arm.name, arm=declared, machine=machine, work=nowhere, paths=paths))
-
-
-def with_abilities(arm: ArmSpec, machine: Settings) -> ArmSpec:
-    """An engine that this machine lacks is pinned at its newest version, where it can be fetched."""
-    if arm.engine in ("command", "container", "url"):
-        return arm
-    engine = _trial(arm, machine)
-    if engine.conda_package and arm.version is None and not all(need.met for need in engine.host_needs()):
-        arm = replace(arm, version="")
-        engine = _trial(arm, machine)
-    return replace(arm, gives_rows=engine.cannot_capture(None) is None, is_served=engine.cannot_serve() is None)

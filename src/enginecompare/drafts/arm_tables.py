@@ -6,16 +6,14 @@ from pathlib import Path
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
-from enginecompare.base.files import format_bytes
-from enginecompare.drafts.arm_forms import ArmSpec, declared_settings, safe_name, settings_of
+from enginecompare.drafts.arm_forms import ArmSpec, declared_keys, safe_name
+from enginecompare.drafts.builds import Builds, origin_of
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import TOKENIZER_FILES, WEIGHT_FILES, ModelFacts, examine_model
-from enginecompare.engines.arms import engine_class
-from enginecompare.protocol.sources import CondaSource
-from enginecompare.runs.settings import Settings
-from enginecompare.sources.conda import lock_package
+from enginecompare.engines.llama_cpp.build import SINGLE_PROGRAM
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, CONVERTER
 from enginecompare.sources.images import pinned_reference
+from enginecompare.sources.places import program_path
 
 MODEL, SKETCH = "model", "sketch"
 
@@ -23,15 +21,14 @@ MODEL, SKETCH = "model", "sketch"
 @dataclass
 class ArmTables:
     draft: Draft
-    machine: Settings
+    builds: Builds
     model: ModelFacts | None
     existing: Collection[str] = ()
     """The sources that the protocol has."""
     files: dict[Path, str] = field(default_factory=dict)
     """The key of each GGUF that is a source."""
-    builds: dict[tuple[str, str], str] = field(default_factory=dict)
-    """By package and version as it was asked for: the key of its source."""
-    _locks: dict[str, CondaSource] = field(default_factory=dict)
+    folders: dict[Path, str] = field(default_factory=dict)
+    """The key of each build of the user's own."""
     _written: set[str] = field(default_factory=set)
 
     def _is_new(self, key: str) -> bool:
@@ -110,45 +107,38 @@ class ArmTables:
             )
         return None
 
-    def build(self, package: str, version: str) -> str:
-        """An empty version is the newest, or one that is pinned already."""
-        pinned = [key for (name, _), key in self.builds.items() if name == package]
-        if (package, version) not in self.builds and not (pinned and not version):
-            lock = lock_package(package, version or None, self.machine.cache_dir)
-            key = f"{package}-{lock.version}"
-            self.builds[package, version] = self.builds[package, lock.version] = key
-            if self._is_new(key):
-                self._locks[key] = lock
-                note(f"Pinned {package} {lock.version} from conda-forge ({format_bytes(lock.download_bytes)}).")
-        return self.builds.get((package, version)) or pinned[0]
-
     def build_of(self, arm: ArmSpec) -> str | None:
-        package = engine_class(arm.engine or "").conda_package
-        return self.build(package, arm.version) if package and arm.version is not None else None
+        if arm.folder is None:
+            return arm.build
+        names = (arm.engine or "", SINGLE_PROGRAM)
+        program = next(filter(None, (program_path(self.builds.machine, arm.folder, name) for name in names)), None)
+        if program is None:
+            raise InputError(f"Arm {arm.name}: there is no {arm.engine} in {arm.folder}, nor in its bin or build/bin.")
+        if (folder := program.parent.resolve()) not in self.folders:
+            self.folders[folder] = self._free_key(f"build-{safe_name(arm.name)}")
+            self.draft.local_source(self.folders[folder], folder, [program.name])
+        return self.folders[folder]
 
     def write(self, arms: list[ArmSpec]) -> None:
         draft, weights = self.draft, {arm.name: self.weights(arm) for arm in arms}
+        builds = {arm.name: self.build_of(arm) for arm in arms}
         for arm in (arm for arm in arms if arm.kind == "image"):
             draft.table("sources", f"image-{safe_name(arm.name)}", kind="image", reference=pinned_reference(arm.value))
         draft.section("The ways to run the model. Each takes its engine's own options under `settings`.")
         for arm in arms:
-            keys: dict[str, object] = {"engine": arm.engine, "build": self.build_of(arm), "model": weights[arm.name]}
+            keys: dict[str, object] = {"engine": arm.engine, "build": builds[arm.name], "model": weights[arm.name]}
             words = draft.without_secrets(arm.name, arm.arguments)
             if arm.kind == "image":
                 keys |= {"image": f"image-{safe_name(arm.name)}", "command": words}
-            elif arm.kind == "command":
-                keys["command"] = draft.portable_command(f"command-{arm.name}", words)
             else:
-                portable = settings_of(draft.portable_command(f"setting-{arm.name}", words))
-                keys["settings"] = (declared_settings(arm) | portable) or None
+                role = "command" if arm.kind == "command" else "setting"
+                keys |= declared_keys(arm, draft.portable_command(f"{role}-{arm.name}", words))
             if arm.kind == "url":
                 draft.places["urls"][arm.name] = arm.value
             draft.table("arms", arm.name, **keys)
 
     def write_locks(self) -> None:
         """They are long, and so come last."""
-        for key, lock in self._locks.items():
-            self.draft.section(
-                f"{lock.package} {lock.version} from conda-forge, with all that it needs, locked by hash."
-            )
+        for key, lock in ((key, lock) for key, lock in self.builds.by_key.items() if key not in self.existing):
+            self.draft.section(f"{lock.package} {lock.version} from {origin_of(lock)}, locked by hash.")
             self.draft.table("sources", key, **lock.model_dump(mode="json", exclude_defaults=True))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from enginecompare.base.console import note
@@ -13,19 +15,19 @@ from enginecompare.drafts.arm_forms import (
     checkpoint_name,
     parse_arms,
     safe_name,
-    with_abilities,
     with_weights_it_takes,
 )
-from enginecompare.drafts.drafter import PRESETS, Preset, Study, Wishes
+from enginecompare.drafts.builds import Builds
+from enginecompare.drafts.drafter import ON_A_GPU, PRESETS, Preset, Study, Wishes, is_quick
 from enginecompare.drafts.model_facts import ModelFacts, examine_model
-from enginecompare.runs.settings import Settings
+from enginecompare.engines.llama_cpp.build import Build
 from enginecompare.sources.gguf_header import read_gguf
 
 NO_TEACHER = "none"
 _EXACT_CACHE = ("--cache-type-k", "f32", "--cache-type-v", "f32")
 
 
-def cast(wishes: Wishes, machine: Settings) -> Study:
+def cast(wishes: Wishes, builds: Builds) -> Study:
     if not wishes.arms:
         raise InputError("Name what to compare with --arm, as in: --arm Q8_0 --arm Q4_0")
     if sketch := next((arm for arm in wishes.arms if arm.kind == "sketch"), None):
@@ -40,11 +42,13 @@ def cast(wishes: Wishes, machine: Settings) -> Study:
         raise InputError(f"Arm {needy[0]} needs the model: give its Hub id, folder or .gguf file with --model.")
     model = examine_model(named) if named else None
     model_file = model.file if model else None
-    gguf_engine = LLAMA_SERVER if model_file else "llama-cpp-python"
+    has_bindings = find_spec("llama_cpp") and not Build.find(builds.machine, None)
+    gguf_engine = "llama-cpp-python" if has_bindings and not model_file else LLAMA_SERVER
 
-    def placed(arm: ArmSpec) -> ArmSpec:
+    def placed(arm: ArmSpec, *, teaches: bool = False) -> ArmSpec:
         arm = replace(arm, value="") if arm.kind == "checkpoint" and arm.value == named else arm
-        return with_abilities(with_weights_it_takes(arm, gguf_engine, model_file), machine)
+        needs_rows = arm.engine is None or (teaches and not arm.folder)
+        return builds.fitted(with_weights_it_takes(arm, gguf_engine, model_file), needs_rows=needs_rows)
 
     arms = list(map(placed, wishes.arms))
     study = Study(replace(wishes, arms=arms), model, _fitted(wishes, model), list(arms))
@@ -58,9 +62,13 @@ def cast(wishes: Wishes, machine: Settings) -> Study:
         study.teacher = next((arm for arm in arms if arm.name == asked.name), None) or placed(asked)
         # For generated text, a server's top log-probs of a prompt will do.
         if not (study.teacher.gives_rows or (study.generates and study.teacher.is_served)):
-            raise InputError(f"{asked.name} gives no full rows of logits, so it cannot be the teacher.")
+            reason = f": {study.teacher.why_no_rows}" if study.teacher.why_no_rows else ""
+            raise InputError(f"{asked.name} gives no full rows of logits, so it cannot be the teacher{reason}.")
     elif can_teach and (study.generates or any(arm.gives_rows for arm in arms)):
-        study.teacher = _default_teacher(study, placed)
+        study.teacher = _default_teacher(study, partial(placed, teaches=True))
+    instead = "It is judged by the text that it generates, which takes far longer" if study.generates else None
+    for arm in (arm for arm in arms if arm.engine == LLAMA_SERVER and not arm.gives_rows):
+        note(f"{arm.name} gives no full rows: {arm.why_no_rows}. {instead or 'Its precision is not measured'}.")
     return study
 
 
@@ -120,7 +128,7 @@ def _among(arms: list[ArmSpec], teacher: ArmSpec) -> ArmSpec:
 
     def nature(arm: ArmSpec) -> tuple[object, ...]:
         place = Path(arm.value).expanduser().resolve() if arm.kind == "gguf" else arm.value
-        return arm.kind, place, arm.arguments, arm.engine, arm.version
+        return arm.kind, place, arm.arguments, arm.engine, arm.version, arm.folder
 
     is_taken = any(arm.name.casefold() == teacher.name.casefold() for arm in arms)
     renamed = replace(teacher, name=f"{teacher.name}-teacher") if is_taken else teacher
@@ -132,13 +140,14 @@ def _default_teacher(study: Study, placed: Callable[[ArmSpec], ArmSpec]) -> ArmS
     assert study.model
     with_rows = [arm for arm in study.arms if arm.gives_rows]
     like = next((arm for arm in with_rows if arm.engine == LLAMA_SERVER), None)
-    version = like.version if like else None
+    version, folder = (like.version, like.folder) if like else (None, None)
+    on_its_build = partial(ArmSpec, engine=LLAMA_SERVER, version=version, folder=folder)
     if file := study.model.file:
-        teacher = ArmSpec(safe_name(checkpoint_name(file)), "gguf", str(file), engine=LLAMA_SERVER, version=version)
+        teacher = on_its_build(safe_name(checkpoint_name(file)), "gguf", str(file))
     elif all(arm.engine == LLAMA_SERVER for arm in with_rows) and (
         with_rows or not study.model.why_not_converted_here()
     ):
-        teacher = ArmSpec("F32", "quantisation", "F32", _EXACT_CACHE, engine=LLAMA_SERVER, version=version)
+        teacher = on_its_build("F32", "quantisation", "F32", _EXACT_CACHE)
     else:
         teacher = ArmSpec("float32", "dtype", "float32")
     return _among(study.arms, placed(teacher))
@@ -175,6 +184,8 @@ def _fitted(wishes: Wishes, model: ModelFacts | None) -> Preset:
         raise InputError(
             f"A prompt of {longest:,} tokens leaves no room for a reply in the model's context of {context:,}."
         )
+    if is_quick(wishes.arms):
+        preset = replace(preset, **ON_A_GPU[resolve_name("size", wishes.size, PRESETS)])
     lengths = tuple(length for length in preset.lengths if length + preset.max_tokens <= context) or (context // 2,)
     return replace(
         preset,

@@ -69,22 +69,24 @@ class Draft:
         self.text += f"{header}\n" if self._follows_comment else f"\n{header}\n"
 
     def local_source(self, key: str, path: Path, include: list[str] | None = None) -> None:
-        """Its place goes to ec.toml: relative if it is nearby, so that a repository can be moved whole."""
-        path = path.expanduser()
+        self.places["paths"][key] = self._place_of(path.expanduser())
+        self.table("sources", key, kind="local", include=include)
+
+    def _place_of(self, path: Path) -> str:
+        """For ec.toml: relative if it is nearby, so that a repository can be moved whole."""
         # In the Hub's cache a GGUF is a link to a file without its name, and without its other parts beside it.
         path = path.parent.resolve() / path.name if is_gguf(path) else path.resolve()
-        nearby = path.is_relative_to(Path.cwd().resolve())
-        self.places["paths"][key] = os.path.relpath(path, self.folder.resolve()) if nearby else str(path)
-        self.table("sources", key, kind="local", include=include)
+        return os.path.relpath(path, self.folder.resolve()) if path.is_relative_to(Path.cwd().resolve()) else str(path)
 
     def portable_command(self, name: str, words: Sequence[str]) -> list[str]:
         """Each word that is a path of this machine goes to ec.toml, and leaves a placeholder."""
         portable = list(words)
         for index, word in enumerate(words):
-            match = re.fullmatch(r"([\w-]+=)?(~?/.+)", word)
-            if match and Path(match[2]).expanduser().exists():
-                self.places["paths"][f"{name}-{index}"] = match[2]
-                portable[index] = f"{match[1] or ''}{{path:{name}-{index}}}"
+            # A bare word is taken for a file only if it is a GGUF or a template, which no other value looks like.
+            match = re.fullmatch(r"([\w-]+=)?(~?/.+?|.+\.(?:gguf|jinja))(:[\d.]+)?", word)
+            if match and (path := Path(match[2]).expanduser()).exists():
+                self.places["paths"][f"{name}-{index}"] = match[2] if match[2][0] in "~/" else self._place_of(path)
+                portable[index] = f"{match[1] or ''}{{path:{name}-{index}}}{match[3] or ''}"
         return portable
 
     def without_secrets(self, arm: str, words: Sequence[str]) -> list[str]:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from enginecompare.base.errors import InputError
+from enginecompare.base.gpus import has_gpu
 from enginecompare.base.text import resolve_name
+from enginecompare.base.urls import is_local
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import WEIGHT_FILES, ModelFacts
@@ -47,7 +49,21 @@ PRESETS = {
     "large": Preset(1024, 0.03, 2048, 64, (1024, 8192, 32_768), (1, 4, 16), 1024, (8192, 32_768), 64, 256, 512, 32_768),
 }
 
+# Block T, where engines are quick enough for prompts, replies and concurrency like those of real use.
+ON_A_GPU: dict[str, dict[str, Any]] = {
+    "small": {"lengths": (1024,), "levels": (1, 8), "max_tokens": 256},
+    "medium": {"lengths": (1024, 8192), "levels": (1, 8, 32), "max_tokens": 512},
+    "large": {"levels": (1, 8, 32, 128)},
+}
+
+
+def is_quick(arms: list[ArmSpec]) -> bool:
+    """Whether they run on a GPU, or on somebody else's machine."""
+    return has_gpu() or all(arm.kind == "url" and not is_local(arm.value) for arm in arms)
+
+
 # The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.
+
 MARGINS = Margins(errors=0.15)
 
 START_S = 10
@@ -65,6 +81,8 @@ class Rates(NamedTuple):
     def of(cls, weights: float | None) -> "Rates":
         if weights is None:
             return cls(1000, 50, "servers that decode 50 tokens/s")
+        if has_gpu():
+            return cls(min(8e9 * 3000 / weights, 20_000), min(8e9 * 60 / weights, 300), "one GPU")
         return cls(_PREFILL_RATE / weights, _DECODE_RATE / weights, "two CPU cores")
 
 
@@ -148,9 +166,16 @@ class Study:
         return self.served or self.wishes.arms
 
     @property
+    def timed(self) -> list[ArmSpec]:
+        return [arm for arm in self.sent_to if not arm.why_not_timed]
+
+    @property
     def rates(self) -> Rates:
-        is_local = any(arm.gives_rows for arm in self.arms)
-        return Rates.of(self.model.weights if self.model and is_local else None)
+        is_here = any(arm.gives_rows for arm in self.arms)
+        rates = Rates.of(self.model.weights if self.model and is_here else None)
+        if any(arm.why_not_timed for arm in self.arms):
+            return Rates(rates.prefill / 4, rates.decode / 2, f"{rates.assumes} with no vector instructions")
+        return rates
 
     def require_weights(self) -> None:
         if not self.has_weights:

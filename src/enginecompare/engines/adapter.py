@@ -128,6 +128,8 @@ class ArmSetup:
     """The longest sequence that the protocol sends to this arm."""
     streams: int = 1
     """The most requests that it has in flight."""
+    fits_context: bool = True
+    """False in a protocol of format 1, which leaves vLLM the model's whole context."""
     gives_full_rows: bool = True
     """False if every panel asks it only for its top log-probs."""
 
@@ -311,6 +313,13 @@ class Engine:
     def cannot_serve(self) -> str | None:
         """Why Blocks T and L are beyond this arm, if they are."""
         return f"the {self.setup.arm.engine} adapter starts no server" if type(self).server is Engine.server else None
+
+    def cannot_be_timed(self) -> str | None:
+        """Why its speed would mislead, if it would."""
+        return None
+
+    def check_settings(self) -> None:
+        """Have the engine itself refuse a setting that it does not know. It is asked before anything is measured."""
 
     def cannot_capture(self, top_k: int | None) -> str | None:
         """Why the arm cannot give full rows, or with `top_k` that many log-probs a row, if it cannot."""

@@ -116,6 +116,7 @@ def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
         config=config,
         context_tokens=load.tokens,
         streams=load.streams,
+        fits_context=protocol.format > 1,
         gives_full_rows=load.full_rows,
     )
     try:

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
+import numpy as np
+
 from enginecompare.base.errors import MachineError
 from enginecompare.base.stored import Stored
-from enginecompare.base.windows import Window
+from enginecompare.base.windows import Array, Window
 from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Run
 
@@ -33,6 +35,11 @@ class Broken(ArmFailed):
     def at(cls, window: Window, index: int, fault: str = "holds NaN, +inf or nothing but -inf") -> "Broken":
         row = window.rows[index]
         return cls(f"Window {window.id}, row {row} {fault}.", f"row {row} of window {window.id} {fault}")
+
+    @classmethod
+    def require_finite(cls, window: Window, rows: Array) -> None:
+        for index in np.flatnonzero(~np.isfinite(rows.max(axis=1))):
+            raise cls.at(window, int(index))
 
 
 class ArmFailure(Stored):

@@ -1,7 +1,9 @@
 """Hugging Face transformers: rows in process, and `transformers serve`."""
 
+import gc
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ from enginecompare.engines.adapter import (
     forward_steps,
 )
 from enginecompare.engines.options import as_flags, checked_options
+from enginecompare.engines.placement import Placement
 from enginecompare.engines.processes import ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
 
@@ -81,6 +84,7 @@ class TransformersEngine(Engine):
                 *as_flags({"host": LOOPBACK, "port": self.setup.machine.port} | flags),
             ],
             env={"HF_HUB_OFFLINE": "1"},
+            unrecorded_env={"USE_HUB_KERNELS": "NO"},
             ready_route="/health",
             model=model,
             before_start=_versions,
@@ -94,14 +98,16 @@ class TransformersEngine(Engine):
         import transformers
 
         transformers.logging.disable_progress_bar()
-        on_gpu = options.device == "auto" and torch.cuda.is_available()
+        # CUDA's devices are filled one after another, and then the CPU.
+        best = "auto" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(
                 self.setup.model,
                 dtype=getattr(torch, options.dtype),
-                device_map="auto" if on_gpu else "cpu" if options.device == "auto" else options.device,
+                device_map=best if options.device == "auto" else options.device,
                 attn_implementation=options.attn_implementation,
                 local_files_only=True,
+                use_kernels=False,  # they would come from the Hub, with no pin
             ).eval()
         except (OSError, ValueError, RuntimeError) as error:
             raise MachineError(f"transformers cannot load {self.setup.model}: {error}") from error
@@ -120,12 +126,27 @@ class TransformersEngine(Engine):
             "chunk_tokens": chunk_tokens,
             "threads": torch.get_num_threads(),
         }
-        scorer = _TransformersScorer(model, shape, chunk_tokens, versions | {"settings": settings})
+        scorer = _TransformersScorer(
+            model, shape, chunk_tokens, versions | {"settings": settings, "placement": _placement(model).as_json()}
+        )
         try:
             yield scorer
         finally:
             del model, scorer.model  # the next arm needs the memory
-            torch.cuda.empty_cache()
+            gc.collect()  # the hooks of a model on several devices form cycles
+            (torch.mps if best == "mps" else torch.cuda).empty_cache()
+
+
+def _placement(model: Any) -> Placement:
+    import torch
+
+    sizes: Counter[Any] = Counter()
+    for tensor in model.parameters():
+        sizes[tensor.device] += tensor.nbytes
+    # What is offloaded to the CPU or the disk stands on the device "meta".
+    gpus = [device for device in sizes if device.type not in ("cpu", "meta")]
+    names = [torch.cuda.get_device_name(device) if device.type == "cuda" else device.type for device in gpus]
+    return Placement(devices=names, spilled_bytes=sum(sizes[one] for one in sizes if one not in gpus) if gpus else 0)
 
 
 @dataclass

@@ -16,6 +16,7 @@ from enginecompare.runs.run import Run
 _IN_WORDS = {
     "version": "the version",
     "build": "the build",
+    "libraries": "the hash of its libraries",
     "program": "the hash of the program",
     "settings": "the hash of the launch settings",
     "address": "the address",
@@ -23,7 +24,7 @@ _IN_WORDS = {
     "answers_as": "the model that its replies name",
     "system_fingerprint": "the system fingerprint of its replies",
 }
-_OF_THE_BUILD = ("version", "build", "program")
+_OF_THE_BUILD = ("version", "build", "libraries", "program")
 # OpenAI's kind names one of many machines, and changes from one request to the next.
 _ONE_OF_MANY = re.compile(r"fp_[0-9a-f]{10}")
 
@@ -34,6 +35,8 @@ class Identity(Stored):
     version: str | None = None
     build: str | None = None
     """This and the version are as the adapter or the server gives them."""
+    libraries: str | None = None
+    """A hash of all the shared libraries that the adapter names."""
     program: str | None = None
     """A hash of the program that was launched, with the scripts and settings files among its arguments."""
     settings: str | None = None
@@ -54,7 +57,8 @@ class Identity(Stored):
     @classmethod
     def stated_in(cls, facts: Json) -> "Identity":
         """From what an adapter says of its scorer or its server."""
-        return cls().adding(**{name: str(facts[name]) for name in ("version", "build") if facts.get(name)})
+        named = {name: str(facts[name]) for name in ("version", "build") if facts.get(name)}
+        return cls().adding(**named, libraries=facts.get("libraries_hash"))
 
     @property
     def digest(self) -> str:

@@ -169,7 +169,9 @@ def record_launch(run: Run, server: Server, state: ServerState, at_start: Identi
         sources={key: source_record(run, key).identity for key in arm.sources},
         observed=observed,
         differences=differences,
-        identity=_described(run, server, at_start.adding(version=stated.version, build=stated.build)),
+        identity=_described(
+            run, server, at_start.adding(version=stated.version, build=stated.build, libraries=stated.libraries)
+        ),
     )
     if twins := twins_of(run, state.arm, state.capture):
         record.twins = twins

@@ -1,8 +1,9 @@
 """An arm's settings: checked against what an adapter knows, or spelt as a program's flags."""
 
-import os
 import re
+import subprocess
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import TypeVar
 
 import psutil
@@ -75,8 +76,13 @@ def with_paths(machine: Settings, word: str) -> str:
     return re.sub(r"\{path:([\w.-]+)\}", place, word)
 
 
+@cache
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """As llama.cpp counts them: no second threads of a core, and none of a Mac's efficiency cores."""
+    if psutil.MACOS:
+        fast = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout
+        return int(fast or psutil.cpu_count(logical=False) or 1)
+    allowed = len(psutil.Process().cpu_affinity() or [0])
     return allowed if allowed <= 4 else min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 

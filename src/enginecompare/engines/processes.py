@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import psutil
 
@@ -54,18 +54,21 @@ def claimed_port(wanted: int) -> Iterator[int | None]:
 
 def stranger_at(port: int, pid: int) -> str | None:
     """Who listens on a port, if that is known to be neither the process `pid` nor one that it has started."""
+
+    def listens(connection: Any) -> bool:
+        is_here = connection.laddr and connection.laddr.ip.removeprefix("::ffff:") in (LOOPBACK, "0.0.0.0", "::")
+        return bool(is_here and connection.status == psutil.CONN_LISTEN and connection.laddr.port == port)
+
     with suppress(psutil.Error):
-        listeners = {
-            connection.pid
-            for connection in psutil.net_connections("tcp")
-            if connection.status == psutil.CONN_LISTEN
-            and connection.laddr
-            and connection.laddr.port == port
-            and connection.laddr.ip.removeprefix("::ffff:") in (LOOPBACK, "0.0.0.0", "::")
-        }
         ours = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        if any(_GO_BETWEEN.search(one.name()) or any(map(listens, one.net_connections("tcp"))) for one in ours):
+            return None
+        try:
+            listeners = {one.pid for one in psutil.net_connections("tcp") if listens(one)}
+        except psutil.AccessDenied:  # macOS lists them only for root
+            listeners = {None}
         others = [psutil.Process(other) for other in listeners if other]
-        if not listeners or set(ours) & set(others) or any(_GO_BETWEEN.search(one.name()) for one in ours + others):
+        if not listeners or any(_GO_BETWEEN.search(one.name()) for one in others):
             return None
         return f"process {others[0].pid} ({others[0].name()})" if others else "a process of another user"
     return None
@@ -176,11 +179,12 @@ def terminate(identity: ProcessIdentity) -> None:
     if _is_another(identity) or not (is_running(identity) or identity["pid"] in _children):
         return
     try:
-        with suppress(ProcessLookupError):
+        # macOS refuses to signal a group that has only zombies left.
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(identity["pid"], signal.SIGTERM)
         _wait_for_end(identity)
     finally:
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):
             os.killpg(identity["pid"], signal.SIGKILL)
     _wait_for_end(identity)
     _children.pop(identity["pid"], None)
@@ -220,6 +224,8 @@ class ProcessServer(Server):
     setup: ArmSetup
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)
+    unrecorded_env: dict[str, str] = field(default_factory=dict)
+    """Switches off what a later version of the engine would fetch by itself."""
     cleared_prefixes: tuple[str, ...] = ()
     """Inherited variables that start so are not passed on."""
     ready_route: str = "/v1/models"
@@ -241,13 +247,18 @@ class ProcessServer(Server):
     def start(self) -> Json:
         if self.before_start:
             self.before_start()
-        command = self.as_started(find_program(self.setup, self.command[0], self.advice))
+        command = self.as_started()
         log = new_log(self.setup.work)
-        env = inherited_environment(*self.cleared_prefixes) | {"PYTHONUNBUFFERED": "1"} | self.plan()["env"]
+        env = (
+            inherited_environment(*self.cleared_prefixes)
+            | {"PYTHONUNBUFFERED": "1"}
+            | self.unrecorded_env
+            | self.plan()["env"]
+        )
         return {"process": spawn(command, env, log), "log": str(log)}
 
-    def as_started(self, program: str) -> list[str]:
-        return [program, *self.command[1:]]
+    def as_started(self) -> list[str]:
+        return [find_program(self.setup, self.command[0], self.advice), *self.command[1:]]
 
     def failure(self, handle: Json) -> str | None:
         if is_running(handle["process"]):
@@ -265,11 +276,13 @@ class ProcessServer(Server):
         return stranger_at(self.setup.machine.port, handle["process"]["pid"])
 
     def program_files(self) -> list[Path]:
-        program, *arguments = self.command
-        named = [Path(argument.rpartition("=")[2]) for argument in arguments]
+        return [Path(find_program(self.setup, self.command[0], self.advice)), *self.named_scripts()]
+
+    def named_scripts(self) -> list[Path]:
+        named = [Path(argument.rpartition("=")[2]) for argument in self.command[1:]]
         # An interpreter takes its script first. Any other file may be one that the server writes, such as a log.
         files = [path for path in named if path.suffix in _PROGRAM_SUFFIXES or (path is named[0] and not path.suffix)]
-        return [Path(find_program(self.setup, program, self.advice)), *filter(os.path.isfile, files)]
+        return list(filter(os.path.isfile, files))
 
     def log(self, handle: Json) -> str:
         return read_log(handle["log"])

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -20,7 +20,9 @@ import numpy as np
 from enginecompare.base.errors import MachineError
 from enginecompare.base.text import printable
 from enginecompare.base.windows import Array
-from enginecompare.libllama.settings import ContextSettings, confirmed
+from enginecompare.libllama.finding import common_library
+from enginecompare.libllama.load_log import LoadLog
+from enginecompare.libllama.settings import ContextSettings, confirmed, in_force
 
 _LOG_LINES_SHOWN = 8
 # It needs only the standard library, and so starts without looking at what is installed.
@@ -31,7 +33,7 @@ class LibraryProcess:
     """Answers requests in their order. Each is a method of `child.serving.Session`."""
 
     def __init__(
-        self, library: Path, program: Path, env: Mapping[str, str] | None = None, shared: tuple[int, ...] = ()
+        self, libraries: Sequence[Path], program: Path, env: Mapping[str, str] | None = None, shared: Sequence[int] = ()
     ) -> None:
         """`shared` are file descriptors that it inherits."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -42,12 +44,13 @@ class LibraryProcess:
             stderr=self._log,
             # A backtrace would push the cause out of the log's end.
             env={**(os.environ if env is None else env), "GGML_NO_BACKTRACE": "1"},
-            cwd=library.parent,  # ggml looks for backends here too
+            # ggml looks for backends here too. The server's flags may name files from where the server would start.
+            cwd=None if libraries[1:] else libraries[0].parent,
             pass_fds=shared,
             start_new_session=True,
         )
         self.close = weakref.finalize(self, _end, self._process, self._log, os.getpid())
-        self.system_info: str = self.ask("load_library", str(library), str(program.resolve().parent))
+        self.system_info: str = self.ask("load_library", list(map(str, libraries)), str(program.resolve().parent))
 
     def send(self, request: str, *arguments: object) -> None:
         assert self._process.stdin
@@ -112,14 +115,18 @@ class LoadedModel:
     """Rows come through shared memory, which takes one copy: the library fills one slot while another is read."""
 
     def __init__(
-        self, library: Path, program: Path, gguf: Path, asked: ContextSettings, env: Mapping[str, str] | None = None
+        self, library: Path, program: Path, gguf: Path, told: list[str] | ContextSettings, env: Mapping[str, str]
     ) -> None:
+        """It is `told` the server's arguments if it has a library that reads them, and otherwise settings."""
+        asked = told if isinstance(told, ContextSettings) else None
+        libraries = [library, *filter(None, [None if asked else common_library(library)])]
         with _memory_file() as file:
-            self._process = LibraryProcess(library, program, env, shared=(file.fileno(),))
+            self._process = LibraryProcess(libraries, program, env, shared=(file.fileno(),))
             self.system_info = self._process.system_info
             try:
-                self.vocab, counts = self._process.ask("load_model", str(gguf.absolute()), asked)
-                self.settings = confirmed(asked, counts, self._process.log())
+                self.vocab, counts = self._process.ask("load_model", str(gguf.absolute()), [] if asked else told, asked)
+                self.log = LoadLog(self._process.log())
+                self.settings = confirmed(asked, counts, self.log) if asked else in_force(counts, self.log)
                 batch, ubatch = self.settings.batch, self.settings.ubatch
                 self.step_tokens = batch if batch % ubatch else ubatch
                 """The library splits a batch into passes of this size anyway, so rows are the same in less memory."""

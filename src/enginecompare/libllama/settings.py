@@ -1,11 +1,13 @@
 """What the library is asked for, and what it then says that it does."""
 
-import re
 from typing import NamedTuple
 
 from enginecompare.base.errors import MachineError
+from enginecompare.libllama.load_log import LoadLog
 
 CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
+SWITCHES = ("kv_offload", "op_offload", "swa_full")
+"""The library does not tell these."""
 _CONTEXT_PADDING = 256
 _LEAST_BATCH_OF_OLD_BUILDS = 64
 
@@ -27,29 +29,29 @@ class ContextSettings(NamedTuple):
     swa_full: bool = False
 
 
-def confirmed(asked: ContextSettings, counts: dict[str, int], log: str) -> ContextSettings:
-    """The settings in force, from the `counts` that the library returns and from its log. Others are refused."""
-    caches = set(re.findall(r"\bK \((\w+)\):.*\bV \((\w+)\):", log))
-    # A recurrent model has no such cache. Old builds report its state, which is always F32, in the same words.
-    if re.search(r"llama_(memory|kv_cache)_recurrent", log) and caches <= {("f32", "f32")}:
-        caches = {(asked.cache_type_k, asked.cache_type_v)}
-    offloaded = re.search(r"offloaded (\d+)/(\d+) layers", log)
-    found = asked._replace(
-        **counts,  # type: ignore[arg-type]
-        cache_type_k="+".join(sorted({k for k, _ in caches})) or "not reported",
-        cache_type_v="+".join(sorted({v for _, v in caches})) or "not reported",
-        flash_attention=_flash_attention(log),
-        gpu_layers=int(offloaded[1]) if offloaded else 0,
-    )
+def in_force(counts: dict[str, int], log: LoadLog) -> ContextSettings:
+    """From the `counts` that the library returns, and from its log."""
+    type_k, type_v = log.cache_types or ("none" if log.is_recurrent else "not reported",) * 2
+    layers = log.offloaded[0] if log.offloaded and log.gpu_bytes else 0
+    found = {"cache_type_k": type_k, "cache_type_v": type_v, "flash_attention": log.flash_attention}
+    return ContextSettings(**counts, **found, gpu_layers=layers)  # type: ignore[arg-type]
+
+
+def confirmed(asked: ContextSettings, counts: dict[str, int], log: LoadLog) -> ContextSettings:
+    """The settings in force. Any that are not as asked are refused."""
+    unlogged = list(SWITCHES)
+    if log.is_recurrent and not log.cache_types:
+        unlogged += ["cache_type_k", "cache_type_v"]
+    found = in_force(counts, log)._replace(**{name: getattr(asked, name) for name in unlogged})
     batch = min(asked.batch, found.context), min(asked.batch, asked.context)
     is_as_asked = {
         "context": 0 <= found.context - asked.context < _CONTEXT_PADDING,
         "batch": found.batch in (*batch, max(min(batch), _LEAST_BATCH_OF_OLD_BUILDS)),
         "ubatch": found.ubatch == min(asked.ubatch, found.batch),
         "flash_attention": asked.flash_attention in (None, found.flash_attention),
-        "gpu_layers": not offloaded
+        "gpu_layers": not (log.offloaded and log.gpu_bytes)
         or asked.gpu_layers is None
-        or found.gpu_layers == min(asked.gpu_layers, int(offloaded[2])),
+        or found.gpu_layers == min(asked.gpu_layers, log.offloaded[1]),
     }
     wrong = [
         f"{name} is {getattr(found, name)}, not {value}"
@@ -59,10 +61,3 @@ def confirmed(asked: ContextSettings, counts: dict[str, int], log: str) -> Conte
     if wrong:
         raise MachineError(f"llama.cpp did not take its settings, so no rows are taken from it: {'; '.join(wrong)}.")
     return found
-
-
-def _flash_attention(log: str) -> bool | None:
-    """Where it was left to the build, a later line says what became of it."""
-    said = re.findall(r"(?:flash_attn\s+=|Flash Attention(?: was auto, set to| not supported, set to)?) (\w+)", log)
-    words = {"1": True, "enabled": True, "0": False, "disabled": False}
-    return next((words[word] for word in reversed(said) if word in words), None)

@@ -23,7 +23,7 @@ from enginecompare.runs.artifacts import Artifact, ArtifactT, RecordPath
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import locate
 from enginecompare.sources.gguf_header import is_gguf
-from enginecompare.sources.places import llama_cpp_program, model_path
+from enginecompare.sources.places import llama_cpp_folder, model_path, program_path
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def load_tokenizer(run: Run) -> Tokenizer:
     folder = locate(run, key).folder
     if not is_gguf(gguf := model_path(run, key)) or not gguf.is_file():
         return ModelTokenizer(key, folder)
-    program = llama_cpp_program(run, "llama-server")
+    programs = (program_path(run.settings, llama_cpp_folder(run), name) for name in ("llama-server", "llama"))
+    program = next(filter(None, programs), None)
     if program is None or (library := find_library(program)) is None:
         lack = f"{program} has no shared library" if program else "llama-server was not found"
         raise MachineError(

@@ -137,7 +137,7 @@ class GgufTokenizer(Tokenizer):
 
     def __init__(self, name: str, gguf: Path, library: Path, program: Path) -> None:
         self.name = name
-        self._process, self._turn = LibraryProcess(library, program), threading.Lock()
+        self._process, self._turn = LibraryProcess([library], program), threading.Lock()
         facts = self._process.ask("load_vocabulary", str(gguf.absolute()))
         self.size, self.opening = facts["size"], tuple(facts["opening"])
         self.control_strings = tuple(text for text in facts["controls"] if text.strip())

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, JsonValue, StringConstraints, model_validator
@@ -43,6 +44,7 @@ class Archive(NamedTuple):
 
 
 LockLine = Annotated[str, AfterValidator(lambda line: Archive.of(line).line)]
+AssetLine = Annotated[str, Field(pattern=r"^\w[\w.+-]*\.tar\.gz \d{1,15} [0-9a-f]{64}$")]
 Platform = Annotated[str, Field(pattern=r"^[a-z]+-[a-z0-9]+$")]
 
 
@@ -122,16 +124,51 @@ class PackageSource(_Source):
     """Only files that match these patterns, below the archive's top folder, are unpacked."""
 
 
-class CondaSource(_Source):
-    """An engine as conda-forge builds it, with all that it needs. `ec init` writes it for `ADAPTER@VERSION`."""
+class PinnedBuild(_Source):
+    """An engine that ec fetches."""
 
-    kind: Literal["conda"]
     package: str
     """The name of the package, such as `llama.cpp` or `ollama`."""
     version: str
     """The package's version."""
+    lock: Mapping[Platform, tuple[str, ...]]
+
+    @property
+    def lines(self) -> tuple[str, ...]:
+        """Those for this machine."""
+        return self.lock.get(this_platform(), ())
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(int(line.split()[1]) for line in self.lines)
+
+    def pins(self) -> dict[str, str]:
+        return {"package": self.package, "version": self.version}
+
+    def pinned_content(self) -> dict[str, JsonValue]:
+        return self.declared("lock", "sha256")
+
+
+class ReleaseSource(PinnedBuild):
+    """An engine as its makers release it on GitHub. `ec init` writes it for llama.cpp."""
+
+    kind: Literal["release"]
+    repo: str = Field(pattern=r"^[\w-]+/[\w.-]+$")
+    """The repository, such as `ggml-org/llama.cpp`."""
+    version: str = Field(pattern=r"^\w[\w.-]*$")
+    """The release's tag."""
+    lock: dict[Platform, tuple[AssetLine, ...]] = Field(min_length=1)
+    """Each platform, such as `linux-64`, has a line for each archive, with its file name, its size and its sha256."""
+
+
+class CondaSource(PinnedBuild):
+    """An engine as conda-forge builds it, with all that it needs. `ec init` writes it for `ADAPTER@VERSION`."""
+
+    kind: Literal["conda"]
     lock: dict[Platform, tuple[LockLine, ...]] = Field(min_length=1)
     """Each platform, such as `linux-64`, has a line for each archive, with its file name, its size and its sha256."""
+    solve_elsewhere: bool = False
+    """On a platform that the lock lacks, this version is looked up when it is fetched, and the run records the lock."""
 
     @model_validator(mode="after")
     def _locks_its_package(self) -> "CondaSource":
@@ -152,16 +189,6 @@ class CondaSource(_Source):
     def build(self) -> Archive | None:
         """The package's own archive for this machine."""
         return next((archive for archive in self.archives() if archive.name == self.package), None)
-
-    @property
-    def download_bytes(self) -> int:
-        return sum(archive.size_bytes for archive in self.archives())
-
-    def pins(self) -> dict[str, str]:
-        return {"package": self.package, "version": self.version}
-
-    def pinned_content(self) -> dict[str, JsonValue]:
-        return self.declared("lock", "sha256")
 
 
 class ImageSource(_Source):
@@ -250,6 +277,14 @@ class TeacherSetSource(_Source):
 
 DerivedSource = ImageFilesSource | GgufSource | TeacherSetSource
 Source = Annotated[
-    HubSource | UrlSource | PackageSource | CondaSource | ImageSource | GitSource | LocalSource | DerivedSource,
+    HubSource
+    | UrlSource
+    | PackageSource
+    | CondaSource
+    | ReleaseSource
+    | ImageSource
+    | GitSource
+    | LocalSource
+    | DerivedSource,
     Field(discriminator="kind"),
 ]

@@ -356,6 +356,7 @@ def _measured(records: Records) -> dict[str, str]:
         f"{one.topic.capitalize()}: {amount}" for one in records.results if one.parts and (amount := one.amount())
     )
     facts = {"Model": _model(records), "Text": _text(records), "Amount": sentences(*amounts)}
+    facts["Ran on"] = records.devices(records.protocol.used_arms)
     return {term: text for term, text in facts.items() if text}
 
 

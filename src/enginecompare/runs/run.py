@@ -125,10 +125,9 @@ def run_kind(deviating_files: Collection[str]) -> str:
 
 
 def _describe_machine() -> str:
-    cpu = platform.processor() or platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        cpu = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    from archspec.cpu import brand_string
+
+    cpu = brand_string() or platform.machine()
     gpus = [f"{count} x {name}" for name, count in Counter(gpu.name for gpu in read_gpus()).items()]
     system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
     return ", ".join([*gpus, cpu, f"{os.cpu_count()} logical cores", system])

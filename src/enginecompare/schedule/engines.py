@@ -14,7 +14,7 @@ from enginecompare.client.targets import Target
 from enginecompare.engines.adapter import Endpoint, Scorer
 from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.external import ExternalServer
-from enginecompare.engines.failures import WillNotStart
+from enginecompare.engines.failures import ArmFailed, WillNotStart
 from enginecompare.engines.identity import Identity
 from enginecompare.engines.launches import Launch, meet, running_at, serving
 from enginecompare.runs.redaction import short_hash
@@ -130,7 +130,7 @@ class ForRows(Need[OpenScorer]):
                     engine.scorer(self.endpoint or (launch.server.endpoint if launch else None))
                 )
             except MachineError as error:
-                if launch:
+                if launch or isinstance(error, ArmFailed):
                     raise
                 raise WillNotStart(str(error), "its model could not be loaded") from error
             facts = run.redactor.apply(scorer.facts())

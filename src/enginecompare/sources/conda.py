@@ -14,14 +14,11 @@ from filelock import FileLock
 
 from enginecompare.base.console import progress, warn
 from enginecompare.base.errors import InputError, MachineError
-from enginecompare.base.jsonio import Json, read_object, write_json
+from enginecompare.base.jsonio import Json
 from enginecompare.base.text import listing
 from enginecompare.protocol.sources import CHANNEL, Archive, CondaSource, this_platform
 
 MIRROR_VARIABLE = "EC_CONDA_MIRROR"
-UNPACKED_PER_BYTE = 5
-"""About how much disk a build takes for each byte that is downloaded."""
-_INVENTORY = ".inventory.json"
 
 
 def lock_package(package: str, version: str | None, cache_dir: Path, platforms: Sequence[str] = ()) -> CondaSource:
@@ -73,52 +70,15 @@ def _build_patterns(builds: list[Archive], has_cuda: bool) -> list[str]:
     return patterns if all(build.needs_cuda for build in builds) else [*patterns, "*"]
 
 
-def why_not_installed_here(source: CondaSource) -> str | None:
-    if (platform := this_platform()) in source.lock:
-        return None
-    return (
-        f"{source.package} {source.version} is locked for {listing(source.lock)}, and this machine is {platform}. Run"
-        f" `ec init` here with an arm of that version, and add its list `{platform}` to the lock; or name a build of"
-        " your own under [paths] in ec.toml."
-    )
-
-
-def install_build(source: CondaSource, prefix: Path, cache_dir: Path) -> None:
-    """The prefix appears whole or not at all. One that has lost a file, or had one replaced, is made again."""
-    if reason := why_not_installed_here(source):
-        raise InputError(reason)
-    if is_whole(prefix):
-        return
-    packages, scratch = cache_dir / "conda" / "packages", prefix.with_name(f".{prefix.name}.installing")
-    title = f"{source.package} {source.version}"
+def unpack_packages(source: CondaSource, scratch: Path, prefix: Path, cache_dir: Path) -> None:
+    """Into `scratch`, as files that expect to be moved to `prefix`."""
+    packages, title = cache_dir / "conda" / "packages", f"{source.package} {source.version}"
     packages.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(packages.with_suffix(".lock")):
-        if prefix.exists():
-            warn(f"Files of {title} in {prefix} have changed; installing it again.")
-            shutil.rmtree(packages, ignore_errors=True)  # they are hard links to these, which changed with them
-            shutil.rmtree(prefix)
-        shutil.rmtree(scratch, ignore_errors=True)
-        request = {"lines": source.lock[this_platform()], "scratch": str(scratch), "prefix": str(prefix)}
-        try:
-            with progress(f"Installing {title}", source.download_bytes) as advance:
-                _ask_rattler("install", f"install {title}", packages, this_platform(), request, advance)
-            write_json(scratch / _INVENTORY, _sizes(scratch))
-            scratch.rename(prefix)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _sizes(prefix: Path) -> dict[str, int]:
-    return {str(path.relative_to(prefix)): path.lstat().st_size for path in prefix.rglob("*") if not path.is_dir()}
-
-
-def is_whole(prefix: Path) -> bool:
-    """By each file's size: the archives were hashed as they came, and a build unpacks to a gigabyte."""
-    with suppress(OSError, InputError):
-        return all(
-            os.lstat(f"{prefix}/{name}").st_size == size for name, size in read_object(prefix / _INVENTORY).items()
-        )
-    return False
+    with FileLock(packages.with_suffix(".lock")), progress(f"Installing {title}", source.download_bytes) as advance:
+        if prefix.exists():  # its files are hard links to these, which have changed with them
+            shutil.rmtree(packages, ignore_errors=True)
+        request = {"lines": source.lines, "scratch": str(scratch), "prefix": str(prefix)}
+        _ask_rattler("install", f"install {title}", packages, this_platform(), request, advance)
 
 
 def _ask_rattler(

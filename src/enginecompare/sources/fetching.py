@@ -22,7 +22,7 @@ from enginecompare.protocol import sources as kinds
 from enginecompare.protocol.sources import GitSource, this_platform
 from enginecompare.runs.redaction import short_hash
 from enginecompare.runs.run import Run
-from enginecompare.sources.conda import install_build
+from enginecompare.sources.builds import install_build
 from enginecompare.sources.gguf_checkpoints import derive_gguf
 from enginecompare.sources.gguf_header import checkpoints_among, read_gguf, shards_of, with_shards
 from enginecompare.sources.hub import download_from_hub
@@ -148,7 +148,9 @@ def fetch_source(run: Run, key: str) -> SourceRecord:
     files = _hashed(run, key, folder, sorted({*names, *source.sha256}))
     identity = fingerprint({name: file.sha256 for name, file in files.items()}, facts.commit, facts.reference)
     if isinstance(source, kinds.CondaSource) and facts.build:
-        identity = fingerprint(identity, sorted(source.archives()))
+        identity = fingerprint(identity, sorted(map(kinds.Archive.of, facts.lock or source.lines)))
+    elif isinstance(source, kinds.ReleaseSource) and facts.build:
+        identity = fingerprint(identity, source.lines)
     if earlier and earlier.identity == identity:
         facts = earlier.facts  # measurements name this record by its hash, so it must not gain facts
     else:
@@ -223,9 +225,11 @@ def _bring(run: Run, key: str) -> tuple[list[str], SourceFacts]:
         return download_urls(source, path, run.settings.secret, cache), SourceFacts()
     if isinstance(source, kinds.PackageSource):
         return download_package(source, path, cache), SourceFacts()
-    if isinstance(source, kinds.CondaSource):
-        install_build(source, path, cache)
-        return [], SourceFacts(build=source.build and f"{this_platform()}/{source.build.file_name}")
+    if isinstance(source, kinds.PinnedBuild):
+        lines = install_build(source, path, cache)
+        own = next((line for line in lines if line.startswith(f"{source.package}-{source.version}-")), lines[0])
+        facts = SourceFacts(build=f"{this_platform()}/{own.split()[0]}")
+        return [], facts if source.lines else facts.model_copy(update={"lock": list(lines)})
     origin = source_record(run, source.of)
     if isinstance(source, kinds.GgufSource):
         return [GGUF_FILE], _derive_gguf(run, source, origin.identity, path / GGUF_FILE)

@@ -51,6 +51,10 @@ class GgufHeader:
         return sum(tensor.weights for tensor in self.tensors)
 
     @property
+    def is_quantised(self) -> bool:
+        return any(8 * tensor.size_bytes < 16 * tensor.weights for tensor in self.tensors)
+
+    @property
     def vocab(self) -> int:
         return int(self.values.get("tokenizer.ggml.tokens", 0))
 

@@ -1,13 +1,20 @@
 """Where a source's files and an engine's programs lie on this machine."""
 
+import os
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.text import listing
-from enginecompare.protocol.sources import CondaSource, HubSource, LocalSource, Source, this_platform
+from enginecompare.protocol.sources import (
+    CondaSource,
+    HubSource,
+    LocalSource,
+    PinnedBuild,
+    ReleaseSource,
+    Source,
+)
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import SETTINGS_FILE, Settings, hub_cache
 from enginecompare.sources.gguf_header import checkpoints_among, is_gguf, shards_of
@@ -21,13 +28,23 @@ def is_local(run: Run, key: str) -> bool:
     return isinstance(run.protocol.sources[key], LocalSource) or key in run.settings.paths
 
 
+def _own_recipe(source: Source) -> dict[str, object]:
+    left_out = ("size_bytes", "path", *source.origins)
+    identity: dict[str, object] = {name: value for name, value in source.declared().items() if name not in left_out}
+    if isinstance(source, PinnedBuild):  # other platforms in its lock change nothing here
+        identity["lock"] = sorted(source.lines)
+    return identity
+
+
+def build_path(source: CondaSource | ReleaseSource, settings: Settings) -> Path:
+    """Where a run will look for it."""
+    return settings.cache_dir / source.kind / fingerprint([_own_recipe(source)])[:16]
+
+
 def recipe(run: Run, key: str) -> list[object]:
     """What decides a source's content, through every source that it is derived from."""
     source = run.protocol.sources[key]
-    left_out = ("size_bytes", "path", *source.origins)
-    identity = {name: value for name, value in source.declared().items() if name not in left_out}
-    if isinstance(source, CondaSource):  # other platforms in its lock change nothing here
-        identity["lock"] = [*sorted(source.lock.get(this_platform(), ()))]
+    identity = _own_recipe(source)
     if is_local(run, key):
         identity["place"] = str(source_path(run, key))
     if source.kind == "gguf" and (build := run.protocol.llama_cpp):  # studies with other builds share the cache
@@ -87,21 +104,20 @@ def model_path(run: Run, key: str, *, wants_gguf: bool = False) -> Path:
 
 
 def program_path(settings: Settings, build: Path | None, name: str) -> Path | None:
-    """A build has its programs in `bin` or at its top. Without one, `[programs]` in ec.toml goes before PATH."""
+    """Without the folder of a build, `[programs]` in ec.toml goes before PATH."""
     found = (
-        shutil.which(name, path=f"{build / 'bin'}:{build}")
+        shutil.which(name, path=os.pathsep.join(str(build / one) for one in ("bin", ".", "build/bin")))
         if build
         else shutil.which(settings.programs.get(name, name))
     )
     return Path(found) if found else None
 
 
-def llama_cpp_program(run: Run, name: str) -> Path | None:
-    """A program of the llama.cpp that serves the protocol as a whole, and no arm."""
-    key = run.protocol.llama_cpp
-    return program_path(run.settings, source_path(run, key) if key else None, name)
+def llama_cpp_folder(run: Run) -> Path | None:
+    """Of the llama.cpp that serves the protocol as a whole, and no arm. Without one, it is this machine's."""
+    return source_path(run, key) if (key := run.protocol.llama_cpp) else None
 
 
 def quantiser(run: Run) -> Path | None:
-    """The pinned build's llama-quantize. Without one, llama-cpp-python quantises if it is here, and else PATH's."""
-    return None if not run.protocol.llama_cpp and find_spec("llama_cpp") else llama_cpp_program(run, "llama-quantize")
+    """The llama-quantize of that build. Without one, llama-cpp-python quantises."""
+    return program_path(run.settings, llama_cpp_folder(run), "llama-quantize")

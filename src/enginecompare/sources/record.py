@@ -34,6 +34,8 @@ class SourceFacts(Stored):
     """An image has this reference."""
     build: str | None = None
     """For an engine from conda-forge, this names the platform and the package's archive."""
+    lock: list[str] | None = None
+    """The archives of a build that the protocol has no lock of for this platform."""
 
 
 class SourceRecord(Artifact):

@@ -11,14 +11,15 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import write_atomic
 from enginecompare.base.text import MAX_COUNT, listing, read_text
 from enginecompare.blocks.registry import inabilities, load_protocol, records_of
-from enginecompare.drafts.arm_forms import LLAMA_SERVER, ArmSpec, parse_arms, with_abilities, with_weights_it_takes
+from enginecompare.drafts.arm_forms import LLAMA_SERVER, ArmSpec, parse_arms, with_weights_it_takes
 from enginecompare.drafts.arm_tables import MODEL, ArmTables
+from enginecompare.drafts.builds import Builds
 from enginecompare.drafts.draft import Draft
 from enginecompare.engines.arms import engine_class
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import ARMS_IN_TITLE, Protocol
-from enginecompare.protocol.sources import CondaSource, LocalSource
+from enginecompare.protocol.sources import LocalSource
 from enginecompare.protocol.toml_file import MAX_TOML_BYTES
 from enginecompare.runs import layout
 from enginecompare.runs.run import Run
@@ -96,12 +97,10 @@ def _own_folder(run: Run) -> Path:
 
 def _tables(run: Run) -> ArmTables:
     sources = run.protocol.sources
-    tables = ArmTables(Draft(run.bundle.folder), run.settings, None, sources)
+    tables = ArmTables(Draft(run.bundle.folder), Builds.among(run.settings, sources), None, sources)
     for key, source in sources.items():
         if isinstance(source, LocalSource) and is_gguf(path := source_path(run, key)):
             tables.files[path.resolve()] = key
-        elif isinstance(source, CondaSource):
-            tables.builds[source.package, source.version] = key
     return tables
 
 
@@ -111,10 +110,14 @@ def _placed(run: Run, tables: ArmTables, arm: ArmSpec) -> ArmSpec:
     like = next((one for one in protocol.arms.values() if engine_class(one.engine).model_format == "gguf"), None)
     model_file = next((path for path, key in tables.files.items() if key == MODEL), None)
     arm = with_weights_it_takes(arm, like.engine if like else LLAMA_SERVER, model_file)
-    build = protocol.sources.get(like.build or "") if like and like.engine == arm.engine else None
-    if arm.version is None and isinstance(build, CondaSource):
-        arm = replace(arm, version=build.version)
-    return with_abilities(arm, run.settings)
+    build = like.build if like and like.engine == arm.engine else None
+    if build and arm.version is None and arm.folder is None:
+        if pinned := tables.builds.by_key.get(build):
+            arm = replace(arm, version=pinned.version)
+        else:
+            arm = replace(arm, folder=source_path(run, build))
+            tables.folders[source_path(run, build).resolve()] = build
+    return tables.builds.fitted(arm, needs_rows=False)
 
 
 def _merge(document: _Toml, tables: dict[str, dict[str, Any]]) -> None:

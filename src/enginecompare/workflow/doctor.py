@@ -19,14 +19,14 @@ from enginecompare.engines.processes import EXTRA_REMEDY, extra_need, port_is_ta
 from enginecompare.inspection.inspection import Check, Folder
 from enginecompare.protocol.bundle import DEFAULT_PROTOCOL
 from enginecompare.protocol.freeze import FREEZE_FILE
-from enginecompare.protocol.sources import CondaSource, GgufSource, this_platform
+from enginecompare.protocol.sources import CondaSource, GgufSource, PinnedBuild, this_platform
 from enginecompare.report.exports import page_files
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.redaction import denied_words
 from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
-from enginecompare.sources.conda import why_not_installed_here
+from enginecompare.sources.builds import why_not_installed_here
 from enginecompare.sources.convertible import why_not_convertible
 from enginecompare.sources.fetching import is_fetched
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES
@@ -123,6 +123,10 @@ def engine_needs(run: Run, redo: Redo, unable: Unable) -> Iterator[tuple[str, Ho
         arms &= {one.arm for one in coverages if not one.is_whole or redo.covers(failed=one.failed > 0)}
     for arm in (arm for arm in protocol.used_arms if arm in arms):
         yield from ((f"Arm {arm}", need) for need in arm_engine(run, arm, starts=True).host_needs())
+        try:
+            arm_engine(run, arm).check_settings()
+        except InputError as error:
+            raise run.bundle.error(("arms", arm), str(error)) from None
 
 
 def _require(run: Run, needs: Iterable[tuple[str, HostNeed]]) -> None:
@@ -139,14 +143,22 @@ def _require(run: Run, needs: Iterable[tuple[str, HostNeed]]) -> None:
     raise MachineError("\n".join(lines))
 
 
+def require_locks(run: Run) -> None:
+    """A plan for which this platform has no engines is none."""
+    for key in run.protocol.used_sources:
+        source = run.protocol.sources[key]
+        if isinstance(source, PinnedBuild) and not is_local(run, key) and (reason := why_not_installed_here(source)):
+            raise MachineError(reason)
+
+
 def source_needs(run: Run, keys: Sequence[str]) -> Iterator[tuple[str, HostNeed]]:
     """What it takes to install or make them, as far as can be told without the network."""
     for key in (key for key in keys if not is_local(run, key)):
         source, who = run.protocol.sources[key], f"The source {key}"
-        if isinstance(source, CondaSource):
+        if isinstance(source, PinnedBuild):
             reason = why_not_installed_here(source)
             yield who, HostNeed(f"a lock of {key} for {this_platform()}", not reason, reason or "", is_certain=True)
-            if source.build and source.build.needs_cuda:
+            if isinstance(source, CondaSource) and source.build and source.build.needs_cuda:
                 remedy = "It was locked on a machine with one. Run `ec init` here for a lock of the CPU build."
                 yield who, HostNeed(f"an NVIDIA GPU for {key}", bool(read_gpus()), remedy)
         if isinstance(source, GgufSource) and not model_path(run, key).is_file():

@@ -7,10 +7,10 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.files import format_bytes, require_space
 from enginecompare.base.text import resolve_name
-from enginecompare.protocol.sources import CondaSource, HubSource, ImageSource
+from enginecompare.protocol.sources import HubSource, ImageSource, PinnedBuild
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import hub_cache
-from enginecompare.sources.conda import UNPACKED_PER_BYTE
+from enginecompare.sources.builds import UNPACKED_PER_BYTE
 from enginecompare.sources.fetching import fetch_source, hash_local_files_ahead, is_fetched
 from enginecompare.sources.hub import hub_state
 from enginecompare.sources.places import is_local, source_path
@@ -29,7 +29,7 @@ class PlannedSource:
 
     @property
     def disk_bytes(self) -> int:
-        return (self.size_bytes or 0) * (UNPACKED_PER_BYTE if self.kind == "conda" else 1)
+        return (self.size_bytes or 0) * (UNPACKED_PER_BYTE if self.kind in ("conda", "release") else 1)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _plan_source(run: Run, key: str, ask_hub: bool) -> PlannedSource:
     source = run.protocol.sources[key]
     path = None if isinstance(source, ImageSource) else source_path(run, key)
     present = path.exists() and all((path / name).exists() for name in source.sha256) if path else is_fetched(run, key)
-    size = source.download_bytes if isinstance(source, CondaSource) else source.size_bytes
+    size = source.download_bytes if isinstance(source, PinnedBuild) else source.size_bytes
     if is_local(run, key):
         size = 0
     if isinstance(source, HubSource) and path and size != 0:

@@ -10,17 +10,17 @@ from enginecompare.base.files import format_bytes, write_atomic
 from enginecompare.base.jsonio import write_json
 from enginecompare.base.text import resolve_name
 from enginecompare.blocks.registry import BUILT_IN_BLOCKS, load_protocol
-from enginecompare.drafts.arm_forms import LLAMA_SERVER
 from enginecompare.drafts.arm_tables import ArmTables
+from enginecompare.drafts.builds import Builds
 from enginecompare.drafts.casting import cast, seat_teacher
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import MARGINS, Drafter, Study, Wishes
-from enginecompare.engines.arms import engine_class
-from enginecompare.libllama.finding import find_library
+from enginecompare.engines.llama_cpp.build import Build
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.model import ARMS_IN_TITLE, Pair, editor_schema
-from enginecompare.runs.settings import SETTINGS_FILE, Settings, load_settings
+from enginecompare.runs.settings import SETTINGS_FILE, load_settings
 from enginecompare.sources.places import program_path
+from enginecompare.sources.releases import PACKAGE
 
 SCHEMA_FILE = "protocol.schema.json"
 
@@ -53,13 +53,13 @@ class Drafted:
 def init(folder: Path, wishes: Wishes) -> Drafted:
     if taken := [name for name in (PROTOCOL_FILE, SETTINGS_FILE) if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} exists already. Edit it, or name another folder.")
-    machine = load_settings({})
-    study = cast(wishes, machine)
+    builds = Builds(load_settings({}))
+    study = cast(wishes, builds)
     drafters = _drafters(study)
     if any(drafter.has_teacher for drafter in drafters):
         seat_teacher(study)
 
-    draft = _draft(folder, machine, study, list(drafters))
+    draft = _draft(folder, builds, study, list(drafters))
     _validate(draft)
     draft.write_secrets()
     write_atomic(folder / PROTOCOL_FILE, draft.text.encode())
@@ -98,6 +98,8 @@ def _drafters(study: Study) -> dict[Drafter, str]:
         is_alone = not any(one.reads == "text" for one in chosen)
         if (letter in asked and drafter.suits(study)) if asked else drafter.is_default(study, is_alone):
             chosen[drafter] = letter
+    if not chosen:
+        raise InputError("These arms can do none of the blocks that were asked for.")
     reads = {drafter.reads for drafter in chosen}
     if (wishes.teacher or study.generates) and "q" not in chosen.values():
         raise InputError("The teacher and generated text are those of Block Q, which this study lacks.")
@@ -128,9 +130,9 @@ def _drafters(study: Study) -> dict[Drafter, str]:
     return chosen
 
 
-def _draft(folder: Path, machine: Settings, study: Study, drafters: list[Drafter]) -> Draft:
+def _draft(folder: Path, builds: Builds, study: Study, drafters: list[Drafter]) -> Draft:
     draft, model = Draft(folder), study.model
-    tables = ArmTables(draft, machine, model)
+    tables = ArmTables(draft, builds, model)
     draft.section("What `ec fetch` brings or makes. The place of each local source is in ec.toml.")
     tokenizer = tables.tokenizer() if model else None
     tables.write(study.arms)
@@ -156,14 +158,15 @@ def _llama_cpp(tables: ArmTables, study: Study) -> str | None:
     """A build to pin for reading the GGUF's tokenizer and for quantising, unless this machine has one."""
     reads_gguf = study.model and study.model.file
     quantises = any(arm.kind == "quantisation" and arm.engine != "llama-cpp-python" for arm in study.arms)
-    package = engine_class(LLAMA_SERVER).conda_package
-    assert package
-    is_pinned = any(name == package for name, _ in tables.builds)
-    program = program_path(tables.machine, None, LLAMA_SERVER)
-    is_here = (
-        program and find_library(program) and (not quantises or program_path(tables.machine, None, "llama-quantize"))
-    )
-    return tables.build(package, "") if (reads_gguf or quantises) and (is_pinned or not is_here) else None
+    builds = tables.builds
+    if not (reads_gguf or quantises):
+        return None
+    if not any(source.package == PACKAGE for source in builds.by_key.values()):
+        for folder, key in [(None, None), *tables.folders.items()]:
+            build = Build.find(builds.machine, folder)
+            if build and build.library and (not quantises or program_path(builds.machine, folder, "llama-quantize")):
+                return key
+    return builds.pin(PACKAGE, "")
 
 
 def _write_comparisons(draft: Draft, study: Study, drafters: list[Drafter]) -> None:

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
-from enginecompare.base.text import counted, enumerated, listing
+from enginecompare.base.text import by_arm, counted, enumerated
 from enginecompare.blocks.precision.measures import (
     MIN_CLUSTERS,
 )
@@ -106,14 +106,6 @@ def _build(records: Records, name: str) -> str:
     return listed(filter(None, found)) or records.protocol.arms[name].engine
 
 
-def _by_arm(names: Sequence[str], describe: Callable[[str], str]) -> Iterator[str]:
-    """Each description once, with the arms that it is of unless it is of all."""
-    described = {name: describe(name) for name in names}
-    for text in filter(None, dict.fromkeys(described.values())):
-        own = [name for name in names if described[name] == text]
-        yield text if len(own) == len(names) else f"{text} ({listing(own, 8)})"
-
-
 def card_facts(records: Records, derived: PanelFigures, teacher: Standing, arms: Sequence[Standing]) -> Facts:
     protocol, panel = records.protocol, derived.panel
     names = [name for name in dict.fromkeys(arm.name for arm in (teacher, *arms)) if name in protocol.arms]
@@ -124,8 +116,9 @@ def card_facts(records: Records, derived: PanelFigures, teacher: Standing, arms:
         "Text": describe_text(records.run, panel.name),
         "Amount": _amount(records, panel),
         "KL": _how_kl_was_found(panel),
-        "Build": "; ".join(_by_arm(names, lambda name: _build(records, name))),
-        "Settings": "; ".join(_by_arm(names, lambda name: listed_settings(_settings(protocol.arms[name])))),
+        "Build": "; ".join(by_arm(names, lambda name: _build(records, name))),
+        "Ran on": records.devices(names),
+        "Settings": "; ".join(by_arm(names, lambda name: listed_settings(_settings(protocol.arms[name])))),
     }
     return [(term, sentences(text)) for term, text in facts.items() if text]
 

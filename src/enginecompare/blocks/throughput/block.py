@@ -37,7 +37,7 @@ class Throughput(Block):
         return throughput_measures(protocol) if protocol.block_t else []
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
-        return reason_not_served(engine)
+        return reason_not_served(engine) or engine.cannot_be_timed()
 
     def prompt_settings(self, protocol: Protocol) -> object:
         return protocol.block_t and protocol.block_t.declared("lengths", "contents", "cache_probe")

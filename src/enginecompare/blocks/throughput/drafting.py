@@ -5,7 +5,7 @@ import math
 import psutil
 
 from enginecompare.base.console import note
-from enginecompare.base.gpus import read_gpus
+from enginecompare.base.gpus import has_gpu
 from enginecompare.base.text import listing
 from enginecompare.compare.intervals import FIRST_LOOK, LEVEL, level_at, looks, t_quantile, units_to_pass
 from enginecompare.drafts.arm_forms import ArmSpec
@@ -20,9 +20,11 @@ _LOAD_S_PER_LIMIT, _LEAST_LOAD_S = 10, 10
 
 
 def _fit_side_by_side(study: Study) -> bool:
-    """Engines on a GPU take all of its memory, and so would leave each other less."""
+    """Engines on a GPU take all of its memory. Of a command or an image, ec does not know what it takes."""
     weights = (study.model and study.model.weights) or 0
-    return not read_gpus() and _BYTES_PER_WEIGHT * weights * len(study.sent_to) < psutil.virtual_memory().available / 2
+    if has_gpu() or any(arm.kind in ("command", "image") for arm in study.timed):
+        return False
+    return _BYTES_PER_WEIGHT * weights * len(study.timed) < psutil.virtual_memory().available / 2
 
 
 def _load_seconds(study: Study) -> float:
@@ -49,7 +51,18 @@ def _rounds_to_pass(study: Study) -> int:
 class GridDrafter(Drafter):
     reads = "prompts"
 
+    def suits(self, study: Study) -> bool:
+        if unfit := [arm for arm in study.sent_to if arm.why_not_timed]:
+            note(
+                f"The speed of {listing(arm.name for arm in unfit)} is not measured: {unfit[0].why_not_timed}. Put the"
+                " build that you serve with on PATH, or name it as in llama-server@FOLDER:file.gguf."
+            )
+        return bool(study.timed)
+
     def is_default(self, study: Study, is_alone: bool) -> bool:
+        return self._is_wanted(study, is_alone) and self.suits(study)
+
+    def _is_wanted(self, study: Study, is_alone: bool) -> bool:
         if study.wishes.load or study.wishes.lengths:
             return True
         if study.is_graded or study.wishes.recall:
@@ -66,7 +79,7 @@ class GridDrafter(Drafter):
         return False
 
     def write(self, draft: Draft, study: Study) -> None:
-        preset, is_launched = study.preset, any(arm.kind != "url" for arm in study.sent_to)
+        preset, is_launched = study.preset, any(arm.kind != "url" for arm in study.timed)
         how = "\nSet side_by_side only if the arms fit in memory together, and an idle one costs the others nothing."
         lengths, nonce = _lengths(study), {"nonce": study.nonce_place} if study.nonce_place else {}
         filling = "filled up to each length" if lengths else "kept at their own length"
@@ -76,7 +89,7 @@ class GridDrafter(Drafter):
         )
         draft.table(
             "block_t",
-            arms=[arm.name for arm in study.sent_to],
+            arms=[arm.name for arm in study.timed],
             lengths=lengths,
             levels=preset.levels,
             max_tokens=preset.max_tokens,
@@ -97,7 +110,7 @@ class GridDrafter(Drafter):
             )
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
-        if baseline not in study.sent_to or candidate not in study.sent_to:
+        if baseline not in study.timed or candidate not in study.timed:
             return []
         return ["t.decode", "t.ttft", "t.goodput"] if study.wishes.load else ["t.decode", "t.ttft"]
 
@@ -120,7 +133,7 @@ class GridDrafter(Drafter):
         return [sentence, *study.sent_of_all("Block T", study.prompt_count)]
 
     def reach(self, study: Study) -> list[str]:
-        if len(study.sent_to) < 2:
+        if len(study.timed) < 2:
             return []
         # Equal arms then pass in 39 runs of 40, or earlier.
         errors = t_quantile(level_at(_CAP, looks(_CAP)), _CAP - 1) + t_quantile(LEVEL, _CAP - 1)

@@ -143,11 +143,12 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         """On such a build, the order of two quantisations' speeds can be the reverse of that on a proper one."""
         arms = self.protocol.arms
         facts = {arm: self.records.build_facts(arm) for arm in self.receipts if arm in arms}
-        slow = {
-            arm
-            for arm, own in facts.items()
-            if any(lacks_vector_instructions(one) and "cuda" not in str(one.get("build")) for one in own)
-        }
+        slow = {arm for arm, own in facts.items() if any(map(lacks_vector_instructions, own))}
+        for arm in sorted(filter(self.records.has_fetched_build, slow)):
+            text = (
+                f"The build that ec fetched for {arm} lacks this processor's vector instructions, so it is not timed."
+            )
+            yield Finding("t-narrow-build", Subject.arm("t", arm), "objection", text, metrics=TIMED, voids=True)
         for a, b in combinations(facts, 2):
             if slow & {a, b} and arms[a].model != arms[b].model:
                 text = (

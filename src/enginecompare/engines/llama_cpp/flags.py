@@ -1,4 +1,4 @@
-"""What llama-server's flags and their variables mean for rows that are taken from its library."""
+"""What llama-server's flags and their variables mean, for ec's defaults and for a library that cannot read them."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import unknown_name
 from enginecompare.engines.options import usable_cores
-from enginecompare.libllama.settings import CACHE_TYPES, ContextSettings
+from enginecompare.libllama.settings import CACHE_TYPES, SWITCHES, ContextSettings
 
 _VARIABLE = "LLAMA_ARG_"
 _ALL_LAYERS = 999
@@ -130,6 +130,10 @@ class Flags:
             return None
         return _ALL_LAYERS if given.value in ("all", "-2") else given.number(0)
 
+    @property
+    def switches(self) -> dict[str, bool]:
+        return {name: self._switch(name, ContextSettings._field_defaults[name]) for name in SWITCHES}
+
     def context_settings(self, trained_context: int) -> ContextSettings:
         """Of one slot. `trained_context` is the model's own, which a size of 0 stands for."""
         slots, defaults = self.number("parallel", 1), ContextSettings._field_defaults
@@ -146,7 +150,7 @@ class Flags:
             cache_type_v=self._cache_type("cache_type_v"),
             flash_attention=None if flash is None or flash.value in ("auto", "-1") else flash.switch(),
             gpu_layers=self._gpu_layers(),
-            **{name: self._switch(name, defaults[name]) for name in ("kv_offload", "op_offload", "swa_full")},
+            **self.switches,
         )
 
 
@@ -159,3 +163,9 @@ def with_bare_flash_attention(arguments: Sequence[str]) -> list[str]:
         elif given.value not in ("auto", "-1") and given.switch():
             respelt.append(given.spelling)
     return respelt
+
+
+def without(arguments: Sequence[str], pattern: str) -> list[str]:
+    """Less the flags that match, with their values."""
+    kept = (given for given in _in_order(arguments, {}) if not re.fullmatch(pattern, given.spelling))
+    return [word for given in kept for word in given if word is not None]

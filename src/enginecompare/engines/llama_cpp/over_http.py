@@ -87,6 +87,14 @@ class CompletionScorer(Scorer):
             actual.append(values[token])
         return TopRows(np.array(ids), np.array(logprobs), np.array(actual))
 
+    def top_logprobs(self, window: Window, count: int) -> list[dict[int, float]]:
+        """As the server gives them, in decode shape."""
+        rows = [
+            (is_scored, self._complete(window.tokens[:length].tolist(), self._plain_token, count, number > 0))
+            for number, (length, is_scored) in enumerate(self._prefixes(window))
+        ]
+        return [values for is_scored, values in rows if is_scored]
+
     def _prefixes(self, window: Window) -> Iterator[tuple[int, bool]]:
         """The length of each that is sent, and whether the row after it is scored."""
         length = 0

@@ -25,7 +25,9 @@ from enginecompare.engines.external import given_url, server_at_url
 from enginecompare.engines.http import call
 from enginecompare.engines.ollama import api
 from enginecompare.engines.options import checked_options, usable_cores
+from enginecompare.engines.placement import Placement
 from enginecompare.engines.processes import ProcessServer, program_need
+from enginecompare.libllama.load_log import LoadLog
 from enginecompare.protocol.fields import Record
 from enginecompare.runs.redaction import as_name
 from enginecompare.sources.gguf_header import GgufHeader, read_gguf, shards_of, special_token_texts
@@ -251,7 +253,8 @@ class OllamaServer(ProcessServer):
     def observe(self, handle: Json) -> Json:
         """Ollama lowers a setting that the model or the device does not allow, and only logs that."""
         entry = api.loaded(self.endpoint, self._name) or {}
-        found = _logged_settings(self.log(handle))
+        log = self.log(handle)
+        found = _logged_settings(log)
         if isinstance(context := entry.get("context_length"), int):
             found["num_ctx"] = context
         differences = [
@@ -259,12 +262,25 @@ class OllamaServer(ProcessServer):
             for name, value in found.items()
             if self.settings.get(name, value) != value
         ]
-        sizes = {name: entry[name] for name in ("size", "size_vram") if isinstance(entry.get(name), int)}
         version = f"Ollama {as_name(api.ollama_version(self.endpoint))}"
-        return {"version": version, "settings": found, "memory_bytes": sizes, "differences": differences}
+        facts = {"version": version, "settings": found, "differences": differences}
+        return facts | ({"placement": _placement(entry, LoadLog(log)).as_json()} if "size" in entry else {})
+
+
+def _placement(loaded: Json, log: LoadLog) -> Placement:
+    if not (on_gpu := loaded.get("size_vram")):
+        return Placement(devices=[])
+    devices, (gpu_layers, layers) = list(map(log.description_of, log.gpu_bytes)), log.offloaded or (None, None)
+    spilled = max(0, loaded["size"] - on_gpu)
+    return Placement(devices=devices or ["a GPU"], gpu_layers=gpu_layers, layers=layers, spilled_bytes=spilled)
 
 
 def _logged_settings(log: str) -> Json:
+    if not _LOAD_REQUEST.search(log):  # from 0.30 the runner is llama-server, whose log it passes on
+        runner = LoadLog(log)
+        told = runner.count("n_seq_max"), runner.settings.get("cache_type_k"), runner.flash_attention
+        named = zip(("num_parallel", "kv_cache_type", "flash_attention"), told, strict=True)
+        return {name: value for name, value in named if value is not None}
     request = dict(re.findall(r"(\w+):(\w*)", "".join(_LOAD_REQUEST.findall(log)[-1:])))
     words = {name: request[field] for name, field in _IN_LOAD_REQUEST.items() if field in request}
     return {name: int(word) if word.isdigit() else _LOGGED_WORDS.get(word, word) for name, word in words.items()}

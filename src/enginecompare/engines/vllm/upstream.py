@@ -3,8 +3,9 @@
 import os
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from enginecompare.base.jsonio import Json
+from enginecompare.base.jsonio import Json, read_object
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.containers import (
     CONTAINER_PORT,
@@ -101,10 +102,23 @@ class VllmEngine(VllmCapturingEngine):
         if not any("{model}" in argument for argument in start):
             start.append(folders.get("model") or str(setup.model))
         # Without the details, a reply does not say whether its prompt came from the cache.
-        defaults = {"served-model-name": setup.arm.served_model or setup.name, "enable-prompt-tokens-details": True}
+        defaults: Json = {
+            "served-model-name": setup.arm.served_model or setup.name,
+            "enable-prompt-tokens-details": True,
+        }
+        given = [*start, *(f"--{name}" for name in setup.settings(capture))]
+        if setup.fits_context and not any(word.replace("_", "-").startswith("--max-model-len") for word in given):
+            defaults["max-model-len"] = self._context()
         flags = as_flags({**defaults, **setup.settings(capture), "host": host, "port": port}, _switch)
         arguments = filled([*start, *flags], port=port, model=folders.get("model") or setup.model, host=host)
         return with_drafter(arguments, folders)
+
+    def _context(self) -> int:
+        """Left to itself, vLLM takes the model's longest, and does not start unless a cache of that size fits."""
+        path = self.setup.paths.get("model", Path()) / "config.json"
+        config = read_object(path) if path.is_file() else {}
+        longest = config.get("text_config", config).get("max_position_embeddings") or self.setup.context_tokens
+        return int(min(self.setup.context_tokens, longest))
 
     def _describe(self, with_plugin: bool, endpoint: Endpoint) -> Json:
         context = call(endpoint, "/v1/models")["data"][0].get("max_model_len")

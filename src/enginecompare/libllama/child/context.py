@@ -67,20 +67,25 @@ class _ExtendedBatches:
         return int(self._process(self._context, _DECODE, batch))
 
 
-class Context:
-    def __init__(self, library: Library, gguf: str, settings: ContextSettings) -> None:
-        params = library.defaults("llama_context_default_params")
-        set_context_params(params, settings, has_flash_enum=library.has("llama_flash_attn_type_name"))
-        model = library.load_model(gguf, gpu_layers=settings.gpu_layers)
-        _, self.vocab = library.vocabulary_of(model)
-        context = library.function("llama_init_from_model", c_void_p, c_void_p, Params)(
-            model, Params.from_buffer(params)
-        )
-        if not context:
-            raise MachineError("llama.cpp cannot run this model with these settings.")
+def load_with_settings(library: Library, gguf: str, settings: ContextSettings) -> tuple[int, int]:
+    """A model and its context, for a build that cannot read the server's flags."""
+    params = library.defaults("llama_context_default_params")
+    set_context_params(params, settings, has_flash_enum=library.has("llama_flash_attn_type_name"))
+    model = library.load_model(gguf, gpu_layers=settings.gpu_layers)
+    context = library.function("llama_init_from_model", c_void_p, c_void_p, Params)(model, Params.from_buffer(params))
+    if context:
         set_threads = library.function("llama_set_n_threads", None, c_void_p, c_int32, c_int32)
         set_threads(context, settings.threads, settings.threads_batch)
-        self.counts = {name: library.function(getter, c_int32, c_void_p)(context) for name, getter in _COUNTS.items()}
+    return model, context
+
+
+class Context:
+    def __init__(self, library: Library, model: int, context: int) -> None:
+        if not context:
+            raise MachineError(f"llama.cpp cannot {'run this model with these settings' if model else 'load it'}.")
+        _, self.vocab = library.vocabulary_of(model)
+        getters = _COUNTS | ({"context": "llama_n_ctx_seq"} if library.has("llama_n_ctx_seq") else {})
+        self.counts = {name: library.function(getter, c_int32, c_void_p)(context) for name, getter in getters.items()}
         self._context, self._memory = context, library.function("llama_get_memory", c_void_p, c_void_p)(context)
         self._clear = library.function("llama_memory_clear", None, c_void_p, c_bool)
         self._logits = library.function("llama_get_logits_ith", c_void_p, c_void_p, c_int32)

@@ -17,12 +17,13 @@ class Params(ctypes.Structure):
 
 
 class Library:
-    def __init__(self, path: str, program_folder: str) -> None:
+    def __init__(self, paths: list[str], program_folder: str) -> None:
+        """The first is libllama. Functions are looked up in the last, and in all that it is linked with."""
         try:
-            self._library = ctypes.CDLL(path)
+            *_, self._library = map(ctypes.CDLL, paths)
         except OSError as error:
             raise MachineError(f"The library of llama.cpp cannot be loaded: {error}.") from None
-        self._load_backends(program_folder, os.path.dirname(path))  # noqa: PTH120
+        self._load_backends(program_folder, os.path.dirname(paths[0]))  # noqa: PTH120
         self.function("llama_backend_init", None)()
 
     def has(self, name: str) -> bool:

@@ -8,19 +8,25 @@ import sys
 from typing import Any
 
 from enginecompare.base.errors import MachineError
-from enginecompare.libllama.child.context import Context
+from enginecompare.libllama.child.common import ServedModel
+from enginecompare.libllama.child.context import Context, load_with_settings
 from enginecompare.libllama.child.library import Library
 from enginecompare.libllama.child.vocabulary import Vocabulary, piece_ends
 from enginecompare.libllama.settings import ContextSettings
 
 
 class Session:
-    def load_library(self, path: str, program_folder: str) -> str:
-        self._library = Library(path, program_folder)
+    def load_library(self, paths: list[str], program_folder: str) -> str:
+        self._library = Library(paths, program_folder)
         return self._library.system_info()
 
-    def load_model(self, gguf: str, settings: list[Any]) -> tuple[int, dict[str, int]]:
-        self._context = Context(self._library, gguf, ContextSettings(*settings))
+    def load_model(self, gguf: str, arguments: list[str], settings: list[Any] | None) -> tuple[int, dict[str, int]]:
+        if settings:
+            loaded = load_with_settings(self._library, gguf, ContextSettings(*settings))
+        else:
+            self._served = ServedModel(self._library, [*arguments, "--model", gguf])
+            loaded = self._served.model, self._served.context
+        self._context = Context(self._library, *loaded)
         return self._context.vocab, self._context.counts
 
     def share(self, descriptor: int) -> None:
