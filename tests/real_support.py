@@ -8,8 +8,7 @@ from pydoc_data.topics import topics
 
 import platformdirs
 import requests
-from huggingface_hub import snapshot_download
-from support import Ec, free_port, wait_for
+from support import Ec, free_port, read, wait_for
 
 from enginecompare.sources.gguf_conversion import convert_to_gguf
 
@@ -18,6 +17,8 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def smol_snapshot():
+    from huggingface_hub import snapshot_download
+
     return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]))
 
 
@@ -68,3 +69,19 @@ def llama_server(gguf, *flags):
             yield f"http://127.0.0.1:{port}"
         finally:
             process.kill()
+
+
+def mean_kl(ec, arm, panel="pa"):
+    overall = read(ec.run / f"q/{panel}/{panel}-{arm}.json")["overall"]
+    return next(overall[name]["value"] for name in overall if name.startswith("kl"))
+
+
+def engine_of(ec, arm):
+    return read(ec.run / f"q/captures/pa/{arm}.json")["engine"]
+
+
+def study(ec, arms, *flags, model="F16.gguf", windows=8, status=0):
+    """Drafts and runs one, on a few short windows. `arms` are forms by name."""
+    amount = "--text", "text.txt", "--windows", windows, "--window-tokens", 64
+    ec("init", "study", "--model", model, *(f"--arm={name}={form}" for name, form in arms.items()), *amount, *flags)
+    return ec("run", "--protocol", "study", status=status)

@@ -7,8 +7,12 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,6 +28,7 @@ from enginecompare.workflow.opening import RunChoice, stored_run
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 STANDINS = ROOT / "tests" / "standins"
+README_RUN = ROOT / "results/2026-12-31-quickstart-r2"
 QUICKSTART_RUN = ROOT / "results/2026-12-30-quickstart"
 
 
@@ -74,6 +79,22 @@ def wait_for(condition, seconds=120):
     return found
 
 
+@contextmanager
+def serving_folder(folder):
+    """Gives its URL."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @dataclass
 class Result:
     status: int
@@ -106,6 +127,7 @@ class Ec:
             "XDG_CONFIG_HOME": str(folder / "config"),
             "DOCKER_HOST": f"unix://{folder / 'no-docker.sock'}",
             "PYTHONPATH": str(STANDINS),
+            "EC_GITHUB_MIRROR": os.environ["EC_GITHUB_MIRROR"],
         }
 
     def start(self, *arguments, env=None, **options):

@@ -12,6 +12,7 @@ from support import needs_program
 from enginecompare.base.errors import MachineError
 from enginecompare.libllama.finding import find_library
 from enginecompare.libllama.layout import set_context_params, set_model_params
+from enginecompare.libllama.load_log import LoadLog
 from enginecompare.libllama.process import LoadedModel
 from enginecompare.libllama.settings import ContextSettings, confirmed
 
@@ -69,7 +70,7 @@ def test_nothing_is_guessed_from_other_bytes(start):
 
 
 def test_settings_that_are_read_back_as_asked_are_confirmed():
-    assert confirmed(ASKED, COUNTS, LOG) == ASKED._replace(gpu_layers=0)
+    assert confirmed(ASKED, COUNTS, LoadLog(LOG)) == ASKED._replace(gpu_layers=0)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_settings_that_are_read_back_as_asked_are_confirmed():
 )
 def test_any_other_are_refused(counts, log, words):
     with pytest.raises(MachineError, match=words):
-        confirmed(ASKED, COUNTS | counts, log)
+        confirmed(ASKED, COUNTS | counts, LoadLog(log))
 
 
 def test_a_script_has_no_library(tmp_path):

@@ -98,4 +98,4 @@ def test_a_new_run_of_a_superseded_protocol_is_refused_with_its_successor(ec, na
 
 
 def test_with_no_protocol_it_is_the_quickstart(ec):
-    assert ec("run", "--dry-run").out == ec("run", "--protocol", "quickstart", "--dry-run").out
+    assert ec("run", "--dry-run").out == ec("run", "--protocol", "quickstart-r2", "--dry-run").out

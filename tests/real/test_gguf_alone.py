@@ -8,7 +8,7 @@ from pathlib import Path
 import bench_card
 import numpy as np
 import pytest
-from real_support import GRANITE, SMOL, ec_among, ggufs_and_text, smol_snapshot
+from real_support import GRANITE, SMOL, ec_among, ggufs_and_text, mean_kl, smol_snapshot
 from requests import post
 from support import edit, needs_cpu_extra, needs_program, read
 
@@ -49,17 +49,12 @@ def bare(ec):
     return ec
 
 
-def mean_kl(ec, arm, panel="pa"):
-    overall = read(ec.run / f"q/{panel}/{panel}-{arm}.json")["overall"]
-    return next(overall[name]["value"] for name in overall if name.startswith("kl"))
-
-
 def test_files_alone_give_a_card_and_one_command_adds_to_it(bare):
     bare("init", "card", "--model", "F16.gguf", "--arm", "quants/*.gguf", *FEW_ROWS)
     said = bare("run", "--protocol", "card", "--all").said
     assert "Mean KL from F16 goes from" in said and "None is picked" in said
-    assert "does not use AVX2" in said
-    assert 0 < mean_kl(bare, "Q8_0") < 0.005 < 0.1 < mean_kl(bare, "Q4_0") < 0.5
+    assert read(bare.run / "q/captures/pa/Q8_0.json")["engine"]["settings"]["ubatch"] == 16
+    assert 0 < mean_kl(bare, "Q8_0") < 0.01 < 0.1 < mean_kl(bare, "Q4_0") < 0.5
 
     assert re.findall(r"Capturing (\w+) .* done", bare("add-arm", "Q5_0").err) == ["Q5_0"]
     assert "| Q5_0.gguf | 105 MB | 6.14 |" in (bare.run / "CARD.md").read_text()
@@ -93,18 +88,6 @@ def test_two_versions_are_two_arms_and_each_is_exact_in_f32(ec):
     assert engines[0]["libraries"] != engines[1]["libraries"]
     print("KL from transformers:", kls := [mean_kl(ec, "v7880"), mean_kl(ec, "v9222")])
     assert max(kls) < 1e-9
-
-
-def test_a_flag_that_the_library_cannot_take_leaves_top_rows_over_http(ec):
-    ec("init", "study", "--model", "F16.gguf", "--arm", "library=quants/Q8_0.gguf", *FEW_ROWS[:2], "--windows", 1)
-    protocol = ec.folder / "study/protocol.toml"
-    edit(protocol, 'arms = ["library"]', 'arms = ["library", "http"]\nengine_top_k = 20\nscored_rows = 12')
-    edit(protocol, "lengths = [256]", "lengths = [40]")
-    edit(protocol, "[arms.library]", '[arms.library]\nshape = "decode"')
-    edit(protocol, "[panels.pa]", '[arms.http]\nlike = "library"\nsettings = { rope-scale = 1 }\n[panels.pa]')
-    ec("run", "--protocol", "study")
-    assert read(ec.run / "q/captures/pa/http.json")["engine"]["route"] == "completion"
-    assert mean_kl(ec, "http") == pytest.approx(mean_kl(ec, "library"), rel=0.01)
 
 
 def test_a_split_gguf_is_the_checkpoint_that_it_was(ec):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from release_support import commands, python_interface
 from stored_formats import stored_formats
-from support import QUICKSTART_RUN, ROOT, edit, read, read_appendable, records_in, runnable
+from support import QUICKSTART_RUN, README_RUN, ROOT, edit, read, read_appendable, records_in, runnable
 from verify_support import names, repaired
 
 from enginecompare import verify_run
@@ -86,7 +86,7 @@ def test_the_published_run_verifies_with_its_digest(release, promises):
     assert {"precision" if release == "1.0.0" else "receipts", "plan"} <= {check.name for check in result.checks}
     assert result.evidence_digest == EVIDENCE[release]
     if release == "1.4.0":
-        assert result.differences == []
+        assert "stored as worse, 0.60x [0.51x, 0.70x]; now not checked" in result.differences[0]
     else:
         assert any(
             "decode rate: stored as differs, 5.41x [4.73x, 6.18x]; now better" in text for text in result.differences
@@ -94,8 +94,8 @@ def test_the_published_run_verifies_with_its_digest(release, promises):
 
 
 def test_the_readme_shows_the_answer_of_the_committed_quickstart():
-    summary, readme = Summary.of(records_in(QUICKSTART_RUN)), (ROOT / "README.md").read_text()
-    assert with_results_section(readme, summary, f"results/{QUICKSTART_RUN.name}/SUMMARY.md", "README") == readme
+    summary, readme = Summary.of(records_in(README_RUN)), (ROOT / "README.md").read_text()
+    assert with_results_section(readme, summary, f"results/{README_RUN.name}/SUMMARY.md", "README") == readme
 
 
 @pytest.mark.thorough

@@ -157,11 +157,8 @@ def speed_marks(records):
     return {one.candidate: one.outcome for one in records.decisions if one.measure.name == "t.decode"}
 
 
-def test_a_build_without_vector_instructions_gives_no_conclusion_on_the_speed_of_quantisations(quickstart):
-    assert speed_marks(records_in(QUICKSTART_RUN))["llama-Q8_0"] == "worse"
-    arms = quickstart.protocol.arms
-    arms["llama-Q8_0"] = arms["llama-Q8_0"].model_copy(update={"model": "gguf-q4"})
-    assert speed_marks(quickstart)["llama-Q8_0"] == "not checked"
+def test_a_fetched_build_without_vector_instructions_gives_no_conclusion_on_speed(quickstart):
+    assert speed_marks(quickstart) == {"llama-Q8_0": "not checked", "ollama-Q4_0": "undecided"}
 
 
 def test_a_loss_that_was_not_declared_still_counts_if_the_gate_would_fail_on_it(quickstart):

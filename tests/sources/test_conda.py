@@ -76,3 +76,14 @@ def test_a_lock_is_for_its_platform_and_its_version(tmp_path):
         install_build(CondaSource(version="1", **keys), tmp_path / "prefix", tmp_path)
     with pytest.raises(ValueError, match="must hold engine 2"):
         CondaSource(version="2", **keys)
+
+
+@pytest.mark.thorough
+def test_a_platform_that_the_lock_lacks_is_solved_once_if_the_protocol_allows_it(tmp_path):
+    lock = {"other-64": [f"engine-1-cpu_0.conda 1 {'0' * 64}"]}
+    source = CondaSource(kind="conda", package="engine", version="1", lock=lock, solve_elsewhere=True)
+    lines = install_build(source, tmp_path / "prefix", tmp_path)
+    assert lines == lock_package("engine", "1", tmp_path).lines
+    assert (tmp_path / "prefix/bin/engine").read_text() == "engine 1"
+    (tmp_path / "channel" / this_platform() / "repodata.json").unlink()
+    assert install_build(source, tmp_path / "prefix", tmp_path) == lines

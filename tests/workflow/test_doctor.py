@@ -41,7 +41,7 @@ def test_a_missing_llama_server_is_found_before_any_launch(ec):
     protocol = toy_study(ec, TOY_BLOCK_T)
     edit(protocol, 'engine = "toy", settings = { noise = 0.05, seed = 1 }', 'engine = "llama-server", model = "texts"')
     failed = remedies(ec("doctor", "--protocol", protocol, "--json", status=1, env={"PATH": str(ec.folder)}))
-    assert "conda-forge" in failed["the program llama-server"]
+    assert "llama-server@" in failed["the program llama-server"]
 
 
 def test_a_disk_too_small_for_k4_fails(ec, monkeypatch):

@@ -5,7 +5,7 @@ from gguf_support import write_gguf
 from support import STANDINS, TOY_PANEL, read, toy_study
 
 from enginecompare.base.errors import InputError
-from enginecompare.drafts import arm_tables
+from enginecompare.drafts import builds, drafter
 from enginecompare.drafts.arm_forms import parse_arms, settings_of
 from enginecompare.drafts.drafter import Wishes
 from enginecompare.protocol.bundle import load_bundle
@@ -24,7 +24,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.syspath_prepend(STANDINS)
-    monkeypatch.setattr(arm_tables, "lock_package", lock_package)
+    monkeypatch.setattr(builds, "lock_package", lock_package)
+    monkeypatch.setattr(builds, "install_build", lambda *_: ())
     for name, weights in {"F16": 512, "quants/Tiny-1B-Q4_0": 64, "quants/Tiny-1B-Q8_0": 128}.items():
         write_gguf(tmp_path / f"{name}.gguf", weights)
 
@@ -128,6 +129,24 @@ def test_any_adapter_of_the_registry_can_be_named(tmp_path):
     assert protocol.arms["Tiny-1B-Q8_0"].build == "ollama-9222" and "Tiny-1B-Q8_0" in protocol.block_t.arms
 
 
+@pytest.mark.parametrize(
+    ("arms", "has_gpu", "planned"),
+    [
+        (["localhost:1", "localhost:2"], False, ((256,), (1, 2), 32)),
+        (["https://a.example/v1", "b=https://b.example/v1"], False, ((1024,), (1, 8), 256)),
+        (["a=toy:", "b=toy:"], True, ((512,), (1, 8), 256)),
+    ],
+)
+def test_block_t_is_like_real_use_where_engines_are_quick(tmp_path, monkeypatch, arms, has_gpu, planned):
+    monkeypatch.setattr(drafter, "has_gpu", lambda: has_gpu)
+    grid = written(tmp_path, *arms, blocks=("t",), model="F16.gguf" if has_gpu else None).block_t
+    assert (grid.lengths, grid.levels, grid.max_tokens) == planned
+
+
+def test_commands_are_launched_one_at_a_time(tmp_path):
+    assert not written(tmp_path, "a=command:serve {port}", "b=command:other {port}").block_t.rounds.side_by_side
+
+
 def test_settings_are_read_as_a_program_reads_its_flags():
     words = "--a 1 --b=-2 --off false --bare -c -0.5 --id 007 --v 1.10".split()  # noqa: SIM905
     assert settings_of(words) == {"a": 1, "b": -2, "off": False, "bare": True, "-c": -0.5, "id": "007", "v": "1.10"}
@@ -137,8 +156,10 @@ def test_settings_are_read_as_a_program_reads_its_flags():
     ("arm", "wishes", "message"),
     [
         ("lama-server:F16.gguf", {}, "Did you mean 'llama-server'?"),
-        ("llama-server:F16.gguf --a 1 2", {}, "belongs to no setting"),
-        ("llama-server:F16.gguf --a 1 --a 2", {}, "given twice"),
+        ("ollama:F16.gguf --a 1 2", {}, "belongs to no setting"),
+        ("llama-server@nowhere/bin:F16.gguf", {}, "neither a version nor the folder"),
+        ("llama-server@quants:F16.gguf", {}, "there is no llama-server in"),
+        ("ollama:F16.gguf --a 1 --a 2", {}, "given twice"),
         ("llama-cpp-python:F16.gguf --n_contex 1", {}, "Did you mean 'n_ctx'?"),
         ("llama-cpp-python@1:F16.gguf", {}, "cannot fetch a version"),
         ("transformers:F16.gguf", {}, "and not a GGUF"),

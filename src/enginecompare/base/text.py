@@ -65,13 +65,16 @@ def split_list(text: str) -> list[str]:
     return [item for item in re.split(r"[,;\s]+", text) if item]
 
 
+_MOST_CHOICES = 100
+
+
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> str:
     """The sentence for a misspelt name, with the nearest valid one."""
     by_folded = {option.casefold(): option for option in valid}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
     guess = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
     choices = f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There are none."
-    return f"Unknown {what} {name!r}.{guess} {choices}"
+    return f"Unknown {what} {name!r}.{guess}" + f" {choices}" * (len(by_folded) <= _MOST_CHOICES)
 
 
 def resolve_name(what: str, name: str, valid: Iterable[str]) -> str:

@@ -57,7 +57,7 @@ RunFolder = Annotated[
 ]
 ProtocolName = Annotated[
     str | None,
-    typer.Option("--protocol", metavar="NAME|DIR", help="For a new run; the run remembers it. Default: quickstart."),
+    typer.Option("--protocol", metavar="NAME|DIR", help="For a new run; the run remembers it. Default: quickstart-r2."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Everything = Annotated[bool, typer.Option("--all", help="Print every table, verdict and finding before the answer.")]

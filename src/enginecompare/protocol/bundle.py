@@ -138,7 +138,7 @@ def _stages(block: BlockL, protocol: Protocol) -> BlockL:
     return _filled(block, greedy=is_graded, analysis=sizes)
 
 
-DEFAULT_PROTOCOL = "quickstart"
+DEFAULT_PROTOCOL = "quickstart-r2"
 """It runs on the base install."""
 PROTOCOL_FILE = "protocol.toml"
 MAX_MATERIAL_BYTES = 16_000_000

@@ -125,7 +125,7 @@ def test_sizes_are_announced_and_checked_against_free_space(ec, monkeypatch, cap
         passes = [Pass.of(state, label, Redo.NONE) for label in state.arm_of]
         monkeypatch.setattr(files, "free_bytes", lambda _: 20 * 10**9)
         assert announce(run, passes[:1], False).bytes == 16 * 10**9
-        assert "16 GB of rows to capture" in capsys.readouterr().err
+        assert "16 GB of rows or sketches to store" in capsys.readouterr().err
         with pytest.raises(MachineError, match=r"48.4 GB is needed .* 20 GB free.*--discard-rows"):
             announce(run, passes, False)
         assert announce(run, passes, True).peak_bytes == (40 + 2) * 400 * 10**6

@@ -190,7 +190,13 @@ def test_settings_become_flags(tmp_path):
     adapter = engine(tmp_path, {"enforce-eager": True, "speculative-config": '{"model": "{drafter}"}'}, command=[])
     assert adapter.server(False).plan()["command"] == [
         *("vllm", "serve", str(tmp_path / "model"), "--served-model-name", "V", "--enable-prompt-tokens-details"),
-        *("--enforce-eager", "--speculative-config", json.dumps({"model": str(tmp_path / "drafter")})),
+        *(
+            "--max-model-len",
+            "4096",
+            "--enforce-eager",
+            "--speculative-config",
+            json.dumps({"model": str(tmp_path / "drafter")}),
+        ),
         *("--host", "127.0.0.1", "--port", str(adapter.setup.machine.port)),
     ]
 

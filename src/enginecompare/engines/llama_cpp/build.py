@@ -82,6 +82,12 @@ class Build:
     def usage(self) -> str:
         return self._ask("--help")[1]
 
+    @property
+    def logs_tersely(self) -> bool:
+        """Whether it keeps how it loads a model for level 4. Some such builds say so only in their log."""
+        common = self.library and common_library(self.library)
+        return "4: trace" in self.usage or bool(common and b"adjust with the `-lv N`" in common.read_bytes())
+
     def knows(self, flag: str) -> bool:
         return flag in self._flags()
 
@@ -95,7 +101,9 @@ class Build:
         if status == 0 or not self.build_info():
             return
         if unknown := re.search(r"invalid argument: (\S+)", said):
-            raise InputError(unknown_name(f"flag of this build of {PROGRAM}", unknown[1], self._flags()))
+            raise InputError(
+                f"{unknown_name('flag', unknown[1], self._flags())} See `{' '.join(self.command)} --help`."
+            )
         lines = [line for line in said.splitlines() if line.strip()]
         cause = next((line for line in lines if "error" in line), lines[-1] if lines else f"status {status}")
         raise InputError(f"This build of {PROGRAM} refuses its flags: {printable(cause)}")

@@ -73,8 +73,8 @@ def switch(flag: str, on: bool) -> list[str]:
 
 
 _ADVICE = "Or name a build for ec to fetch, as in llama-server@9222."
-# How the server is reached and where it logs. ec's own short look at it needs its own.
-_OF_THE_TRANSPORT = r"--(ssl-.*|api-prefix|log-.*|verbosity)|-lv"
+# How the server is reached, what it reaches, and where it logs. None of it is wanted in ec's short look at it.
+_OF_THE_TRANSPORT = r"--(ssl-.*|api-prefix|connect.*|agent|tools.*|mcp-.*|log-.*|verbosity)|-lv|-ag"
 _checked: dict[str, list[str]] = {}
 """For each build and set of settings that this process has held against its server: the flags that place it alike."""
 
@@ -288,7 +288,7 @@ class _LlamaServer(ProcessServer):
     def as_started(self) -> list[str]:
         build = self._build
         # Only at this level do new builds say how they loaded the model. Older ones would log the prompts there.
-        telling = ["--log-verbosity", "4"] * ("4: trace" in build.usage)
+        telling = ["--log-verbosity", "4"] * build.logs_tersely
         return [*build.command, *telling, *as_understood(build, self.command[1:]), *self.narrowing(build)]
 
     def program_files(self) -> list[Path]:

@@ -1,0 +1,88 @@
+"""A real Llama of four narrow layers, made here with no network. Its weights are random, but for an output layer that
+is fitted to which token follows which in the toy text."""
+
+import json
+import subprocess
+
+import gguf
+import numpy as np
+from safetensors.numpy import save_file
+from support import toy_text, write_toy_tokenizer
+from tokenizers import Tokenizer
+
+from enginecompare.sources.gguf_conversion import convert_to_gguf
+
+WIDTH, LAYERS = 128, 4
+TEMPLATE = (
+    "{% for message in messages %}<u>{{ message.role }}\n{{ message.content }}<a>\n{% endfor %}"
+    "{% if add_generation_prompt %}<u>assistant\n{% endif %}"
+)
+
+
+def write_checkpoint(folder):
+    write_toy_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<u>", "eos_token": "<a>"}))
+    tokenizer, generator = Tokenizer.from_file(str(folder / "tokenizer.json")), np.random.default_rng(0)
+    vocab, ids = tokenizer.get_vocab_size(), tokenizer.encode(toy_text(0, 20_000)).ids
+    embeddings, counts = generator.normal(0, 1, (vocab, WIDTH)), np.full((vocab, vocab), 0.002)
+    np.add.at(counts, (ids[:-1], ids[1:]), 1)
+    seen, wanted = np.unique(ids), np.log(counts) - np.log(counts).mean(1, keepdims=True)
+    inputs = embeddings[seen]
+    head = np.linalg.solve(inputs.T @ inputs + 20 * np.eye(WIDTH), inputs.T @ wanted[seen]).T
+    weights = {"model.embed_tokens": embeddings, "lm_head": head, "model.norm": np.ones(WIDTH)}
+    for layer in (f"model.layers.{number}" for number in range(LAYERS)):
+        weights |= {f"{layer}.{name}_layernorm": np.ones(WIDTH) for name in ("input", "post_attention")}
+        parts = {f"self_attn.{name}": 0.15 if name in "qk" else 0.06 for name in "qkvo"}
+        for name, scale in (parts | {f"mlp.{name}": 0.05 for name in ("gate", "up", "down")}).items():
+            weights[f"{layer}.{name}_proj"] = generator.normal(0, scale, (WIDTH, WIDTH))
+    tensors = {f"{name}.weight": np.ascontiguousarray(one, np.float32) for name, one in weights.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": vocab, **sizes}
+    config |= {"max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 10_000.0}
+    (folder / "config.json").write_text(json.dumps(config | {"bos_token_id": 0, "eos_token_id": 1}))
+
+
+def write_files(folder, quantise="llama-quantize"):
+    """The checkpoint as `model`, its F16.gguf, Q8_0.gguf and Q4_0.gguf, lora.gguf, and text.txt."""
+    write_checkpoint(folder / "model")
+    convert_to_gguf(folder / "model", folder / "F16.gguf", "F16")
+    for name in ("Q8_0", "Q4_0") * bool(quantise):
+        subprocess.run([quantise, "F16.gguf", f"{name}.gguf", name], cwd=folder, capture_output=True, check=True)
+    (folder / "text.txt").write_text(toy_text(1, 40_000))
+    writer, generator = gguf.GGUFWriter(folder / "lora.gguf", "llama"), np.random.default_rng(1)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    for side, shape in (("a", (4, WIDTH)), ("b", (WIDTH, 4))):
+        writer.add_tensor(f"blk.0.ffn_down.weight.lora_{side}", generator.normal(0, 0.3, shape).astype(np.float32))
+    _finish(writer)
+    return folder
+
+
+def rewritten(source, target, values=None, tensors=None):
+    """A copy of a GGUF. Each of `values` is a new value, a function of the old one, or None to drop the key. Each of
+    `tensors` is a function of the stored array."""
+    reader, values, tensors = gguf.GGUFReader(source), dict(values or {}), tensors or {}
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            new = values.pop(name, lambda old: old)
+            if new is not None:
+                writer.add_key_value(name, new(field.contents()) if callable(new) else new, *field.types[:2])
+    for name, new in values.items():
+        kind = gguf.GGUFValueType.UINT32 if type(new) is int else gguf.GGUFValueType.get_type(new)
+        writer.add_key_value(name, new, kind)
+    for tensor in reader.tensors:
+        if (change := tensors.get(tensor.name, lambda old: old)) is not None:
+            writer.add_tensor(tensor.name, np.ascontiguousarray(change(tensor.data)), raw_dtype=tensor.tensor_type)
+    _finish(writer)
+    return target
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
