@@ -1,6 +1,6 @@
 """Build llama.cpp as its makers do for a release, and lay the archive out as GitHub serves it.
 
-    python tools/build_llama_cpp.py --source     fetch its source into .tools/, in 6 MB. Only this needs the network
+    python tools/build_llama_cpp.py --source     fetch its source into .tools/, in 10 MB. Only this needs the network
     python tools/build_llama_cpp.py [--cuda]     build it into .tools/releases/
 
 The tests of releases and of GPUs serve that folder as EC_GITHUB_MIRROR. CMAKE_ARGS is passed on.

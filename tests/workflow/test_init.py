@@ -33,7 +33,9 @@ def written(tmp_path, arms, **wishes):
     return bundle.protocol
 
 
-def test_every_form_of_arm(tmp_path, model):
+def test_every_form_of_arm(tmp_path, model, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("enginecompare.drafts.casting.find_spec", lambda _: True)
     write_gguf(tmp_path / "mine.Q5.gguf")
     arms = [
         "q8_0, FP16",

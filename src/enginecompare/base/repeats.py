@@ -1,5 +1,8 @@
 """Repetition in a sequence of ids, in time near linear in its length."""
 
+from collections.abc import Iterable
+from itertools import takewhile
+
 import numpy as np
 
 from enginecompare.base.windows import Array
@@ -72,3 +75,8 @@ def periodic_ending(ids: Array, min_length: int, min_copies: float) -> tuple[int
 def window_means(flags: Array, window: int) -> Array:
     totals = np.concatenate([[0], np.cumsum(flags)])
     return np.asarray((totals[window:] - totals[:-window]) / window)
+
+
+def shared_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """How far two sequences begin alike."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.known_answer import KnownAnswer
+from enginecompare.changes.change import Change, EnginePath
 from enginecompare.compare.finding import Findings
 from enginecompare.compare.ladder import Ladder
 from enginecompare.compare.measure import Measure, Side
@@ -21,7 +22,7 @@ from enginecompare.drafts.drafter import Drafter
 from enginecompare.engines.adapter import Engine, HostNeed
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.prompts.prompt_set import PromptBuild
-from enginecompare.protocol.model import Protocol
+from enginecompare.protocol.model import Pair, Protocol
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Command, Run
@@ -171,6 +172,15 @@ class SampleSize(NamedTuple):
     """Whether the planned ones are all that the text has."""
 
 
+class Exercise(NamedTuple):
+    """What a panel has put an arm through."""
+
+    part: str
+    paths: Sequence[EnginePath]
+    tokens: int
+    """Its longest sequence."""
+
+
 class Results(ABC):
     def __init__(self, block: Block, records: "Records") -> None:
         self.block, self.records, self.protocol = block, records, records.protocol
@@ -203,6 +213,21 @@ class Results(ABC):
 
     def engine_facts(self, arm: str) -> list[Json]:
         """What the arm's adapter said of itself, beside what the launch records hold."""
+        return []
+
+    def exercised(self, arm: str) -> list[Exercise]:
+        return []
+
+    def drafted(self, arm: str) -> bool | None:
+        """Whether the arm proposed drafts. None if nothing here could have shown that."""
+        return None
+
+    def changes(self, pair: Pair) -> list[Change]:
+        """Those that only its measuring has shown."""
+        return []
+
+    def ranked(self) -> list[Pair]:
+        """The teacher with each arm, if they make a ladder."""
         return []
 
     def headline(self) -> Headline:

@@ -103,6 +103,12 @@ class ReceiptResults(Results, Generic[ReceiptT]):
     def labels(self) -> list[str]:
         return list(self.receipts)
 
+    def drafted(self, arm: str) -> bool | None:
+        if arm not in self.receipts:
+            return None
+        timings = (request.server_timings for request in self.receipts[arm].requests)
+        return any(isinstance(one, dict) and one.get("draft_n") for one in timings)
+
     @property
     def pairs(self) -> list[Pair]:
         return self.records.pairs(self.block.name, self.labels())

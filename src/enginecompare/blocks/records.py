@@ -9,17 +9,19 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json
-from enginecompare.base.text import by_arm
+from enginecompare.base.text import by_arm, capitalised
 from enginecompare.blocks.block import Block, Results
+from enginecompare.blocks.proof import Proof
 from enginecompare.blocks.run_findings import run_findings
+from enginecompare.changes.record import CHANGES, CheckpointChanges, origin_key
 from enginecompare.client.receipt import Receipt
-from enginecompare.compare.decision import Decision, decide, outcome_of
+from enginecompare.compare.decision import PASSES, Decision, decide, outcome_of
 from enginecompare.compare.finding import Finding, NotRun
 from enginecompare.compare.intervals import LEVEL
 from enginecompare.compare.ladder import Ladder
 from enginecompare.compare.measure import Measure, Question, Side
 from enginecompare.compare.pick import conclusion
-from enginecompare.display.page import Plot
+from enginecompare.display.page import Plot, sentences
 from enginecompare.display.table import NOT_DECLARED, Cell
 from enginecompare.engines.arms import UNABLE, has_right_teacher
 from enginecompare.engines.failures import FAILED_ARMS, ArmFailure
@@ -75,6 +77,7 @@ class Records:
         self.has_plan = has_current_prompts(run, blocks)
         """Without the prompts, the items that a run should hold are not known."""
         self.sources = self.by_name(SOURCE, lambda source: source.key)
+        self.checkpoints = self.find(CHANGES) or CheckpointChanges(traits={}, compared=[])
         self.launches = self.by_path(LAUNCH)
         self.results = [block.read(self) for block in blocks]
         self.measures = {
@@ -84,6 +87,7 @@ class Records:
             for results in self.results
             for measure in results.block.measures(self.protocol)
         }
+        self._proofs: dict[Pair, Proof] = {}
         self._decided: dict[tuple[str, Pair], Decision] = {}
 
     def find(self, place: RecordPath[ArtifactT], *names: str) -> ArtifactT | None:
@@ -197,17 +201,38 @@ class Records:
             return ""
         return "; ".join(by_arm(arms, lambda arm: told[arm].in_words() if arm in told else ""))
 
+    def changes_in_words(self) -> str:
+        """Of a ladder's files, only what differs beyond their types."""
+        by_pair = {
+            proof.pair: proof.in_words()
+            for proof in self.proofs
+            if any(one.kind != "types" for one in proof.changes) or (proof.changes and not self.ranked)
+        }
+        gravest = sorted(by_pair, key=lambda pair: all(one.kind == "types" for one in self.proof(pair).changes))
+        return sentences(*(f"In {second}, {by_pair[first, second]}" for first, second in gravest))
+
+    def reach_in_words(self) -> str:
+        passed = dict.fromkeys(
+            one.pair for one in self.decisions if one.outcome in PASSES and one.measure.topic == "precision"
+        )
+        reach = {second: self.proof((first, second)).reach() for first, second in passed if first != second}
+        return capitalised(". ".join(by_arm(list(reach), reach.__getitem__)))
+
     def has_fetched_build(self, arm: str) -> bool:
         """Whether ec chose the arm's build, and not its user."""
         source = self.sources.get(self.protocol.arms[arm].build or "")
         return bool(source and source.facts.build)
 
+    def told(self, arm: str) -> dict[str, str]:
+        """What its engine has said of itself and of where it ran."""
+        identities = [coverage.identity for coverage in self.coverages if coverage.arm == arm and coverage.identity]
+        told: dict[str, object] = {"placement": " or ".join(one.in_words() for one in self.placements(arm))}
+        for one in identities:
+            told |= one.model_dump(include={"version", "build", "answers_as", "system_fingerprint"}) | one.says
+        return {name.replace("_", " "): str(value) for name, value in told.items() if value}
+
     def origin_of(self, key: str) -> SourceRecord | None:
-        """The source that a checkpoint was made from in the end, which may be itself."""
-        declared = self.protocol.sources
-        while key in declared and "of" in declared[key].origins:
-            key = declared[key].origins["of"]
-        return self.sources.get(key)
+        return self.sources.get(origin_key(self.protocol, key) or "")
 
     def served_models(self, label: str) -> str:
         """As requests named each, and as its replies did where that differs."""
@@ -253,7 +278,26 @@ class Records:
     def findings(self) -> list[Finding | NotRun]:
         """Of every check that needs no decision."""
         declared = [results for results in self.results if results.parts]
-        return [*run_findings(self), *(one for results in declared for one in results.findings())]
+        of_paths = (one for proof in self.proofs for one in proof.findings())
+        return [*of_paths, *run_findings(self), *(one for results in declared for one in results.findings())]
+
+    @cached_property
+    def ranked(self) -> list[Pair]:
+        return [pair for results in self.results for pair in results.ranked()]
+
+    def proof(self, pair: Pair, earlier: "Records | None" = None) -> Proof:
+        if earlier not in (None, self):
+            return Proof(earlier or self, self, pair)
+        return self._proofs.setdefault(pair, Proof(self, self, pair))
+
+    @cached_property
+    def proofs(self) -> list[Proof]:
+        """Of each pair that is compared, and of each file that is ranked."""
+        return list(map(self.proof, dict.fromkeys([*(one.pair for one in self.protocol.comparisons), *self.ranked])))
+
+    @cached_property
+    def path_decisions(self) -> list[Decision]:
+        return [one for proof in self.proofs for one in proof.decisions]
 
     @cached_property
     def objections(self) -> list[Finding]:
@@ -301,6 +345,11 @@ class Records:
         objections = self.objections
         if earlier is not self:
             objections = [*earlier._objections_to(baseline, names[0]), *self._objections_to(candidate, candidate)]
+        if baseline != candidate or earlier is not self:
+            proof = self.proof(pair, earlier)
+            objections = [*objections, *(one for one in proof.findings() if one.severity == "objection")]
+            if difference and measure.topic == "precision" and (reach := proof.reach()):
+                difference = replace(difference, remarks_on_pass=(f"this covers {reach}", *difference.remarks_on_pass))
         return decide(names, measure, difference, objections, doubt_of_gain=doubt)
 
     def _objections_to(self, arm: str, name: str) -> Iterator[Finding]:
@@ -311,7 +360,8 @@ class Records:
 
     @cached_property
     def declared_decisions(self) -> list[Decision]:
-        return [self.decision(self.measures[name], pair) for name, pair in self.declared]
+        found = (self.decision(self.measures[name], pair) for name, pair in self.declared)
+        return [one for one in found if not one.is_moot]
 
     @cached_property
     def decisions(self) -> list[Decision]:
@@ -323,7 +373,7 @@ class Records:
             if measure.is_gated_by_default and comparison.metrics_of(measure.part)
         }
         losses = [one for key, one in beside.items() if key not in self.declared and one.outcome == "worse"]
-        return [*self.declared_decisions, *losses]
+        return [*self.declared_decisions, *losses, *self.path_decisions]
 
     @cached_property
     def ladder(self) -> Ladder | None:

@@ -8,7 +8,6 @@ from enginecompare.base.text import listing
 from enginecompare.compare.finding import Finding, Findings, Subject
 from enginecompare.engines.arms import UNQUANTISED_BITS, arms_left_out
 from enginecompare.engines.llama_cpp.cpu_features import BLAS_FROM_TOKENS, lacks_vector_instructions, unused_features
-from enginecompare.runs.redaction import hide_private
 
 if TYPE_CHECKING:
     from enginecompare.blocks.records import Records
@@ -17,7 +16,7 @@ _GAPS_NAMED = 4
 
 
 def run_findings(records: "Records") -> Findings:
-    for check in (_deviations, _launches, _gaps, _settings_by_arm, _narrow_builds, _placements, _several_factors):
+    for check in (_deviations, _launches, _gaps, _settings_by_arm, _narrow_builds, _placements):
         yield from check(records)
 
 
@@ -28,7 +27,7 @@ def _deviations(records: "Records") -> Findings:
             f"This run is exploratory: {listing(dict.fromkeys(changes))}. Do not set it beside runs of the frozen"
             " protocol."
         )
-        yield Finding("exploratory", Subject(), "caveat", text, {"files": len(records.deviations)})
+        yield Finding("exploratory", Subject(), "notice", text, {"files": len(records.deviations)})
 
 
 def _gaps(records: "Records") -> Findings:
@@ -41,12 +40,12 @@ def _gaps(records: "Records") -> Findings:
             + (f"; and {len(gaps) - _GAPS_NAMED} more" if len(gaps) > _GAPS_NAMED else "")
             + ". `ec status` lists what is left to do."
         )
-        yield Finding("plan", Subject(), "caveat", text, {"gaps": len(gaps)})
+        yield Finding("plan", Subject(), "notice", text, {"gaps": len(gaps)})
     if left_out := arms_left_out(records.run):
         yield Finding(
             "left-out",
             Subject(),
-            "caveat",
+            "notice",
             f"Not every arm is measured: {'; '.join(left_out)}.",
             {"arms": len(left_out)},
         )
@@ -55,11 +54,11 @@ def _gaps(records: "Records") -> Findings:
 def _launches(records: "Records") -> Findings:
     for arm, failure in records.failed_arms.items():
         check = "not-started" if failure.state == "would not start" else "arm-failed"
-        yield Finding(check, Subject.arm("", arm), "caveat", f"Arm {failure.in_words(arm)}.")
+        yield Finding(check, Subject.arm("", arm), "notice", f"Arm {failure.in_words(arm)}.")
     launches = (launch for arm in records.protocol.arms for launch in records.launches_of(arm).values())
     for a, b in sorted({tuple(sorted((launch.arm, twin))) for launch in launches for twin in launch.twins}):
-        text = f"{a} and {b} were started with the same command, so a gap between them is noise."
-        yield Finding("same-command", Subject.pair("", a, b), "caveat", text)
+        text = f"{a} and {b} were started with the same command, so nothing that was meant to differ has acted."
+        yield Finding("same-command", Subject.pair("", a, b), "objection", text)
 
 
 def _settings_by_arm(records: "Records") -> Findings:
@@ -113,33 +112,4 @@ def _placements(records: "Records") -> Findings:
     for arm in records.protocol.arms:
         if split := [one for one in records.placements(arm) if one.is_split]:
             text = f"{arm} ran partly on the CPU: {split[0].in_words()}."
-            yield Finding("spill", Subject.arm("", arm), "caveat", text, {"spilled_bytes": split[0].spilled_bytes})
-
-
-def _arm_settings(records: "Records", name: str) -> dict[str, object]:
-    """What an arm declares, and over that what its engine turned out to use."""
-    arm = records.protocol.arms[name]
-    declared = arm.declared("engine", "model", "drafter", "image", "config", "command", "shape", "served_model", "gpus")
-    launched = [launch.observed for launch in records.launches_of(name).values() if launch.mode == "serve"]
-    observed = next(iter(records.engine_facts(name) + launched), {})
-    return {
-        **declared,
-        **arm.settings,
-        **arm.env,
-        **({"version": observed["version"]} if "version" in observed else {}),
-    }
-
-
-def _several_factors(records: "Records") -> Findings:
-    for a, b in dict.fromkeys(comparison.pair for comparison in records.protocol.comparisons):
-        first, second = _arm_settings(records, a), _arm_settings(records, b)
-        # A version is known only of an arm that has run.
-        keys = [
-            key
-            for key in first | second
-            if first.get(key) != second.get(key) and (key != "version" or key in first.keys() & second)
-        ]
-        if len(keys) > 1:
-            each = listing((f"{key} ({first.get(key, 'default')}, {second.get(key, 'default')})" for key in keys), 12)
-            text = f"{a} and {b} differ in {len(keys)} things: {each}. A gap belongs to all of them together."
-            yield Finding("several-factors", Subject.pair("", a, b), "note", hide_private(text), {"factors": len(keys)})
+            yield Finding("spill", Subject.arm("", arm), "note", text, {"spilled_bytes": split[0].spilled_bytes})

@@ -161,9 +161,11 @@ class Connection:
         origin, self.has_worked = request.origin(None, None), self.has_worked or not request.failed
         said = Identity(answers_as=origin.served_model, system_fingerprint=origin.system_fingerprint)
         if changes := self.identity.changes(said):
+            is_routed = " via " in (said.answers_as or "")
+            remedy = "Hold the router to one provider, in `extra_body`" if is_routed else "Bring the first one back"
             raise AnotherEngine(
                 f"The server of {self.target.label} has changed: {'; '.join(changes)}.\nTwo servers cannot share a"
-                f" figure. Bring the first one back, or {_REDO_ALL}."
+                f" figure. {remedy}, or {_REDO_ALL}."
             )
         self.identity = self.identity.adding(answers_as=said.answers_as, system_fingerprint=said.system_fingerprint)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 
 from enginecompare.base.chats import Chat, Message, ToolFunction, final_answer
 from enginecompare.base.errors import MachineError
@@ -13,6 +14,8 @@ from enginecompare.engines.adapter import Dialect, Endpoint
 from enginecompare.engines.http import call
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.tasks import Sampling
+
+_RAW_ROUTE = CHAT_ROUTE.replace("/chat", "")
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,19 @@ class Conversation:
     thinks_by_effort: bool = False
     """Ollama passes nothing on to a template. It thinks where it can, unless it is asked for no effort."""
 
+    is_raw: bool = False
+    """Whether chats are rendered here, and sent as plain completions."""
+
     def exchange(self, chat: Chat | str, max_tokens: int, seed: int, max_chunks: int | None = None) -> Exchange:
         body = self.body(Chat.of(chat) if isinstance(chat, str) else chat, max_tokens, seed)
-        return Exchange(self.endpoint, CHAT_ROUTE, body, self.sampling.idle_timeout_s, max_chunks)
+        route = _RAW_ROUTE if self.is_raw else CHAT_ROUTE
+        return Exchange(self.endpoint, route, body, self.sampling.idle_timeout_s, max_chunks)
+
+    def _as_sent(self, chat: Chat) -> Json:
+        if not self.is_raw:
+            return chat.as_json()
+        text = self.tokenizer.render(chat, self.sampling.thinking, day=date.today())
+        return {"prompt": text.removeprefix(self.tokenizer.opening_text)}  # the server adds that
 
     def unstreamed_calls(self, chat: Chat, max_tokens: int, seed: int) -> list[ToolFunction] | None:
         """The tool calls of a reply that comes whole, or None if none comes."""
@@ -50,7 +63,7 @@ class Conversation:
     def body(self, chat: Chat, max_tokens: int, seed: int) -> Json:
         body = {
             "model": self.model,
-            **chat.as_json(),
+            **self._as_sent(chat),
             "max_tokens": max_tokens,
             "temperature": self.sampling.temperature,
             "top_p": self.sampling.top_p,

@@ -8,12 +8,12 @@ from enginecompare.base.text import counted
 from enginecompare.client.delivery import NO_RATE_REASONS
 from enginecompare.client.receipt import Receipt
 from enginecompare.client.request import Request
-from enginecompare.compare.finding import Finding, Findings, Subject
+from enginecompare.compare.finding import Finding, Findings, Subject, objection_if
 
 DECODING = ("decode", "aggregate", "goodput")
 """The metrics that rest on the rate of decoding."""
 TIMED = (*DECODING, "ttft", "prefill")
-_NOTABLE = 0.02
+_NOTABLE, _MATERIAL = 0.02, 0.05
 
 
 def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Request]) -> Findings:
@@ -30,7 +30,7 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
         yield Finding(
             f"{block}-no-rate",
             Subject.arm(block, label),
-            "caveat",
+            objection_if(2 * reasons.total() > len(requests)),
             text,
             {"requests": reasons.total()},
             metrics=DECODING,
@@ -44,17 +44,17 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
         yield Finding(
             f"{block}-hidden-tokens",
             Subject.arm(block, label),
-            "caveat",
+            "objection",
             text,
             {"requests": len(hidden)},
-            metrics=(*TIMED, "length", "reasoning"),
+            metrics=("length", "reasoning"),
         )
     if late := sum(bool(request.opens_late and not request.no_rate) for request in corrected):
         text = (
             f"{subject}: in {some(late)}, the first text came as a bundle of tokens. Decode rates count from the end"
             " of it, first-token time includes the wait for it, and the prefill rate is unknown."
         )
-        yield Finding(f"{block}-bundled", Subject.arm(block, label), "caveat", text, {"requests": late}, metrics=TIMED)
+        yield Finding(f"{block}-bundled", Subject.arm(block, label), "note", text, {"requests": late})
     if differing := [request for request in requests if request.by_study_formula and _differs(request)]:
         yield _beside_the_study(Subject.arm(block, label), f"{subject}: in {some(len(differing))}", differing)
     if doubtful := sum(_looks_inflated(request) for request in requests if not request.delivery):
@@ -76,7 +76,7 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
             " no failures, and Block L counts them as loops. Another engine would have gone on, and might have"
             " recovered."
         )
-        yield Finding(f"{block}-repeat-limit", Subject.arm(block, label), "caveat", text, {"requests": loops})
+        yield Finding(f"{block}-repeat-limit", Subject.arm(block, label), "note", text, {"requests": loops})
     if requests and receipt.ollama:
         yield from receipt.ollama.findings(receipt.block, label, requests)
     elif requests and receipt.samplers_known is False:
@@ -85,7 +85,7 @@ def reply_server_findings(label: str, receipt: Receipt, requests: Sequence[Reque
             f"{subject}: it is not known whether the server applies a top-k, min-p or repetition penalty of its own;"
             f" it {sent}. Turn them off on the server, or set `top_k` and the others in `extra_body`."
         )
-        yield Finding(f"{block}-samplers", Subject.arm(block, label), "caveat", text)
+        yield Finding(f"{block}-samplers", Subject.arm(block, label), "note", text)
 
 
 def _differs(request: Request) -> bool:
@@ -104,7 +104,8 @@ def _beside_the_study(subject: Subject, opening: str, requests: Sequence[Request
         text += f" Their median decode rate is {study:.1f} tokens/s by that formula, and {true:.1f} corrected."
     if unknown := len(requests) - len(both):
         text += f" For {unknown:,}, no true rate can be had."
-    return Finding(f"{subject.part}-study-formula", subject, "caveat", text, numbers, metrics=DECODING)
+    severity = objection_if(not both or abs(numbers["study"] / numbers["corrected"] - 1) > _MATERIAL)
+    return Finding(f"{subject.part}-study-formula", subject, severity, text, numbers, metrics=("decode",))
 
 
 def _looks_inflated(request: Request) -> bool:

@@ -12,7 +12,7 @@ from enginecompare.base.text import counted, listing
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.exchange import CHAT_ROUTE
 from enginecompare.client.request import Request
-from enginecompare.compare.finding import Finding, Findings, Subject
+from enginecompare.compare.finding import Finding, Findings, Subject, objection_if
 from enginecompare.engines.http import call
 from enginecompare.engines.ollama import api
 
@@ -21,6 +21,14 @@ _MESSAGE = "MESSAGE0MARKER"
 _NEUTRAL = {"top_k": 0, "min_p": 0, "typical_p": 1, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _ONLY_WHEN_SAMPLING = ("top_k", "min_p", "typical_p")
 _DEFAULT_TOP_K, _DEFAULT_PENALTY, _NO_PENALTY_FROM = 40.0, 1.1, [0, 32, 10]
+_OF_THE_TEXT = ("loops", "passed", "length", "reasoning")
+_BEARS_ON = {
+    "context": None,
+    "samplers": ("decode", "aggregate", *_OF_THE_TEXT),
+    "template": _OF_THE_TEXT,
+    "unloads": ("ttft", "prefill", "aggregate", "goodput"),
+    "ignored": ("aggregate", "goodput", *_OF_THE_TEXT),
+}
 _IGNORED_FIELDS = """
     ignore_eos min_tokens logit_bias max_completion_tokens n top_k min_p repeat_penalty repetition_penalty options
     num_ctx chat_template_kwargs
@@ -82,9 +90,13 @@ class OllamaFacts(Stored):
                 f" outgrew. It cut the prompt of {cut:,}, and went on with the others by dropping earlier tokens."
                 " Their speeds and texts are those of a shorter context. Raise `num_ctx`, and measure again."
             )
+        is_known = {"context": context, "samplers": self.samplers, "template": self.has_model_template is not None}
         for word, text in texts.items():
             check, arm = f"{block.lower()}-ollama-{word}", Subject.arm(block.lower(), label)
-            yield Finding(check, arm, "objection" if word == "context" and context else "caveat", f"{subject} {text}")
+            severity, is_fair = objection_if(bool(is_known.get(word, True))), word == "context"
+            yield Finding(
+                check, arm, severity, f"{subject} {text}", metrics=_BEARS_ON[word], cuts_both_ways=not is_fair
+            )
 
 
 def _prompt_tokens(request: Request) -> int:
@@ -100,7 +112,7 @@ def _reply_tokens(request: Request) -> int:
 def inspect_ollama(conversation: Conversation, version: str) -> OllamaFacts:
     """This also loads the model, so that no timed request has to."""
     endpoint, model = conversation.endpoint, conversation.model
-    rendered = _rendered(conversation)
+    rendered = rendered_by(conversation, Chat.of(_MESSAGE))
     shown, entry = api.show(endpoint, model), api.loaded(endpoint, model)
     context = (entry or {}).get("context_length") or api.parameters_in(shown).get("num_ctx")
     return OllamaFacts(
@@ -119,9 +131,9 @@ def _samplers(shown: Json, version: str, conversation: Conversation) -> dict[str
     return {name: values[name] for name, off in _NEUTRAL.items() if values.get(name, off) != off and name not in idle}
 
 
-def _rendered(conversation: Conversation) -> str | None:
-    """The prompt that it makes of a message."""
-    body = conversation.body(Chat.of(_MESSAGE), 1, 1) | {"stream": False, "_debug_render_only": True}
+def rendered_by(conversation: Conversation, chat: Chat) -> str | None:
+    """The prompt that it makes of a chat."""
+    body = conversation.body(chat, 1, 1) | {"stream": False, "_debug_render_only": True}
     with suppress(MachineError, LookupError, TypeError):
         return str(call(conversation.endpoint, CHAT_ROUTE, body, _LOAD_S)["_debug_info"]["rendered_template"])
     return None

@@ -56,10 +56,16 @@ _TIMINGS = dict.fromkeys(
     [f"{phase}_{figure}" for phase in ("prompt", "predicted") for figure in ("n", "ms", "per_token_ms", "per_second")]
     + ["cache_n", "draft_n", "draft_n_accepted"]
 )
-_FINISH_REASONS = """
-    stop length tool_calls function_call content_filter eos eos_token stop_sequence end_turn max_tokens model_length
-    repetition error abort
-""".split()  # noqa: SIM905
+# Of OpenAI, OpenRouter, Gemini, Anthropic, Mistral, TGI and vLLM, each with the word that we keep. All others fail.
+_SUCCESSES = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "stop_sequence", "end_turn"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_use"), "tool_calls"),
+    "function_call": "function_call",
+    "repetition": "repetition",
+}
+_A_WORD = re.compile(r"[a-z]+(_[a-z]+){0,3}")
+_GARBAGE_COPIES, _GARBAGE_PERIODS = 8, range(1, 5)
 
 NO_QUOTA = "the quota is used up"
 # Our words for what an error says.
@@ -91,7 +97,9 @@ def known_timings(sent: object) -> Json:
 
 
 def known_finish_reason(sent: object) -> str:
-    return str(sent) if sent in _FINISH_REASONS else "other"
+    """Anything but a short name may quote the prompt."""
+    word = str(sent).lower()
+    return _SUCCESSES.get(word) or (word if _A_WORD.fullmatch(word) and len(word) < 30 else "other")
 
 
 def known_stop_reason(sent: object) -> int | str | None:
@@ -103,12 +111,19 @@ def cause_of(error: str) -> str | None:
     return next((cause for cause, pattern in _CAUSES.items() if re.search(pattern, error, re.IGNORECASE)), None)
 
 
+def is_garbage(text: str) -> bool:
+    """A sound model may repeat a phrase, and may end in a blank stretch if it is made to write on."""
+    ending = text[len(text) // 4 :]
+    is_repeated = any(len(ending) >= _GARBAGE_COPIES * n and ending[n:] == ending[:-n] for n in _GARBAGE_PERIODS)
+    return is_repeated or 3 * text.count("\ufffd") > max(len(text), _GARBAGE_COPIES)
+
+
 REASONING, CONTENT, TOOL_CALL = "r", "c", "t"
 
 RequestT = TypeVar("RequestT", bound=Request)
 _MAX_ERROR_CHARS = 500
 _THOUGHTS = ("thinking", "reasoning")
-_FAILED_FINISHES = ("error", "abort")
+
 # Ollama takes tokens for equal if they differ only in white space. A reply that opens with blank ones ends after 30.
 _OLLAMA, _OLLAMA_REPEATS, _OLLAMA_ABORTS = "fp_ollama", 30, "token repeat limit reached"
 
@@ -135,6 +150,8 @@ class Reply:
     server_timings: Json | None = None
     models: dict[str, None] = field(default_factory=dict)
     """Each that its events name."""
+    provider: object = None
+    """A router, such as OpenRouter, picks one for each request."""
     system_fingerprint: object = None
     done: bool = False
     chunks: int = 0
@@ -196,6 +213,7 @@ class Reply:
             self.server_timings = known_timings(timings)
         if model := event.get("model"):
             self.models[str(model)] = None
+        self.provider = event.get("provider") or self.provider
         self.system_fingerprint = event.get("system_fingerprint") or self.system_fingerprint
         for choice in event.get("choices") or ():
             if pieces := [(now, kind, text) for kind, text in _texts(choice) if text]:
@@ -209,7 +227,7 @@ class Reply:
             if choice.get("finish_reason"):
                 self.finish_reason = known_finish_reason(choice["finish_reason"])
                 self.stop_reason = known_stop_reason(choice.get("stop_reason"))
-                if self.finish_reason in _FAILED_FINISHES:
+                if self.finish_reason not in _SUCCESSES:
                     self.fail(f"stream error: the finish reason is {self.finish_reason}")
         if usage := event.get("usage"):
             self.usage = known_usage(usage)
@@ -285,6 +303,8 @@ class Reply:
             chunk_gap_max_s=max(gaps, default=None),
             **more,
         )
+        if is_garbage(self.text(REASONING) + content):
+            request.is_garbage = True
         if calls := self.text(TOOL_CALL):
             request.tool_call_chars = len(calls)
         if self.stop_reason is not None:
@@ -295,6 +315,8 @@ class Reply:
             request.error_file = run.redactor.apply(run.set_aside(self.error_text))
         if self.models:
             request.served_model = "+".join(map(run.redactor.name, self.models))
+        if self.provider:
+            request.served_model = f"{request.served_model or 'a model'} via {run.redactor.name(self.provider)}"
         if self.system_fingerprint:
             request.system_fingerprint = run.redactor.name(self.system_fingerprint)
         return request

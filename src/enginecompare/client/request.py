@@ -40,6 +40,8 @@ class Request(Stored):
     reasoning_chars: int
     tool_call_chars: int = 0
     content_has_think_close: bool = False
+    is_garbage: bool = False
+    """Whether nearly all its text is a few characters over and over, or bytes that are no text."""
     http_status: int | None = None
     error: str | None
     """Why it failed, in ec's own words. One that brought no text has failed, with or without this."""
@@ -47,7 +49,7 @@ class Request(Stored):
     """Where the server's own words are."""
     served_model: str | None = None
     system_fingerprint: str | None = None
-    """This and the model are as the reply named them."""
+    """This and the model are as the reply named them. A router's provider is a part of the model's name."""
     connect_s: float | None = None
     wall_send: float | None = None
     """When it was sent, in seconds since 1970."""

@@ -66,6 +66,10 @@ class Decision:
         return self.baseline == self.candidate
 
     @property
+    def is_moot(self) -> bool:
+        return self.measure.is_optional and self.reason == self.measure.why_no_difference
+
+    @property
     def subject(self) -> str:
         return f"{self.candidate} against {'itself' if self.is_against_itself else self.baseline}, {self.measure.title}"
 
@@ -168,7 +172,7 @@ def decide(
 
 def _withholds(objection: Finding, pair: Pair, outcome: Outcome) -> bool:
     baseline, candidate = pair
-    if objection.voids or objection.subject.is_pair:
+    if objection.voids or objection.cuts_both_ways or objection.subject.is_pair:
         return True
     winner = candidate if outcome in PASSES else baseline if outcome in LOSSES and baseline != candidate else None
     return winner in (objection.subject.arms or pair)
@@ -248,7 +252,7 @@ class Audit:
     def of(cls, decisions: Iterable[Decision], results: Iterable[Finding | NotRun]) -> "Audit":
         distinct = {(type(result), result.id): result for result in results}.values()
         findings = [result for result in distinct if isinstance(result, Finding)]
-        findings.sort(key=lambda finding: ("objection", "caveat", "note").index(finding.severity))
+        findings.sort(key=lambda finding: ("objection", "notice", "note").index(finding.severity))
         return cls(list(decisions), findings, [result for result in distinct if isinstance(result, NotRun)])
 
     @property

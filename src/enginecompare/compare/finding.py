@@ -8,7 +8,7 @@ from enginecompare.base.stored import Number, Stored
 from enginecompare.compare.measure import Measure
 from enginecompare.protocol.model import Pair
 
-Severity = Literal["objection", "caveat", "note"]
+Severity = Literal["objection", "notice", "note"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class StoredFinding(Stored):
     id: str
     """The check's name, then after a colon what it was found in. It stays the same when the wording changes."""
     severity: Literal["caveat", "note"]
-    """A caveat changes how the answer should be read; a note only informs."""
+    """A caveat goes with the answer, and a note does not."""
     is_objection: bool
     """Whether this caveat withholds decisions."""
     part: str
@@ -62,14 +62,17 @@ class Finding:
     check: str
     subject: Subject
     severity: Severity
-    """A note informs. A caveat says how far a decision reaches. An objection keeps the arms of its subject from
-    winning: they get no pass and no "better", and no other arm is "worse" than they are."""
+    """An objection keeps the arms of its subject from winning: they get no pass and no "better", and no other arm is
+    "worse" than they are. The others bear on no decision. A notice goes with the answer, since it says what is missing
+    or what is behind a loss."""
     text: str
     """Plain sentences with its figures, and what to do."""
     figures: Mapping[str, float] = field(default_factory=dict)
     _: KW_ONLY
     metrics: tuple[str, ...] | None = None
     """How the names of the metrics that it bears on begin. By default it bears on all."""
+    cuts_both_ways: bool = False
+    """Whether an objection withholds their losses too, since it may as well have harmed them."""
     voids: bool = False
     """Whether an objection withholds every decision, since the figures are of something else than their name says."""
 
@@ -121,3 +124,8 @@ class NotRun:
 
 
 Findings = Iterator[Finding | NotRun]
+
+
+def objection_if(is_material: bool) -> Severity:
+    """For a fault that is too small to turn a decision, unless it is common."""
+    return "objection" if is_material else "note"

@@ -51,6 +51,8 @@ class Difference:
     """Whether the interval leaves out a noise that only the floor shows. Without a floor, nothing is then decided."""
     is_never_zero: bool = False
     """As KL from the teacher is. That it differs from zero then says nothing."""
+    is_identical: bool = False
+    """Whether both arms gave the same to the last bit."""
     remarks: tuple[str, ...] = ()
     """Clauses that go with any verdict on it, such as what it covers."""
     remarks_on_pass: tuple[str, ...] = ()
@@ -160,6 +162,8 @@ class Measure:
     """The baseline's, where that is another value than the candidate's."""
     why_no_difference: str = ""
     """Why `compare` can give nothing of two arms that have both been measured."""
+    is_optional: bool = False
+    """Whether it is then left out, and not called "not checked"."""
     says_which_is_right: bool = True
     """A distance between two arms does not."""
     belongs_to_its_run: bool = False

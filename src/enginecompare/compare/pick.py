@@ -53,7 +53,9 @@ def _description(decisions: Sequence[Decision]) -> str:
         return outcomes[0]
     telling = [outcome for outcome in outcomes if outcome in ("worse", "differs", "better")]
     clauses = (f"{_WORDS[outcome]} in {_where(decisions, outcome)}" for outcome in telling or outcomes)
-    return (" but " if "better" in telling or outcomes[0] == "within margin" else " and ").join(clauses)
+    is_contrast = "better" in telling or outcomes[0] == "within margin"
+    first, *others = clauses
+    return f"{first} but {' and '.join(others)}" if is_contrast and others else " and ".join([first, *others])
 
 
 def what_was_found(decisions: Sequence[Decision]) -> str:
@@ -61,7 +63,7 @@ def what_was_found(decisions: Sequence[Decision]) -> str:
     for decision in decisions:
         by_baseline.setdefault("" if decision.is_against_itself else decision.baseline, []).append(decision)
     if len(by_baseline) > 1:  # of an arm's own conditions, only a loss is worth the room
-        by_baseline[""] = _having(by_baseline.get("", []), "worse")
+        by_baseline[""] = _having(by_baseline.get("", []), *LOSSES)
     sentences = []
     for baseline, own in by_baseline.items():
         alike: dict[str, list[str]] = {}
@@ -69,7 +71,8 @@ def what_was_found(decisions: Sequence[Decision]) -> str:
             alike.setdefault(_description(_of(own, arm)), []).append(arm)
         clauses = [f"{enumerated(arms)} {'are' if arms[1:] else 'is'} {text}" for text, arms in alike.items()]
         if clauses:
-            sentences.append(f"Against {baseline or 'requests that are sent alone'}, {'; '.join(clauses)}.")
+            opening = f"Against {baseline}" if baseline else "Held against itself"
+            sentences.append(f"{opening}, {'; '.join(clauses)}.")
     return " ".join(sentences)
 
 
@@ -139,7 +142,7 @@ def _with_most_gains(arms: Mapping[str, Sequence[Decision]]) -> list[str]:
 
 
 def _of_the_baseline(between: Sequence[Decision], out: Sequence[str]) -> Pick:
-    if _having(between, "differs") and not _having(between, "worse"):
+    if any(one.difference for one in _having(between, "differs")) and not _having(between, "worse"):
         return Pick([], "With no teacher, nothing says which of them is right.")
     if standing := list(dict.fromkeys(one.baseline for one in between if one.baseline not in out)):
         return Pick(standing, f"The margins favour {enumerated(standing)}.")

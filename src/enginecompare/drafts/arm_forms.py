@@ -18,6 +18,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.text import resolve_name, split_list, unknown_name
 from enginecompare.base.urls import parse_server_url
 from enginecompare.engines.arms import UNQUANTISED_BITS, adapter_names, engine_class
+from enginecompare.engines.llama_cpp.flags import Flags
 from enginecompare.protocol.fields import Scalar
 from enginecompare.sources.fetching import describe_gguf
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES
@@ -65,10 +66,11 @@ class ArmSpec:
     is_one_of_many: bool = False
     """Whether a pattern found it."""
     gives_rows: bool = False
+    decodes_rows: bool = False
     why_no_rows: str | None = None
     why_not_timed: str | None = None
     is_served: bool = True
-    """This and the three before it are what its adapter says, once it has been asked."""
+    """This and the four before it are what its adapter says, once it has been asked."""
 
     @property
     def is_made_from_model(self) -> bool:
@@ -98,6 +100,18 @@ class ArmSpec:
     @property
     def is_gguf(self) -> bool:
         return self.kind in ("gguf", "quantisation")
+
+    @property
+    def context_tokens(self) -> int | None:
+        """Of one request, where its flags set that."""
+        given = {
+            one.spelling.lstrip("-").replace("_", "-"): one.value or "" for one in Flags.of(self.arguments, {}).given
+        }
+        size, slots = (
+            next((int(given[name]) for name in names.split() if given.get(name, "").isdigit()), 0)
+            for names in ("c ctx-size n-ctx max-model-len context-length", "np parallel")
+        )
+        return size // max(1, slots) or None
 
 
 def safe_name(text: str) -> str:

@@ -8,7 +8,7 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import format_bytes
 from enginecompare.drafts.arm_forms import ArmSpec, declared_keys
 from enginecompare.engines.adapter import ArmSetup, Engine
-from enginecompare.engines.arms import engine_class
+from enginecompare.engines.arms import engine_class, in_shape
 from enginecompare.engines.llama_cpp.build import Build
 from enginecompare.protocol.model import Arm
 from enginecompare.protocol.sources import CondaSource, ReleaseSource, Source
@@ -67,7 +67,12 @@ class Builds:
             raise InputError(f"Arm {arm.name}: {error}") from None
         reason, is_served = engine.cannot_capture(None), engine.cannot_serve() is None
         return replace(
-            arm, gives_rows=not reason, why_no_rows=reason, why_not_timed=engine.cannot_be_timed(), is_served=is_served
+            arm,
+            gives_rows=not reason,
+            decodes_rows=in_shape(engine, "decode").cannot_capture(None) is None,
+            why_no_rows=reason,
+            why_not_timed=engine.cannot_be_timed(),
+            is_served=is_served,
         )
 
     def _trial(self, arm: ArmSpec) -> Engine:

@@ -11,6 +11,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.gpus import has_gpu
 from enginecompare.base.text import resolve_name
 from enginecompare.base.urls import is_local
+from enginecompare.changes.change import EnginePath
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import WEIGHT_FILES, ModelFacts
@@ -129,6 +130,9 @@ class Wishes:
     recall: tuple[int, ...] = ()
 
 
+ArmPair = tuple[ArmSpec, ArmSpec]
+
+
 @dataclass
 class Study:
     """What is being drafted."""
@@ -141,7 +145,26 @@ class Study:
     teacher: ArmSpec | None = None
     """Of Block Q. Without one, arms are held against each other."""
     generates: bool = False
-    """Whether Block Q has a panel of generated text."""
+    """Whether Block Q has a panel of generated text for all its arms."""
+    paths: dict[ArmPair, list[EnginePath]] = field(default_factory=dict)
+    """For each pair whose precision is compared: what its changes act on, beyond prefill."""
+
+    def by_rows(self, path: EnginePath) -> list[ArmPair]:
+        """The pairs for which rows can exercise a path."""
+
+        def can(arm: ArmSpec) -> bool:
+            return arm.gives_rows and (path == "long" or (path == "decoding" and arm.decodes_rows))
+
+        return [pair for pair, paths in self.paths.items() if path in paths and all(map(can, pair))]
+
+    @property
+    def by_text(self) -> dict[ArmPair, list[EnginePath]]:
+        """What is left to generated text, if there can be any."""
+        if not (self.teacher and self.teacher.kind != "sketch" and self.model and self.model.has_chat_template):
+            return {}
+        served = {pair: paths for pair, paths in self.paths.items() if set(pair) <= {self.teacher, *self.served}}
+        left = {pair: [path for path in paths if pair not in self.by_rows(path)] for pair, paths in served.items()}
+        return {pair: paths for pair, paths in left.items() if paths}
 
     @property
     def is_small(self) -> bool:
@@ -203,7 +226,7 @@ class Study:
     @property
     def prompt_count(self) -> int:
         """Of the selection `prompts`."""
-        built_in = _DEFAULT_COUNT if self.generates else self.preset.prompts
+        built_in = _DEFAULT_COUNT if self.generates or self.by_text else self.preset.prompts
         count = len(self.own_prompts.examples) if self.own_prompts else built_in
         return min(count, self.wishes.take or count)
 
@@ -264,6 +287,10 @@ class Drafter(ABC):
 
     def is_default(self, study: Study, is_alone: bool) -> bool:
         """Whether to include it unasked. It `is_alone` if no block before it is included."""
+        return False
+
+    def is_called_for(self, study: Study) -> bool:
+        """Whether the study's paths need it, though it was not included."""
         return False
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """A protocol's arms, placed on this machine. An adapter is imported on first use; other packages add theirs."""
 
 import math
+from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 
@@ -48,6 +49,10 @@ def _adapters() -> dict[str, EntryPoint]:
 
 def adapter_names() -> list[str]:
     return sorted(_adapters())
+
+
+def is_built_in(engine: str) -> bool:
+    return engine.lower() in _BUILT_IN
 
 
 @cache  # reading the entry points opens a file of every installed package
@@ -123,6 +128,11 @@ def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
         return adapter(setup)
     except InputError as error:
         raise run.bundle.error(("arms", name), str(error)) from None
+
+
+def in_shape(engine: Engine, shape: str | None) -> Engine:
+    setup = engine.setup
+    return type(engine)(replace(setup, arm=setup.arm.model_copy(update={"shape": shape}))) if shape else engine
 
 
 def what_it_does(run: Run, name: str, *, capture: bool) -> list[object]:

@@ -7,7 +7,6 @@ from enginecompare.base.console import warn
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json, timestamp
 from enginecompare.base.stored import Format
-from enginecompare.base.text import listing
 from enginecompare.base.urls import shown_url
 from enginecompare.engines.adapter import LOOPBACK, Endpoint, Engine, Server
 from enginecompare.engines.arms import arm_engine
@@ -175,7 +174,7 @@ def record_launch(run: Run, server: Server, state: ServerState, at_start: Identi
     )
     if twins := twins_of(run, state.arm, state.capture):
         record.twins = twins
-        warn(f"Arm {state.arm} is started with the same command as {listing(twins)}.")
+
     _write(run, record, state)
 
 

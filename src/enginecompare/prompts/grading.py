@@ -118,26 +118,32 @@ def _schema_problem(text: str) -> str | None:
     return None
 
 
-def choice_index(example: Example) -> int | None:
-    """The answer, if it is a choice's number rather than its label or its text."""
-    answer = example.answers[0] if example.answers and example.choices else ""
+def choice_index(example: Example, number: int = 0) -> int | None:
+    """An answer, if it is a choice's number rather than its label or its text."""
+    answer = example.answers[number] if example.answers and example.choices else ""
     is_named = str(answer) in example.choices or (isinstance(answer, str) and answer in example.choices.values())
     return int(answer) if str(answer).isdecimal() and not is_named else None
 
 
 def _for_choice(example: Example, first_choice: int, place: str) -> Checker:
-    answer = str(example.answers[0]).casefold()
-    opposites = next((pair for pair in _OPPOSITES if answer in pair), "ABCDEFGHIJ")
+    opposites = next((pair for pair in _OPPOSITES if str(example.answers[0]).casefold() in pair), "ABCDEFGHIJ")
     # Where the question itself lists the choices, only their letters are known.
     choices = example.choices or {label: label if len(label) > 1 else "" for label in opposites}
-    if (index := choice_index(example)) is not None:
-        labels = [label for number, label in enumerate(choices, first_choice) if number == index]
-    else:
-        labels = [label for label in choices if label.casefold() == answer.strip("().")]
-        labels += [label for label, text in choices.items() if text.casefold() == answer]
-    if not labels:
-        raise InputError(
-            f"{place}: the answer {example.answers[0]!r} is neither the label, the text nor the number of a choice."
-            f" Numbers count from `first_choice`, which is {first_choice}."
-        )
-    return Checker(kind="choice", answer=labels[0], choices=choices)
+
+    def label_of(which: int) -> str:
+        answer = str(example.answers[which]).casefold()
+        if (index := choice_index(example, which)) is not None:
+            labels = [label for number, label in enumerate(choices, first_choice) if number == index]
+        else:
+            labels = [label for label in choices if label.casefold() == answer.strip("().")]
+            labels += [label for label, text in choices.items() if text.casefold() == answer]
+        if not labels:
+            raise InputError(
+                f"{place}: the answer {example.answers[which]!r} is neither the label, the text nor the number of a"
+                f" choice. Numbers count from `first_choice`, which is {first_choice}."
+            )
+        return labels[0]
+
+    answer, *also = dict.fromkeys(map(label_of, range(len(example.answers))))
+    checker = Checker(kind="choice", answer=answer, choices=choices)
+    return checker.model_copy(update={"also": also}) if also else checker

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from enginecompare.base.chats import Chat
@@ -21,6 +22,7 @@ from enginecompare.prompts.tokenizer import GgufTokenizer, ModelTokenizer, Token
 from enginecompare.protocol.tasks import Content
 from enginecompare.runs.artifacts import Artifact, ArtifactT, RecordPath
 from enginecompare.runs.run import Run
+from enginecompare.runs.settings import Settings
 from enginecompare.sources.fetching import locate
 from enginecompare.sources.gguf_header import is_gguf
 from enginecompare.sources.places import llama_cpp_folder, model_path, program_path
@@ -65,15 +67,22 @@ def load_tokenizer(run: Run) -> Tokenizer:
     folder = locate(run, key).folder
     if not is_gguf(gguf := model_path(run, key)) or not gguf.is_file():
         return ModelTokenizer(key, folder)
-    programs = (program_path(run.settings, llama_cpp_folder(run), name) for name in ("llama-server", "llama"))
-    program = next(filter(None, programs), None)
-    if program is None or (library := find_library(program)) is None:
-        lack = f"{program} has no shared library" if program else "llama-server was not found"
+    return gguf_tokenizer(run.settings, llama_cpp_folder(run), gguf, key)
+
+
+def gguf_tokenizer(machine: Settings, build: Path | None, gguf: Path, name: str = "") -> Tokenizer:
+    """It is read by the llama.cpp in the folder `build`, or else by this machine's."""
+    program = next(filter(None, (program_path(machine, build, one) for one in ("llama-server", "llama"))), None)
+    library = program and find_library(program)
+    if not library and (bindings := find_spec("llama_cpp")) and bindings.origin:
+        program = library = next(iter(sorted(Path(bindings.origin).parent.glob("lib/libllama.*"))), None)
+    if not (program and library):
         raise MachineError(
-            f"The tokenizer of {gguf.name} is read by llama.cpp's library, and {lack}. Put a build that has one on"
-            " PATH, or name its source as `llama_cpp` in the protocol, or name a `tokenizer` with a tokenizer.json."
+            f"The tokenizer of {gguf.name} is read by llama.cpp's shared library, and none was found. Put a build that"
+            " has one on PATH, or name its source as `llama_cpp` in the protocol, or name a `tokenizer` with a"
+            " tokenizer.json."
         )
-    return GgufTokenizer(key, gguf, library, program)
+    return GgufTokenizer(name or gguf.name, gguf, library, program)
 
 
 def built(run: Run, place: RecordPath[ArtifactT], *names: str) -> ArtifactT:

@@ -5,8 +5,10 @@ import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from enginecompare.base.chats import Chat
 from enginecompare.base.errors import InputError
 from enginecompare.base.windows import Array
 from enginecompare.libllama.process import LibraryProcess
-from enginecompare.sources.tokenizer_files import chat_template, special_tokens
+from enginecompare.sources.tokenizer_files import chat_template, end_ids, special_tokens
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -36,6 +38,10 @@ class Tokenizer:
     control_strings: tuple[str, ...] = ()
     opening: tuple[int, ...] = ()
     """The ids that the model expects before any text: its BOS, if it has one."""
+    closing: tuple[int, ...] = ()
+    """Those that it puts after any text."""
+    ends: tuple[int, ...] = ()
+    """Those that end a reply. The first is the one that the checkpoint names as its own."""
     _template: str | None = None
     _special_tokens: Mapping[str, str] = {}
 
@@ -63,6 +69,21 @@ class Tokenizer:
             return "", ""
         before, after = chat_joints(self._template, str(self.name), self._special_tokens, thinking, ["user"])
         return before, after
+
+    @cached_property
+    def opening_text(self) -> str:
+        pieces = self.pieces() if self.opening else []
+        return b"".join(pieces[token] for token in self.opening).decode(errors="replace")
+
+    @cached_property
+    def reply_ends(self) -> tuple[int, ...]:
+        """With the control token first that the template puts after a reply, which is what the model has learnt."""
+        after = ""
+        with suppress(InputError):
+            roles = "user", "assistant", "user"
+            after = chat_joints(self._template or "", str(self.name), self._special_tokens, None, roles)[2].lstrip()
+        own = [int(self.ids(after)[0])] if after.startswith(self.control_strings) else []
+        return tuple(dict.fromkeys([*own, *self.ends]))
 
     def render(self, chat: Chat, thinking: bool | None, *, day: date | None = None, is_prompt: bool = True) -> str:
         """A chat as the model reads it. Unless it `is_prompt`, it ends without the opening of a next reply."""
@@ -93,6 +114,10 @@ class ModelTokenizer(Tokenizer):
         self.size = max(self._tokenizer.get_vocab().values()) + 1
         marked = self._tokenizer.encode("a")
         self.opening = tuple(marked.ids[: [*marked.special_tokens_mask, 0].index(0)])
+        self.closing = tuple(marked.ids[len(marked.ids) - [*marked.special_tokens_mask[::-1], 0].index(0) :])
+        own_end = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        ends = [*([] if own_end is None else [own_end]), *end_ids(folder)]
+        self.ends = tuple(token for token in dict.fromkeys(ends) if token < self.size)
         added = (token.content for token in self._tokenizer.get_added_tokens_decoder().values())
         self.control_strings = tuple(text for text in added if text.strip())
 
@@ -139,7 +164,8 @@ class GgufTokenizer(Tokenizer):
         self.name = name
         self._process, self._turn = LibraryProcess([library], program), threading.Lock()
         facts = self._process.ask("load_vocabulary", str(gguf.absolute()))
-        self.size, self.opening = facts["size"], tuple(facts["opening"])
+        self.size = facts["size"]
+        self.opening, self.closing, self.ends = (tuple(facts[name]) for name in ("opening", "closing", "ends"))
         self.control_strings = tuple(text for text in facts["controls"] if text.strip())
         self._template, self._special_tokens = facts["template"], facts["special_tokens"]
 

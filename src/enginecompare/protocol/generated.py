@@ -12,7 +12,8 @@ from enginecompare.protocol.toml_file import Problem
 
 GENERATED = "gen"
 """The panel's name, with which its measures begin."""
-Condition = Literal["cache", "load", "long"]
+Condition = Literal["cache", "load", "long", "sampling"]
+SAMPLER_METRICS = ("temperature", "tail", "top-p", "penalty")
 
 
 class Generated(Part):
@@ -30,7 +31,10 @@ class Generated(Part):
     """How many log-probs to ask for with each token. A server that has none is scored from its text."""
     conditions: tuple[Condition, ...] = ()
     """Send each prompt again in these ways: a second time, which a `cache` can serve; under `load`; or after a `long`
-    context. Each arm gets a verdict for each way, against its own replies when the prompt is sent alone."""
+    context. Each arm gets a verdict for each way, against its own replies when the prompt is sent alone. With
+    `sampling` it is sent at temperatures 0.7 and 1 and with a top-p, to see if the server samples as it is asked."""
+    optional_conditions: tuple[Condition, ...] = ()
+    """Those of the conditions that a server need not meet. It may have no cache, or take one request at a time."""
     streams: int = Field(8, ge=2, le=MAX_STREAMS)
     """This many requests are in flight under `load`."""
     long_tokens: Count = 4096
@@ -63,7 +67,9 @@ class Generated(Part):
         return "the panel of generated text"
 
     def own_measures(self, name: str) -> list[str]:
-        return [f"{name}.{metric}-{condition}" for condition in self.conditions for metric in ("regret", "blunders")]
+        greedy = (one for one in self.conditions if one != "sampling")
+        metrics = [f"{metric}-{condition}" for condition in greedy for metric in ("regret", "blunders")]
+        return [f"{name}.{metric}" for metric in (*metrics, *SAMPLER_METRICS * ("sampling" in self.conditions))]
 
     def problems(self, name: str, names: Names) -> Iterator[Problem]:
         yield from unknown_names(("generated", "arms"), "arm", self.arms, names.arms)
@@ -71,5 +77,8 @@ class Generated(Part):
         yield from unknown_names(("generated", "tasks"), "task selection", self.tasks, names.tasks)
         yield from unknown_names(("generated", "context"), "document", [self.context], names.documents)
         yield from unknown_names(("generated", "conditions"), "condition", self.conditions, self.conditions)
+        yield from unknown_names(
+            ("generated", "optional_conditions"), "condition", self.optional_conditions, self.conditions
+        )
         if not names.has_tokenizer:
             yield ("generated",), "Replies are scored with the model's tokenizer and chat template: set `tokenizer`."

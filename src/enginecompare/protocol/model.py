@@ -115,12 +115,18 @@ class Margins(Record):
     """Top-1 agreement may fall by this share of the rows."""
     blunders: float = Field(0.005, gt=0)
     """This share more of the generated tokens may have a regret above 1 nat."""
+    temperature: float = Field(0.2, gt=0)
+    """The temperature that a server uses may be off by this share."""
+    cut: float = Field(0.5, gt=0, lt=1)
+    """This share of the unlikely tokens that are due may be missing, or of those that top-p should cut may be sent."""
+    penalty: float = Field(0.25, gt=0)
+    """A sampler may shift tokens that it has seen before by this many nats."""
     speed: float = Field(0.10, gt=0, lt=1)
     """A rate may fall, or a time may grow, by this share of the baseline's."""
     goodput: float = Field(0.05, gt=0)
     """This share fewer of the requests may be within the limits of sustained load."""
     errors: float = Field(0.10, gt=0)
-    """This share more of the requests may fail."""
+    """This share more of the requests may fail, or bring garbage."""
     loops: float = Field(0.15, gt=0)
     """This share more of the replies may loop."""
     passed: float = Field(0.15, gt=0)

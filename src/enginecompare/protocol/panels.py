@@ -132,6 +132,8 @@ class Panel(Part):
     """This seeds the order of a random sample."""
     scored_rows: Count | None = None
     """Score only this many rows at the end of each window."""
+    shape: Literal["decode"] | None = None
+    """With `decode`, the arms give these rows token by token, whatever their own `shape`. The teacher keeps its own."""
     bos: bool = True
     """Open each window with what the tokenizer puts before any text, if anything. It counts towards the length."""
     reference_top_k: Count = 1024

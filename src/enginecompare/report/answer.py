@@ -9,6 +9,7 @@ from itertools import islice, zip_longest
 from enginecompare.base.files import format_bytes
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import enumerated, listing, printable
+from enginecompare.blocks.proof import PATH
 from enginecompare.blocks.records import Records
 from enginecompare.compare.decision import SIGNS, Audit, Decision, Outcome
 from enginecompare.compare.finding import Finding
@@ -172,7 +173,8 @@ def answer_table(records: Records, decisions: Sequence[Decision], card: Card | N
     note = (
         _note(columns) if columns else "With 95% intervals. The last column holds a file against the next smaller one."
     )
-    table = Table(ANSWER_TABLE, "The answer", ["Arm", *described, *headings], note)
+    on_paths = [one for one in decisions if one.measure.part == PATH]
+    table = Table(ANSWER_TABLE, "The answer", ["Arm", *described, *headings, *["Otherwise"] * bool(on_paths)], note)
     compared = [*(one.baseline for one in decisions), *(one.candidate for one in decisions)]
     others = [arm for part in protocol.parts.values() for arm in part.arms if not protocol.arms[arm].relaunch_of]
     arms = list(dict.fromkeys([*compared, *others]))
@@ -181,9 +183,18 @@ def answer_table(records: Records, decisions: Sequence[Decision], card: Card | N
         name = f"{arm}\n{format_bytes(sizes[arm])}" if differ_in_size and arm in sizes else arm
         cells = [own.get(arm, NOT_DECLARED) for own in described.values()]
         cells += [_cell(records, column, arm) for column in columns]
+        cells += [_on_paths([one for one in on_paths if one.candidate == arm])] * bool(on_paths)
         if any(cell is not NOT_DECLARED for cell in cells):
             table.add(name, *cells)
     return table
+
+
+def _on_paths(decisions: Sequence[Decision]) -> Cell:
+    if not decisions:
+        return NOT_DECLARED
+    outcome = min((one.outcome for one in decisions), key=list(SIGNS).index)
+    where = dict.fromkeys(one.measure.label for one in decisions if one.outcome == outcome)
+    return Cell(f"{SIGNS[outcome]} {outcome}\n{listing(where, 2)}", {}, outcome)
 
 
 def _columns(records: Records, decisions: Sequence[Decision]) -> list[Column]:
@@ -321,8 +332,15 @@ def _caveats(records: Records, audit: Audit) -> list[str]:
     decisions, by_check = records.decisions, dict[str, list[Finding]]()
     for finding in audit.caveats:
         is_on_ladder = records.ladder and finding.subject.part in ("", records.ladder.part)
-        if not decisions or is_on_ladder or any(finding.bears_on(one.measure, one.pair) for one in decisions):
-            by_check.setdefault(finding.check, []).append(finding)
+        if (
+            not decisions
+            or is_on_ladder
+            or finding.check.startswith(PATH)
+            or any(finding.bears_on(one.measure, one.pair) for one in decisions)
+        ):
+            # Each arm that differs does so in its own way.
+            key = finding.text if finding.check == f"{PATH}-differs" else finding.check
+            by_check.setdefault(key, []).append(finding)
     texts = []
     for first, *others in by_check.values():
         # Only the check is the same. What it found there may be something else.
@@ -356,6 +374,7 @@ def _measured(records: Records) -> dict[str, str]:
         f"{one.topic.capitalize()}: {amount}" for one in records.results if one.parts and (amount := one.amount())
     )
     facts = {"Model": _model(records), "Text": _text(records), "Amount": sentences(*amounts)}
+    facts |= {"Changes": records.changes_in_words(), "Covers": records.reach_in_words()}
     facts["Ran on"] = records.devices(records.protocol.used_arms)
     return {term: text for term, text in facts.items() if text}
 

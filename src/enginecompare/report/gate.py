@@ -37,7 +37,7 @@ class GateCheck:
     @property
     def limit(self) -> str:
         measure = self.decision.measure
-        return measure.spell(measure.harm * measure.margin)
+        return measure.spell(measure.harm * measure.margin) if measure.tolerance else ""
 
     @property
     def result(self) -> str:

@@ -38,7 +38,9 @@ class Summary:
         card = next(filter(None, (results.card() for results in declared)), None)
         headline, audit = (
             _headline(records, declared),
-            Audit.of(records.declared_decisions, [*records.findings, *_multiplicity(records)]),
+            Audit.of(
+                [*records.declared_decisions, *records.path_decisions], [*records.findings, *_multiplicity(records)]
+            ),
         )
         amendment = amendment_of(records)
         screen = answer_of(records, audit, headline, card, amendment.text if amendment else "")
@@ -55,7 +57,7 @@ class Summary:
     @property
     def caveats(self) -> list[str]:
         """Those of the audit, then the protocol's own notes."""
-        return [*(finding.text for finding in self.audit.caveats), *self.records.protocol.notes]
+        return [*dict.fromkeys(finding.text for finding in self.audit.caveats), *self.records.protocol.notes]
 
     @property
     def card_conclusions(self) -> list[str]:
@@ -67,7 +69,7 @@ class Summary:
         """Those that bear on what a card shows or concludes."""
         parts = {"", self.card and self.card.part, *(one.measure.part for one in self.records.decisions)}
         texts = [finding.text for finding in self.audit.caveats if finding.subject.part in parts]
-        return [*map(for_strangers, texts), *self.records.protocol.notes]
+        return [*map(for_strangers, dict.fromkeys(texts)), *self.records.protocol.notes]
 
     @property
     def verdicts_and_caveats(self) -> dict[str, list[str]]:

@@ -12,7 +12,7 @@ from enginecompare.base.jsonio import Json
 from enginecompare.client.connection import Connection, connect
 from enginecompare.client.targets import Target
 from enginecompare.engines.adapter import Endpoint, Scorer
-from enginecompare.engines.arms import arm_engine
+from enginecompare.engines.arms import arm_engine, in_shape
 from enginecompare.engines.external import ExternalServer
 from enginecompare.engines.failures import ArmFailed, WillNotStart
 from enginecompare.engines.identity import Identity
@@ -99,6 +99,7 @@ class ForRows(Need[OpenScorer]):
     arm: str
     endpoint: Endpoint | None = None
     """A server to use in place of launching one."""
+    shape: str | None = None
 
     @property
     def label(self) -> str:
@@ -123,7 +124,7 @@ class ForRows(Need[OpenScorer]):
 
     @contextmanager
     def open(self, run: Run, launch: Launch | None, earlier: OpenScorer | None) -> Iterator[OpenScorer]:
-        engine = arm_engine(run, self.arm, starts=True)
+        engine = in_shape(arm_engine(run, self.arm, starts=True), self.shape)
         with ExitStack() as stack:
             try:
                 scorer = stack.enter_context(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from enginecompare.base.errors import InputError
+from enginecompare.base.hashing import sha256_bytes
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -24,6 +25,10 @@ class Tensor(NamedTuple):
     weights: int
     size_bytes: int
     """With the few bytes that pad it only if its type is unknown."""
+    shape: tuple[int, ...]
+    """The length of a row comes first."""
+    file: Path
+    start: int
 
     @property
     def type_name(self) -> str:
@@ -40,6 +45,8 @@ class GgufHeader:
     values: dict[str, int | float | str]
     """The metadata. An array stands for its length."""
     tensors: list[Tensor]
+    arrays: dict[str, str]
+    """The hash of each array's content."""
 
     def of_the_model(self, key: str) -> int | None:
         """A size that is stored under the architecture's name, such as `context_length`."""
@@ -96,8 +103,8 @@ def read_gguf(path: Path) -> GgufHeader:
     if absent := [file for file in files if not file.is_file()]:
         raise InputError(f"{absent[0]} does not exist" + (f", and {path.name} is only a part." if files[1:] else "."))
     parts = list(map(_read_file, files))
-    header = GgufHeader(files, parts[0][0], [tensor for _, tensors in parts for tensor in tensors])
-    for number, (file, (values, _)) in enumerate(zip(files, parts, strict=True)):
+    header = GgufHeader(files, parts[0].values, [tensor for part in parts for tensor in part.tensors], parts[0].arrays)
+    for number, (file, values) in enumerate((part.files[0], part.values) for part in parts):
         if (count := values.get("split.count") or 1) != len(files) or values.get("split.no", 0) != number:
             raise InputError(
                 f"{file} is not the part that its name says: the checkpoint has {count} in all. llama.cpp finds them by"
@@ -136,6 +143,9 @@ class _Cursor:
         self.place += size
         return self._data[self.place - size : self.place].decode()
 
+    def hash_since(self, start: int) -> str:
+        return sha256_bytes(self._data[start : self.place])[:12]
+
     def value(self, kind: int) -> int | float | str:
         if kind == _STRING:
             return self.text()
@@ -153,15 +163,13 @@ class _Cursor:
         return length
 
 
-def _read_file(path: Path) -> tuple[dict[str, int | float | str], list[Tensor]]:
+def _read_file(path: Path) -> GgufHeader:
     status = path.stat()
     return _read_once(path.absolute(), path, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(64)  # to pass over a vocabulary takes a while
-def _read_once(
-    _place: Path, path: Path, _size: int, _changed: int
-) -> tuple[dict[str, int | float | str], list[Tensor]]:
+def _read_once(_place: Path, path: Path, _size: int, _changed: int) -> GgufHeader:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data[:4] != b"GGUF":
@@ -175,28 +183,34 @@ def _read_once(
         raise InputError(f"{path} is not a whole GGUF file: its header cannot be read.") from None
 
 
-def _parse(cursor: _Cursor, file_bytes: int, path: Path) -> tuple[dict[str, int | float | str], list[Tensor]]:
+def _parse(cursor: _Cursor, file_bytes: int, path: Path) -> GgufHeader:
     _, version, tensor_count, value_count = cursor.numbers("IIQQ")
     if version not in (2, 3):
         raise InputError(f"{path} is of GGUF version {version}, or is big-endian. ec reads versions 2 and 3.")
-    values = {cursor.text(): cursor.value(cursor.numbers("I")[0]) for _ in range(value_count)}
+    values, arrays = {}, {}
+    for _ in range(value_count):
+        key, (kind,), start = cursor.text(), cursor.numbers("I"), cursor.place
+        values[key] = cursor.value(kind)
+        if kind == _ARRAY:
+            arrays[key] = cursor.hash_since(start)
     listed = []
     for _ in range(tensor_count):
         name, shape = cursor.text(), cursor.numbers(f"{cursor.numbers('I')[0]}Q")
         type_id, offset = cursor.numbers("IQ")
-        listed.append((offset, name, type_id, math.prod(shape)))
+        listed.append((offset, name, type_id, shape))
     if cursor.place > file_bytes:
         raise ValueError("an array runs past the end")
     listed.sort()
     alignment = int(values.get("general.alignment") or _DEFAULT_ALIGNMENT)
     data_bytes = file_bytes - alignment * math.ceil(cursor.place / alignment)
     ends, tensors = [*(offset for offset, *_ in listed[1:]), data_bytes], []
-    for (offset, name, type_id, weights), end in zip(listed, ends, strict=False):
-        size = _stored_bytes(type_id, weights)
+    for (offset, name, type_id, shape), end in zip(listed, ends, strict=False):
+        size = _stored_bytes(type_id, weights := math.prod(shape))
         if offset + (1 if size is None else size) > data_bytes:
             raise InputError(f"{path} is not a whole GGUF file: it ends before its last tensor. Download it again.")
-        tensors.append(Tensor(name, type_id, weights, end - offset if size is None else min(size, end - offset)))
-    return values, tensors
+        size = end - offset if size is None else min(size, end - offset)
+        tensors.append(Tensor(name, type_id, weights, size, shape, path, file_bytes - data_bytes + offset))
+    return GgufHeader([path], values, tensors, arrays)
 
 
 def _stored_bytes(type_id: int, weights: int) -> int | None:

@@ -19,6 +19,14 @@ def special_tokens(folder: Path) -> dict[str, str]:
     return {role: token["content"] if isinstance(token, dict) else token for role, token in tokens.items() if token}
 
 
+def end_ids(folder: Path) -> list[int]:
+    """As the checkpoint names them for generating."""
+    named = _config(folder, "generation_config.json").get("eos_token_id") or _config(folder, "config.json").get(
+        "eos_token_id"
+    )
+    return [one for one in (named if isinstance(named, list) else [named]) if isinstance(one, int)]
+
+
 def chat_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
         return read_text(path, MAX_JSON_BYTES)

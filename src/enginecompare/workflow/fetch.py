@@ -7,6 +7,7 @@ from pathlib import Path
 from enginecompare.base.console import note
 from enginecompare.base.files import format_bytes, require_space
 from enginecompare.base.text import resolve_name
+from enginecompare.changes.record import record_changes
 from enginecompare.protocol.sources import HubSource, ImageSource, PinnedBuild
 from enginecompare.runs.run import Run
 from enginecompare.runs.settings import hub_cache
@@ -94,7 +95,14 @@ def _plan_source(run: Run, key: str, ask_hub: bool) -> PlannedSource:
 def fetch(run: Run, only: Sequence[str] = ()) -> list[SourceRecord]:
     plan = FetchPlan.of(run, only, ask_hub=True)
     require_disk(run, plan)
-    return fetch_each(run, [source.key for source in plan.sources])
+    records = fetch_each(run, [source.key for source in plan.sources])
+    check_headers(run)
+    return records
+
+
+def check_headers(run: Run) -> None:
+    with run.step("fetch"):
+        record_changes(run)
 
 
 def require_disk(run: Run, plan: FetchPlan) -> None:

@@ -10,6 +10,7 @@ from enginecompare.blocks.block import Results
 from enginecompare.blocks.records import Records
 from enginecompare.blocks.registry import records_of
 from enginecompare.compare.measure import Measure, Side
+from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import Pair
 from enginecompare.report.amendment import amendment_of
 from enginecompare.report.gate import GateCheck, Gated, GatedArm
@@ -143,7 +144,12 @@ def gate_records(earlier: Records, records: Records, choice: GateChoice) -> Gate
         for measure in _measures(earlier, records, pair, wanted):
             kept = checks if _can_be_judged(earlier, records, measure) else beside
             kept.append(_check(earlier, records, pair, measure))
-    checks += [_check(records, records, pair, measure) for pair, measure in own]
+        # To name whole measures is to ask for no more than they cover.
+        is_narrowed = wanted and not {"q", *records.protocol.panels, GENERATED} & set(map(str.casefold, wanted))
+        on_paths = records.proof(pair, earlier).decisions
+        checks += [GateCheck(one) for one in on_paths if one.outcome == "differs" or not is_narrowed]
+    of_itself = (_check(records, records, pair, measure) for pair, measure in own)
+    checks += [one for one in of_itself if not one.decision.is_moot or one.decision.measure.name in choice.measures]
     if not checks:  # then nothing else can give an answer, and so the answer is that there is none
         checks, beside = beside, []
     if not checks:

@@ -15,6 +15,7 @@ from enginecompare.drafts.builds import Builds
 from enginecompare.drafts.casting import cast, seat_teacher
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import MARGINS, Drafter, Study, Wishes
+from enginecompare.drafts.paths import paths_between
 from enginecompare.engines.llama_cpp.build import Build
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.model import ARMS_IN_TITLE, Pair, editor_schema
@@ -58,6 +59,7 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
     drafters = _drafters(study)
     if any(drafter.has_teacher for drafter in drafters):
         seat_teacher(study)
+        drafters = _with_paths(study, drafters)
 
     draft = _draft(folder, builds, study, list(drafters))
     _validate(draft)
@@ -76,6 +78,14 @@ def init(folder: Path, wishes: Wishes) -> Drafted:
     return Drafted(
         folder / PROTOCOL_FILE, arms, list(dict.fromkeys(drafters.values())), wishes.size, estimate, reach, understood
     )
+
+
+def _with_paths(study: Study, drafters: dict[Drafter, str]) -> dict[Drafter, str]:
+    """Work out what the changes between the arms call for. That may take a drafter more."""
+    pairs = (pair for one in drafters if one.has_teacher for pair in one.pairs(study) if one.measures(study, *pair))
+    study.paths = {pair: paths_between(study, *pair) for pair in pairs}
+    known = {block.drafter: block.letter for block in BUILT_IN_BLOCKS if block.drafter}
+    return {one: letter for one, letter in known.items() if one in drafters or one.is_called_for(study)}
 
 
 def _validate(draft: Draft) -> None:

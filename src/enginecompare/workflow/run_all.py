@@ -32,7 +32,7 @@ from enginecompare.workflow.doctor import (
     require_sources_can_be_made,
     warn_of_idle_settings,
 )
-from enginecompare.workflow.fetch import FetchPlan, fetch_each, require_disk
+from enginecompare.workflow.fetch import FetchPlan, check_headers, fetch_each, require_disk
 from enginecompare.workflow.summarize import summarize
 
 Preview = Callable[[list[Table]], None]
@@ -145,6 +145,7 @@ def _fetch_and_build(run: Run) -> None:
     build_prompts(run)
     fetched = protocol.with_origins(protocol.prompt_sources)
     fetch_each(run, [key for key in protocol.used_sources if key not in fetched])
+    check_headers(run)
 
 
 def _shortfalls(records: Records) -> Iterator[str]:

@@ -3,9 +3,16 @@
 from enginecompare.blocks.block import Block, Outline, Results, Unable
 from enginecompare.blocks.generated.drafting import GeneratedDrafter
 from enginecompare.blocks.generated.measures import contrasts
-from enginecompare.blocks.generated.plan import GeneratedPlan, build_panel_prompts, declared_panel, part_command
+from enginecompare.blocks.generated.plan import (
+    GeneratedPlan,
+    build_panel_prompts,
+    declared_panel,
+    part_command,
+    ways_of,
+)
 from enginecompare.blocks.generated.records import CONDITIONS, FOLDER, GENERATED_RECEIPT, SCORES
 from enginecompare.blocks.generated.results import GeneratedResults
+from enginecompare.blocks.generated.sampler import sampler_checks
 from enginecompare.blocks.generated.steps import TEACHER_TOP_K, PanelStep
 from enginecompare.blocks.records import Records
 from enginecompare.compare.measure import Measure
@@ -37,7 +44,10 @@ class GeneratedText(Block):
 
     def measures(self, protocol: Protocol) -> list[Measure]:
         panel = protocol.generated
-        return [contrast.measure(protocol.margins) for contrast in contrasts(panel)] if panel else []
+        if panel is None:
+            return []
+        of_sampler = sampler_checks(protocol.margins) if "sampling" in panel.conditions else []
+        return [*(one.measure(protocol.margins) for one in contrasts(panel)), *(one.measure for one in of_sampler)]
 
     def cannot(self, run: Run, part: str, engine: Engine) -> str | None:
         panel, arm = declared_panel(run.protocol), engine.setup.name
@@ -72,7 +82,7 @@ class GeneratedText(Block):
     def method(self, protocol: Protocol) -> dict[str, Facts]:
         panel = declared_panel(protocol)
         ways = {"load": f" ({panel.streams} at once)", "long": f" ({panel.long_tokens:,} tokens)"}
-        conditions = listed(CONDITIONS[name] + ways.get(name, "") for name in panel.conditions)
+        conditions = listed(CONDITIONS.get(name, "sampled") + ways.get(name, "") for name in panel.conditions)
         facts = [
             ("Arms", f"{listed(panel.arms)}, scored by {panel.teacher}"),
             ("Replies", f"Temperature 0, no penalties, and at most {panel.max_tokens:,} tokens"),
@@ -84,5 +94,5 @@ class GeneratedText(Block):
 
     def require_small(self, inspection: Inspection) -> None:
         if (panel := inspection.protocol.generated) and (index := inspection.run.find(PROMPT_INDEX, GENERATED)):
-            replies = len(index.prompts) * len(panel.arms) * (1 + len(panel.conditions))
+            replies = len(index.prompts) * len(panel.arms) * len(ways_of(panel.conditions))
             require_within(self.title, "planned requests", replies, MAX_REQUESTS)

@@ -1,28 +1,45 @@
 """The panel of generated text in `ec init`."""
 
 import math
+from typing import get_args
 
+from enginecompare.base.console import format_duration
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import counted, resolve_name
+from enginecompare.base.text import counted, enumerated, resolve_name
 from enginecompare.blocks.generated.measures import PROMPT
-from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level
-from enginecompare.blocks.generated.records import ALONE, CONDITIONS
+from enginecompare.blocks.generated.plan import FIRST_LOOK, interval_level, reply_tokens, ways_of
+from enginecompare.changes.change import PATHS
 from enginecompare.compare.intervals import unseen_rate
 from enginecompare.drafts.arm_forms import ArmSpec
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import MARGINS, START_S, Cost, Drafter, Study
-from enginecompare.protocol.generated import GENERATED
+from enginecompare.protocol.generated import GENERATED, Condition
 
 _PROMPT_TOKENS = 64
 _STREAMS = 4
 
 
+_KNOWN: tuple[Condition, ...] = get_args(Condition)
+
+
+def _asked(study: Study) -> list[str]:
+    return [resolve_name("condition", name, _KNOWN) for name in study.wishes.conditions]
+
+
 def _conditions(study: Study) -> list[str]:
-    known = [name for name in CONDITIONS if name != ALONE]
-    return list(dict.fromkeys(resolve_name("condition", name, known) for name in study.wishes.conditions))
+    called_for = {path for paths in study.by_text.values() for path in paths}
+    return list(dict.fromkeys([*_asked(study), *(name for name in _KNOWN if name in called_for)]))
+
+
+def _optional(study: Study) -> list[str]:
+    """Those that are tried only because anything may differ in a server."""
+    needed = {path for pair, paths in study.by_text.items() if "stopping" not in paths for path in paths}
+    return [name for name in _conditions(study) if name in ("cache", "load") and name not in {*needed, *_asked(study)}]
 
 
 def _arms(study: Study) -> list[ArmSpec]:
+    if not study.generates:
+        return list(dict.fromkeys(arm for pair in study.by_text for arm in pair if arm != study.teacher))
     return [arm for arm in study.sent_to if arm != study.teacher] or study.sent_to
 
 
@@ -45,17 +62,16 @@ class GeneratedDrafter(Drafter):
     def is_default(self, study: Study, is_alone: bool) -> bool:
         return study.generates
 
+    def is_called_for(self, study: Study) -> bool:
+        return bool(study.by_text)
+
     def write(self, draft: Draft, study: Study) -> None:
         if study.teacher is None:
             raise InputError("Generated text is scored by a teacher. Give --model with its weights, or --teacher.")
         conditions = _conditions(study)
         draft.section(
             "Block Q, from generated text: the arms answer at temperature 0, and the teacher scores what they sent."
-            + (
-                ""
-                if conditions
-                else '\nAdd `conditions = ["cache", "load", "long"]` to ask whether those are lossless.'
-            )
+            + ("" if conditions else '\nAdd `conditions = ["cache", "load", "long", "sampling"]` to check those too.')
         )
         draft.table(
             "generated",
@@ -65,6 +81,7 @@ class GeneratedDrafter(Drafter):
             prompts=_prompts(study),
             max_tokens=study.preset.generated_tokens,
             conditions=conditions or None,
+            optional_conditions=_optional(study) or None,
             streams=_STREAMS if "load" in conditions else None,
             long_tokens=_long_tokens(study) if "long" in conditions else None,
             # Each look starts the teacher again, and the arms that ec starts.
@@ -73,7 +90,8 @@ class GeneratedDrafter(Drafter):
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
         is_measured = candidate in _arms(study) and baseline in (study.teacher, *_arms(study))
-        return [f"{GENERATED}.regret", f"{GENERATED}.blunders"] if is_measured else []
+        is_needed = study.generates or (baseline, candidate) in study.by_text
+        return [f"{GENERATED}.regret", f"{GENERATED}.blunders"] if is_measured and is_needed else []
 
     def sends(self, study: Study) -> list[str]:
         return study.sent_of_all("The panel of generated text", _prompts(study))
@@ -83,14 +101,16 @@ class GeneratedDrafter(Drafter):
         if prompts < PROMPT.fewest:
             return [f"{name} cannot be decided with {counted(prompts, 'prompt')}: it takes {PROMPT.fewest} or more."]
         needed = math.ceil(unseen_rate([1] * prompts, interval_level(prompts, prompts)) / MARGINS.kl)
-        return [
+        paths = [PATHS[path] for path in PATHS if any(path in own for own in study.by_text.values())]
+        added = f"What differs acts on {enumerated(paths)}, so generated text is added for that"
+        return [f"{added} ({format_duration(self.cost(study).seconds)})."] * (not study.generates) + [
             f"{name} can pass with {prompts} prompts if their replies have {needed} tokens or more, of at most"
             f" {tokens}. A clear loss shows after {min(prompts, FIRST_LOOK)}."
         ]
 
     def cost(self, study: Study) -> Cost:
         rates, reply, conditions = study.rates, study.preset.generated_tokens, _conditions(study)
-        read = (1 + len(conditions)) * _PROMPT_TOKENS + ("long" in conditions) * _long_tokens(study)
-        written = (1 + len(conditions)) * reply
+        read = len(ways_of(conditions)) * _PROMPT_TOKENS + ("long" in conditions) * _long_tokens(study)
+        written = sum(reply_tokens(way, reply) for way in ways_of(conditions))
         each = (2 * read + written) / rates.prefill + written / rates.decode
         return Cost(len(_arms(study)) * _prompts(study) * each + START_S)

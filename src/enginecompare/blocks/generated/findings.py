@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from enginecompare.base.text import counted
-from enginecompare.blocks.generated.records import ALONE, GeneratedRequest, ServerChecks, Slot
+from enginecompare.blocks.generated.records import GeneratedRequest, ServerChecks
 from enginecompare.blocks.generated.sample import PromptSample
+from enginecompare.blocks.generated.sampler import sampler_checks
 from enginecompare.blocks.generated.server_checks import passes_over_its_own
-from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.decision import LOSSES, outcome_of
+from enginecompare.compare.finding import Finding, Findings, Subject, objection_if
+from enginecompare.compare.intervals import LEVEL
 from enginecompare.protocol.generated import GENERATED
 
 UNSCORED = {
@@ -22,40 +25,55 @@ UNSCORED = {
 }
 
 
-def template_differences(checks: ServerChecks) -> str:
-    differing = (one for one in checks.templates if one.differs)
-    return "; ".join(f"with {one.case} it counts {one.theirs} tokens, not {one.ours}" for one in differing)
+_OF_GREEDY = ("regret", "blunders", "top-kl")
+_MOST_UNSCORED = 0.1
 
 
 def arm_findings(sample: PromptSample, arm: str) -> Findings:
-    checks, found = sample.receipts[arm].checks, sample.causes(arm)
+    checks, found, subject = sample.receipts[arm].checks, sample.causes(arm), Subject.arm(GENERATED, arm)
     for cause in found:
         withheld = "That would pass for lost precision, so its regret gets no verdict"
         text = f"{arm} {cause.evidence}. {withheld}. {cause.remedy}."
-        yield Finding(f"gen-{cause.name}", Subject.arm(GENERATED, arm), "objection", text, voids=True)
+        metrics = None if cause.name == "template" else _OF_GREEDY
+        yield Finding(f"gen-{cause.name}", subject, "objection", text, metrics=metrics, voids=True)
     names = {cause.name for cause in found}
     if checks and "template" not in names:
         yield from _template_findings(arm, checks)
         yield from _unscored(sample, arm)
     if checks and not names:
         yield from _doubts(sample, arm, checks)
-    sent = [sample.requests[arm][slot] for slot in sample.plan.slots(sample.size) if slot in sample.requests[arm]]
-    yield from _condition_findings(arm, [request for request in sent if not request.failed])
+    if reason := sample.why_not_raw(arm):
+        text = f"The log-probs of {arm} are left out, since they are not raw: {reason}."
+        yield Finding("gen-not-raw", subject, "objection", text, metrics=("top-kl",), voids=True)
+    yield from _condition_findings(sample, arm)
+    drawn, level = sample.drawn(arm), sample.plan.level(sample.size, LEVEL)
+    for check in sampler_checks(sample.plan.run.protocol.margins):
+        if (gap := check.difference(drawn, level)) and outcome_of(check.measure, gap) in LOSSES:
+            text = f"{arm} does not sample as it is asked to: {gap.remarks[0]}."
+            yield Finding(f"gen-sampler-{check.measure.metric}", subject, "notice", text)
+
+
+_ROUTES = {
+    "raw": "it was sent the model's own prompts as raw completions",
+    "rendered": "the teacher read each prompt as the server renders it",
+}
 
 
 def _template_findings(arm: str, checks: ServerChecks) -> Findings:
-    if differences := template_differences(checks):
-        text = (
-            f"{arm} renders some chats otherwise than the model's own template does: {differences}. Its regret speaks"
-            " only for prompts like the panel's."
-        )
-        yield Finding("gen-awkward-chats", Subject.arm(GENERATED, arm), "caveat", text, metrics=())
+    subject = Subject.arm(GENERATED, arm)
+    if checks.route in _ROUTES:
+        text = f"{arm} has another chat template than the model. To judge its weights, {_ROUTES[checks.route]}."
+        yield Finding("gen-route", subject, "notice", text)
+    elif differing := [one for one in checks.templates if one.differs]:
+        counts = "; ".join(f"with {one.case} it counts {one.theirs} tokens, not {one.ours}" for one in differing)
+        text = f"{arm} renders some chats otherwise than the model's own template does: {counts}."
+        yield Finding("gen-awkward-chats", subject, "note", text)
     if refused := [one.case for one in checks.templates if one.refused]:
         text = f"{arm} refuses a chat with {', or with '.join(refused)}, which the model's own template takes."
-        yield Finding("gen-refused-chats", Subject.arm(GENERATED, arm), "note", text)
+        yield Finding("gen-refused-chats", subject, "note", text)
     if all(one.theirs is None for one in checks.templates):
-        text = f"{arm} reports no prompt tokens, so another chat template would pass for lost precision."
-        yield Finding("gen-no-usage", Subject.arm(GENERATED, arm), "caveat", text)
+        text = f"{arm} reports no prompt tokens, so another chat template would show as lost precision."
+        yield Finding("gen-no-usage", subject, "note", text)
 
 
 def _unscored(sample: PromptSample, arm: str) -> Findings:
@@ -65,7 +83,8 @@ def _unscored(sample: PromptSample, arm: str) -> Findings:
         text = (
             f"{counted(reasons.total(), 'reply', 'replies')} of {len(scores):,} from {arm} could not be scored. {why}"
         )
-        yield Finding("gen-unscored", Subject.arm(GENERATED, arm), "caveat", text, {"replies": reasons.total()})
+        severity = objection_if(reasons.total() - reasons["not-text"] > _MOST_UNSCORED * len(scores))
+        yield Finding("gen-unscored", Subject.arm(GENERATED, arm), severity, text, {"replies": reasons.total()})
     if loops := sum(score.loop_onset is not None for score in scores):
         text = f"{counted(loops, 'reply', 'replies')} from {arm} ended in a loop. Each is scored up to its onset."
         yield Finding("gen-loops", Subject.arm(GENERATED, arm), "note", text, {"replies": loops})
@@ -78,59 +97,36 @@ def _doubts(sample: PromptSample, arm: str, checks: ServerChecks) -> Findings:
             f"{arm} gave two different replies to {repeats.parted} of {repeats.prompts} prompts that were sent twice."
             " Rounding does that, but so does a temperature a little above 0, which would count as regret."
         )
-        yield Finding("gen-unsteady", Subject.arm(GENERATED, arm), "caveat", text, {"parted": repeats.parted})
+        yield Finding("gen-unsteady", Subject.arm(GENERATED, arm), "note", text, {"parted": repeats.parted})
     if passes_over_its_own(signs):
         text = (
             f"In {signs.passed_over:,} of {signs.tokens:,} tokens, {arm} sent another token than its own log-probs"
             " favour. Look at its sampler and its drafts, not at its weights."
         )
-        yield Finding("gen-passed-over", Subject.arm(GENERATED, arm), "caveat", text, {"tokens": signs.passed_over})
+        yield Finding("gen-passed-over", Subject.arm(GENERATED, arm), "notice", text, {"tokens": signs.passed_over})
 
 
-def _is_hit(request: GeneratedRequest) -> bool:
-    return 2 * (request.cached_tokens or 0) > (request.prompt_tokens or 0)
+def is_batched(requests: Sequence[GeneratedRequest]) -> bool:
+    spans = sorted(request.span for request in requests)
+    return 4 * sum(later[0] < earlier[1] for earlier, later in pairwise(spans)) >= len(spans) - 1
 
 
-def _condition_findings(arm: str, requests: Sequence[GeneratedRequest]) -> Findings:
+def _condition_findings(sample: PromptSample, arm: str) -> Findings:
     """A condition that was not met would pass for lossless."""
-    by_slot = {request.slot: request for request in requests}
-    if again := [request for request in requests if request.condition == "cache"]:
-        firsts = [by_slot.get(Slot(ALONE, request.prompt_index)) for request in again]
-        gains = sum(
-            _is_hit(request) and (request.cached_tokens or 0) > ((first and first.cached_tokens) or 0)
-            for request, first in zip(again, firsts, strict=True)
-        )
-        if all(request.cached_tokens is None for request in again):
-            yield NotRun(
-                "gen-cache",
-                Subject.arm(GENERATED, arm),
-                "the server reports no cached tokens, so a cache hit is not confirmed",
-            )
-        elif 2 * gains <= len(again):
+    subject, optional = Subject.arm(GENERATED, arm), sample.plan.panel.optional_conditions
+    if (again := sample.sent(arm, "cache")) and not sample.has_cache(arm):
+        text = f"{arm} reports no cached tokens, so a cache hit is not confirmed."
+        if (hits := sample.cache_hits(arm)) is not None:
             text = (
-                f"Only {gains} of {len(again)} prompts that {arm} was sent again came from its cache when the first had"
+                f"Only {hits} of {len(again)} prompts that {arm} was sent again came from its cache when the first had"
                 " not, so a cache hit was hardly tried."
             )
-            yield Finding(
-                "gen-cache",
-                Subject.arm(GENERATED, arm),
-                "objection",
-                text,
-                {"hits": gains},
-                metrics=("regret-cache", "blunders-cache"),
-            )
-    spans = sorted(request.span for request in requests if request.condition == "load")
-    overlapping = sum(later[0] < earlier[1] for earlier, later in pairwise(spans))
-    if 4 * overlapping < len(spans) - 1:
+        severity = objection_if("cache" not in optional)
+        yield Finding("gen-cache", subject, severity, text, metrics=("regret-cache", "blunders-cache"))
+    if not is_batched(sample.sent(arm, "load")):
         text = (
             f"Under load, {arm} streamed its replies one after another, so they may never have shared a batch. Give it"
             " room for more requests at once."
         )
-        yield Finding(
-            "gen-load",
-            Subject.arm(GENERATED, arm),
-            "objection",
-            text,
-            {"overlapping": overlapping},
-            metrics=("regret-load", "blunders-load"),
-        )
+        severity = objection_if("load" not in optional)
+        yield Finding("gen-load", subject, severity, text, metrics=("regret-load", "blunders-load"))

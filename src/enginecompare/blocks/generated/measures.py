@@ -106,6 +106,8 @@ class UnderCondition:
 
     quantity: Quantity
     condition: str = ALONE
+    needs_no_hit: bool = False
+    """Whether it is left out for a server that shows no cache hit."""
 
     def measure(self, margins: Margins) -> Measure:
         quantity, is_alone = self.quantity, self.condition == ALONE
@@ -123,14 +125,16 @@ class UnderCondition:
             figure=partial(_figure, self),
             baseline_figure=partial(_figure, UnderCondition(quantity)),
             gating="never" if not is_alone else "where measured" if quantity is TOP_KL else "by default",
-            why_no_difference=lacking,
+            why_no_difference="no cache hit was seen" if self.needs_no_hit else lacking,
+            is_optional=self.needs_no_hit,
         )
 
 
 def contrasts(panel: Generated) -> Iterator[UnderCondition]:
     yield from map(UnderCondition, (REGRET, BLUNDERS, TOP_KL))
-    for condition in panel.conditions:
-        yield from (UnderCondition(quantity, condition) for quantity in (REGRET, BLUNDERS))
+    for condition in (one for one in panel.conditions if one in CONDITIONS):
+        needs_no_hit = condition == "cache" and condition in panel.optional_conditions
+        yield from (UnderCondition(quantity, condition, needs_no_hit) for quantity in (REGRET, BLUNDERS))
 
 
 def _compare(
@@ -141,10 +145,8 @@ def _compare(
 ) -> Difference | None:
     first, second = baseline.results.sample, candidate.results.sample
     assert first and second
-    if (scores := second.scores(candidate.arm, contrast.condition)) is None:
-        return None
     level = second.plan.level(second.size, question.level)
-    return difference(contrast.quantity, first.scores(baseline.arm, ALONE), scores, level)
+    return second.difference(contrast, first.scores(baseline.arm, ALONE), candidate.arm, second.size, level)
 
 
 def _figure(contrast: UnderCondition, side: Side["GeneratedResults"]) -> str | None:

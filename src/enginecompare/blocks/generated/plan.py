@@ -4,11 +4,20 @@ No prompt has a nonce: every arm, and the teacher, must read the same.
 """
 
 import random
+from collections.abc import Sequence
 from functools import cached_property
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
-from enginecompare.blocks.generated.records import ALONE, GeneratedReceipt, GeneratedRequest, Slot
+from enginecompare.blocks.generated.records import (
+    ALONE,
+    CONDITIONS,
+    NUCLEUS,
+    SAMPLED,
+    GeneratedReceipt,
+    GeneratedRequest,
+    Slot,
+)
 from enginecompare.client.targets import Target
 from enginecompare.compare.intervals import LEVEL, level_at, looks
 from enginecompare.engines.arms import able_arms, arm_fingerprint, is_sized_otherwise
@@ -26,12 +35,23 @@ from enginecompare.schedule.step import Pace
 FIRST_LOOK = 16
 # Raised when a reply would be scored otherwise, so that stored scores are made again.
 _METHOD = 1
+_SAMPLED_TOKENS, _NUCLEUS_TOKENS = 128, 16
 
 
 def interval_level(size: int, cap: int | None, level: float = LEVEL) -> float:
     """With it, the intervals of regret and of blunders hold at `level` together, and over all looks up to a `cap`."""
     level = 1 - (1 - level) / 2
     return level_at(size, looks(cap, FIRST_LOOK), level) if cap else level
+
+
+def ways_of(conditions: Sequence[str]) -> list[str]:
+    """In which each prompt is sent."""
+    return [ALONE, *(way for one in conditions for way in (SAMPLED if one == "sampling" else [one]))]
+
+
+def reply_tokens(way: str, most: int) -> int:
+    """An ignored top-p shows soonest."""
+    return most if way not in SAMPLED else min(most, _NUCLEUS_TOKENS if way == NUCLEUS else _SAMPLED_TOKENS)
 
 
 def part_command(arm: str | None) -> Command:
@@ -50,7 +70,9 @@ class GeneratedPlan:
         entries = built(run, PROMPT_INDEX, GENERATED).prompts
         self._prompts = {(entry.content, entry.prompt_index): entry.sha256 for entry in entries}
         self._settings: dict[str, str] = {}
-        self.conditions = [ALONE, *self.panel.conditions]
+        self.conditions = [ALONE, *(one for one in self.panel.conditions if one in CONDITIONS)]
+        """Those of its greedy replies."""
+        self._ways = ways_of(self.panel.conditions)
         self.cap = sum(entry.content == "short" for entry in entries)
         self.pace = Pace(self.cap, FIRST_LOOK if self.panel.stop_early else None)
 
@@ -58,7 +80,12 @@ class GeneratedPlan:
         return interval_level(size, self.cap if self.panel.stop_early else None, level)
 
     def slots(self, size: int) -> list[Slot]:
-        return [Slot(condition, index) for index in range(size) for condition in self.conditions]
+        return [Slot(condition, index) for index in range(size) for condition in self._ways]
+
+    def seed(self, slot: Slot) -> int:
+        """Replies that are sampled with one seed would not be independent."""
+        turn = list(SAMPLED).index(slot.condition) if slot.condition in SAMPLED else 0
+        return self.panel.seed + slot.prompt_index + turn * self.cap
 
     def command(self, arm: str | None) -> Command:
         """What sends an arm's prompts, or without an arm scores the replies."""
@@ -74,7 +101,7 @@ class GeneratedPlan:
 
     def beside(self, arm: str, slot: Slot) -> tuple[str, Slot] | None:
         """The reply that one is set beside, to see where they part: its own when sent alone, or the first arm's."""
-        if slot.condition == "long" or (arm, slot.condition) == (self.arms[0], ALONE):
+        if slot.condition in ("long", *SAMPLED) or (arm, slot.condition) == (self.arms[0], ALONE):
             return None
         return self.arms[0] if slot.condition == ALONE else arm, Slot(ALONE, slot.prompt_index)
 

@@ -27,6 +27,10 @@ from enginecompare.runs.run import Run
 
 ALONE = "alone"
 CONDITIONS = {ALONE: "alone", "cache": "on a cache hit", "load": "under load", "long": "after a long context"}
+"""Those of greedy replies."""
+WARM, HOT, NUCLEUS = "warm", "hot", "nucleus"
+SAMPLED = {WARM: (0.7, 1.0), HOT: (1.0, 1.0), NUCLEUS: (1.0, 0.5)}
+"""The three ways in which `sampling` sends a prompt, each with its temperature and its top-p."""
 BLUNDER_NATS = 1.0
 Evidence = Literal["ids", "log-probs", "chunks", "text"]
 Unscored = Literal["failed", "empty", "other-prompt", "not-text", "hidden", "reasoning", "tool-call"]
@@ -49,10 +53,10 @@ class Slot(NamedTuple):
 
 
 class GeneratedRequest(Request):
-    """One greedy request."""
+    """One request of the panel."""
 
     condition: str
-    """`alone`, or one of the panel's conditions."""
+    """`alone`, or one of the panel's conditions. `sampling` is three: `warm`, `hot` and `nucleus`."""
     reply_sha256: str
     """The hash of the saved reply, which is also its name in the data folder."""
     launch: str | None
@@ -104,10 +108,13 @@ class ServerChecks(Stored):
     """What the server took of the fields that ask for log-probs, ids, no penalties and no cache."""
     templates: list[TemplateCheck]
     repeats: RepeatCheck
+    route: Literal["chat", "raw", "rendered"] = "chat"
+    """A server with another template is sent the model's own prompt, as a `raw` completion, or else the teacher reads
+    what the server says that it has `rendered`."""
 
 
 class GeneratedReceipt(Receipt):
-    """Every greedy request of one arm."""
+    """Every request of one arm."""
 
     format_name = "generated"
     item_kind = GeneratedRequest
@@ -162,6 +169,47 @@ class Signs(Stored):
     """At this many of those, the favoured token is a seen one."""
 
 
+class Tally(Stored):
+    """Tokens of one kind."""
+
+    sent: int
+    due: float
+    """So many come on average at temperature 1, with no cut."""
+
+
+class Draws(Stored):
+    """Sums over the tokens of one reply, from which its sampler follows. The four lists have a value for each of 21
+    temperatures from 0.04 to 4, and count only the teacher's first three tokens."""
+
+    tokens: int
+    likelier: list[float]
+    """By so many nats the tokens were likelier than that temperature would make them."""
+    likelier_variance: list[float]
+    seen: list[float]
+    """So many more of them were among the 64 before than that temperature would make it."""
+    seen_variance: list[float]
+    by_rank: list[Tally]
+    """The teacher's first token, its second, those up to ranks 5, 16 and 48 if it gives so many, and the rest."""
+    faint: Tally
+    """The tokens with under 3.5% of the first one's chance."""
+    outer: Tally
+    """The tokens that a top-p of 0.7 would cut."""
+
+
+class Gaps(Stored):
+    """Sums that show whether a server's log-probs are raw. A gap is how far a token lies below the teacher's first."""
+
+    open_rows: int
+    """In so many rows, the teacher gives the server's top tokens under 90% together."""
+    closed_rows: int
+    """In so many of those, the server gives them all."""
+    ours: float
+    theirs: float
+    """This and the one before are the sums of the squares of the teacher's gaps and of the server's."""
+    both: float
+    """The sum of their products."""
+
+
 class ReplyScore(Stored):
     """What the teacher makes of one reply."""
 
@@ -179,6 +227,10 @@ class ReplyScore(Stored):
     top_kl: float | None = None
     """Summed over the known tokens: KL from the teacher, over the server's top tokens and one cell for the rest."""
     signs: Signs | None = None
+    draws: Draws | None = None
+    gaps: Gaps | None = None
+    wrong_end: Literal["early", "late"] | None = None
+    """Whether it ended where the teacher would go on, or went on where the teacher would end, by over 4 nats."""
     loop_onset: int | None = None
     """The token at which the reply was cut, because it loops from there."""
     parts_at: int | None = None
@@ -202,9 +254,9 @@ class ReplyScore(Stored):
                 and -1e-9 <= rest <= (sums.tokens - sums.blunders) * BLUNDER_NATS + 1e-9
             ):
                 problems.append(f"the sums of {name} contradict each other")
-        if self.known and self.known.tokens > (request.reported("completion_tokens") or self.known.tokens):
+        if self.known and self.known.tokens - 1 > (request.reported("completion_tokens") or self.known.tokens):
             problems.append("it scores more tokens than the reply had")
-        if (self.unscored is None) != bool(self.known or self.from_text) or request.failed != (
+        if (self.unscored is None) != bool(self.known or self.from_text or self.draws) or request.failed != (
             self.unscored == "failed"
         ):
             problems.append("whether it has figures does not follow from its request")
@@ -262,10 +314,16 @@ class SavedReply(BaseModel):
     chunks: list[str]
     logprobs: list[SentToken]
     token_ids: list[int]
+    has_ended: bool | None = None
+    """Whether with an end token. Of a reply that does not say, only the greedy tokens are scored."""
+    prompt: str | None = None
+    """The server's own rendering, where the teacher reads that."""
 
     @classmethod
-    def of(cls, reply: Reply, day: date) -> "SavedReply":
+    def of(cls, reply: Reply, day: date, *, has_ended: bool, prompt: str | None) -> "SavedReply":
         return cls(
+            has_ended=has_ended,
+            prompt=prompt,
             day=day,
             reasoning=mask(reply.text(REASONING)),
             content=mask(reply.text(CONTENT)),
@@ -297,6 +355,9 @@ class TeacherPass(BaseModel):
     top_ids: list[list[int]]
     top_logprobs: list[list[float]]
     """For each token: the teacher's likeliest, with the best first."""
+
+    def first(self, count: int) -> "TeacherPass":
+        return TeacherPass.model_construct(**{name: rows[:count] for name, rows in self})
 
 
 class SavedRows(BaseModel):

@@ -7,17 +7,21 @@ error. So the server's own word for its tokens is taken wherever there is one.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, takewhile
+from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 
 from enginecompare.base.chats import THINK_CLOSE, THINK_OPEN
-from enginecompare.base.repeats import periodic_ending
+from enginecompare.base.repeats import periodic_ending, shared_length
 from enginecompare.base.windows import Array
 from enginecompare.blocks.generated.records import (
+    ALONE,
     BLUNDER_NATS,
+    SAMPLED,
     Candidate,
     Evidence,
+    Gaps,
     GeneratedRequest,
     Regrets,
     ReplyScore,
@@ -28,6 +32,7 @@ from enginecompare.blocks.generated.records import (
     TeacherPass,
     Unscored,
 )
+from enginecompare.blocks.generated.sampler import draws_of
 from enginecompare.prompts.tokenizer import Tokenizer
 
 
@@ -111,8 +116,7 @@ class Speller:
 
 def shared_tokens(tokenizer: Tokenizer, first: str, second: str) -> int:
     """How many tokens two texts begin with alike."""
-    pairs = zip(tokenizer.encode(first).ids, tokenizer.encode(second).ids, strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return shared_length(tokenizer.encode(first).ids, tokenizer.encode(second).ids)
 
 
 def _utf8(text: str) -> bytes:
@@ -130,6 +134,8 @@ _SUSPECT_NATS, _SUSPECT_TOKENS, _MOST_TRIES = 0.1, 4, 6
 _MISS_NATS, _OWN_TIE_NATS = 0.25, 0.05
 _HIDDEN_TOKENS, _HIDDEN_SHARE = 4, 0.15
 _LEAST_REST = 1e-6
+_WRONG_END_NATS = 4.0
+_OPEN, _CLOSED = 0.9, 0.999
 # vLLM writes minus infinity as -9999.
 _NO_PROBABILITY = -9000.0
 
@@ -210,6 +216,19 @@ def top_kl(teacher_top: dict[int, float], server_top: dict[int, float]) -> float
     return max(0.0, math.fsum(p * math.log(p / max(q, 1e-300)) for p, q in [*cells, rest] if p))
 
 
+def _gaps(teacher_tops: Sequence[dict[int, float]], server_tops: Sequence[dict[int, float]]) -> Gaps:
+    gaps = Gaps(open_rows=0, closed_rows=0, ours=0, theirs=0, both=0)
+    for ours, theirs in zip(teacher_tops, server_tops, strict=True):
+        if sum(math.exp(ours.get(token, -math.inf)) for token in theirs) < _OPEN:
+            gaps.open_rows += 1
+            gaps.closed_rows += sum(map(math.exp, theirs.values())) > _CLOSED
+        shared = [token for token in ours if token in theirs]
+        for token in shared[1:]:
+            own, other = ours[shared[0]] - ours[token], theirs[shared[0]] - theirs[token]
+            gaps.ours, gaps.theirs, gaps.both = gaps.ours + own**2, gaps.theirs + other**2, gaps.both + own * other
+    return gaps
+
+
 def _signs(prompt: Sequence[int], rows: TeacherPass, tops: Sequence[dict[int, float]] | None) -> Signs:
     seen, regrets = set(prompt), regrets_of(rows)
     signs = Signs(tokens=len(regrets), best_seen=0, misses=0, misses_seen=0, passed_over=0, passed_over_seen=0)
@@ -247,6 +266,59 @@ def _why_not_from_text(request: GeneratedRequest, reply: SavedReply, tokens: Seq
     return None if tokens else "empty"
 
 
+class _Passes:
+    """The teacher's passes over the splits of one reply. Each holds the end token too, if the reply had one."""
+
+    def __init__(self, teacher: Teacher, speller: Speller, has_ended: bool) -> None:
+        self._teacher, self._speller, self.ends = teacher, speller, speller.tokenizer.ends
+        self._end = [*speller.tokenizer.reply_ends, *self.ends][:has_ended]
+        self._whole: dict[tuple[int, ...], TeacherPass] = {}
+
+    def __call__(self, tokens: Sequence[int]) -> TeacherPass:
+        return self._whole.setdefault(tuple(tokens), self._teacher([*tokens, *self._end])).first(len(tokens))
+
+    def ended(self, rows: TeacherPass, loop_onset: int | None, *, may_be_stripped: bool = False) -> TeacherPass:
+        """Any end token will do, and so will white space that a server may have taken off."""
+        whole = self._whole[tuple(rows.tokens)]
+        if not self._end or loop_onset is not None:
+            return rows
+        endings = (
+            logprob
+            for token, logprob in zip(whole.top_ids[-1], whole.top_logprobs[-1], strict=True)
+            if token in self.ends or (may_be_stripped and not self._speller.pieces[token].strip())
+        )
+        return whole.model_copy(update={"logprobs": [*rows.logprobs, max([whole.logprobs[-1], *endings])]})
+
+    def saved(self, scored: TeacherPass) -> SavedRows:
+        return SavedRows(passes=list(self._whole.values()), scored=list(self._whole).index(tuple(scored.tokens)))
+
+
+def _wrong_end(rows: TeacherPass, ends: Sequence[int]) -> Literal["early", "late"] | None:
+    for place in np.flatnonzero(regrets_of(rows) > _WRONG_END_NATS).tolist():
+        if (rows.tokens[place] in ends) != (rows.top_ids[place][0] in ends):
+            return "early" if rows.tokens[place] in ends else "late"
+    return None
+
+
+def _score_sampled(
+    score: ReplyScore,
+    request: GeneratedRequest,
+    reply: SavedReply,
+    prompt: Sequence[int],
+    passes: _Passes,
+    speller: Speller,
+) -> SavedRows | None:
+    """No split is searched for: the likeliest would hide the unlikely tokens that are counted."""
+    known = speller.known_tokens(reply, request.reported("completion_tokens"))
+    evidence, tokens = known or ("text", speller.split(reply.content))
+    if not known and (reason := _why_not_from_text(request, reply, tokens)):
+        score.unscored = reason
+        return None
+    rows = passes(tokens)
+    score.evidence, score.draws = evidence, draws_of(prompt, rows, passes.ends)
+    return passes.saved(rows)
+
+
 def score_reply(
     score: ReplyScore,
     request: GeneratedRequest,
@@ -264,30 +336,34 @@ def score_reply(
     if reason := _why_unscored(request):
         score.unscored = reason
         return None
-    passes: dict[tuple[int, ...], TeacherPass] = {}
-
-    def noting(tokens: Sequence[int]) -> TeacherPass:
-        return passes.setdefault(tuple(tokens), teacher(tokens))
-
-    scored, tops, split = None, None, speller.split(reply.content)
+    if request.condition in SAMPLED:
+        return _score_sampled(score, request, reply, prompt, _Passes(teacher, speller, has_ended=False), speller)
+    passes = _Passes(teacher, speller, bool(reply.has_ended) and "\ufffd" not in reply.content)
+    scored, ended, tops, split = None, None, None, speller.split(reply.content)
     if not (reason := _why_not_from_text(request, reply, split)):
         onset = _loop_onset(split)
-        scored = likeliest_split(split[:onset], noting, speller)
-        score.evidence, score.from_text, score.loop_onset = "text", _sums(scored), onset
+        scored = likeliest_split(split[:onset], passes, speller)
+        ended = passes.ended(scored, onset, may_be_stripped=True)
+        score.evidence, score.from_text, score.loop_onset = "text", _sums(ended), onset
     if known := speller.known_tokens(reply, request.reported("completion_tokens")):
         score.evidence, tokens = known
         score.loop_onset = _loop_onset(tokens)
-        scored = noting(tokens[: score.loop_onset])
-        score.known, entries = _sums(scored), reply.logprobs[: len(scored.tokens)]
+        scored = passes(tokens[: score.loop_onset])
+        ended = passes.ended(scored, score.loop_onset)
+        score.known, entries = _sums(ended), reply.logprobs[: len(scored.tokens)]
         if list(map(speller.token_of, entries)) == scored.tokens and (tops := _raw_tops(entries, speller)):
-            theirs = (dict(zip(*row, strict=True)) for row in zip(scored.top_ids, scored.top_logprobs, strict=True))
-            score.top_kl = math.fsum(map(top_kl, theirs, tops))
-    if scored is None:
+            ours = [dict(zip(*row, strict=True)) for row in zip(scored.top_ids, scored.top_logprobs, strict=True)]
+            score.top_kl = math.fsum(map(top_kl, ours, tops))
+            if reply.has_ended is not None:
+                score.gaps = _gaps(ours, tops)
+    if not (scored and ended):
         score.unscored = reason
         return None
     score.signs = _signs(prompt, scored, tops)
+    if reply.has_ended is not None and request.condition == ALONE:
+        score.draws, score.wrong_end = draws_of(prompt, scored, passes.ends), _wrong_end(ended, passes.ends)
     if beside:
         score.is_same = reply.text == beside.text
         if not score.is_same:
             score.parts_at = shared_tokens(speller.tokenizer, reply.text, beside.text) + 1
-    return SavedRows(passes=list(passes.values()), scored=list(passes).index(tuple(scored.tokens)))
+    return passes.saved(scored)

@@ -9,14 +9,15 @@ from enginecompare.base.console import progress
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.jsonio import Json, strict
 from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block, Headline
-from enginecompare.blocks.generated.findings import arm_findings
+from enginecompare.blocks.block import Block, Exercise, Headline
+from enginecompare.blocks.generated.findings import arm_findings, is_batched
 from enginecompare.blocks.generated.measures import REGRET
 from enginecompare.blocks.generated.plan import GeneratedPlan, declared_panel
 from enginecompare.blocks.generated.records import (
     ALONE,
     CONDITIONS,
     GENERATED_RECEIPT,
+    HOT,
     SCORES,
     GeneratedReceipt,
     ReplyScore,
@@ -28,18 +29,30 @@ from enginecompare.blocks.generated.records import (
 )
 from enginecompare.blocks.generated.regret import regrets_of
 from enginecompare.blocks.generated.sample import PromptSample, Scoring
-from enginecompare.blocks.generated.tables import is_from_text, own_cell, regret_table, replies_table, template_table
+from enginecompare.blocks.generated.tables import (
+    is_from_text,
+    own_cell,
+    regret_table,
+    replies_table,
+    sampler_table,
+    template_table,
+)
 from enginecompare.blocks.receipts import ReceiptResults
 from enginecompare.blocks.records import Records
-from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.changes.change import Change, EnginePath
+from enginecompare.compare.finding import Findings, NotRun, Subject
 from enginecompare.compare.measure import Side
 from enginecompare.display.exhibits import Choice, Exhibits, Passage, Token, token_texts
 from enginecompare.display.page import Page, Section
 from enginecompare.display.table import Cell, Table
 from enginecompare.inspection.inspection import Inspection
+from enginecompare.prompts.probes import AWKWARD_CHATS
 from enginecompare.protocol.generated import GENERATED
+from enginecompare.protocol.model import Pair
 from enginecompare.runs.artifacts import RecordPath
 from enginecompare.runs.run import Run
+
+_OF_ANY_REPLY: list[EnginePath] = ["prefill", "decoding", "tokenising", "rendering", "stopping", "drafting"]
 
 
 def _passage(run: Run, sample: PromptSample, scoring: Scoring, slot: Slot, score: ReplyScore) -> Passage:
@@ -112,15 +125,50 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
     def engine_facts(self, arm: str) -> list[Json]:
         return [self._scores.engine] if self._scores and arm == self._scores.teacher else []
 
+    def exercised(self, arm: str) -> list[Exercise]:
+        if not (sample := self.sample) or arm not in sample.participants:
+            return []
+        panel = sample.plan.panel
+        is_met: dict[EnginePath, object] = {
+            "cache": sample.has_cache(arm),
+            "load": "load" in panel.optional_conditions or is_batched(sample.sent(arm, "load")),
+            "long": True,
+            "sampling": sample.drawn(arm).get(HOT),
+        }
+        paths = [*_OF_ANY_REPLY, *(one for one in panel.conditions if is_met[one])]
+        return [Exercise(GENERATED, paths, max(one.prompt_tokens or 0 for one in sample.requests[arm].values()))]
+
+    def drafted(self, arm: str) -> bool | None:
+        if not self.sample or not (requests := self.sample.sent(arm, ALONE) if arm in self.sample.participants else []):
+            return None
+        timings = [one.server_timings for one in requests if isinstance(one.server_timings, dict)]
+        return any(one.get("draft_n") for one in timings) if timings else None
+
+    def changes(self, pair: Pair) -> list[Change]:
+        if not (sample := self.sample) or pair[1] not in sample.participants:
+            return []
+        first, second = (receipt.checks if (receipt := sample.receipts.get(arm)) else None for arm in pair)
+        before = {one.case: one.theirs for one in first.templates} if first else {}
+        # Servers frame tools each in their own way, whatever the template.
+        counts = {
+            one.case: (before.get(one.case) or one.ours, one.theirs)
+            for one in (second.templates if second else ())
+            if one.theirs and "tools" not in AWKWARD_CHATS[one.case]
+        }
+        found = [
+            Change(kind="rendering", name=f"the chat template, with {case}", first=str(ours), second=f"{theirs} tokens")
+            for case, (ours, theirs) in counts.items()
+            if ours != theirs
+        ]
+        if second and (second.route == "rendered") != bool(first and first.route == "rendered"):
+            found.append(Change(kind="rendering", name="the chat template"))
+        ends = None if sample.causes(pair[1]) else sample.wrong_ends(pair[1])
+        return [*found[:1], *([Change(kind="stopping", name=ends)] if ends else [])]
+
     def findings(self) -> Findings:
         if self.sample and self.sample.participants:
             for arm in self.sample.participants:
                 yield from arm_findings(self.sample, arm)
-            text = (
-                "Regret sees only which token comes first at temperature 0. It says nothing of the sampler, of unlikely"
-                " tokens, of where a reply ends, or of prompts unlike these."
-            )
-            yield Finding("gen-reach", Subject(GENERATED), "note", text)
         else:
             yield NotRun("generated-text", Subject(GENERATED), "no text has been generated")
 
@@ -148,13 +196,14 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
         return f"replies of up to {panel.max_tokens:,} tokens to {prompts}, scored by {panel.teacher}"
 
     def tables(self) -> list[Table]:
-        makers = (regret_table, replies_table, template_table)
+        makers = (regret_table, sampler_table, replies_table, template_table)
         return [table for make in makers if (table := make(self.sample)).rows] if self.sample else []
 
     def page(self, tables: list[Table]) -> Page:
-        from enginecompare.blocks.generated.plots import regret_plots
+        from enginecompare.blocks.generated.plots import regret_plots, sampler_plots
 
         plots = list(regret_plots(self.records.look, self.sample)) if self.sample else []
+        plots += sampler_plots(self.records.look, self.sample) if self.sample else []
         plots += self.records.difference_plots(GENERATED)
         about = (
             "The arms answered the same prompts at temperature 0, and a teacher scored every token that they sent."

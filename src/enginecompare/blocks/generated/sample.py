@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from enginecompare.blocks.generated import server_checks
-from enginecompare.blocks.generated.measures import TOP_KL, ByPrompt, Quantity, contrasts, difference
+from enginecompare.blocks.generated.measures import TOP_KL, ByPrompt, Quantity, UnderCondition, contrasts, difference
 from enginecompare.blocks.generated.plan import GeneratedPlan
 from enginecompare.blocks.generated.records import (
     ALONE,
     GENERATED_RECEIPT,
+    HOT,
+    SAMPLED,
     SCORES,
     GeneratedReceipt,
     GeneratedRequest,
@@ -24,9 +26,11 @@ from enginecompare.blocks.generated.records import (
     load,
 )
 from enginecompare.blocks.generated.regret import Speller, score_reply
+from enginecompare.blocks.generated.sampler import Drawn, sampler_checks
 from enginecompare.blocks.generated.server_checks import Cause
-from enginecompare.compare.decision import outcome_of
+from enginecompare.compare.decision import LOSSES, Outcome, outcome_of
 from enginecompare.compare.intervals import LEVEL, Interval
+from enginecompare.compare.measure import Difference
 from enginecompare.engines.arms import awaits_sources
 from enginecompare.prompts.prompt_set import load_prompts, load_tokenizer
 from enginecompare.protocol.generated import GENERATED
@@ -83,14 +87,59 @@ class PromptSample:
     def causes(self, arm: str, size: int | None = None) -> list[Cause]:
         if arm not in self.receipts or not self.requests.get(arm):
             return []
-        slots = (Slot(ALONE, index) for index in range(size or self.size))
-        sent = [request for request in map(self.requests[arm].get, slots) if request and not request.failed]
+
         sampling = server_checks.ignored_temperature(self.receipts[arm]) or server_checks.penalty(self.signs(arm, size))
-        return list(filter(None, [server_checks.other_template(sent), sampling]))
+        return list(filter(None, [server_checks.other_template(self.sent(arm, ALONE, size)), sampling]))
+
+    def sent(self, arm: str, condition: str, size: int | None = None) -> list[GeneratedRequest]:
+        """Those that have not failed."""
+        slots = (Slot(condition, index) for index in range(size or self.size))
+        return [request for request in map(self.requests[arm].get, slots) if request and not request.failed]
+
+    def cache_hits(self, arm: str, size: int | None = None) -> int | None:
+        """The prompts that came from its cache when they had not the first time. None if it does not say."""
+        again = self.sent(arm, "cache", size)
+        firsts = {one.prompt_index: one.cached_tokens or 0 for one in self.sent(arm, ALONE, size)}
+        if all(one.cached_tokens is None for one in again):
+            return None
+        return sum(
+            (one.cached_tokens or 0) > max((one.prompt_tokens or 0) / 2, firsts.get(one.prompt_index, 0))
+            for one in again
+        )
+
+    def has_cache(self, arm: str, size: int | None = None) -> bool:
+        return 2 * (self.cache_hits(arm, size) or 0) > len(self.sent(arm, "cache", size))
+
+    def difference(
+        self, contrast: UnderCondition, baseline: ByPrompt | None, arm: str, size: int, level: float
+    ) -> Difference | None:
+        if not (scores := self.scores(arm, contrast.condition, size)):
+            return None
+        found = difference(contrast.quantity, baseline, scores, level)
+        # A server may have a cache and not say so. A loss shows that, while no loss shows nothing.
+        is_lost = outcome_of(contrast.measure(self.plan.run.protocol.margins), found) == "worse"
+        return None if contrast.needs_no_hit and not (is_lost or self.has_cache(arm, size)) else found
+
+    def drawn(self, arm: str, size: int | None = None) -> Drawn:
+        """Of each way in which most replies could be scored. Text that is not greedy says nothing of noise."""
+        is_greedy = not (arm in self.receipts and server_checks.ignored_temperature(self.receipts[arm]))
+        scores = {way: (self.scores(arm, way, size) or {}).values() for way in (*[ALONE] * is_greedy, *SAMPLED)}
+        drawn = {way: [score.draws for score in own if score.draws] for way, own in scores.items()}
+        return {way: draws for way, draws in drawn.items() if 2 * len(draws) > len(scores[way])}
+
+    def why_not_raw(self, arm: str, size: int | None = None) -> str | None:
+        return server_checks.why_not_raw(
+            [one.gaps for one in (self.scores(arm, ALONE, size) or {}).values() if one.gaps]
+        )
+
+    def wrong_ends(self, arm: str, size: int | None = None) -> str | None:
+        return server_checks.wrong_ends(list((self.scores(arm, ALONE, size) or {}).values()))
 
     def own(self, quantity: Quantity, arm: str, condition: str) -> Interval | None:
         """An arm's own rate, by evidence that all the arms have. Both ends are the rate if there is no interval."""
         if not (scores := self.scores(arm, condition)) or self.causes(arm):
+            return None
+        if quantity is TOP_KL and self.why_not_raw(arm):
             return None
         everyone = [self.scores(other, each) or {} for other in self.scored for each in self.plan.conditions]
         level = self.plan.level(self.size, LEVEL)
@@ -116,16 +165,35 @@ class PromptSample:
     def _decisions(self, size: int) -> Iterator[bool]:
         """For all that the gate would look at. Where there is no difference to judge, more prompts would not help."""
         protocol, level = self.plan.run.protocol, self.plan.level(size, LEVEL)
+        lost = {arm for arm in self.plan.arms if self.wrong_ends(arm, size)}
+        outcomes: list[tuple[str, Outcome]] = []
         for contrast in contrasts(self.plan.panel):
-            measure = contrast.measure(protocol.margins)
+            measure, is_between = contrast.measure(protocol.margins), contrast.condition == ALONE
             own = [(arm, arm) for arm in self.plan.arms]
-            for pair in protocol.declared_pairs(GENERATED, protocol.arms) if contrast.condition == ALONE else own:
-                baseline, candidate = self.scores(pair[0], ALONE, size), self.scores(pair[1], contrast.condition, size)
-                has_cause = any(self.causes(arm, size) for arm in pair)
-                found = (
-                    difference(contrast.quantity, baseline, candidate, level) if candidate and not has_cause else None
+            for pair in protocol.declared_pairs(GENERATED, protocol.arms) if is_between else own:
+                is_void = any(
+                    self.causes(arm, size) or (contrast.quantity is TOP_KL and self.why_not_raw(arm, size))
+                    for arm in pair
                 )
-                yield outcome_of(measure, found) != "undecided"
+                baseline = self.scores(pair[0], ALONE, size)
+                outcome = outcome_of(
+                    measure, None if is_void else self.difference(contrast, baseline, pair[1], size, level)
+                )
+                lost |= {pair[1]} if outcome in LOSSES else set()
+                if is_between:
+                    yield outcome != "undecided"
+                else:
+                    outcomes.append((pair[1], outcome))
+        for arm in self.plan.arms:
+            drawn = self.drawn(arm, size)
+            outcomes += [
+                (arm, outcome_of(one.measure, one.difference(drawn, level)))
+                for one in sampler_checks(protocol.margins)
+                if drawn.get(HOT)
+            ]
+        # What else is wrong with an arm that has lost is not worth the wait.
+        lost |= {arm for arm, outcome in outcomes if outcome in LOSSES}
+        yield from (arm in lost or outcome != "undecided" for arm, outcome in outcomes)
 
     def reply_coverage(self, arm: str) -> Coverage:
         return self.plan.coverage(arm, self.receipts.get(arm), self.size)
@@ -160,7 +228,8 @@ class Scoring:
         run, sample, tokenizer = self._run, self._sample, self.speller.tokenizer
         request, beside = sample.requests[arm][slot], sample.beside(arm, slot)
         reply, chat = load(run, request.reply_sha256, SavedReply), self.prompts.of(slot.content)[slot.prompt_index].chat
-        prompt = tokenizer.encode(tokenizer.render(chat, run.protocol.sampling.thinking, day=reply.day)).ids.tolist()
+        text = reply.prompt or tokenizer.render(chat, run.protocol.sampling.thinking, day=reply.day)
+        prompt = tokenizer.encode(text).ids.tolist()
         score = ReplyScore(arm=arm, key=slot.key, fingerprint=sample.score_fingerprint(arm, slot))
         other = load(run, beside.reply_sha256, SavedReply) if beside else None
         return score, score_reply(score, request, reply, other, prompt, partial(rows, prompt), self.speller)

@@ -1,8 +1,9 @@
 """The cheaper explanations: what else makes a server's text differ from the teacher's, and the checks that tell."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 from enginecompare.base import figures
@@ -11,9 +12,11 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
 from enginecompare.blocks.generated.records import (
     ALONE,
+    Gaps,
     GeneratedReceipt,
     GeneratedRequest,
     RepeatCheck,
+    ReplyScore,
     ServerChecks,
     Signs,
     TemplateCheck,
@@ -22,12 +25,16 @@ from enginecompare.blocks.generated.regret import shared_tokens
 from enginecompare.client.connection import Connection
 from enginecompare.client.conversation import Conversation
 from enginecompare.client.reply import CONTENT, REASONING, Reply
+from enginecompare.prompts.probes import AWKWARD_CHATS
 from enginecompare.protocol.generated import Generated
 
 # Rounding turns a few tokens in a hundred. In replies to open-ended prompts, sampling turns one in three or more.
 _SAMPLED_SHARE, _SAMPLED_PROMPTS = 0.3, 0.7
 _FEWEST_PASSED_OVER, _PASSED_OVER_SEEN = 5, 0.9
 _MISSES_SEEN, _CHANCE = 0.8, 1e-3
+# Of a noisy arm's blunders, far fewer than this share are an end token that is off by 4 nats.
+_FEWEST_WRONG_ENDS, _EARLY_SHARE = 3, 0.05
+_FEWEST_OPEN_ROWS, _ALIKE, _RESCALED = 8, 0.95, 0.08
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ def other_template(requests: Sequence[GeneratedRequest]) -> Cause | None:
         "other template",
         f"uses another chat template, system prompt or tokenizer: it counts {theirs:,} prompt tokens where the model's"
         f" own template gives {ours:,}",
-        "Serve the model with its own template",
+        "Serve the model with its own template, or with a route for raw completions",
     )
 
 
@@ -94,7 +101,11 @@ def penalty(signs: Signs) -> Cause | None:
             f"it passed over its own likeliest token {signs.passed_over:,} times, and {signs.passed_over_seen:,} of"
             " those tokens had occurred before"
         )
-    elif signs.misses and signs.misses_seen >= _MISSES_SEEN * signs.misses and _chance_of_so_many(signs) < _CHANCE:
+    elif (
+        signs.misses
+        and signs.misses_seen >= _MISSES_SEEN * signs.misses
+        and _is_beyond_chance(signs.misses_seen, signs.misses, signs.best_seen / signs.tokens)
+    ):
         sign = (
             f"in {signs.misses_seen:,} of its {signs.misses:,} clear misses the teacher's token had occurred before,"
             f" as only {figures.whole_percent(signs.best_seen / signs.tokens)} of all had"
@@ -106,44 +117,39 @@ def penalty(signs: Signs) -> Cause | None:
     )
 
 
-def _chance_of_so_many(signs: Signs) -> float:
+def _is_beyond_chance(count: int, tries: int, rate: float) -> bool:
     from scipy.special import bdtrc
 
-    return float(bdtrc(signs.misses_seen - 1, signs.misses, signs.best_seen / signs.tokens))
+    return bool(bdtrc(count - 1, tries, rate) < _CHANCE)
+
+
+def wrong_ends(scores: Sequence[ReplyScore]) -> str | None:
+    """Where replies end, if more of them end wrongly than the arm's blunders elsewhere would explain."""
+    sums = [own for score in scores if (own := score.known or score.from_text)]
+    for how, what in (("early", "ends where the model would go on"), ("late", "goes on where the model would end")):
+        if (count := sum(score.wrong_end == how for score in scores)) >= _FEWEST_WRONG_ENDS:
+            others, tokens = sum(one.blunders for one in sums) - count, sum(one.tokens for one in sums)
+            # A reply has one right end, but may be ended wrongly at any token.
+            rate = (others + 1) / tokens * (_EARLY_SHARE if how == "early" else 1)
+            if _is_beyond_chance(count, tokens if how == "early" else len(sums), min(1, rate)):
+                return f"the end token: {count} of {len(sums)} times it {what}"
+    return None
+
+
+def why_not_raw(gaps: Sequence[Gaps]) -> str | None:
+    """Noise scatters log-probs, while a sampler moves them all alike."""
+    sums = Gaps(**{name: sum(getattr(one, name) for one in gaps) for name in Gaps.model_fields})
+    if sums.open_rows >= _FEWEST_OPEN_ROWS and 2 * sums.closed_rows > sums.open_rows:
+        return "they are renormalised to add up to 1"
+    if sums.both > 0 and sums.both**2 > _ALIKE * sums.ours * sums.theirs:
+        temperature = math.sqrt(sums.ours / sums.theirs)
+        return f"they are at a temperature of {temperature:.2f}" if abs(math.log(temperature)) > _RESCALED else None
+    return None
 
 
 _TOKENS = 16  # some APIs refuse to give fewer
 _SALT = secrets.token_hex(8)
 _LOGPROB_FIELDS = ("logprobs", "top_logprobs")
-_QUESTION = {"role": "user", "content": "Is it warm in Lima?"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "weather",
-        "description": "The weather in a city",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
-    },
-}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Lima"}'}}
-_AWKWARD: dict[str, Json] = {
-    "one message": {"messages": [_QUESTION]},
-    "a system prompt": {"messages": [{"role": "system", "content": "Answer briefly."}, _QUESTION]},
-    "earlier turns": {
-        "messages": [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Good day."}, _QUESTION]
-    },
-    "empty content": {
-        "messages": [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": ""}, _QUESTION]
-    },
-    "tools": {"messages": [_QUESTION], "tools": [_TOOL]},
-    "a tool's result": {
-        "messages": [
-            _QUESTION,
-            {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-            {"role": "tool", "tool_call_id": _CALL["id"], "content": "24 degrees"},
-        ],
-        "tools": [_TOOL],
-    },
-}
 # Their replies can begin in very many ways.
 _OPEN_ENDED = [
     f"Begin at once, with no introduction: {wish}."
@@ -187,7 +193,7 @@ def check_server(connection: Connection, panel: Generated) -> ServerChecks:
         conversation = conversation_for(connection, fields, chat, "checks")
         return connection.patiently(lambda: conversation.exchange(chat, _TOKENS, seed, 3 * _TOKENS))
 
-    wishes, plain = list(_wishes(connection, panel)), Chat.model_validate(_AWKWARD["one message"])
+    wishes, plain = list(_wishes(connection, panel)), Chat.model_validate(AWKWARD_CHATS["one message"])
     fields = {name: value for wish in wishes for name, value in wish.items()}
     if ask(fields, plain).error:
         fields = {name: value for wish in wishes if not ask(wish, plain).error for name, value in wish.items()}
@@ -200,7 +206,16 @@ def check_server(connection: Connection, panel: Generated) -> ServerChecks:
         templates.append(TemplateCheck(case=case, ours=ours, theirs=theirs, refused=bool(reply.error)))
 
     repeats = _repeats(connection, lambda chat, seed: ask(sober, chat, seed))
-    return ServerChecks(fields=fields, templates=templates, repeats=repeats)
+    checks = ServerChecks(fields=fields, templates=templates, repeats=repeats)
+    if connection.ollama:
+        if connection.ollama.has_model_template is False:
+            checks.route = "rendered"
+    elif any(one.differs for one in templates[:1]):
+        raw = replace(conversation_for(connection, sober, plain, "checks"), is_raw=True)
+        reply = connection.patiently(lambda: raw.exchange(plain, _TOKENS, 1, 3 * _TOKENS))
+        if reply.chunks and (reply.usage or {}).get("prompt_tokens") == templates[0].ours:
+            checks.route, checks.fields = "raw", sober  # its log-probs have another form
+    return checks
 
 
 def _repeats(connection: Connection, ask: Callable[[Chat, int], Reply]) -> RepeatCheck:
@@ -224,7 +239,7 @@ def _repeats(connection: Connection, ask: Callable[[Chat, int], Reply]) -> Repea
 def _awkward_chats(connection: Connection) -> Iterator[tuple[str, Chat, int]]:
     """Those that the model's own template has a form for, each with its tokens."""
     tokenizer, thinking = connection.conversation.tokenizer, connection.conversation.sampling.thinking
-    for case, content in _AWKWARD.items():
+    for case, content in AWKWARD_CHATS.items():
         chat = Chat.model_validate(content)
         try:
             text = tokenizer.render(chat, thinking, day=date.today())

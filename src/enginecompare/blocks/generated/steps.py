@@ -1,20 +1,21 @@
-"""`ec generate`: each arm's greedy replies, which the teacher then reads after their prompts."""
+"""`ec generate`: each arm's replies, which the teacher then reads after their prompts."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from enginecompare.base.console import Advance, hushed, warn
 from enginecompare.base.windows import Window, last_rows, tokens_sha256
-from enginecompare.blocks.generated.findings import template_differences
-from enginecompare.blocks.generated.plan import GeneratedPlan, part_command
+from enginecompare.blocks.generated.plan import GeneratedPlan, part_command, reply_tokens
 from enginecompare.blocks.generated.records import (
     ALONE,
     GENERATED_RECEIPT,
+    SAMPLED,
     SCORES,
     GeneratedReceipt,
     GeneratedRequest,
@@ -24,15 +25,17 @@ from enginecompare.blocks.generated.records import (
     TeacherPass,
     save,
 )
-from enginecompare.blocks.generated.sample import PromptSample, Scoring
+from enginecompare.blocks.generated.sample import PromptSample, Rows, Scoring
 from enginecompare.blocks.generated.server_checks import check_server, conversation_for, ignored_temperature
 from enginecompare.blocks.receipts import ReceiptJob
 from enginecompare.client.connection import Connection
 from enginecompare.client.exchange import Exchange
+from enginecompare.client.ollama import rendered_by
 from enginecompare.client.reply import Reply
 from enginecompare.client.streams import run_queue
 from enginecompare.client.targets import Target
 from enginecompare.engines.adapter import CaptureJob, Scorer
+from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.identity import Identity
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import Prompt
@@ -46,6 +49,7 @@ from enginecompare.schedule.step import Items, Job, Pace, Progress, Step, Turn
 
 TEACHER_TOP_K = 20
 """As many as vLLM gives unless it is told otherwise."""
+_SAMPLED_TOP_K = 128
 # Replies to one prompt are scored in a row, and are often the same.
 _PASSES_KEPT = 64
 
@@ -82,7 +86,7 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
     def due(self, size: int) -> Iterator[Turn[Sequence[Slot]]]:
         done = {request.slot for request in self.record.replies}
         if todo := [slot for slot in self.plan.slots(size) if slot not in done]:
-            yield Turn(f"Generating, {self.arm}", todo, len(todo) * self.plan.panel.max_tokens)
+            yield Turn(f"Generating, {self.arm}", todo, sum(map(self._tokens, todo)))
 
     def begin(self, session: Connection, work: Sequence[Slot]) -> None:
         super().begin(session, work)
@@ -93,7 +97,7 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
         # A prompt is sent again at once, since some servers keep only the last one.
         alone = [slot for slot in sorted(work, key=_by_prompt) if slot.condition in (ALONE, "cache")]
         yield from self._send_each(session, alone, 1, advance)
-        for condition, workers in (("load", self.plan.panel.streams), ("long", 1)):
+        for condition, workers in (("load", self.plan.panel.streams), *((one, 1) for one in ("long", *SAMPLED))):
             yield from self._send_each(
                 session, [slot for slot in work if slot.condition == condition], workers, advance
             )
@@ -102,32 +106,35 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
         self.record.finish()
 
     def _check(self, connection: Connection) -> None:
-        self.record.checks = checks = check_server(connection, self.plan.panel)
-        if differences := template_differences(checks):
-            warn(
-                f"{self.arm} does not render a chat as the model's own template does: {differences}.", cause=differences
-            )
+        self.record.checks = check_server(connection, self.plan.panel)
         if cause := ignored_temperature(self.record):
             warn(f"{self.arm} {cause.evidence}.")
 
     def _prompt(self, slot: Slot) -> Prompt:
         return self.prompts.of(slot.content)[slot.prompt_index]
 
+    def _tokens(self, slot: Slot) -> int:
+        return reply_tokens(slot.condition, self.plan.panel.max_tokens)
+
     def _exchange(self, connection: Connection, slot: Slot) -> Exchange:
         assert self.record.checks
-        chat, panel = self._prompt(slot).chat, self.plan.panel
-        conversation = conversation_for(connection, self.record.checks.fields, chat, slot.condition)
-        return conversation.exchange(chat, panel.max_tokens, panel.seed + slot.prompt_index)
+        chat, checks = self._prompt(slot).chat, self.record.checks
+        conversation = conversation_for(connection, checks.fields, chat, slot.condition)
+        temperature, top_p = SAMPLED.get(slot.condition, (0.0, 1.0))
+        sampling = conversation.sampling.model_copy(update={"temperature": temperature, "top_p": top_p})
+        conversation = replace(conversation, sampling=sampling, is_raw=checks.route == "raw" and chat.is_text)
+        return conversation.exchange(chat, self._tokens(slot), self.plan.seed(slot))
 
     def _send_each(self, connection: Connection, slots: list[Slot], workers: int, advance: Advance) -> Items:
         waiting, outage, last_prompt = deque(slots), None, None
+        tokens = max(map(self._tokens, slots), default=0)
 
         def prepare(slot: Slot) -> Exchange:
             if slot.condition == "cache" and slot.prompt_index != last_prompt:  # after an interruption
                 connection.patiently(lambda: self._exchange(connection, slot))
             return self._exchange(connection, slot)
 
-        for slot, reply, others_stream in run_queue(waiting, prepare, workers, self.plan.panel.max_tokens, advance):
+        for slot, reply, others_stream in run_queue(waiting, prepare, workers, tokens, advance):
             if not outage and connection.wait_out([reply]) is not None:
                 waiting.appendleft(slot)
             elif reply.error and (outage := outage or connection.outage([reply], others_stream)):
@@ -140,20 +147,27 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
 
     def _record(self, connection: Connection, slot: Slot, reply: Reply) -> GeneratedRequest:
         prompt, day, conversation = self._prompt(slot), date.fromtimestamp(reply.wall_send), connection.conversation
+        assert self.record.checks
+        tokenizer, rendered = conversation.tokenizer, None
+        if self.record.checks.route == "rendered" and (text := rendered_by(conversation, prompt.chat)):
+            rendered = tokenizer.opening_text + text.removeprefix(tokenizer.opening_text)
+        # Some servers say "stop" at the cap too, and all do at a string that they were told to stop at.
+        is_short = max(reply.chunks, (reply.usage or {}).get("completion_tokens") or 0) < self._tokens(slot) - 1
+        has_ended = reply.finish_reason == "stop" and is_short and "stop" not in conversation.extra_body
         request = connection.record(
             GeneratedRequest,
             reply,
             prompt,
             condition=slot.condition,
-            seed=self.plan.panel.seed + slot.prompt_index,
-            reply_sha256=save(self.run, SavedReply.of(reply, day)),
+            seed=self.plan.seed(slot),
+            reply_sha256=save(self.run, SavedReply.of(reply, day, has_ended=has_ended, prompt=rendered)),
             launch=connection.launch.state.record,
             build=self.record.build,
             fingerprint=self.plan.fingerprint(self.arm, slot),
         )
         if prompt.chat.is_text:  # the prompt was counted for another day, and a template may print the date
-            tokenizer, thinking = conversation.tokenizer, conversation.sampling.thinking
-            request.expected_prompt_tokens = tokenizer.count(tokenizer.render(prompt.chat, thinking, day=day))
+            text = rendered or tokenizer.render(prompt.chat, conversation.sampling.thinking, day=day)
+            request.expected_prompt_tokens = tokenizer.count(text)
         return request
 
 
@@ -219,16 +233,22 @@ class ScoreJob(Job[OpenScorer, int]):
     def measure(self, session: OpenScorer, work: int, advance: Advance) -> Items:
         scoring, todo = Scoring(self.run, self._sample), self._todo(work)
         vocab = self.run.protocol.vocab or len(scoring.speller.pieces)
-        passes = lru_cache(_PASSES_KEPT)(lambda prompt, reply: _one_pass(session.scorer, vocab, prompt, reply))
+        passes = lru_cache(_PASSES_KEPT)(partial(_one_pass, session.scorer, vocab))
+        is_narrow = arm_engine(self.run, self.arm).cannot_capture(_SAMPLED_TOP_K)
+
+        def rows_for(slot: Slot) -> Rows:
+            top_k = min(vocab, _SAMPLED_TOP_K if slot.condition in SAMPLED and not is_narrow else TEACHER_TOP_K)
+            return lambda prompt, reply: passes(top_k, tuple(prompt), tuple(reply))
+
         for arm, slot in todo:
-            score, rows = scoring.score(arm, slot, lambda prompt, reply: passes(tuple(prompt), tuple(reply)))
+            score, rows = scoring.score(arm, slot, rows_for(slot))
             if rows:
                 score.rows_sha256 = save(self.run, rows)
             yield score
             advance(1 / len(todo))
 
 
-def _one_pass(scorer: Scorer, vocab: int, prompt: Sequence[int], reply: Sequence[int]) -> TeacherPass:
+def _one_pass(scorer: Scorer, vocab: int, top_k: int, prompt: Sequence[int], reply: Sequence[int]) -> TeacherPass:
     tokens = np.array([*prompt, *reply], np.int64)
     window = Window(f"g{tokens_sha256(tokens)[:12]}", tokens, last_rows(len(tokens), len(reply)))
     job = CaptureJob(
@@ -236,13 +256,13 @@ def _one_pass(scorer: Scorer, vocab: int, prompt: Sequence[int], reply: Sequence
         kind="teacher",
         label="teacher",
         vocab=vocab,
-        top_k=TEACHER_TOP_K,
+        top_k=top_k,
         windows=[window],
         panel_window_ids=[window.id],
     )
     with hushed():
         scorer.begin(job)
-    top = scorer.top_rows(window, TEACHER_TOP_K, vocab)
+    top = scorer.top_rows(window, top_k, vocab)
     return TeacherPass(
         tokens=list(reply),
         logprobs=top.next_token_logprob.tolist(),

@@ -6,8 +6,10 @@ from statistics import median
 
 from enginecompare.base import figures
 from enginecompare.blocks.generated.measures import BLUNDERS, REGRET, TOP_KL, Quantity
-from enginecompare.blocks.generated.records import CONDITIONS, GeneratedRequest, ReplyScore, Slot
+from enginecompare.blocks.generated.records import CONDITIONS, HOT, WARM, GeneratedRequest, ReplyScore, Slot
 from enginecompare.blocks.generated.sample import PromptSample
+from enginecompare.blocks.generated.sampler import RANKS, summed, temperature_used
+from enginecompare.compare.intervals import LEVEL
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, count, figure
 
 
@@ -51,6 +53,25 @@ def regret_table(sample: PromptSample) -> Table:
             *(own_cell(sample, quantity, arm, condition, with_interval=False) for quantity in (BLUNDERS, TOP_KL)),
             ", ".join(f"{name} ({times})" if len(evidence) > 1 else name for name, times in evidence.most_common()),
         )
+    return table
+
+
+def sampler_table(sample: PromptSample) -> Table:
+    note = (
+        "The temperature is fitted to the tokens that were sent, less what the arm's own noise adds. Far tokens lie"
+        f" beyond the teacher's first {RANKS[-1]}, and faint ones have a small part of the first one's chance."
+    )
+    columns = ["Arm", "Asked for 0.7", "Asked for 1", "Far tokens, of those due", "Faint tokens, of those due"]
+    table, level = Table("gen-sampler", "The sampler", columns, note), sample.plan.level(sample.size, LEVEL)
+    for arm in sample.participants:
+        if (drawn := sample.drawn(arm)).keys() >= {WARM, HOT}:
+            used = [temperature_used(drawn, way, level) for way in (WARM, HOT)]
+            tails = summed(one.by_rank[-1] for one in drawn[HOT]), summed(one.faint for one in drawn[HOT])
+            table.add(
+                arm,
+                *(figure(one.estimate, figures.fixed(2), one.bounds) for one in used),
+                *(Cell(f"{one.sent:,} of {one.due:,.0f}", {"value": one.sent, "due": one.due}) for one in tails),
+            )
     return table
 
 

@@ -1,16 +1,18 @@
 """Analysing and judging saved replies. It needs no engine, and gives the same on every machine.
 
 Only the part in which the reply ended is looked at, so an answer that restates its reasoning is no loop. There are
-three ways to be one:
+four ways to be one:
 
 - exact: the ending is three or more copies of one stretch;
 - blank: the reply was cut off in a long stretch of white space;
+- counted: the reply was cut off in a numbered list whose items are all the same words;
 - near: the ending is prose in which, with numbers ignored, nearly every phrase has been said twice before.
 
 Tables and arrays repeat by nature, so the last does not apply to them.
 """
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +52,8 @@ from enginecompare.protocol.stages import AnalysisSizes
 from enginecompare.runs.run import Run
 
 _PIECE = re.compile(r"(\d+)|([A-Za-z\xc0-\u024f\u0370-\u052f']+|\w)|\S")
-_COPIES = 3
+_COUNTER = re.compile(r"(?<![\w.,])(\d{1,6})[.):](?![\d.])")
+_COPIES, _COUNTED_ITEMS = 3, 8
 # The last token of a reply that is cut off may be half a word, which tokenizes differently.
 _RAGGED_TOKENS = 3
 _PHRASE_PIECES = 5
@@ -72,6 +75,8 @@ def find_loop(text: str, encoding: Encoding, sizes: AnalysisSizes, *, cut_off: b
         return Loop(
             kind="blank", onset=int(np.searchsorted(encoding.ends, len(text.rstrip()), side="right")), period=None
         )
+    if cut_off and (start := _counted_list_start(text, sizes.min_loop)) is not None:
+        return Loop(kind="counted", onset=int(np.searchsorted(encoding.ends, start, side="right")), period=None)
     # A near loop has to go on for longer than an exact one before it can be told from a refrain.
     start = _near_loop_start(text, max(sizes.min_loop, sizes.window // _SPANS_IN_WINDOW))
     if start is None:
@@ -96,6 +101,19 @@ def pieces_encoding(text: str) -> Encoding:
 def _numbered(pieces: list[str]) -> Array:
     numbers: dict[str, int] = {}
     return np.array([numbers.setdefault(piece, len(numbers)) for piece in pieces], np.int64)
+
+
+def _counted_list_start(text: str, span: int) -> int | None:
+    """The character from which only the items' own numbers change. Rows of data differ in other numbers too."""
+    counters = list(_COUNTER.finditer(text))
+    items = [(int(one[1]), text[one.end() : later.start()].strip()) for one, later in pairwise(counters)]
+    steps = [one[0] + 1 == later[0] for one, later in pairwise(items)]
+    ending = periodic_ending(_numbered([words for _, words in items]), _COUNTED_ITEMS, _COPIES)
+    if ending is None or not all(steps[1 - ending[0] :]) or not any(map(str.isalpha, items[-1][1])):
+        return None
+    start = counters[-1 - ending[0]].start()
+    is_last = len(text) - counters[-1].end() <= 2 * max(len(words) for _, words in items[-ending[1] :]) + 8
+    return start if is_last and len(_PIECE.findall(text, start)) >= span else None
 
 
 def _near_loop_start(text: str, span: int) -> int | None:
@@ -182,7 +200,7 @@ def _position_rates(
 
 
 # Raised when a reply would be analysed otherwise, so that stored analyses are made again.
-_METHOD = 1
+METHOD = 2
 
 
 def sandbox_image(protocol: Protocol) -> str | None:
@@ -214,7 +232,7 @@ def analyse_replies(run: Run, name: str | Path, text_folder: Path, *, again: boo
         return
     place, index, sizes = analyses_beside(Path(name)), PROMPT_INDEX.path("l"), declared_stages(run.protocol).analysis
     inputs = run.inputs(index, name) if isinstance(name, str) else run.inputs(index)
-    settings, earlier = fingerprint(_METHOD, sizes.declared(), inputs[index]), run.read(place, Analyses)
+    settings, earlier = fingerprint(METHOD, sizes.declared(), inputs[index]), run.read(place, Analyses)
     known = by_text(earlier.results if earlier and earlier.fingerprint == settings and not again else [])
 
     results, todo = [], []
@@ -240,6 +258,7 @@ def analyse_replies(run: Run, name: str | Path, text_folder: Path, *, again: boo
     for reason in sorted({analysis.check.reason for analysis in results if analysis.check.is_unchecked}):
         remedy = run.command("block-l", receipt.label, "--analyse")
         warn(f"Some replies are unchecked: {reason} Then, for this arm and any later one: {remedy}", cause=str(reason))
-    run.write(
-        place, Analyses(label=receipt.label, fingerprint=settings, sizes=sizes.model_dump(), results=results), inputs
+    record = Analyses(
+        label=receipt.label, method=METHOD, fingerprint=settings, sizes=sizes.model_dump(), results=results
     )
+    run.write(place, record, inputs)

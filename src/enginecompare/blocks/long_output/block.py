@@ -20,6 +20,7 @@ from enginecompare.blocks.long_output.replies import (
     ReplyRate,
     is_broken_evaluation,
     paired_replies,
+    passed_difference,
 )
 from enginecompare.blocks.long_output.results import LongOutputResults
 from enginecompare.blocks.long_output.steps import StagesJob, StagesStep
@@ -159,8 +160,8 @@ def _length_measure(length: Length, margins: Margins) -> Measure:
 def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
     def compare(baseline: _Arm, candidate: _Arm, question: Question) -> Difference | None:
         pairs = _pairs(baseline, candidate)
-        if rate is PASSED and is_broken_evaluation(pairs):
-            return None
+        if rate is PASSED:
+            return None if is_broken_evaluation(pairs) else passed_difference(pairs, question.level)
         return rate.difference(pairs, question.level)
 
     def figure(side: _Arm) -> str | None:

@@ -1,5 +1,6 @@
 """Checks of long replies."""
 
+import math
 from collections.abc import Sequence
 
 from enginecompare.base.console import format_duration
@@ -7,7 +8,7 @@ from enginecompare.base.text import counted
 from enginecompare.blocks.long_output.records import StagesReceipt
 from enginecompare.blocks.long_output.replies import LongReply
 from enginecompare.client.findings import reply_server_findings
-from enginecompare.compare.finding import Finding, Findings, Severity, Subject
+from enginecompare.compare.finding import Finding, Findings, Severity, Subject, objection_if
 
 _REPLY_TEXTS = {
     "restated": (
@@ -23,9 +24,14 @@ _REPLY_TEXTS = {
     "unchecked": "could not be judged. Provide what the analysis names, and run `ec block-l {label} --analyse`.",
     "failed": "failed, counting those that were sent again. The reasons are in the receipt.",
 }
-_SEVERITY: dict[str, Severity] = {"restated": "note", "output-limit": "objection"}
+# From this share of the replies on, each is an objection.
+_MATERIAL_FROM = {"output-limit": 0.0, "unchecked": 0.1, "failed": 0.1}
 # A reply that is cut short has less chance to loop.
-_METRICS = {"output-limit": ("loops", "length", "reasoning"), "unchecked": ("passed",)}
+_METRICS = {
+    "output-limit": ("loops", "length", "reasoning"),
+    "unchecked": ("passed",),
+    "failed": ("loops", "length", "reasoning"),
+}
 
 
 def reply_findings(label: str, replies: Sequence[LongReply], abandoned: int) -> Findings:
@@ -47,7 +53,7 @@ def reply_findings(label: str, replies: Sequence[LongReply], abandoned: int) -> 
             yield Finding(
                 f"l-{check}",
                 Subject.arm("l", label),
-                _SEVERITY.get(check, "caveat"),
+                objection_if(number > _MATERIAL_FROM.get(check, math.inf) * len(replies)),
                 text,
                 {"count": number},
                 metrics=_METRICS.get(check),
@@ -66,33 +72,26 @@ def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
         yield Finding(
             "l-no-answer",
             Subject.arm("l", label),
-            "caveat" if 10 * lacking > len(graded) else "note",
+            "notice" if 10 * lacking > len(graded) else "note",
             text,
             {"count": lacking},
             metrics=("passed",),
         )
-    if cut := sum(
-        reply.outcome == "truncated" and bool(reply.analysis and reply.analysis.check.passed) for reply in graded
-    ):
+    if cut := [reply for reply in graded if reply.outcome == "truncated"]:
+        right = sum(bool(reply.analysis and reply.analysis.check.passed) for reply in cut)
         text = (
-            f"{subject}: {counted(cut, 'reply', 'replies')} had the right answer so far, but went on to the cap, and"
-            f" so {'has' if cut == 1 else 'have'} not passed."
+            f"{subject}: the cap cut {len(cut):,} of {len(graded):,} graded replies short, {right:,} of them with the"
+            " right answer so far. They have not passed, and the interval allows that they might have."
         )
-        yield Finding(
-            "l-right-but-cut",
-            Subject.arm("l", label),
-            "caveat" if 10 * cut > len(graded) else "note",
-            text,
-            {"count": cut},
-            metrics=("passed",),
-        )
+        severity: Severity = "notice" if 20 * len(cut) > len(graded) else "note"
+        yield Finding("l-cut", Subject.arm("l", label), severity, text, {"count": len(cut)}, metrics=("passed",))
     if mended := sum(bool(reply.request.is_right_unstreamed) for reply in replies):
         text = (
             f"{subject}: {counted(mended, 'tool call')} came wrong in the stream, and right when asked for without"
             " streaming. Look at the server's parser of streamed calls, and not at the model."
         )
         yield Finding(
-            "l-streamed-calls", Subject.arm("l", label), "caveat", text, {"count": mended}, metrics=("passed",)
+            "l-streamed-calls", Subject.arm("l", label), "notice", text, {"count": mended}, metrics=("passed",)
         )
     known = [r.request for r in replies if r.request.expected_prompt_tokens and r.request.reported("prompt_tokens")]
     if other := [request for request in known if not request.prompt_count_agrees]:
@@ -101,7 +100,7 @@ def answer_findings(label: str, replies: Sequence[LongReply]) -> Findings:
             f" chat template gives them, such as {other[0].reported('prompt_tokens'):,} tokens for"
             f" {other[0].expected_prompt_tokens:,}. Check its template before you blame the weights."
         )
-        yield Finding("l-prompt-tokens", Subject.arm("l", label), "caveat", text, {"count": len(other)})
+        yield Finding("l-prompt-tokens", Subject.arm("l", label), "notice", text, {"count": len(other)})
 
 
 def server_findings(label: str, receipt: StagesReceipt) -> Findings:

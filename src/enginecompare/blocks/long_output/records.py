@@ -267,7 +267,7 @@ class Loop(Stored):
     """The repetition in which a reply ends."""
 
     kind: str
-    """`exact`, `near`, `blank`, or `broken-off` for one token that repeated until the server ended the reply."""
+    """`exact`, `near`, `counted`, `blank`, or `broken-off` for a token that repeated until the server ended it."""
     onset: int
     """The token at which it begins."""
     period: int | None
@@ -306,6 +306,8 @@ class Analyses(Artifact):
     format_name = "reply-analysis"
 
     label: str
+    method: int = 1
+    """Method 1 finds no counted list, and takes a reply's opening label for its choice."""
     fingerprint: str
     sizes: dict[str, int]
     results: list[ReplyAnalysis]

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from enginecompare.base.text import counted
 from enginecompare.blocks.long_output.records import LongRequest, ReplyAnalysis, StagesReceipt, by_text
-from enginecompare.compare.intervals import LEVEL, clustered_rate_interval
+from enginecompare.compare.intervals import LEVEL, Interval, clustered_rate_interval
 from enginecompare.compare.measure import Difference, Unit
 
 OUTCOMES = ("failed", "looped", "truncated", "unchecked", "correct", "wrong", "finished")
@@ -122,6 +122,24 @@ LOOPED = ReplyRate(
 )
 PASSED = ReplyRate("passed", "share of passed tasks", "Passed", lambda reply: reply.passed, higher_is_better=True)
 RATES = (FAILED, LOOPED, PASSED)
+
+
+_PASSED_OR_CUT = replace(
+    PASSED, counts=lambda reply: None if reply.passed is None else reply.outcome in ("correct", "truncated")
+)
+
+
+def passed_difference(pairs: ReplyPairs, level: float = LEVEL) -> Difference | None:
+    """A reply that the cap has cut might have come right, so the interval holds both readings of such replies."""
+    plain, hopeful = PASSED.difference(pairs, level), _PASSED_OR_CUT.difference(pairs, level)
+    if not (plain and plain.declared and hopeful and hopeful.declared) or plain.estimate == hopeful.estimate:
+        return plain
+    both = Interval(
+        plain.estimate, min(plain.declared.low, hopeful.declared.low), max(plain.declared.high, hopeful.declared.high)
+    )
+    cut = sum(reply.outcome == "truncated" and reply.passed is not None for pair in pairs for reply in pair)
+    remark = f"the interval allows for {counted(cut, 'reply', 'replies')} cut short, which a higher cap would settle"
+    return replace(plain, declared=both, remarks=(*plain.remarks, remark))
 
 
 def is_broken_evaluation(pairs: ReplyPairs) -> bool:

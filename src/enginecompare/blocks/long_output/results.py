@@ -12,7 +12,7 @@ from enginecompare.base.files import inside
 from enginecompare.base.jsonio import MAX_JSON_BYTES, strict
 from enginecompare.base.text import counted, read_text
 from enginecompare.blocks.block import Block, Headline
-from enginecompare.blocks.long_output.analysis import ReplyJudging
+from enginecompare.blocks.long_output.analysis import METHOD, ReplyJudging
 from enginecompare.blocks.long_output.findings import answer_findings, pairing_findings, reply_findings, server_findings
 from enginecompare.blocks.long_output.plan import StagesPlan, declared_stages, grades_answers, stages_of
 from enginecompare.blocks.long_output.records import (
@@ -288,7 +288,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
     def _judge_again(self, inspection: Inspection, check: Check, run: Run, judging: ReplyJudging, label: str) -> int:
         name, not_checked = ANALYSES.path(label), inspection.result.not_checked
         folder = in_data_folder(run.data, self.receipts[label].text_dir)
-        analysed = self._analysed(label)
+        analysed, record = self._analysed(label), run.find(ANALYSES, label)
+        is_earlier = record and record.method < METHOD
         here = [(request, stored) for request, stored in analysed if inside(folder, request.text_file).is_file()]
         if absent := len(analysed) - len(here):
             not_checked.append(f"{counted(absent, 'reply', 'replies')} of {label}: the text is not in {folder}")
@@ -296,6 +297,11 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             for request, stored in here:
                 with check.on(name):
                     fresh = judging.analysis(request, folder)
+                    is_new = fresh.check.kind == "choice" or (fresh.loop and fresh.loop.kind == "counted")
+                    if is_earlier and is_new and (fresh.check.published(), fresh.loop) != (stored.check, stored.loop):
+                        remedy = f"`ec block-l {label} --analyse` judges it again"
+                        not_checked.append(f"{request.request_id}, which an earlier release judged otherwise: {remedy}")
+                        fresh.check, fresh.loop = stored.check, stored.loop
                     if stored.check.is_unchecked or fresh.check.is_unchecked:
                         reason = fresh.check.reason or "the run left it unchecked"
                         not_checked.append(f"the answer of {request.request_id}: {run.redactor.apply(reason)}")

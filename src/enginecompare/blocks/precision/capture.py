@@ -118,7 +118,10 @@ class PassJob(Job[OpenScorer, Pass]):
     def __init__(
         self, state: PanelState, label: str, options: RunOptions, endpoint: Endpoint | None, scores_too: bool
     ) -> None:
-        need, subject = ForRows(state.arm_of[label], endpoint), f"The capture of {label} in {state.title}"
+        need, subject = (
+            ForRows(state.arm_of[label], endpoint, state.shape(label)),
+            f"The capture of {label} in {state.title}",
+        )
         super().__init__(state.run, state.name, need, CAPTURE.path(state.name, label), subject)
         self._state, self._label, self._options, self._scores_too = state, label, options, scores_too
         self._is_given = endpoint is not None
@@ -298,7 +301,7 @@ def _take_window(
     state: PanelState, label: str, window: Window, scorer: Scorer, series: Series | None
 ) -> tuple[RowFile, WindowScores | None]:
     path, vocab = state.rows_path(label, window.id), state.plan.vocab
-    shape, (form, top_k) = state.run.protocol.arms[state.arm_of[label]].shape, state.stored_form(label)
+    shape, (form, top_k) = state.score_path(label), state.stored_form(label)
     if form == "sketch":
         rows = CheckedRows(window, scorer.rows(window), shape, vocab)
         if label == TEACHER:

@@ -11,7 +11,7 @@ from enginecompare.base.files import format_bytes, free_bytes, require_space
 from enginecompare.blocks.precision.panel_state import PanelState
 from enginecompare.blocks.precision.sketch import TOP
 from enginecompare.engines.adapter import Engine
-from enginecompare.engines.arms import arm_engine
+from enginecompare.engines.arms import arm_engine, in_shape
 from enginecompare.protocol.panels import TEACHER, pass_label
 from enginecompare.runs.redo import Redo, refuse_stale
 from enginecompare.runs.run import Run
@@ -67,7 +67,7 @@ def reason_not_captured(run: Run, panel: str, engine: Engine) -> str | None:
     spec, arm = run.protocol.panels[panel], engine.setup.name
     if arm == spec.teacher and (reason := engine.cannot_capture(None)):
         raise run.bundle.error(("panels", panel, "teacher"), f"Arm {arm} cannot be the teacher: {reason}.")
-    return engine.cannot_capture(spec.engine_top_k) if arm in spec.arms else None
+    return in_shape(engine, spec.shape).cannot_capture(spec.engine_top_k) if arm in spec.arms else None
 
 
 def _is_later_pass(one: tuple[PanelState, str]) -> bool:

@@ -20,7 +20,7 @@ from enginecompare.blocks.precision.standings import Standing, Standings, by_siz
 from enginecompare.blocks.precision.tables import POSITIVE, SHARE, describe_kl, gap_cell, kinds_table
 from enginecompare.blocks.precision.windows import describe_text
 from enginecompare.blocks.records import Records
-from enginecompare.compare.decision import SIGNS, Decision, decide
+from enginecompare.compare.decision import PASSES, SIGNS, Decision, decide
 from enginecompare.compare.measure import RATIO, Difference
 from enginecompare.compare.pick import conclusion
 from enginecompare.display.page import CARD_TABLE, Card, Facts, Plot, listed, listed_settings, sentences
@@ -117,6 +117,8 @@ def card_facts(records: Records, derived: PanelFigures, teacher: Standing, arms:
         "Amount": _amount(records, panel),
         "KL": _how_kl_was_found(panel),
         "Build": "; ".join(by_arm(names, lambda name: _build(records, name))),
+        "Changes": records.changes_in_words(),
+        "Covers": records.reach_in_words(),
         "Ran on": records.devices(names),
         "Settings": "; ".join(by_arm(names, lambda name: listed_settings(_settings(protocol.arms[name])))),
     }
@@ -181,7 +183,7 @@ class CardMaker:
             return [
                 one
                 for one in self.records.decisions
-                if (one.baseline, one.measure.part) == (self.teacher.name, self.part)
+                if one.baseline == self.teacher.name and one.measure.topic in ("precision", one.measure.title)
             ]
         return [self._decision(self.teacher, arm) for arm in self.arms]
 
@@ -221,6 +223,8 @@ class CardMaker:
         perplexity = {"Perplexity": _ratio_cell(replace(arm.nll, declared=None), _perplexity)}
         if arm.is_teacher:
             return cells | perplexity | {"Remark": Cell("reference")}
+        if any(one.voids and one.bears_on(self.measure, (arm.name, arm.name)) for one in self.records.objections):
+            return cells | dict.fromkeys(("Mean KL", "Top-1"), NOT_AVAILABLE) | {"Remark": Cell("not checked")}
         tail = arm.tail
         return cells | {
             "Mean KL": gap_cell(arm.kl.for_quoting, figures.nats, POSITIVE),
@@ -239,7 +243,7 @@ class CardMaker:
 
     def _table(self) -> Table:
         rows = [self._cells(self.teacher), *self._rows.values()]
-        columns = [name for name in rows[-1] if any(row.get(name) is not NOT_DECLARED for row in rows)]
+        columns = [name for name in max(rows, key=len) if any(row.get(name) is not NOT_DECLARED for row in rows)]
         table = Table(CARD_TABLE, "Model card", columns, self._note())
         for row in rows:
             table.add(*(row.get(name, "") for name in columns))
@@ -263,7 +267,8 @@ class CardMaker:
             intervals = f"There are no intervals, which take {MIN_CLUSTERS} {kl.unit.name}s, and it has {units}"
         elif panel.is_whole_text:
             intervals = "All of the text was scored, so brackets hold only the error of the method"
-        margins = {f"{one.measure.spelt_tolerance} in {one.measure.label}": None for one in self._against_teacher}
+        judged = (one.measure for one in self._against_teacher if one.measure.tolerance)
+        margins = {f"{measure.spelt_tolerance} in {measure.label}": None for measure in judged}
         return sentences(
             f"KL says in nats how far a file's next-token probabilities lie from those of {teacher}: lower is closer",
             "" if self.measure.says_which_is_right else "It does not say which of them is right",
@@ -321,13 +326,17 @@ class CardMaker:
             if first is arm or not (changed := changes(self.records.protocol, first.name, arm.name)):
                 continue
             kl, top1, nll = (arm.over(first, metric).for_quoting for metric in ("kl", "top1", "nll"))
-            margin = self.measure.spell_size(self.measure.margin)
+            margin, decision = self.measure.spell_size(self.measure.margin), self._decision(first, arm)
+            beyond = (
+                one for one in self.records.decisions if one.pair == decision.pair and one.measure.part != self.part
+            )
+            rest = [f"In {one.measure.label} it is {one.outcome}." for one in beyond if one.outcome not in PASSES]
             yield (
                 f"{arm.name} is {first.name} with {changed}. That changes mean KL by"
-                f" {gap_cell(kl, figures.signed_nats).text} nats: {self._decision(first, arm).outcome}, where the"
+                f" {gap_cell(kl, figures.signed_nats).text} nats: {decision.outcome}, where the"
                 f" margin is {margin}. It changes top-1 by {gap_cell(top1, figures.points).text} points, and"
-                f" perplexity by {_ratio_cell(nll, _change, less=1).text}."
-            )
+                f" perplexity by {_ratio_cell(nll, _change, less=1).text}. {' '.join(rest)}"
+            ).strip()
 
     def _plot(self) -> Plot | None:
         from enginecompare.blocks.precision.plots import card_plot

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from statistics import median
+from typing import NamedTuple
 
 from enginecompare.base.console import format_duration, note
 from enginecompare.base.errors import InputError
@@ -11,10 +12,11 @@ from enginecompare.base.jsonio import Json
 from enginecompare.base.text import counted, enumerated
 from enginecompare.blocks.precision.capture_plan import RESULT_BYTES, SKETCH_BYTES
 from enginecompare.blocks.precision.measures import MIN_CLUSTERS
+from enginecompare.changes.change import LONG_TOKENS, PATHS, EnginePath
 from enginecompare.drafts.arm_forms import ArmSpec, safe_name
 from enginecompare.drafts.arm_tables import SKETCH
 from enginecompare.drafts.draft import Draft
-from enginecompare.drafts.drafter import START_S, Cost, Drafter, Preset, Study
+from enginecompare.drafts.drafter import START_S, ArmPair, Cost, Drafter, Preset, Study
 from enginecompare.prompts.records import Text
 from enginecompare.protocol.bundle import builtin_root
 from enginecompare.protocol.panels import FIRST_LOOK
@@ -31,6 +33,8 @@ _CHAT_TOKENS = 1024
 # Ordinary quantisations reach a goal of 10% at about this size, and a tighter one at the cap.
 _USUAL_WINDOWS, _USUAL_GOAL = 64, 0.1
 _MOST_KINDS = 12
+_LONG_WINDOWS, _JOINED = 8, "joined"
+_LONG_SOURCE = "docutils"
 _DEFAULT_TEXT, _DEFAULT_CHARACTERS = "stage0/text/text.toml", 260_000
 
 
@@ -104,6 +108,35 @@ def _is_ladder(study: Study) -> bool:
     return study.teacher is not None and (is_pattern or len({arm.precision for arm in arms if arm.gives_rows}) > 1)
 
 
+class _PathPanel(NamedTuple):
+    """A further panel, for the pairs whose changes act on a path that the first does not exercise."""
+
+    path: EnginePath
+    name: str
+    pairs: list[ArmPair]
+    tokens: int
+    scored_rows: int
+    windows: int
+
+    @property
+    def arms(self) -> list[ArmSpec]:
+        return list(dict.fromkeys(arm for pair in self.pairs for arm in pair))
+
+
+def _path_panels(study: Study) -> list[_PathPanel]:
+    if _given_sketch(study):  # it has only its own windows
+        return []
+    long, decoded = study.by_rows("long"), study.by_rows("decoding")
+    contexts = [arm.context_tokens for pair in long for arm in pair]
+    contexts += [study.model.context_tokens] if study.model else []
+    tokens = min([LONG_TOKENS, *filter(None, contexts)])
+    panels = [
+        _PathPanel("long", "long", long if tokens > _window_tokens(study) else [], tokens, tokens // 4, _LONG_WINDOWS),
+        _PathPanel("decoding", "decode", decoded, 96, 32, study.wishes.windows or FIRST_LOOK),
+    ]
+    return [panel for panel in panels if panel.pairs]
+
+
 class PanelDrafter(Drafter):
     reads = "text"
     has_teacher = True
@@ -141,6 +174,25 @@ class PanelDrafter(Drafter):
             goal=None if sample.asked else study.preset.goal,
             sketch=False if wishes.exact_rows else None,
         )
+        if _path_panels(study):
+            _write_joined_text(draft, study)
+        for panel in _path_panels(study):
+            draft.section(f"What differs between these arms acts on {PATHS[panel.path]}, which this panel exercises.")
+            is_long = panel.path == "long"
+            draft.table(
+                "panels",
+                panel.name,
+                kind="teacher",
+                teacher=teacher.name,
+                teacher_is_right=None if study.teacher else False,
+                arms=[arm.name for arm in panel.arms if arm != teacher],
+                documents=[_JOINED],
+                shape=None if is_long else "decode",
+                lengths=[panel.tokens],
+                scored_rows=panel.scored_rows,
+                windows=panel.windows if is_long or wishes.windows else study.preset.most_windows,
+                goal=None if is_long or wishes.windows else 0.5,
+            )
 
     def pairs(self, study: Study) -> list[tuple[ArmSpec, ArmSpec]]:
         """On a ladder, an arm is held to a margin from the teacher only if one was asked for."""
@@ -155,7 +207,8 @@ class PanelDrafter(Drafter):
         metrics = _asked_metrics(study)
         if not (_is_ladder(study) and baseline == study.teacher and metrics):
             metrics = list(dict.fromkeys(["kl", *metrics]))
-        return [f"{_panel_name(study)}.{metric}" for metric in metrics if baseline.gives_rows and candidate.gives_rows]
+        own = [f"{_panel_name(study)}.{metric}" for metric in metrics if baseline.gives_rows and candidate.gives_rows]
+        return own + [f"{panel.name}.kl" for panel in _path_panels(study) if (baseline, candidate) in panel.pairs]
 
     def sends(self, study: Study) -> list[str]:
         if sketch := _given_sketch(study):
@@ -165,6 +218,22 @@ class PanelDrafter(Drafter):
         return study.own_text.in_words()
 
     def reach(self, study: Study) -> list[str]:
+        added = [
+            f"What differs acts on {PATHS[one.path]}, so {one.windows} windows of {one.tokens:,} tokens are added for"
+            f" that ({format_duration(self._added_seconds(study, one))})."
+            for one in _path_panels(study)
+        ]
+        return self._reach_of_the_sample(study) + added
+
+    def _added_seconds(self, study: Study, panel: _PathPanel) -> float:
+        rates, arms = study.rates, len({*panel.arms, study.teacher})
+        return (
+            arms
+            * panel.windows
+            * (panel.tokens / rates.prefill + (panel.path == "decoding") * panel.scored_rows / rates.decode)
+        )
+
+    def _reach_of_the_sample(self, study: Study) -> list[str]:
         sample, preset = _Sample.of(study), study.preset
         if (most := sample.most(preset)) < MIN_CLUSTERS:
             return [f"Precision is decided only if the text fills {MIN_CLUSTERS} windows of {sample.tokens} tokens."]
@@ -187,7 +256,8 @@ class PanelDrafter(Drafter):
         rows = most * sample.tokens // (2 if study.wishes.like_llama_perplexity else 1)
         vocab = study.model.config.get("vocab_size", 0) if study.model else 0
         row_bytes = 4 * vocab * arms if study.wishes.exact_rows else SKETCH_BYTES + RESULT_BYTES * arms
-        return Cost(self._seconds(study, usual), rows * row_bytes)
+        added = sum(self._added_seconds(study, panel) for panel in _path_panels(study))
+        return Cost(self._seconds(study, usual) + added, rows * row_bytes)
 
 
 def _default_text(study: Study) -> tuple[str, Json]:
@@ -239,3 +309,15 @@ def _write_documents(draft: Draft, study: Study, sample: _Sample) -> Json:
     if not kinds:
         draft.table("documents", "text", source="text", field=field, join=sample.join)
     return {"documents": list(kinds) or ["text"]}
+
+
+def _write_joined_text(draft: Draft, study: Study) -> None:
+    """One long document: the user's text if there is enough of it, and else a part of the default one."""
+    own, needed = study.own_text, _CHARACTERS_PER_TOKEN * max(one.tokens * one.windows for one in _path_panels(study))
+    draft.section("One long text, for the further panels.")
+    if own and not own.chats and sum(text.length for text in own.texts) >= needed:
+        draft.table("documents", _JOINED, source="text", field=study.wishes.text_field, join="\n\n")
+        return
+    if own:
+        draft.table("sources", _LONG_SOURCE, **_default_text(study)[1]["sources"][_LONG_SOURCE])
+    draft.table("documents", _JOINED, source=_LONG_SOURCE, join="\n\n")

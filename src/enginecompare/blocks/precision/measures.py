@@ -242,7 +242,9 @@ def panel_difference(
     difference = replace(difference, floor=largest([baseline.floor(metric, rows), candidate.floor(metric, rows)]))
     remarks = ("every row scores the same to the last bit",) if is_same else ()
     is_never_zero = metric == "kl" and not baseline.labels
-    return _with_its_reach(candidate.panel, replace(difference, remarks=remarks, is_never_zero=is_never_zero))
+    return _with_its_reach(
+        candidate.panel, replace(difference, remarks=remarks, is_never_zero=is_never_zero, is_identical=is_same)
+    )
 
 
 def kl_ratio(first: PanelSide, second: PanelSide, unit: str) -> Difference | None:

@@ -180,10 +180,9 @@ class FidelityVerdicts:
                 yield Finding(
                     "paired-bar",
                     panel.pair_subject(a, b),
-                    "caveat",
+                    "note",
                     text,
                     {"top1_loss": comparison.top1_loss},
-                    metrics=(),
                 )
 
 

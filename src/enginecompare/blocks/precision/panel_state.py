@@ -131,7 +131,7 @@ class PanelState:
     def save_record(self, label: str) -> None:
         run, record, planned = self.run, self.record(label), self.window_ids(label)
         record.arm = self.arm_of[label]
-        record.score_path, (record.form, record.top_k) = run.protocol.arms[record.arm].shape, self.stored_form(label)
+        record.score_path, (record.form, record.top_k) = self.score_path(label), self.stored_form(label)
         record.windows = {window_id: record.windows[window_id] for window_id in planned if window_id in record.windows}
         for rows in () if self.is_public else record.windows.values():
             rows.own_logprobs = []
@@ -148,11 +148,19 @@ class PanelState:
             return ("reference", self.spec.reference_top_k) if self.spec.kind == "reference" else ("full", None)
         return ("top", self.spec.engine_top_k) if self.spec.engine_top_k else ("full", None)
 
+    def score_path(self, label: str) -> str:
+        return self.shape(label) or self.run.protocol.arms[self.arm_of[label]].shape
+
+    def shape(self, label: str) -> str | None:
+        """The one that the panel asks for, in place of the arm's own."""
+        return None if label == TEACHER else self.spec.shape
+
     def fingerprint(self, label: str, window_id: str) -> str:
         arm = self.arm_of[label]
         if arm not in self._arm_fingerprints:
             self._arm_fingerprints[arm] = arm_fingerprint(self.run, arm, capture=True)
         window = [*self.windows[window_id].identity, self.plan.vocab, *self.spec.declared("prefill_context")]
+        window += filter(None, [self.shape(label)])
         return fingerprint(self._arm_fingerprints[arm], label, self.stored_form(label), window)
 
     def rows_sha256(self, label: str, window_id: str) -> str | None:

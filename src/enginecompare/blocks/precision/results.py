@@ -12,7 +12,7 @@ from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import capitalised, counted
 from enginecompare.base.windows import Window
-from enginecompare.blocks.block import Block, Divergences, Headline, Results, SampleSize
+from enginecompare.blocks.block import Block, Divergences, Exercise, Headline, Results, SampleSize
 from enginecompare.blocks.precision import row_checks
 from enginecompare.blocks.precision.card import CardMaker, describe_share
 from enginecompare.blocks.precision.measures import PanelSide, is_broken
@@ -27,6 +27,7 @@ from enginecompare.blocks.precision.verifying import Rescoring, check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
 from enginecompare.blocks.precision.windows import describe_text, load_windows
 from enginecompare.blocks.records import Records
+from enginecompare.changes.change import EnginePath
 from enginecompare.compare.bootstrap import Columns
 from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
 from enginecompare.compare.ladder import Ladder
@@ -37,6 +38,7 @@ from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.inspection.inspection import Inspection
 from enginecompare.prompts.prompt_set import built, load_tokenizer
 from enginecompare.protocol.bundle import has_public_text
+from enginecompare.protocol.model import Pair
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.run import Run
 from enginecompare.schedule.coverage import Coverage
@@ -172,12 +174,6 @@ class PrecisionResults(Results):
         yield from self._limits()
 
     def _limits(self) -> Findings:
-        if {capture.score_path for capture in self._all_captures()} == {"prefill"}:
-            text = (
-                "Precision was scored only in prefill, not on the path that generated tokens take. An arm with shape ="
-                ' "decode" scores that.'
-            )
-            yield Finding("prefill-only", Subject(), "note", text)
         for name in self.panels:
             if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
                 title = self.protocol.title_of(name)
@@ -214,7 +210,7 @@ class PrecisionResults(Results):
             yield Finding(
                 "short-windows",
                 self.panels[name].subject(),
-                "caveat" if 2 * len(short) > len(plan.windows) else "note",
+                "note",
                 text,
             )
 
@@ -265,6 +261,20 @@ class PrecisionResults(Results):
     @cached_property
     def _standings(self) -> Standings | None:
         return Standings(self.records, derived) if (derived := self._leading) else None
+
+    def ranked(self) -> list[Pair]:
+        own = self._standings
+        return [(own.teacher.name, arm) for arm in own.declared] if own and own.is_ladder else []
+
+    def exercised(self, arm: str) -> list[Exercise]:
+        def of(name: str, panel: ScoredPanel) -> Exercise:
+            is_decoded = (self.protocol.panels[name].shape or self.protocol.arms[arm].shape) == "decode"
+            paths: list[EnginePath] = ["prefill", "decoding"] if is_decoded else ["prefill"]
+            return Exercise(name, paths, max(window.n_tokens for window in panel.windows))
+
+        return [
+            of(name, panel) for name, panel in self.panels.items() if arm in panel.arms and arm in self.protocol.arms
+        ]
 
     def ladder(self) -> Ladder | None:
         return self._standings.ladder() if self._standings else None

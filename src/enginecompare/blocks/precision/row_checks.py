@@ -11,7 +11,7 @@ from enginecompare.blocks.precision.records import primary_rows
 from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series
 from enginecompare.blocks.precision.window_checks import Contrast
 from enginecompare.compare.bootstrap import Columns, Group, Metric, minus
-from enginecompare.compare.finding import Finding, Findings, NotRun, Severity
+from enginecompare.compare.finding import Finding, Findings, NotRun, objection_if
 
 _OUTLIER_FACTOR = 5
 _NOISY_SHARE = 0.25
@@ -37,7 +37,7 @@ def faulty_rows(derived: PanelFigures) -> Findings:
             if len(messages) > 1:
                 text += f" And {len(messages) - 1} more, under `{key}` in its result files."
             arms = [arm for series, faults in derived.faults.items() if getattr(faults, key) for arm in series]
-            severity: Severity = "objection" if key == "errors" else "caveat"
+            severity = objection_if(key == "errors")
             yield Finding(f"row-{key}", panel.subject(*dict.fromkeys(arms)), severity, text, {"count": len(messages)})
 
 
@@ -107,9 +107,7 @@ def repeat_noise(contrast: Contrast) -> Findings:
             f" {figures.whole_percent(within / between)} of the difference between the arms. Compare means, never"
             " single rows."
         )
-        yield Finding(
-            "repeat-noise", contrast.about, "caveat", text, {"within": within, "between": between}, metrics=()
-        )
+        yield Finding("repeat-noise", contrast.about, "note", text, {"within": within, "between": between})
 
 
 def matched_floor(panel: ScoredPanel) -> Findings:
@@ -142,10 +140,9 @@ def matched_floor(panel: ScoredPanel) -> Findings:
                 yield Finding(
                     "matched-floor",
                     panel.subject(*series, key=f"{series.name}:{floor.second}"),
-                    "caveat" if within > _NOISY_SHARE * between else "note",
+                    "note",
                     text,
                     numbers,
-                    metrics=(),
                 )
 
 
@@ -166,20 +163,14 @@ def outliers(panel: ScoredPanel) -> Findings:
                 float(table["kl"][rows].mean()),
                 float(table["kl"][rows & ~np.isin(windows, group.ids[odd])].mean()),
             )
-            covered = all(
-                any(w in panel.sources[label] for arm in series for label in panel.repeats.get(arm, []))
-                for w in group.ids[odd]
-            )
             text = (
                 f"{panel.heading}, {series.name}: window {listing(group.ids[odd])} lies far above the others, with"
                 f" {counted(int(large[odd].sum()), 'row')} above 1 nat. Without it, mean KL falls from"
                 f" {figures.nats(whole)} to {figures.nats(rest)}. "
             )
-            text += "Quote both." if covered else "Blame no engine before a repeat of that window."
-            # In a random sample it is a part of the text like any other, and the interval allows for it.
-            severity: Severity = "note" if panel.draw else "caveat"
+            text += "The interval allows for that."
             yield Finding(
-                "outlier", panel.subject(*series, key=series.name), severity, text, {"with": whole, "without": rest}
+                "outlier", panel.subject(*series, key=series.name), "note", text, {"with": whole, "without": rest}
             )
 
 
@@ -198,7 +189,7 @@ def entropy(contrast: Contrast, greedy_text: bool) -> Findings:
         yield Finding(
             "entropy",
             contrast.about,
-            "caveat" if greedy_text else "note",
+            objection_if(greedy_text),
             text,
             {"estimate": interval.estimate, "higher": higher},
             metrics=("nll",),
@@ -215,16 +206,15 @@ def duplicated_text(panel: ScoredPanel) -> Findings:
             f" ({listing((w.window_id for w in copies), 3)}) score text that another window scores too. "
         )
         text += (
-            "Those windows are not independent, so the intervals are too narrow."
-            if primary
-            else "They are context rows, which no headline figure uses."
+            "Those windows are not independent." if primary else "They are context rows, which no headline figure uses."
         )
         yield Finding(
             "duplicated-text",
             panel.subject(),
-            "caveat" if primary else "note",
+            objection_if(primary and 4 * len(copies) > len(panel.windows)),
             text,
             {"rows": rows, "windows": len(copies)},
+            cuts_both_ways=True,
         )
 
 

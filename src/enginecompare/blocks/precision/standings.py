@@ -135,17 +135,23 @@ class Standings:
         sides = {arm: PanelSide.of(panel, arm) for arm in whole}
         return [self._standing(arm, side) for arm, side in sides.items() if side and side.rows().any()]
 
-    def ladder(self) -> Ladder | None:
+    @cached_property
+    def is_ladder(self) -> bool:
         protocol, part, teacher = self.records.protocol, self.derived.panel.name, self.teacher
         if self.derived.panel.kind == "pair" or not protocol.panels[part].teacher_is_right:
-            return None
-        sizes, measure = self.records.sizes, self.records.measures[f"{part}.kl"]
+            return False
+        sizes = self.records.sizes
         between = [pair for pair in protocol.declared_pairs(part, self.declared) if teacher.name not in pair]
         able = [arm for arm in self.records.able_arms(part) if arm in self.declared]
         unlike = {sizes.get(arm) for arm in able} | (set() if between else {teacher.size})
         is_judged = any(sizes.get(first) != sizes.get(second) for first, second in between)
-        if not protocol.max_size and (is_judged or len(unlike) < 2 or not sizes.keys() >= set(able)):
+        return bool(protocol.max_size) or not (is_judged or len(unlike) < 2 or not sizes.keys() >= set(able))
+
+    def ladder(self) -> Ladder | None:
+        if not self.is_ladder:
             return None
+        protocol, part, teacher = self.records.protocol, self.derived.panel.name, self.teacher
+        measure = self.records.measures[f"{part}.kl"]
         objections = [one for one in self.records.objections if not one.subject.is_pair]
         sound = {
             arm.name: arm

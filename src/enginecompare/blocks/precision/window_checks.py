@@ -93,7 +93,7 @@ def few_clusters(panel: ScoredPanel) -> Findings:
             f" narrow. {advice}, or add {unit}s."
         )
         yield Finding(
-            "few-clusters", panel.subject(), "caveat" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
+            "few-clusters", panel.subject(), "notice" if count < MIN_CLUSTERS else "note", text, {"clusters": count}
         )
 
 
@@ -111,7 +111,7 @@ def shared_sources(contrast: Contrast) -> Findings:
     numbers: dict[str, float] = {"windows": len(windows), "documents": len(documents)}
     if len(documents) == 1:  # the same for every pair, and so said once
         text = f"{contrast.panel.heading}: {origin}, so no interval says what other text would give. Add documents."
-        yield Finding("shared-sources", contrast.panel.subject(), "caveat", text, numbers)
+        yield Finding("shared-sources", contrast.panel.subject(), "note", text, numbers)
     elif contrast.unit == "document":
         text = f"{contrast.subject}: {origin}, and intervals are by document."
         yield Finding("shared-sources", contrast.about, "note", text, numbers)
@@ -121,10 +121,10 @@ def shared_sources(contrast: Contrast) -> Findings:
             f"{contrast.subject}: {origin}. The KL gap by document is {spell(coarse)}, which"
             f" {'excludes' if coarse.excludes_zero else 'includes'} zero; by window it is {spell(fine)}."
         )
-        if overturns := fine.excludes_zero and not coarse.excludes_zero:
-            text += " Claim the gap for these texts only, or add documents."
+        if fine.excludes_zero and not coarse.excludes_zero:
+            text += " So the decision is about these texts only, as it says."
         numbers |= {"estimate": coarse.estimate, "low": coarse.low, "high": coarse.high}
-        yield Finding("shared-sources", contrast.about, "caveat" if overturns else "note", text, numbers)
+        yield Finding("shared-sources", contrast.about, "note", text, numbers)
 
 
 def influence(contrast: Contrast) -> Findings:
@@ -142,11 +142,11 @@ def influence(contrast: Contrast) -> Findings:
         f" {group.ids[without.argmax()]}); it is positive in {positive} of {len(sums)}."
     )
     if flips:
-        text += f" Its sign hangs on a single {contrast.unit}: do not quote it."
+        text += f" Its sign hangs on a single {contrast.unit}."
     yield Finding(
         "influence",
         contrast.about,
-        "caveat" if flips else "note",
+        "note",
         text,
         {"low": low, "high": high, "positive": positive},
     )
@@ -177,7 +177,7 @@ def baseline_choice(contrast: Contrast) -> Findings:
             yield Finding(
                 f"baseline-choice-{measure.metric}",
                 contrast.about,
-                "caveat",
+                "note",
                 text,
                 {"low": min(estimates), "high": max(estimates)},
             )
@@ -198,7 +198,7 @@ def overstated_null(contrast: Contrast) -> Findings:
                 f" {one.measure.title}, at {one.change}. Name the metric and the margin in any claim."
             )
             numbers = {"estimate": one.difference.estimate}
-            yield Finding(f"null-scope-{one.measure.metric}", contrast.about, "caveat", text, numbers)
+            yield Finding(f"null-scope-{one.measure.metric}", contrast.about, "note", text, numbers)
 
 
 def confounded_buckets(contrast: Contrast) -> Findings:
@@ -223,7 +223,7 @@ def confounded_buckets(contrast: Contrast) -> Findings:
             yield Finding(
                 f"confounded-bucket-{block}",
                 contrast.about,
-                "caveat",
+                "note",
                 text,
                 {"rows": int(its_rows.sum()), "bucket_rows": total},
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from enginecompare.base import figures
 from enginecompare.base.figures import percent
@@ -15,13 +15,15 @@ from enginecompare.blocks.throughput.request_checks import (
     named_cells,
     request_findings,
 )
-from enginecompare.blocks.throughput.summary import DraftAcceptance, ThroughputSummary
-from enginecompare.client.findings import DECODING
+from enginecompare.blocks.throughput.summary import DraftAcceptance, GridSummary, ThroughputSummary
+from enginecompare.client.findings import TIMED
 from enginecompare.client.streams import ClientLoad
 from enginecompare.client.telemetry import Sample, Watch
-from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject, objection_if
 
 _GAP_INTERVALS = 3
+_MATERIAL_SHARE = 1 / 3
+_OTHER_LENGTH, _LIGHTER_LOAD = 0.05, 0.75
 _FOREIGN_CPU_SHARE = 0.15
 # The system counts CPU time in ticks of 10 ms, so shorter stretches say nothing.
 _MIN_CPU_SECONDS = 0.5
@@ -39,13 +41,19 @@ def condition_findings(label: str, receipt: GridReceipt) -> Findings:
     yield from _client(label, batches)
 
 
+def _disturbance(check: str, label: str, share: float, text: str, numbers: Mapping[str, float]) -> Finding:
+    """`share` is how much of the time it lasted. A short one only widens an interval."""
+    severity = objection_if(share > _MATERIAL_SHARE)
+    return Finding(check, Subject.arm("t", label), severity, text, numbers, metrics=TIMED, cuts_both_ways=True)
+
+
 def _coverage(label: str, batches: int, watched: list[Watch]) -> Findings:
     if missing := batches - len(watched):
         text = (
             f"{missing:,} of {batches:,} batches of {label} have no telemetry, so throttling or another load cannot be "
             "ruled out. `ec block-t` records it throughout."
         )
-        yield Finding("t-telemetry", Subject.arm("t", label), "caveat", text, {"batches": missing})
+        yield Finding("t-telemetry", Subject.arm("t", label), "note", text, {"batches": missing})
     gaps = [
         later.t - earlier.t
         for record in watched
@@ -58,7 +66,7 @@ def _coverage(label: str, batches: int, watched: list[Watch]) -> Findings:
             "driver stalled; measure again."
         )
         yield Finding(
-            "t-telemetry-gaps", Subject.arm("t", label), "caveat", text, {"gaps": len(gaps), "longest_s": max(gaps)}
+            "t-telemetry-gaps", Subject.arm("t", label), "note", text, {"gaps": len(gaps), "longest_s": max(gaps)}
         )
 
 
@@ -76,7 +84,9 @@ def _gpus(label: str, samples: list[Sample]) -> Findings:
             f"A GPU was throttled in {percent(share)} of the samples of {label} "
             f"({listing(sorted(set().union(*reasons)))}). Its speed holds for this power limit and cooling only."
         )
-        yield Finding("t-throttling", Subject.arm("t", label), "caveat", text, {"share": share})
+        # A busy GPU lies at its power cap by design.
+        faulty = sum(bool(set(own) - {"power cap"}) for own in reasons) / len(seen)
+        yield _disturbance("t-throttling", label, faulty, text, {"share": share})
     foreign = [[process for gpu in gpus for process in gpu.foreign] for gpus in seen]
     if share := sum(map(bool, foreign)) / len(seen):
         kinds = sorted({process.kind for processes in foreign for process in processes})
@@ -85,7 +95,8 @@ def _gpus(label: str, samples: list[Sample]) -> Findings:
             f"Other {' and '.join(kinds)} processes held up to {most:,} MiB of the GPUs in {percent(share)} of the "
             f"samples of {label}. End them and measure again."
         )
-        yield Finding("t-foreign-gpu", Subject.arm("t", label), "caveat", text, {"share": share, "used_mib": most})
+        computing = sum(any(one.kind == "compute" for one in processes) for processes in foreign) / len(seen)
+        yield _disturbance("t-foreign-gpu", label, computing, text, {"share": share, "used_mib": most})
 
 
 def _cpu(label: str, watched: list[Watch]) -> Findings:
@@ -100,7 +111,7 @@ def _cpu(label: str, watched: list[Watch]) -> Findings:
             f"Other programs used up to {most:.1f} of {busy[0][1]} cores during {len(busy):,} of "
             f"{len(timed):,} batches of {label}. Measure again on a quiet machine."
         )
-        yield Finding("t-foreign-cpu", Subject.arm("t", label), "caveat", text, {"cores": most, "batches": len(busy)})
+        yield _disturbance("t-foreign-cpu", label, len(busy) / len(timed), text, {"cores": most, "batches": len(busy)})
 
 
 def _delay_s(group: ClientLoad) -> float:
@@ -127,7 +138,10 @@ def _client(label: str, batches: list[Batch]) -> Findings:
             f"The client may have been the limit for {label} ({named_cells(batch.cell for batch, _ in limited)}): "
             f"it ran up to {1000 * delay:.0f} ms late and used up to {percent(share)} of a core. Give it a free core."
         )
-        yield Finding("t-client", Subject.arm("t", label), "caveat", text, {"delay_s": delay, "core_share": share})
+        found = _disturbance(
+            "t-client", label, len(limited) / len(groups), text, {"delay_s": delay, "core_share": share}
+        )
+        yield found if share > _CLIENT_CORE_SHARE else replace(found, metrics=("ttft", "prefill", "goodput"))
 
 
 _DRAFT_SHARE_GAP = 0.05
@@ -154,6 +168,7 @@ def throughput_findings(
         if not (receipts[a].round_cap and receipts[b].round_cap):
             yield from _drift(a, b, [label for label in (a, b) if not any(summary.drift.get(label, {}).values())])
             yield from _noise(pair, comparison)
+        yield from _lighter_load({label: summary.runs[label] for label in (a, b)})
         yield from _drafts(pair, {label: summary.runs[label].draft for label in (a, b)})
 
 
@@ -164,7 +179,7 @@ def _waits(label: str, receipt: GridReceipt) -> Findings:
             " all. The waits lie between measurements and are in no figure, but they left the server idle."
         )
         yield Finding(
-            "t-rate-limit", Subject.arm("t", label), "caveat", text, {"batches": len(waits), "waited_s": sum(waits)}
+            "t-rate-limit", Subject.arm("t", label), "note", text, {"batches": len(waits), "waited_s": sum(waits)}
         )
 
 
@@ -173,14 +188,14 @@ def _pairing(pair: Subject, comparison: SpeedComparison) -> Findings:
     counts = {name: comparison.pairing.differing[name] for name in ("nonce", "seed", "prompt_sha256")}
     if not total:
         text = f"{arms} share no cell, so nothing compares them. Measure both on the same grid."
-        yield Finding("t-pairing", pair, "caveat", text, {"requests": 0})
+        yield Finding("t-pairing", pair, "note", text, {"requests": 0})
     elif any(counts.values()):
         text = (
             f"Of {total:,} paired requests of {arms}, {counts['nonce']:,} differ in nonce, {counts['seed']:,} in seed "
             f"and {counts['prompt_sha256']:,} in prompt. For identical requests, measure both in one run, each on a "
             "server that has not seen them."
         )
-        yield Finding("t-pairing", pair, "caveat", text, {"requests": total, **counts})
+        yield Finding("t-pairing", pair, "note", text, {"requests": total, **counts})
 
 
 def _settings(pair: Subject, first: GridReceipt, second: GridReceipt) -> Findings:
@@ -205,7 +220,25 @@ def _prompt_tokens(pair: Subject, first: GridReceipt, second: GridReceipt) -> Fi
             f"on {first.label} against {b:,} on {second.label} ({named_cells(entry[0] for entry in differing)}). "
             "Prefill rates use each arm's own count; compare the servers' chat templates."
         )
-        yield Finding("t-prompt-tokens", pair, "caveat", text, {"requests": len(differing), "A": a, "B": b})
+        first_sum, second_sum = sum(a for _, a, _ in known), sum(b for _, _, b in known)
+        severity = objection_if(abs(second_sum / first_sum - 1) > _OTHER_LENGTH)
+        numbers = {"requests": len(differing), "A": a, "B": b}
+        yield Finding("t-prompt-tokens", pair, severity, text, numbers, metrics=("ttft", "aggregate", "goodput"))
+
+
+def _lighter_load(runs: Mapping[str, GridSummary]) -> Findings:
+    """A server that queues requests decodes each of them faster."""
+    for label, other in permutations(runs):
+        theirs = {cell.cell: cell.streams_decoding_max for cell in runs[other].cells}
+        if light := [
+            one for one in runs[label].cells if 0 < one.streams_decoding_max < _LIGHTER_LOAD * theirs.get(one.cell, 0)
+        ]:
+            text = (
+                f"{label} decoded {light[0].streams_decoding_max} streams at once where {other} decoded"
+                f" {theirs[light[0].cell]} ({named_cells(one.cell for one in light)}), so its decode rate is that of a"
+                " lighter load. Compare the aggregate rate, or give it more slots."
+            )
+            yield Finding("t-lighter-load", Subject.arm("t", label), "objection", text, metrics=("decode",))
 
 
 def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Findings:
@@ -214,7 +247,7 @@ def _drift(a: str, b: str, unrepeated: Sequence[str]) -> Findings:
             f"There is no drift repeat of {' or '.join(unrepeated)}, so a change in the machine could pass for a "
             f"difference in {b} against {a}. Measure one, as `block_t.drift` declares it."
         )
-        yield Finding("t-no-drift", Subject.pair("t", a, b), "caveat", text, {"arms": len(unrepeated)})
+        yield Finding("t-no-drift", Subject.pair("t", a, b), "note", text, {"arms": len(unrepeated)})
 
 
 def _noise(pair: Subject, comparison: SpeedComparison) -> Findings:
@@ -234,7 +267,7 @@ def _noise(pair: Subject, comparison: SpeedComparison) -> Findings:
             for speed, ratio in hidden.items()
         )
         text = f"These ratios of {arms} cannot be told from the noise of the drift repeat: {listing(shown)}."
-        yield Finding("t-noise", pair, "caveat", text, {speed.metric: ratio for speed, ratio in hidden.items()})
+        yield Finding("t-noise", pair, "note", text, {speed.metric: ratio for speed, ratio in hidden.items()})
     elif cells := [
         entry.cell for entry in comparison.cells if any(is_noise(entry.of(speed), speed) for speed in bands)
     ]:
@@ -252,4 +285,4 @@ def _drafts(pair: Subject, drafts: Mapping[str, DraftAcceptance | None]) -> Find
             f"Draft acceptance is {' and '.join(shown)}. The decode ratio may come from the drafting rather than the "
             "engine; compare the draft settings."
         )
-        yield Finding("t-drafts", pair, "caveat", text, shares, metrics=DECODING)
+        yield Finding("t-drafts", pair, "note", text, shares)

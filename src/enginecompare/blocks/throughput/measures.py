@@ -99,10 +99,40 @@ def speed_ratio(
     return replace(difference, needs_floor=True, remarks=remarks)
 
 
+def ratio_over_cells(
+    speed: Speed, tolerance: float, baseline: Timed, candidate: Timed, level: float
+) -> Difference | None:
+    """A mean must not hide a cliff. A cell that is really slower, and seems so beyond the margin, stands for all."""
+    overall, cells = (
+        speed_ratio(speed, None, baseline, candidate, level),
+        log_ratios(baseline.receipt, candidate.receipt, speed),
+    )
+    harm = -1 if speed.higher_is_better else 1
+    margin = abs(math.log1p(harm * tolerance))
+
+    def least_loss(one: Difference) -> float:
+        return min(harm * end for end in one.widest.bounds) if one.is_claimable else -math.inf
+
+    if overall is None or len(cells) < 2 or least_loss(overall) > margin:
+        return overall
+    each = {cell: speed_ratio(speed, cell, baseline, candidate, 1 - (1 - level) / len(cells)) for cell in cells}
+    slow = {cell: one for cell, one in each.items() if one and harm * one.estimate > margin and least_loss(one) > 0}
+    if not slow:
+        return overall
+    cell = max(slow, key=lambda cell: least_loss(slow[cell]))
+    over_all = RATIO.spell(math.exp(overall.estimate))
+    remark = f"that is in {cell.name}, allowing for {len(cells)} cells; over all it is {over_all}"
+    return replace(slow[cell], remarks=(remark, *slow[cell].remarks))
+
+
+def _is_lost(request: GridRequest) -> bool:
+    return request.failed or request.is_garbage
+
+
 def failure_gap(baseline: Timed, candidate: Timed, level: float) -> Difference | None:
     """Requests that are sent together fail together, so the unit is the batch."""
     first, second = baseline.receipt, candidate.receipt
-    batches = [[(one.failed, other.failed) for one, other in pairs] for _, pairs in first.pairs_by_batch(second)]
+    batches = [[(_is_lost(one), _is_lost(other)) for one, other in pairs] for _, pairs in first.pairs_by_batch(second)]
     if not batches:
         return None
     rate = clustered_rate_interval(batches, level_of(first, second, level))
@@ -180,7 +210,7 @@ def _speed_figure(speed: Speed, cell: GridCell | None, side: Side[Any]) -> str |
 
 def _failure_figure(side: Side[Any]) -> str:
     requests = [request for batch in _timed(side).receipt.measured for request in batch.requests]
-    return f"{sum(request.failed for request in requests):,} of {counted(len(requests), 'request')}"
+    return f"{sum(map(_is_lost, requests)):,} of {counted(len(requests), 'request')}"
 
 
 def _goodput_figure(rates: tuple[float, ...], side: Side[Any]) -> str | None:
@@ -196,7 +226,9 @@ def _speed_measure(speed: Speed, margins: Margins, cell: GridCell | None = None)
         scale=RATIO,
         higher_is_better=speed.higher_is_better,
         tolerance=margins.speed,
-        compare=OfTimings(partial(speed_ratio, speed, cell)),
+        compare=OfTimings(
+            partial(speed_ratio, speed, cell) if cell else partial(ratio_over_cells, speed, margins.speed)
+        ),
         gating="by default" if speed.is_main else "on request",
         figure=partial(_speed_figure, speed, cell),
         belongs_to_its_run=True,

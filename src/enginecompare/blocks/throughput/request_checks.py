@@ -9,12 +9,12 @@ from enginecompare.blocks.throughput.plan import Phase
 from enginecompare.blocks.throughput.records import GridCell, GridReceipt, GridRequest
 from enginecompare.blocks.throughput.summary import CellSummary, GridSummary
 from enginecompare.client.delivery import BURST_TOK_S, BURST_TOKENS
-from enginecompare.client.findings import DECODING, TIMED, reply_server_findings
-from enginecompare.compare.finding import Finding, Findings, NotRun, Subject
+from enginecompare.client.findings import TIMED, reply_server_findings
+from enginecompare.compare.finding import Finding, Findings, NotRun, Subject, objection_if
 
 _PREFILL_SHARE = 0.5
 _INTERLEAVING_FACTOR = 1.1
-_EARLY_STOP_SHARE = 0.1
+_MATERIAL_SHARE = 0.1
 # Where the template is not known, neither is the length of its prefix.
 _CACHED_SHARE_WITHOUT_TEMPLATE = 0.25
 
@@ -54,10 +54,18 @@ def failure_findings(label: str, receipt: GridReceipt) -> Findings:
         yield Finding(
             "t-failures",
             Subject.arm("t", label),
-            "caveat",
+            objection_if(reasons.total() > _MATERIAL_SHARE * len(requests)),
             text,
             {"failed": reasons.total(), "requests": len(requests)},
+            metrics=TIMED,
         )
+    if garbage := _succeeded(receipt, lambda request: request.is_garbage):
+        text = (
+            f"{len(garbage):,} of {len(requests):,} replies from {label} are garbage, such as one character over and"
+            f" over, in {_where(garbage)}. They count as failed, and their speeds mean nothing."
+        )
+        severity = objection_if(len(garbage) > _MATERIAL_SHARE * len(requests))
+        yield Finding("t-garbage", Subject.arm("t", label), severity, text, {"replies": len(garbage)}, metrics=TIMED)
     retried, abandoned = sum(batch.retried for batch in batches), receipt.abandoned
     if retried or abandoned:
         failed = sum(batch.summary.errors for batch in abandoned)
@@ -68,11 +76,13 @@ def failure_findings(label: str, receipt: GridReceipt) -> Findings:
                 " under `abandoned`."
             )
         numbers = {"retried": float(retried), "abandoned": len(abandoned), "failed": failed}
-        yield Finding("t-retries", Subject.arm("t", label), "caveat" if abandoned else "note", text, numbers)
+        yield Finding(
+            "t-retries", Subject.arm("t", label), objection_if(failed > 0), text, numbers, metrics=("errors",)
+        )
     if not receipt.is_complete:
         done = len(receipt.measured)
         text = f"Block T of {label} stopped after {counted(done, 'batch', 'batches')}. Run it again to resume."
-        yield Finding("t-incomplete", Subject.arm("t", label), "caveat", text, {"batches": done})
+        yield Finding("t-incomplete", Subject.arm("t", label), "notice", text, {"batches": done})
 
 
 def _counts(label: str, receipt: GridReceipt) -> Findings:
@@ -86,7 +96,7 @@ def _counts(label: str, receipt: GridReceipt) -> Findings:
         )
         text = f"{label} reported no usage for {missing:,} of {sources.total():,} requests. {outcome}"
         yield Finding(
-            "t-token-counts", Subject.arm("t", label), "caveat", text, {"requests": missing, "unknown": sources[None]}
+            "t-token-counts", Subject.arm("t", label), "note", text, {"requests": missing, "unknown": sources[None]}
         )
 
 
@@ -104,7 +114,7 @@ def _prompt_tokens(label: str, receipt: GridReceipt) -> Findings:
             f"most {seen:,} tokens for {built:,} ({_where(off)}). Prefill rates use its count; check its chat template."
         )
         numbers: dict[str, float] = {"requests": len(off), "reported": seen, "expected": built}
-        yield Finding("t-prompt-tokens", Subject.arm("t", label), "caveat", text, numbers)
+        yield Finding("t-prompt-tokens", Subject.arm("t", label), "note", text, numbers)
 
 
 def _cut_replies(label: str, receipt: GridReceipt) -> Findings:
@@ -121,14 +131,26 @@ def _cut_replies(label: str, receipt: GridReceipt) -> Findings:
             f"{cap:,} were allowed ({_where(short)}). Raise the server's output limit or context size."
         )
         yield Finding(
-            "t-output-limit", Subject.arm("t", label), "caveat", text, {"requests": len(short), "tokens": longest}
+            "t-output-limit",
+            Subject.arm("t", label),
+            "objection",
+            text,
+            {"requests": len(short), "tokens": longest},
+            metrics=("aggregate", "goodput"),
         )
     if unfinished := _succeeded(receipt, lambda r: r.finish_reason is None):
         text = (
             f"{counted(len(unfinished), 'reply', 'replies')} of {label} ended with no finish reason "
             f"({_where(unfinished)}). Check whether the server breaks one request off for the next."
         )
-        yield Finding("t-unfinished", Subject.arm("t", label), "caveat", text, {"requests": len(unfinished)})
+        yield Finding(
+            "t-unfinished",
+            Subject.arm("t", label),
+            objection_if(len(unfinished) > _MATERIAL_SHARE * len(_succeeded(receipt))),
+            text,
+            {"requests": len(unfinished)},
+            metrics=TIMED,
+        )
 
 
 def _bursts(label: str, receipt: GridReceipt) -> Findings:
@@ -161,7 +183,7 @@ def _content(label: str, receipt: GridReceipt) -> Findings:
             f"No {' or '.join(unanswered)} request to {label} got past its reasoning. Read those cells as the speed of "
             "reasoning text, or allow more tokens."
         )
-        yield Finding("t-no-answer", Subject.arm("t", label), "caveat", text, {"contents": len(unanswered)})
+        yield Finding("t-no-answer", Subject.arm("t", label), "note", text, {"contents": len(unanswered)})
     if early := _succeeded(receipt, lambda r: r.stopped_early):
         share = len(early) / len(requests)
         text = (
@@ -171,17 +193,18 @@ def _content(label: str, receipt: GridReceipt) -> Findings:
         yield Finding(
             "t-early-stops",
             Subject.arm("t", label),
-            "caveat" if share > _EARLY_STOP_SHARE else "note",
+            objection_if(share > _MATERIAL_SHARE),
             text,
             {"share": share},
-            metrics=("aggregate",),
+            metrics=("aggregate", "goodput"),
+            cuts_both_ways=True,
         )
     if tagged := _succeeded(receipt, lambda r: r.content_has_think_close):
         text = (
             f"{counted(len(tagged), 'reply', 'replies')} of {label} had `</think>` in the content: reasoning arrives "
             "as answer text. Phase on the server's reasoning parser."
         )
-        yield Finding("t-think-tags", Subject.arm("t", label), "caveat", text, {"requests": len(tagged)})
+        yield Finding("t-think-tags", Subject.arm("t", label), "note", text, {"requests": len(tagged)})
 
 
 def _probe(label: str, receipt: GridReceipt) -> Findings:
@@ -197,7 +220,7 @@ def _probe(label: str, receipt: GridReceipt) -> Findings:
         text = (
             f"{label} lacks {'; '.join(lacks)}. It may not be doing the same work as another arm; check its settings."
         )
-        yield Finding("t-probe", Subject.arm("t", label), "caveat", text, {"lacks": len(lacks)})
+        yield Finding("t-probe", Subject.arm("t", label), "note", text, {"lacks": len(lacks)})
 
 
 def _hit_cache(receipt: GridReceipt, request: GridRequest) -> bool:
@@ -239,7 +262,7 @@ def _cached_cell(label: str, receipt: GridReceipt) -> Findings:
             f"{label} had no cache hit in {counted(len(repeats), 'repeat')} of one prompt, so its cached cell is a "
             "cold one. A cache probe (`block_t.cache_probe`) finds the length from which its cache works."
         )
-        yield Finding("t-cached-cell", Subject.arm("t", label), "caveat", text, {"requests": len(repeats)}, metrics=())
+        yield Finding("t-cached-cell", Subject.arm("t", label), "note", text, {"requests": len(repeats)})
 
 
 def _concurrency(label: str, cells: list[CellSummary]) -> Findings:
@@ -251,7 +274,7 @@ def _concurrency(label: str, cells: list[CellSummary]) -> Findings:
             f"({named_cells(cell.cell for cell, _ in short)}). Those cells had less load than their label; allow "
             "longer replies."
         )
-        yield Finding("t-concurrency", Subject.arm("t", label), "caveat", text, {"open": streams, "level": worst.level})
+        yield Finding("t-concurrency", Subject.arm("t", label), "note", text, {"open": streams, "level": worst.level})
     served = [cell for cell, streams in opened if streams >= cell.level and not cell.errors]
     if queued := [cell for cell in served if cell.streams_decoding_max < cell.level]:
         worst = min(queued, key=lambda cell: cell.streams_decoding_max / cell.level)
@@ -260,7 +283,7 @@ def _concurrency(label: str, cells: list[CellSummary]) -> Findings:
             f"{label} decoded at most {most} of {level} open streams at once ({named_cells(c.cell for c in queued)}). "
             "There, first-token time includes queueing and decode is that of a lighter load; compare aggregate rates."
         )
-        yield Finding("t-queueing", Subject.arm("t", label), "caveat", text, {"decoding": most, "level": level})
+        yield Finding("t-queueing", Subject.arm("t", label), "note", text, {"decoding": most, "level": level})
 
 
 def _prefill(label: str, cells: list[CellSummary]) -> Findings:
@@ -282,10 +305,9 @@ def _prefill(label: str, cells: list[CellSummary]) -> Findings:
         yield Finding(
             "t-interleaving",
             Subject.arm("t", label),
-            "caveat",
+            "note",
             text,
             {"decode": decode, "undisturbed": undisturbed, "cells": len(slowed)},
-            metrics=DECODING,
         )
     if heavy := [cell for cell in cells if (cell.prefill_share or 0) > _PREFILL_SHARE]:
         most = max(cell.prefill_share or 0 for cell in heavy)
@@ -296,10 +318,9 @@ def _prefill(label: str, cells: list[CellSummary]) -> Findings:
         yield Finding(
             "t-prefill-share",
             Subject.arm("t", label),
-            "caveat",
+            "note",
             text,
             {"share": most, "cells": len(heavy)},
-            metrics=("aggregate",),
         )
 
 

@@ -119,6 +119,9 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
             summary.sustained = {label: rate_summaries(receipt, load) for label, receipt in self.receipts.items()}
         return summary
 
+    def drafted(self, arm: str) -> bool | None:
+        return True if arm in self.receipts and self.summary.runs[arm].draft else super().drafted(arm)
+
     def documents(self) -> Mapping[str, Artifact]:
         return {THROUGHPUT_SUMMARY.path(): self.summary} if self.receipts else {}
 
@@ -132,7 +135,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
         yield from self._without_fast_kernels()
         if self.receipts and declared_grid(self.protocol).launch == "capture":
             text = "Every arm was timed in capture mode. Its speeds compare with each other, not with those of serving."
-            yield Finding("t-capture-mode", Subject("t"), "caveat", text)
+            yield Finding("t-capture-mode", Subject("t"), "notice", text)
         if self._log:
             yield from _how_rounds_ended(self._log)
         if load := self._load:
@@ -179,7 +182,7 @@ class ThroughputResults(ReceiptResults[GridReceipt]):
                 text = (
                     f"{counted(total, 'request')} to {label} failed in {places}. `ec run --redo failed` repeats that."
                 )
-                yield Finding("t-other-failures", Subject.arm("t", label), "caveat", text, {"failed": total})
+                yield Finding("t-other-failures", Subject.arm("t", label), "note", text, {"failed": total})
 
     @cached_property
     def _primary_cell(self) -> GridCell | None:

@@ -177,7 +177,7 @@ def sustained_findings(label: str, receipt: GridReceipt, rates: Sequence[RateSum
         yield Finding(
             "t-falls-behind",
             Subject.arm("t", label),
-            "caveat",
+            "objection",
             text,
             {"rates": len(behind), "served_per_s": most},
             metrics=("goodput",),
@@ -191,20 +191,18 @@ def sustained_findings(label: str, receipt: GridReceipt, rates: Sequence[RateSum
         yield Finding(
             "t-sustained-lost",
             Subject.arm("t", label),
-            "caveat",
+            "note",
             text,
             {"failed": failed, "turned_away": refused},
-            metrics=("goodput",),
         )
     if unknown := [one for one in rates if one.within_limits is None]:
         text = f"The time per token of {label} is not known {_at(unknown)}, so neither is its share within the limits."
         yield Finding(
             "t-sustained-unknown",
             Subject.arm("t", label),
-            "caveat",
+            "note",
             text,
             {"rates": len(unknown)},
-            metrics=("goodput",),
         )
     late_s = max((one.release_spread_s for batch in receipt.of_kind("sustained") for one in batch.client), default=0)
     if late_s > max(_LATE_S, _LATE_SHARE_OF_LIMIT * (load.ttft_limit_s or 0)):
@@ -213,5 +211,11 @@ def sustained_findings(label: str, receipt: GridReceipt, rates: Sequence[RateSum
             " which counts against it. The client was busy, or the server was slow to accept connections."
         )
         yield Finding(
-            "t-sustained-late", Subject.arm("t", label), "caveat", text, {"late_s": late_s}, metrics=("goodput",)
+            "t-sustained-late",
+            Subject.arm("t", label),
+            "objection",
+            text,
+            {"late_s": late_s},
+            metrics=("goodput",),
+            cuts_both_ways=True,
         )

@@ -29,15 +29,19 @@ class Vocabulary:
     def describe(self) -> dict[str, object]:
         function, vocab = self._library.function, self._vocab
         attributes = function("llama_vocab_get_attr", c_int32, c_void_p, c_int32)
-        controls = (token for token in range(self._size) if attributes(vocab, token) & _CONTROL_OR_USER_DEFINED)
+        controls = [token for token in range(self._size) if attributes(vocab, token) & _CONTROL_OR_USER_DEFINED]
         special = {role: function(f"llama_vocab_{role}", c_int32, c_void_p)(vocab) for role in ("bos", "eos", "pad")}
         template = function("llama_model_chat_template", c_char_p, c_void_p, c_char_p)(self._model, None)
         try:
             template = template.decode() if template else None
         except UnicodeDecodeError:
             raise MachineError("The chat template in the GGUF file is not UTF-8 text.") from None
+        is_end = function("llama_vocab_is_eog", c_bool, c_void_p, c_int32)
+        named_ends = special["eos"], function("llama_vocab_eot", c_int32, c_void_p)(vocab)
         return {
             "size": self._size,
+            "ends": [token for token in dict.fromkeys([*named_ends, *controls]) if token >= 0 and is_end(vocab, token)],
+            "closing": [special["eos"]] if function("llama_vocab_get_add_eos", c_bool, c_void_p)(vocab) else [],
             "opening": [special["bos"]] if function("llama_vocab_get_add_bos", c_bool, c_void_p)(vocab) else [],
             "controls": list(map(self._text, controls)),
             "special_tokens": {f"{role}_token": self._text(token) for role, token in special.items() if token >= 0},

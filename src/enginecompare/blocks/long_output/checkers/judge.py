@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from enginecompare.base.chats import THINK_CLOSE, ToolFunction, final_answer, split_reasoning
@@ -179,33 +179,83 @@ def check_number(reply: str, checker: Checker) -> Details:
     return _result(value_of(found) in map(as_number, checker.answers), found[0])
 
 
-def _opening_label(text: str, choices: dict[str, str], *, is_stated: bool) -> str | None:
-    """`A` may as well begin a sentence, so a mark, the end or the choice's own text has to follow it."""
-    text = re.sub(r"^(?:[\s*_`($]|\\text\w*\{|(?:option|choice)\b)+", "", text, flags=re.IGNORECASE)
+_LEAD_IN = r"(?:[\s*_`($:]|\\text\w*\{|(?:option|choice|letter)\b)*"
+_CONCLUDING = re.compile(
+    rf"{_STATED.pattern}|\b(?:correct|right|best) (?:option|choice|one|letter)(?: is| would be|:)"
+    r"|\b(?:so|therefore|thus|hence|actually|leaves|choose|pick|select|go with)\b,?(?: it(?:'s| is| must be))?",
+    re.IGNORECASE,
+)
+_ENDORSING = r"[)*_`]* is (?:the )?(?:correct|right|best|answer)\b"
+_DENYING = re.compile(r"n't\b|\b(?:not|never|cannot|wrong|incorrect|whereas|unlike|rules? out|ruled out)\b", re.I)
+_CLAUSE_END = re.compile(r"\n|;|(?<=\w\w)[.!?,]\s")
+
+
+def _opening_label(text: str, choices: dict[str, str]) -> str | None:
+    """`A` may as well begin a sentence, so a mark, the end, a reason or the choice's own text has to follow it."""
+    text = re.sub(f"^{_LEAD_IN}", "", text, flags=re.IGNORECASE)
     for label, own in choices.items():
         rest = text[len(label) :]
-        is_marked = re.match(r"[ *_`]*(?:$|\n|[).:,;!}$-](?!\d))", rest) or (
-            own and _folded(rest).startswith(_folded(own))
-        )
-        if text[: len(label)].casefold() == label.casefold() and is_marked:
-            return label
-        if is_stated and text.startswith(f"{label} "):
+        is_marked = re.match(r"[ *_`]*(?:$|\n|[).:,;!}$-](?!\d))| (?:because|since|as\b|\()", rest)
+        if text[: len(label)].casefold() == label.casefold() and (
+            is_marked or (own and _folded(rest).startswith(_folded(own)))
+        ):
             return label
     return None
 
 
+def _labels_in(text: str, choices: dict[str, str]) -> set[str]:
+    """`A` and `I` count only with a mark, or among other labels."""
+
+    def pattern(label: str) -> str:
+        end = r"(?=[)*,]|\.(?!\w)|$| (?:or|and|is)\b)" if label in "AI" or label.isdigit() else r"(?![\w'-])"
+        return rf"(?<![\w.°-]){re.escape(label)}{end}"
+
+    return {label for label in choices if re.search(pattern(label), text, re.IGNORECASE if len(label) > 1 else 0)}
+
+
+def _upheld(text: str, choices: dict[str, str]) -> set[str]:
+    """The choices that it names and does not deny: by label, or else by their text."""
+    clauses = [clause for clause in _CLAUSE_END.split(text) if not _DENYING.search(clause)]
+    by_text = {label for label, own in choices.items() if any(_holds(clause, own) for clause in clauses)}
+    return {label for clause in clauses for label in _labels_in(clause, choices)} or by_text
+
+
+def _conclusions(reply: str, choices: dict[str, str]) -> Iterator[tuple[int, set[str]]]:
+    """Each statement of an answer, by its place. One that hedges has several labels."""
+    for found in _CONCLUDING.finditer(reply):
+        clause = _CLAUSE_END.split(reply[found.end() :].lstrip())[0]
+        label, is_hedged = _opening_label(clause, choices), re.match(r"\W*\w+\W* (?:or|and) ", clause)
+        named = _upheld(clause, choices) if is_hedged or (_STATED.match(found[0]) and not label) else {label or ""}
+        if named := named - {""}:
+            yield found.end(), named
+    for label in choices:
+        for found in re.finditer(rf"(?<![\w.]){re.escape(label)}{_ENDORSING}", reply):
+            before = _CLAUSE_END.split(reply[: found.start()])[-1]
+            if not (_DENYING.search(before) or re.search(r"\b(?:if|whether|neither|nor|or)\b", before, re.I)):
+                yield found.start(), {label}
+
+
 def check_choice(reply: str, checker: Checker) -> Details:
-    """The label that is stated or opens the reply; or else the only choice that it names."""
-    choices, stated = checker.choices, _stated(reply)
-    chosen = _opening_label(stated or "", choices, is_stated=True) or _opening_label(reply, choices, is_stated=False)
-    for text in filter(None, (stated, reply)):
-        named = [
-            label
-            for label, own in choices.items()
-            if _holds(text, own) or re.search(rf"(?<![\w.]){re.escape(label)}(?:\)|\*\*|\.(?!\w))", text)
-        ]
-        chosen = chosen or (named[0] if len(named) == 1 else None)
-    return _result(chosen == checker.answer if chosen else None, chosen)
+    """The last answer that it states; or else the label that opens it, or the only choice that it upholds.
+
+    A reply that goes through the choices, or upholds two, has given no answer.
+    """
+    choices = checker.choices
+    boxed, opening = _opening_label(last_boxed(reply) or "", choices), _opening_label(reply, choices)
+    if boxed:
+        named = {boxed}
+    elif stated := sorted(_conclusions(reply, choices), key=lambda one: one[0]):
+        named = stated[-1][1]
+    elif sum(
+        bool(re.search(rf"(?:^|\s|\(){re.escape(one)}[).:]", reply)) for one in list(choices)[:2]
+    ) > 1 and opening == next(iter(choices)):
+        named = set()
+    elif opening:
+        named = {opening} | (_upheld(reply, dict.fromkeys(choices, "")) if len(opening) == 1 else set())
+    else:
+        named = _upheld(reply, choices)
+    chosen = named.pop() if len(named) == 1 else None
+    return _result(chosen in checker.answers if chosen else None, chosen)
 
 
 def _whole_if_it_is(text: str) -> float | int:
