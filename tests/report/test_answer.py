@@ -127,10 +127,10 @@ def answer_with(six, findings):
 
 def test_a_caveat_is_kept_only_if_it_bears_on_a_decision_and_is_said_only_of_its_own_arm(six):
     findings = [
-        Finding("t-probe", Subject.arm("t", "rough"), "caveat", "rough lacks seeds."),
-        Finding("t-probe", Subject.arm("t", "Q2_K"), "caveat", "Q2_K lacks thinking."),
-        Finding("t-prefill-share", Subject.arm("t", "rough"), "caveat", "Of another measure.", metrics=("aggregate",)),
-        Finding("t-client", Subject.arm("t", "exact"), "caveat", "Of another arm."),
+        Finding("t-probe", Subject.arm("t", "rough"), "notice", "rough lacks seeds."),
+        Finding("t-probe", Subject.arm("t", "Q2_K"), "notice", "Q2_K lacks thinking."),
+        Finding("t-prefill-share", Subject.arm("t", "rough"), "notice", "Of another measure.", metrics=("aggregate",)),
+        Finding("t-client", Subject.arm("t", "exact"), "notice", "Of another arm."),
         Finding("t-cache", Subject.arm("t", "Q2_K"), "objection", "The gravest."),
     ]
     answer = answer_with(six, findings).answer
@@ -142,7 +142,7 @@ def test_a_caveat_is_kept_only_if_it_bears_on_a_decision_and_is_said_only_of_its
 def test_very_many_caveats_leave_it_on_one_screen_and_none_is_cut_off(six):
     text = "A long sentence" + " goes on" * 30 + "."
     usual = answer_with(six, []).answer
-    screen = answer_with(six, [Finding(f"odd-{number}", Subject(), "caveat", text) for number in range(9)])
+    screen = answer_with(six, [Finding(f"odd-{number}", Subject(), "notice", text) for number in range(9)])
     shown = screen.answer.caveats
     assert len(screen.plain_lines()) <= 36 and text in shown and set(shown) <= {text, *usual.caveats}
     assert len(shown) + screen.answer.more_caveats == 9 + len(usual.caveats) + usual.more_caveats

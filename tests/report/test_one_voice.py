@@ -129,5 +129,5 @@ def test_a_server_that_cuts_the_prompt_is_not_better_for_it(ec):
         result = ec("run", "--protocol", protocol, "--json").json
     [verdict] = result["verdicts"]
     assert verdict["verdict"] == "not checked" and verdict["figures"]["high"] < 1
-    assert result["answer"]["favoured"] == [] and "seems to cut long prompts" in result["answer"]["caveats"][0]
+    assert result["answer"]["favoured"] == [] and "seems to cut long prompts" in " ".join(result["answer"]["caveats"])
     ec("gate", "--measures", "t.ttft", status=4)

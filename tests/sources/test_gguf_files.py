@@ -31,7 +31,10 @@ def write_mixed(path, **splitting):
 def test_tensors_are_those_that_the_package_reads(tmp_path):
     header = read_gguf(write_mixed(tmp_path / "m.gguf"))
     theirs = gguf.GGUFReader(tmp_path / "m.gguf").tensors
-    assert header.tensors == [(one.name, one.tensor_type, one.n_elements, one.n_bytes) for one in theirs]
+    assert header.tensors == [
+        (one.name, one.tensor_type, one.n_elements, one.n_bytes, tuple(one.shape), tmp_path / "m.gguf", one.data_offset)
+        for one in theirs
+    ]
     assert (header.vocab, describe_gguf(tmp_path / "m.gguf").bits_per_weight) == (3, (16 + 8.5 + 4.5) / 3)
 
 

@@ -28,6 +28,25 @@ def ignoring(upstream, *fields):
     return script
 
 
+def opaque(upstream, change=dict, *, garbles_under_load=False):
+    """Streams the replies, with nothing that says whose they are. `change` gives the request that is passed on."""
+    running = set()
+
+    def script(call):
+        running.add(call)
+        with requests.post(f"{upstream}/v1/chat/completions", json=change(call.body), stream=True, timeout=600) as reply:
+            for line in (line for line in reply.iter_lines(None) if line.startswith(b"data: {")):
+                event = json.loads(line[6:])
+                for choice in event["choices"] if garbles_under_load and len(running) > 1 else ():
+                    if choice["delta"].get("content"):
+                        choice |= {"delta": {"content": "!"}, "logprobs": None}
+                call.event({name: event[name] for name in ("choices", "usage") if name in event})
+        running.discard(call)
+        call.raw(b"data: [DONE]\n\n")
+
+    return script
+
+
 def text_alone(upstream):
     """No log-probs, and no chunks that would give the tokens away."""
 

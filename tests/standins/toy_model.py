@@ -39,6 +39,7 @@ def write_tokenizer(folder):
     folder.mkdir(parents=True)
     toy_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": {toy_tokenizer().token_to_id("<t>")}}}')
 
 
 @cache
@@ -105,6 +106,15 @@ class ServedToyModelEngine(Engine):
         return _PortableServer(setup=self.setup, command=command, describe=lambda _: {"version": "toy 1"})
 
 
+def drawn_order(logits, generator, temperature=0.0, top_p=1.0, top_k=0, min_p=0.0):
+    """The token that is drawn comes first. As in llama.cpp, the cuts are made before the temperature is applied."""
+    order = np.argsort(-logits)
+    chances = np.exp(log_softmax(logits[order]))
+    is_kept = (np.cumsum(chances) - chances < top_p) & (chances >= min_p * chances[0])
+    order = order[is_kept][: top_k or None] if temperature else order
+    return order[np.argsort(-(logits[order] + temperature * generator.gumbel(size=len(order))))]
+
+
 @dataclass
 class ToyChat:
     """A script for the scripted server, which answers as llama-server does."""
@@ -115,9 +125,12 @@ class ToyChat:
     gives: str = "ids"
     """`ids`, `log-probs`, `chunks` or `text`."""
     template: str = TEMPLATE
-    temperature: float = 0.0
-    """Used whatever a request asks for."""
+    overrides: dict = field(default_factory=dict)
+    """Sampler settings that are used whatever a request asks for."""
     penalty: float = 0.0
+    ends_at: str = ""
+    """A word that it takes for its end token."""
+    spoils_logprobs: object = None
     wrong_drafts: float = 0.0
     """The share of tokens that are the runner-up."""
     noise_when: dict = field(default_factory=dict)
@@ -127,16 +140,17 @@ class ToyChat:
     seen: set = field(default_factory=set)
     running: set = field(default_factory=set)
 
-    def generate(self, prompt, count, seed=0, noise=0.0):
+    def generate(self, prompt, count, seed=0, noise=0.0, sampling=None):
         """Each token, with the raw log-probs that it was chosen from."""
         tokens, sampler = list(prompt), np.random.default_rng(seed)
         for _ in range(count):
             own = np.random.default_rng([self.seed, len(tokens), sum(tokens)])
             raw = logits_after(tokens)
             raw = raw + (self.noise + noise) * own.normal(size=len(raw))
-            row = raw + self.temperature * sampler.gumbel(size=len(raw))
+            row = raw.copy()
             row[list(set(tokens))] -= self.penalty
-            tokens.append(int(np.argsort(-row)[int(own.random() < self.wrong_drafts)]))
+            row = drawn_order(row, sampler, **(sampling or {}) | self.overrides)
+            tokens.append(int(row[int(own.random() < self.wrong_drafts)]))
             yield tokens[-1], log_softmax(raw)
 
     def _entry(self, token, logprobs):
@@ -146,18 +160,26 @@ class ToyChat:
 
     def __call__(self, call):
         body, tokenizer = call.body, toy_tokenizer()
-        text = Template(self.template).render(**{"tools": None} | body, add_generation_prompt=True)
+        text = body.get("prompt") or Template(self.template).render(
+            **{"tools": None} | body, add_generation_prompt=True
+        )
         prompt, count, texts = tuple(tokenizer.encode(text).ids), body["max_tokens"], []
         self.running.add(call)
         time.sleep(10 * self.gap_s)
         met = {"cache": prompt in self.seen, "load": len(self.running) > 1, "long": len(prompt) > 200}
         noise = sum(more for condition, more in self.noise_when.items() if met[condition])
-        for token, logprobs in self.generate(prompt, count, body.get("seed", 0), noise):
+        sampling, reason = {name: body[name] for name in ("temperature", "top_p") if name in body}, "length"
+        for token, logprobs in self.generate(prompt, count, body.get("seed", 0), noise, sampling):
+            if texts and self.ends_at and self.ends_at in tokenizer.decode([token]):
+                count, reason = len(texts) + 1, "stop"
+                break
             texts.append(tokenizer.decode([token]))
             choice = {"index": 0, "delta": {"content": texts[-1]}}
             if body.get("logprobs") and self.gives in ("ids", "log-probs"):
-                top = [self._entry(int(one), logprobs) for one in np.argsort(-logprobs)[: body["top_logprobs"]]]
-                choice["logprobs"] = {"content": [self._entry(token, logprobs) | {"top_logprobs": top}]}
+                best = np.argsort(-logprobs)[: body["top_logprobs"]]
+                shown = self.spoils_logprobs(logprobs, best) if self.spoils_logprobs else logprobs
+                top = [self._entry(int(one), shown) for one in best]
+                choice["logprobs"] = {"content": [self._entry(token, shown) | {"top_logprobs": top}]}
             if self.gives != "text":
                 time.sleep(self.gap_s)
                 call.event({"choices": [choice]})
@@ -167,9 +189,7 @@ class ToyChat:
         self.running.discard(call)
         cached = {"cached_tokens": (len(prompt) - 1) * met["cache"]}
         generated = count + self.hidden_tokens
-        call.finish_reply(
-            "length", prompt_tokens=len(prompt), completion_tokens=generated, prompt_tokens_details=cached
-        )
+        call.finish_reply(reason, prompt_tokens=len(prompt), completion_tokens=generated, prompt_tokens_details=cached)
 
 
 if __name__ == "__main__":

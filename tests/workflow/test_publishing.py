@@ -96,7 +96,7 @@ def test_nothing_that_a_server_sends_and_no_url_brings_a_key_or_a_prompt_into_th
         shown = every_command(ec, protocol, {"EC_API_KEY": KEY})
     assert KEY not in shown and "Hollowbrook" not in shown
     errors = {request["error"] for request in read(ec.run / "t/own-block-t.json")["batches"][0]["groups"][0]}
-    assert {"HTTP 422", "stream error", None} < errors
+    assert {"HTTP 422", "stream error", "stream error: the finish reason is other"} <= errors
     kept = "".join(path.read_text() for path in ec.data.glob("errors/*"))
     assert f"What will {PHRASE} cost?" in kept and KEY not in kept
 

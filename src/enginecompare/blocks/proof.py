@@ -21,7 +21,7 @@ from enginecompare.changes.checkpoints import CONTEXT, UNREAD, WEIGHTS, Traits, 
 from enginecompare.changes.record import model_key, origin_key, teachers_of
 from enginecompare.compare.decision import Decision, Outcome
 from enginecompare.compare.finding import Finding, Subject
-from enginecompare.compare.measure import POINTS, Measure
+from enginecompare.compare.measure import PATH, POINTS, Measure
 from enginecompare.engines.arms import is_built_in
 from enginecompare.protocol.model import Pair
 from enginecompare.runs.redaction import hide_private
@@ -29,8 +29,7 @@ from enginecompare.runs.redaction import hide_private
 if TYPE_CHECKING:
     from enginecompare.blocks.records import Records
 
-PATH = "path"
-"""What the names of these decisions begin with."""
+
 _MEASURES = {
     path: Measure(
         part=PATH,

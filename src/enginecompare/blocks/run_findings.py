@@ -58,7 +58,8 @@ def _launches(records: "Records") -> Findings:
     launches = (launch for arm in records.protocol.arms for launch in records.launches_of(arm).values())
     for a, b in sorted({tuple(sorted((launch.arm, twin))) for launch in launches for twin in launch.twins}):
         text = f"{a} and {b} were started with the same command, so nothing that was meant to differ has acted."
-        yield Finding("same-command", Subject.pair("", a, b), "objection", text)
+        for part in (part for part in records.protocol.parts if part not in records.protocol.panels):
+            yield Finding("same-command", Subject.pair(part, a, b), "objection", text)
 
 
 def _settings_by_arm(records: "Records") -> Findings:

@@ -92,6 +92,8 @@ class Difference:
         return Interval(first.estimate, min(first.low, second.low), max(first.high, second.high))
 
 
+PATH = "path"
+"""The part of the decisions that are about a path through the engine, and have no figure."""
 ResultsT = TypeVar("ResultsT")
 
 

@@ -8,6 +8,7 @@ from enginecompare.base.files import format_bytes
 from enginecompare.base.text import enumerated
 from enginecompare.compare.decision import LOSSES, OPEN, Decision, Outcome
 from enginecompare.compare.ladder import Ladder
+from enginecompare.compare.measure import PATH
 
 _WORDS: dict[Outcome, str] = {
     "worse": "worse",
@@ -142,7 +143,7 @@ def _with_most_gains(arms: Mapping[str, Sequence[Decision]]) -> list[str]:
 
 
 def _of_the_baseline(between: Sequence[Decision], out: Sequence[str]) -> Pick:
-    if any(one.difference for one in _having(between, "differs")) and not _having(between, "worse"):
+    if any(one.measure.part != PATH for one in _having(between, "differs")) and not _having(between, "worse"):
         return Pick([], "With no teacher, nothing says which of them is right.")
     if standing := list(dict.fromkeys(one.baseline for one in between if one.baseline not in out)):
         return Pick(standing, f"The margins favour {enumerated(standing)}.")

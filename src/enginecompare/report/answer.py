@@ -9,11 +9,10 @@ from itertools import islice, zip_longest
 from enginecompare.base.files import format_bytes
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import enumerated, listing, printable
-from enginecompare.blocks.proof import PATH
 from enginecompare.blocks.records import Records
 from enginecompare.compare.decision import SIGNS, Audit, Decision, Outcome
 from enginecompare.compare.finding import Finding
-from enginecompare.compare.measure import Measure
+from enginecompare.compare.measure import PATH, Measure
 from enginecompare.compare.pick import pick
 from enginecompare.display.page import Card, sentences
 from enginecompare.display.table import NOT_DECLARED, Cell, Table, figure

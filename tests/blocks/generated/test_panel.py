@@ -17,6 +17,11 @@ pytestmark = pytest.mark.thorough
 
 ROUNDING, ROUGH = 0.05, 0.8
 FEW = "prompts = 8\nmax_tokens = 16"
+OTHER_TEMPLATE = TEMPLATE.replace("<s>Be kind.", "")
+
+
+def only_chats(script):
+    return lambda call: script(call) if "messages" in call.body else call.answer(404, {"error": "no such route"})
 
 
 def test_regret_and_top_kl_equal_plain_scipy(ec):
@@ -49,9 +54,10 @@ def test_a_rough_arm_fails_and_another_rounding_passes_on_any_evidence(ec, gives
     measures = ["gen.regret", "gen.blunders", *["gen.top-kl"] * (gives in ("ids", "log-probs"))]
     expected = {(arm, name): status for arm, status in (("same", "pass"), ("rough", "regression")) for name in measures}
     checks = gate_checks(ec, status=1)
-    assert statuses(checks) == expected
+    untried = {(arm, f"path.{path}"): "inconclusive" for arm in ("same", "rough") for path in ("load", "sampling")}
+    assert statuses(checks) == expected | untried
     assert ("from the text alone" in checks["same", "gen.regret"]["reason"]) == (gives == "text")
-    assert {name.partition(":")[0] for name in findings(ec) if name.startswith("gen-")} <= {"gen-reach", "gen-loops"}
+    assert {name.partition(":")[0] for name in findings(ec) if name.startswith("gen-")} <= {"gen-loops"}
     assert "120 replies scored again" in ec("verify", "--deep", "--strict").out
 
 
@@ -67,15 +73,15 @@ def test_an_exact_arm_has_no_regret_from_text_alone_though_it_splits_its_text_ot
 def test_a_cheaper_explanation_is_named_and_is_no_regression(ec):
     arms = {
         "mine": ToyChat(ROUNDING),
-        "template": ToyChat(ROUNDING, template=TEMPLATE.replace("<s>Be kind.", "")),
-        "hot": ToyChat(ROUNDING, temperature=1.0),
+        "template": only_chats(ToyChat(ROUNDING, template=OTHER_TEMPLATE)),
+        "hot": ToyChat(ROUNDING, overrides={"temperature": 1.0}),
         "penalty": ToyChat(ROUNDING, penalty=2.0),
         "quiet-penalty": ToyChat(ROUNDING, gives="text", penalty=2.0),
     }
     with generated_study(ec, **arms):
-        err = ec("run", "--protocol", "study").err
-    assert "with earlier turns it counts" in err and "hot does not honour temperature 0" in err
-    checks = gate_checks(ec, "--measures", "gen.regret", status=4)
+        assert "hot does not honour temperature 0" in ec("run", "--protocol", "study").err
+    checks = gate_checks(ec, "--measures", "gen.regret", status=1)
+    assert "with one message" in checks.pop(("template", "path.rendering"))["reason"]
     assert set(statuses(checks).values()) == {"inconclusive"}
     reasons = {arm: check["reason"] for (arm, _), check in checks.items()}
     assert "another chat template" in reasons["template"] and "prompt tokens where" in reasons["template"]
@@ -87,13 +93,68 @@ def test_a_cheaper_explanation_is_named_and_is_no_regression(ec):
     assert "| template | other template |" in (ec.run / "SUMMARY.md").read_text()
 
 
-def test_a_template_that_differs_only_with_tools_is_a_caveat_and_the_verdict_stands(ec):
+def test_a_template_that_differs_only_with_tools_is_a_note_and_the_verdict_stands(ec):
     other = ToyChat(ROUNDING, template=TEMPLATE.replace("tool.function.description", "tool"))
     with generated_study(ec, "prompts = 32\nmax_tokens = 48", mine=ToyChat(ROUNDING), other=other):
         ec("run", "--protocol", "study")
     text = findings(ec)["gen-awkward-chats:other"]
     assert "with tools it counts" in text and "a tool's result" in text and "system" not in text
-    gate_checks(ec, status=0)
+    gate_checks(ec, "--measures", "gen.regret", status=0)
+
+
+def test_another_template_fails_by_itself_and_the_weights_are_judged_through_raw_completions(ec):
+    arms = {name: ToyChat(noise, template=OTHER_TEMPLATE) for name, noise in (("fine", ROUNDING), ("rough", ROUGH))}
+    with generated_study(ec, "prompts = 32\nmax_tokens = 48", mine=ToyChat(ROUNDING), **arms):
+        assert "raw completions" in ec("run", "--protocol", "study").said
+    assert statuses(gate_checks(ec, "--measures", "gen.regret", status=1)) == {
+        ("fine", "gen.regret"): "pass",
+        ("fine", "path.rendering"): "regression",
+        ("rough", "gen.regret"): "regression",
+        ("rough", "path.rendering"): "regression",
+    }
+    ec("verify", "--deep", "--strict")
+
+
+def test_a_wrong_end_token_is_a_loss_and_is_named(ec):
+    with generated_study(ec, mine=ToyChat(ROUNDING), early=ToyChat(ROUNDING, ends_at="ba")):
+        assert "ends where the model would go on" in ec("run", "--protocol", "study").said
+    checks = statuses(gate_checks(ec, status=1))
+    assert checks["early", "path.stopping"] == checks["early", "gen.regret"] == "regression"
+    ec("verify", "--deep", "--strict")
+
+
+def test_log_probs_that_are_not_raw_are_left_out_and_named(ec):
+    arms = {
+        "closed": ToyChat(ROUNDING, spoils_logprobs=lambda row, best: row - np.logaddexp.reduce(row[best])),
+        "cold": ToyChat(ROUNDING, spoils_logprobs=lambda row, _: log_softmax(row / 0.8)),
+        "rough": ToyChat(ROUGH),
+    }
+    with generated_study(ec, "prompts = 32\nmax_tokens = 48", mine=ToyChat(ROUNDING), **arms):
+        ec("run", "--protocol", "study")
+    found, checks = findings(ec), statuses(gate_checks(ec))
+    assert "renormalised" in found["gen-not-raw:closed"] and "temperature of 0.80" in found["gen-not-raw:cold"]
+    assert {arm for (arm, _), status in checks.items() if status == "regression"} == {"rough"}
+    assert [arm for arm, measure in checks if measure == "gen.top-kl"] == ["rough"]
+
+
+def test_each_fault_of_a_sampler_fails_the_gate_under_its_own_name(ec):
+    faults = {"hot": {"temperature": 1.0}, "top-k": {"top_k": 8}, "min-p": {"min_p": 0.05}, "no-top-p": {"top_p": 1.0}}
+    arms = {name: ToyChat(ROUNDING, overrides=overrides) for name, overrides in faults.items()}
+    with generated_study(
+        ec, 'prompts = 32\nmax_tokens = 48\nconditions = ["sampling"]', mine=ToyChat(ROUNDING), **arms
+    ):
+        ec("run", "--protocol", "study")
+    checks = gate_checks(ec, "--measures", "temperature,tail,top-p,penalty", status=1)
+    assert {key for key, status in statuses(checks).items() if status == "regression"} == {
+        ("hot", "gen.temperature"),
+        ("top-k", "gen.tail"),
+        ("min-p", "gen.tail"),
+        ("no-top-p", "gen.top-p"),
+    }
+    assert "hidden min-p" in findings(ec)["gen-sampler-tail:min-p"]
+    assert checks["hot", "gen.temperature"]["figures"]["estimate"] == pytest.approx(1 / 0.7, rel=0.1)
+    assert (ec.run / "site/plots/gen-sampler.svg").is_file()
+    ec("verify", "--deep", "--strict")
 
 
 @pytest.mark.parametrize("gives", ["ids", "text"])
@@ -137,6 +198,17 @@ def test_a_condition_that_was_not_met_is_said(ec):
     )
 
 
+def test_an_optional_condition_that_is_not_met_is_named_and_fails_nothing(ec):
+    def forgetful(call):
+        ToyChat(gives="text")(call)
+
+    panel = 'prompts = 32\nmax_tokens = 48\nconditions = ["cache", "load"]\noptional_conditions = ["cache", "load"]'
+    with generated_study(ec, panel, one=forgetful):
+        ec("run", "--protocol", "study")
+    assert set(gate_checks(ec, status=0)) == {("one", "gen.regret-load"), ("one", "gen.blunders-load")}
+    gate_checks(ec, "--measures", "gen.regret-cache", status=4)
+
+
 def test_it_stops_at_the_first_look_that_decides_and_goes_on_for_a_new_arm(ec):
     with generated_study(ec, "max_tokens = 48\nstop_early = true", mine=ToyChat(ROUNDING), rough=ToyChat(2 * ROUGH)):
         assert "Decided after 16 of 64 prompts" in ec("run", "--protocol", "study").err
@@ -146,7 +218,10 @@ def test_it_stops_at_the_first_look_that_decides_and_goes_on_for_a_new_arm(ec):
             ec("run")
     # 16 prompts cannot rule out blunders at the margin, however alike the replies are.
     assert len(scores_of(ec, "rough")) == len(scores_of(ec, "same")) > 16
-    assert statuses(gate_checks(ec, "--candidate", "same", status=0))["same", "gen.regret"] == "pass"
+    assert (
+        statuses(gate_checks(ec, "--candidate", "same", "--measures", "gen.regret", status=0))["same", "gen.regret"]
+        == "pass"
+    )
 
 
 def test_replies_that_cannot_be_scored_give_no_verdict(ec):

@@ -88,7 +88,9 @@ def test_the_log_probs_of_real_servers_are_read(server, ids, pieces):
     for line in recorded_exchange(f"{server}-chat-logprobs-stream")[1].splitlines():
         if line.startswith("data: "):
             reply.take(line[6:].encode(), 0)
-    saved = SavedReply.model_validate(json.loads(SavedReply.of(reply, date.today()).model_dump_json(by_alias=True)))
+    saved = SavedReply.model_validate(
+        json.loads(SavedReply.of(reply, date.today(), has_ended=False, prompt=None).model_dump_json(by_alias=True))
+    )
     assert saved.content == "The capital"
     assert [(entry.id, entry.piece) for entry in saved.logprobs] == list(zip(ids, pieces, strict=True))
     assert all(len(entry.top_logprobs) == 2 for entry in saved.logprobs)

@@ -171,24 +171,24 @@ def test_equal_arms_are_called_different_no_more_often_than_the_level(documents,
 def test_few_clusters():
     assert [
         f.severity for n in (3, 9, 10) for f in said(window_checks.few_clusters(panel_of({"A": {}}, list(range(n)))))
-    ] == ["caveat", "note"]
+    ] == ["notice", "note"]
 
 
 def test_shared_sources():
     gaps = {"A": {}, "B": {"kl": 0.05 + np.tile([0.01, 0.008, 0.009, -0.004], 6)}}
     shared = panel_of(gaps, list("abcd") * 6)
-    [finding] = said(window_checks.shared_sources(contrast(shared, "window")), "caveat")
+    finding, *_ = said(window_checks.shared_sources(contrast(shared, "window")))
     assert "24 windows come from 4 documents" in finding.text
     assert "by document" in verdict(shared, "window", margin=0.001).text
     assert not said(window_checks.shared_sources(contrast(panel_of(gaps, list(range(24))), "window")))
 
 
 def test_influence():
-    [finding] = said(
-        window_checks.influence(contrast(panel_of({"A": {}, "B": {"kl": [0.2] + [0.049] * 11}}))), "caveat"
+    [finding] = said(window_checks.influence(contrast(panel_of({"A": {}, "B": {"kl": [0.2] + [0.049] * 11}}))))
+    assert finding.figures["low"] == pytest.approx(-0.001) and "without d0" in finding.text and "hangs" in finding.text
+    assert not any(
+        "hangs" in one.text for one in said(window_checks.influence(contrast(panel_of({"A": {}, "B": {"kl": 0.06}}))))
     )
-    assert finding.figures["low"] == pytest.approx(-0.001) and "without d0" in finding.text
-    assert not said(window_checks.influence(contrast(panel_of({"A": {}, "B": {"kl": 0.06}}))), "caveat")
 
 
 def test_baseline_choice():
@@ -249,13 +249,13 @@ def test_the_floor_is_taken_on_the_same_rows():
 
 def test_one_outlying_window():
     [finding] = said(row_checks.outliers(panel_of({"A": {"kl": [1.2] + [0.01] * 11}})))
-    assert finding.figures["without"] == pytest.approx(0.01) and "Blame no engine" in finding.text
+    assert finding.figures["without"] == pytest.approx(0.01) and "w00 lies far above" in finding.text
     assert not said(row_checks.outliers(panel_of({"A": {"kl": 0.05 + wobble(0.02)}})))
 
 
 def test_entropy_on_greedy_text():
     flatter = contrast(panel_of({"A": {}, "B": {"entropy": 1.05 + wobble(0.01)}}))
-    assert [said(row_checks.entropy(flatter, greedy))[0].severity for greedy in (True, False)] == ["caveat", "note"]
+    assert [said(row_checks.entropy(flatter, greedy))[0].severity for greedy in (True, False)] == ["objection", "note"]
     assert not said(row_checks.entropy(contrast(panel_of({"A": {}, "B": {"entropy": 1 + wobble(0.01)}})), True))
 
 

@@ -67,10 +67,16 @@ FAULTS = [
 ]
 
 
+OBJECTIONS = """
+    t-settings:A-vs-B t-cache:A t-buffered:A t-prompt-tokens:A-vs-B t-foreign-cpu:A t-client:A t-early-stops:A
+    t-output-limit:A t-unfinished:A t-failures:A t-retries:A
+""".split()  # noqa: SIM905
+
+
 @pytest.mark.parametrize(("name", "changes", "figures"), FAULTS, ids=[fault[0] for fault in FAULTS])
-def test_a_fault_gives_its_caveat(name, changes, figures):
+def test_a_fault_is_found_and_withholds_decisions_if_it_could_turn_one(name, changes, figures):
     finding = audit(changes)[name]
-    assert finding.severity == ("objection" if finding.check in ("t-settings", "t-cache", "t-buffered") else "caveat")
+    assert (finding.severity == "objection") == (name in OBJECTIONS)
     assert {key: finding.figures[key] for key in figures} == pytest.approx(figures)
 
 

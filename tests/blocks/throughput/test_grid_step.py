@@ -111,7 +111,7 @@ def test_a_server_that_queues_is_flagged(grid):
 
     with ScriptedServer(script) as server:
         measured = measure(grid, server.url, *one_group(4))
-    assert measured.findings["t-queueing:A"]["text"] in measured.result.err
+    assert "at most 1 of 4 open streams" in measured.findings["t-queueing:A"]["text"]
 
 
 @pytest.mark.thorough
@@ -152,7 +152,7 @@ def test_without_usage_or_tokenizer_counts_are_unknown(ec):
         measured = measure(ec, server.url, "--no-probe", "--max-tokens", 300)
     assert all(r["completion_tokens"] is None and "decode_tok_s" not in r and r["ttft_s"] for r in measured.requests)
     assert {batch["summary"]["aggregate_tok_s"] for batch in measured.receipt["batches"]} == {None}
-    assert "rates are unknown" in measured.result.err
+    assert "rates are unknown" in measured.findings["t-token-counts:A"]["text"]
 
 
 @pytest.mark.slow

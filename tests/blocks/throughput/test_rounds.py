@@ -266,7 +266,7 @@ def test_two_arms_on_one_server_never_send_the_same_prompt(ec):
     assert len(set(timed)) == len(timed) == 2 * (1 + 4 * 3)
 
 
-def test_a_cliff_in_one_cell_is_named_and_can_be_gated_singly(ec):
+def test_a_cliff_in_one_cell_is_a_loss_and_can_be_gated_singly(ec):
     def slow_when_busy(call):
         (steady(0.02, 0.02) if call.body["seed"] // 10**4 % 10 else steady(0.02, 0.001))(call)
 
@@ -275,7 +275,7 @@ def test_a_cliff_in_one_cell_is_named_and_can_be_gated_singly(ec):
         edit(protocol, '["t.decode"]', '["t.decode", "t.decode-in-p-128x2"]')
         ec("run", "--protocol", protocol)
     overall, single = verdicts(ec).values()
-    assert "its worst cell is p at 128 tokens x 2" in overall["text"] and overall["verdict"] == "within margin"
+    assert "that is in p at 128 tokens x 2, allowing for 2 cells" in overall["text"] and overall["verdict"] == "worse"
     assert single["figures"]["estimate"] < 0.35
 
 

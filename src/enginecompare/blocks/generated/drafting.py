@@ -102,10 +102,13 @@ class GeneratedDrafter(Drafter):
             return [f"{name} cannot be decided with {counted(prompts, 'prompt')}: it takes {PROMPT.fewest} or more."]
         needed = math.ceil(unseen_rate([1] * prompts, interval_level(prompts, prompts)) / MARGINS.kl)
         paths = [PATHS[path] for path in PATHS if any(path in own for own in study.by_text.values())]
-        added = f"What differs acts on {enumerated(paths)}, so generated text is added for that"
-        return [f"{added} ({format_duration(self.cost(study).seconds)})."] * (not study.generates) + [
+        added, seconds = [], format_duration(self.cost(study).seconds)
+        if not study.generates:
+            added = [f"What differs acts on {enumerated(paths)}, so generated text is added for that ({seconds})."]
+        return [
+            *added,
             f"{name} can pass with {prompts} prompts if their replies have {needed} tokens or more, of at most"
-            f" {tokens}. A clear loss shows after {min(prompts, FIRST_LOOK)}."
+            f" {tokens}. A clear loss shows after {min(prompts, FIRST_LOOK)}.",
         ]
 
     def cost(self, study: Study) -> Cost:

@@ -39,7 +39,7 @@ def draws_of(prompt: Sequence[int], rows: TeacherPass, ends: Collection[int]) ->
     ids, logprobs = np.array(rows.top_ids), np.maximum(rows.top_logprobs, -100.0)
     chances, is_sent, text = np.exp(logprobs), ids == np.array(rows.tokens)[:, None], [*prompt, *rows.tokens]
     # A row in which an end token was drawn may not be among these.
-    is_fair: Array = ~np.isin(ids[:, :_FIRST], list(ends)).any(axis=1)
+    is_fair = np.isin(ids[:, :_FIRST], list(ends)).sum(axis=1) == 0
 
     def tally(is_within: Array, among: Array = is_fair) -> Tally:
         """Of the tokens that are not within."""

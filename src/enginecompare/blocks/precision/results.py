@@ -210,7 +210,7 @@ class PrecisionResults(Results):
             yield Finding(
                 "short-windows",
                 self.panels[name].subject(),
-                "note",
+                "notice" if 2 * len(short) > len(plan.windows) else "note",
                 text,
             )
 
