@@ -81,6 +81,45 @@ def rewritten(source, target, values=None, tensors=None):
     return target
 
 
+def _swapped(items):
+    """Two ordinary tokens change places."""
+    first, second = (items.index(piece) for piece in "ae")
+    items[first], items[second] = items[second], items[first]
+    return items
+
+
+def planted_faults(source, folder):
+    """Copies of a GGUF of the llama family with one fault each, and the words that name it."""
+    comma = gguf.GGUFReader(source).fields["tokenizer.ggml.tokens"].contents().index(",")
+    bare = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    faults = {
+        "table": ({"tokenizer.ggml.tokens": _swapped}, {}, "of the table"),
+        "merges": ({"tokenizer.ggml.merges": lambda old: old[: len(old) // 2]}, {}, "the tokens of"),
+        "splitting": ({"tokenizer.ggml.pre": "gpt-4o"}, {}, "the tokens of"),
+        "bos": ({"tokenizer.ggml.add_bos_token": True}, {}, "opens a text"),
+        "template": ({"tokenizer.chat_template": bare}, {}, "the chat template"),
+        "no-template": ({"tokenizer.chat_template": None}, {}, "the chat template"),
+        "end": ({"tokenizer.ggml.eos_token_id": comma}, {}, "the end token"),
+        "rope": ({"llama.rope.freq_base": lambda old: old / 10}, {}, "rope.freq_base"),
+        "scaling": ({"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}, {}, "rope.scaling"),
+        "context": ({"llama.context_length": lambda old: old // 4}, {}, "context_length"),
+        "epsilon": ({"llama.attention.layer_norm_rms_epsilon": 0.1}, {}, "layer_norm_rms_epsilon"),
+        "zeroed": ({}, {"blk.0.ffn_down.weight": np.zeros_like}, "blk.0.ffn_down.weight"),
+        "upside-down": ({}, {"blk.1.attn_v.weight": np.flipud}, "blk.1.attn_v.weight"),
+    }
+    folder.mkdir()
+    return {rewritten(source, folder / f"{name}.gguf", *fault[:2]): fault[2] for name, fault in faults.items()}
+
+
+def harmless_copies(source, folder):
+    folder.mkdir()
+    changes = {
+        "renamed": {"general.name": "Another name", "general.license": "other"},
+        "respelt": {"tokenizer.chat_template": lambda old: "{#- A comment -#}" + old.replace("{% ", "{%  ")},
+    }
+    return [rewritten(source, folder / f"{name}.gguf", values) for name, values in changes.items()]
+
+
 def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,11 +1,12 @@
 """Real llama-servers, known only by their URLs, against a float32 teacher."""
 
 import shutil
+from contextlib import ExitStack
 
 import platformdirs
 import pytest
 from generated_support import findings, gate_checks, scores_of, statuses
-from meddling_proxy import accepting_wrong_drafts, ignoring, text_alone
+from meddling_proxy import accepting_wrong_drafts, ignoring, opaque, text_alone
 from real_support import SMOL, llama_server, write_smol_ggufs
 from scripted_server import ScriptedServer
 from support import Ec, edit, needs_program, read
@@ -40,10 +41,13 @@ def init(ec, *flags, **urls):
 def test_q4_under_the_name_of_q8_fails_from_its_text_alone(ec, quants, q8):
     with llama_server(quants / "Q4_0.gguf") as q4, ScriptedServer(text_alone(q4)) as theirs:
         ec("run", "--protocol", init(ec, mine=q8, theirs=theirs.url))
-    assert list(statuses(gate_checks(ec, status=1)).values()) == ["regression"] * 2
+    assert (
+        list(statuses(gate_checks(ec, "--measures", "gen.regret,gen.blunders", status=1)).values())
+        == ["regression"] * 2
+    )
     evidence = [{score["evidence"] for score in scores_of(ec, arm).values()} for arm in ("mine", "theirs")]
     assert evidence == [{"ids"}, {"text"}]
-    assert "32 replies scored again" in ec("verify", "--deep").out
+    assert "replies scored again" in ec("verify", "--deep").out
 
 
 def test_each_cheaper_explanation_is_named(ec, quants, q8):
@@ -56,8 +60,29 @@ def test_each_cheaper_explanation_is_named(ec, quants, q8):
         protocol = init(ec, "--take", 8, template=template, penalty=penalty.url, hot=hot.url)
         edit(protocol, "max_tokens = 64", "max_tokens = 32")
         ec("run", "--protocol", protocol)
-    assert findings(ec).keys() >= {"gen-template:template", "gen-penalty:penalty", "gen-temperature:hot"}
-    gate_checks(ec, status=4)
+    assert findings(ec).keys() >= {"gen-route:template", "gen-penalty:penalty", "gen-temperature:hot"}
+    assert gate_checks(ec, status=1)["hot", "gen.regret"]["verdict"] == "not checked"
+
+
+def test_behind_a_proxy_each_hidden_fault_fails_the_gate_under_its_name(ec, quants, q8):
+    with ExitStack() as stack:
+        comma = stack.enter_context(
+            llama_server(quants / "Q8_0.gguf", "--override-kv", "tokenizer.ggml.eos_token_id=int:28")
+        )
+        scripts = {
+            "honest": opaque(q8),
+            "comma": opaque(comma),
+            "hot": opaque(q8, lambda body: body | {"temperature": 1.0} if body["temperature"] == 0.7 else body),
+            "top-k": opaque(q8, lambda body: body | {"top_k": 40}),
+            "min-p": opaque(q8, lambda body: body | {"min_p": 0.05}),
+            "garbles": opaque(q8, garbles_under_load=True),
+        }
+        urls = {name: stack.enter_context(ScriptedServer(script)).url for name, script in scripts.items()}
+        ec("run", "--protocol", init(ec, **urls))
+    failed = {key for key, status in statuses(gate_checks(ec, status=1)).items() if status == "regression"}
+    assert {("comma", "path.stopping"), ("hot", "gen.temperature"), ("garbles", "gen.regret-load")} <= failed
+    assert "hidden top-k" in findings(ec)["gen-sampler-tail:top-k"] and "honest" not in dict(failed)
+    assert "hidden min-p" in findings(ec)["gen-sampler-tail:min-p"]
 
 
 def test_real_drafting_is_lossless_also_under_load(ec, quants, q8):

@@ -85,7 +85,10 @@ def test_arms_with_one_story_share_a_clause():
 @pytest.fixture(scope="module")
 def six(tmp_path_factory):
     ec, listed = Ec(tmp_path_factory.mktemp("six")), str(ARMS)
-    arms = "".join(f'arms.{name} = {{ engine = "toy", settings.noise = {noise} }}\n' for name, noise in NOISES.items())
+    arms = "".join(
+        f'arms.{name} = {{ engine = "toy", settings = {{ noise = {noise}, first_s = {noise / 1000} }} }}\n'
+        for name, noise in NOISES.items()
+    )
     blocks = (TOY_PANEL + TOY_BLOCK_T + TOY_BLOCK_L).replace('["fine", "rough"]', listed)
     measures = ["pa.kl", "pa.top1", "t.decode", "t.ttft", "l.loops"]
     asked = "".join(

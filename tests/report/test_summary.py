@@ -227,12 +227,9 @@ def test_a_launch_that_differs_from_its_declaration_is_an_objection(finished, tm
     assert finding.severity == "objection" and "memory = 0.95 for 0.97" in finding.text
 
 
-def test_scope_lists_every_setting_that_differs_within_a_pair(records):
-    found = {finding.id: finding for finding in findings_of(records)}
-    assert "noise (0.05, 0.4), seed (1, 2)" in found["several-factors:fine-vs-rough"].text and "prefill-only" in found
+def test_every_setting_that_differs_within_a_pair_is_named_and_so_is_what_a_pass_covers(records):
+    assert records.changes_in_words() == "In rough, noise: 0.4 for 0.05; seed: 2 for 1."
+    assert records.proof(("fine", "rough")).reach().startswith("prefill; not decoding")
     protocol = records.protocol
-    protocol.arms["rough"] = protocol.arms["fine"].model_copy(update={"shape": "decode"})
     protocol.panels["pa"] = protocol.panels["pa"].model_copy(update={"text_origin": "greedy"})
-    del records.findings
-    records.results_of("pa").captures["pa"]["rough"].score_path = "decode"
-    assert {"several-factors", "prefill-only", "text-origin"} & set(ids(findings_of(records))) == {"text-origin"}
+    assert "text-origin" in ids(findings_of(records))

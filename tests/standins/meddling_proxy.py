@@ -34,7 +34,9 @@ def opaque(upstream, change=dict, *, garbles_under_load=False):
 
     def script(call):
         running.add(call)
-        with requests.post(f"{upstream}/v1/chat/completions", json=change(call.body), stream=True, timeout=600) as reply:
+        with requests.post(
+            f"{upstream}/v1/chat/completions", json=change(call.body), stream=True, timeout=600
+        ) as reply:
             for line in (line for line in reply.iter_lines(None) if line.startswith(b"data: {")):
                 event = json.loads(line[6:])
                 for choice in event["choices"] if garbles_under_load and len(running) > 1 else ():

@@ -156,8 +156,8 @@ class Proof:
         """Otherwise it is only named as not covered."""
         if change.kind == "everything":
             return path not in ("long", "cache")
-        if change.kind == "setting" and not is_built_in(self.records.protocol.arms[self.pair[1]].engine):
-            return False  # the table does not know another package's settings
+        if change.kind in ("setting", "unread") and not is_built_in(self.records.protocol.arms[self.pair[1]].engine):
+            return False  # ec knows neither the settings nor the files of another package's engine
         return not (self.is_against_the_model and change.paths == ("prefill", "decoding") and path == "decoding")
 
     def _why_idle(self, change: Change) -> str | None:
@@ -232,16 +232,15 @@ class Proof:
         acting = [one for one in self.changes if one.kind != "told" and not self._why_idle(one)]
         is_empty = not any(set(one.paths) & set(self.covered) for one in acting)
         panels = [part for part in self._parts if part in self.records.protocol.panels]
-        for one in self.decisions:
+        for one in {one.reason: one for one in reversed(self.decisions)}.values():
             if one.outcome == "differs":
                 text, parts = f"{candidate} does not behave as {baseline} does: {one.reason}.", panels
             else:
-                text = f"{candidate} is not checked in {one.measure.title}, since {one.reason}."
+                where = enumerated(other.measure.title for other in self.decisions if other.reason == one.reason)
+                text = f"{candidate} is not checked in {where}, since {one.reason}."
                 parts = [""] if not acting else self._parts if is_empty else []
             for part in parts or [""]:
-                subject = Subject(
-                    part, (candidate,), f"{baseline}-vs-{candidate}:{one.measure.metric}:{part}".rstrip(":")
-                )
+                subject = Subject(part, (candidate,), f"{baseline}-vs-{candidate}:{one.measure.metric}")
                 yield Finding(
                     f"path-{one.outcome.replace(' ', '-')}", subject, "objection" if parts else "notice", text
                 )

@@ -11,7 +11,6 @@ from enginecompare.blocks.generated.sampler import sampler_checks
 from enginecompare.blocks.generated.server_checks import passes_over_its_own
 from enginecompare.compare.decision import LOSSES, outcome_of
 from enginecompare.compare.finding import Finding, Findings, Subject, objection_if
-from enginecompare.compare.intervals import LEVEL
 from enginecompare.protocol.generated import GENERATED
 
 UNSCORED = {
@@ -46,7 +45,7 @@ def arm_findings(sample: PromptSample, arm: str) -> Findings:
         text = f"The log-probs of {arm} are left out, since they are not raw: {reason}."
         yield Finding("gen-not-raw", subject, "objection", text, metrics=("top-kl",), voids=True)
     yield from _condition_findings(sample, arm)
-    drawn, level = sample.drawn(arm), sample.plan.level(sample.size, LEVEL)
+    drawn, level = sample.drawn(arm), sample.plan.level_of_look(sample.size)
     for check in sampler_checks(sample.plan.run.protocol.margins):
         if (gap := check.difference(drawn, level)) and outcome_of(check.measure, gap) in LOSSES:
             text = f"{arm} does not sample as it is asked to: {gap.remarks[0]}."

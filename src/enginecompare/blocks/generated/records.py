@@ -179,7 +179,7 @@ class Tally(Stored):
 
 class Draws(Stored):
     """Sums over the tokens of one reply, from which its sampler follows. The four lists have a value for each of 21
-    temperatures from 0.04 to 4, and count only the teacher's first three tokens."""
+    temperatures from 0.04 to 4, and count only the teacher's likeliest tokens."""
 
     tokens: int
     likelier: list[float]

@@ -187,7 +187,7 @@ class PromptSample:
         for arm in self.plan.arms:
             drawn = self.drawn(arm, size)
             outcomes += [
-                (arm, outcome_of(one.measure, one.difference(drawn, level)))
+                (arm, outcome_of(one.measure, one.difference(drawn, self.plan.level_of_look(size))))
                 for one in sampler_checks(protocol.margins)
                 if drawn.get(HOT)
             ]

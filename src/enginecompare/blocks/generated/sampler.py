@@ -1,6 +1,6 @@
 """Whether a server samples as it was asked to, from its text alone.
 
-The temperature is fitted among the teacher's first three tokens, which hardly any cut touches. Cuts are found by
+The temperature is fitted among the teacher's likeliest tokens, which hardly any cut touches. Cuts are found by
 counting unlikely tokens at temperature 1, where the number that is due follows from the teacher's top tokens alone.
 """
 
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 RANKS = (1, 2, 5, 16, 48)
 _TEMPERATURES = np.geomspace(0.04, 4, 21)
-_FIRST, _SEEN_TOKENS = 3, 64
+# The likeliest are the first three, and any of the first sixteen that lie so near the first.
+_FIRST, _MOST, _NEAR_NATS = 3, 16, 2.5
+_SEEN_TOKENS = 64
 # Each lies a little beyond the usual cut (top-k 40, min-p 0.05, our top-p), since rounding moves tokens across it.
 _FAINT, _OUTER = 0.035, 0.7
 # A tail that holds fewer of the tokens counts as this large: to cut it changes little, and could never be ruled out.
@@ -52,17 +54,19 @@ def draws_of(prompt: Sequence[int], rows: TeacherPass, ends: Collection[int]) ->
     after = [tally(np.arange(ids.shape[1]) < rank) for rank in (0, *RANKS) if rank <= ids.shape[1]]
     between = [Tally(sent=one.sent - other.sent, due=round(one.due - other.due, 4)) for one, other in pairwise(after)]
 
-    kept = np.flatnonzero(is_fair & is_sent[:, :_FIRST].any(axis=1))
+    gaps = logprobs[:, :_MOST] - logprobs[:, :1]
+    is_likely = ((gaps > -_NEAR_NATS) | (np.arange(gaps.shape[1]) < _FIRST)) & ~np.isin(ids[:, :_MOST], list(ends))
+    kept = np.flatnonzero(is_fair & (is_sent[:, :_MOST] & is_likely).any(axis=1))
     recent = (text[: len(prompt) + row][-_SEEN_TOKENS:] for row in kept)
-    is_seen = np.array([np.isin(ids[row, :_FIRST], before) for row, before in zip(kept, recent, strict=True)])
-    gaps = logprobs[kept, :_FIRST] - logprobs[kept, :1]
-    shares = np.exp(gaps / _TEMPERATURES[:, None, None])
+    is_seen = np.array([np.isin(ids[row, :_MOST], before) for row, before in zip(kept, recent, strict=True)])
+    gaps = gaps[kept]
+    shares = np.exp(gaps / _TEMPERATURES[:, None, None]) * is_likely[kept]
     shares /= shares.sum(axis=2, keepdims=True)
 
     def excess(values: Array) -> list[list[float]]:
         means = (shares * values).sum(axis=2)
         variances = (shares * values**2).sum(axis=2) - means**2
-        sums = values[is_sent[kept, :_FIRST]].sum() - means.sum(axis=1), variances.sum(axis=1)
+        sums = values[is_sent[kept, :_MOST]].sum() - means.sum(axis=1), variances.sum(axis=1)
         return [one.round(4).tolist() for one in sums]
 
     (likelier, likelier_variance), (seen, seen_variance) = excess(gaps), excess(is_seen.reshape(gaps.shape) * 1.0)
@@ -223,4 +227,4 @@ def _compare(
 ) -> Difference | None:
     sample = side.results.sample
     assert sample
-    return check.difference(sample.drawn(side.arm), sample.plan.level(sample.size, question.level))
+    return check.difference(sample.drawn(side.arm), sample.plan.level_of_look(sample.size, question.level))
