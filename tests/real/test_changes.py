@@ -54,5 +54,5 @@ def test_a_draft_model_is_judged_on_text_and_only_if_it_drafts(tiny):
     study(tiny, arms, "--take", 16)
     checks = gate_checks(tiny, status=None)
     assert "no draft was proposed" in checks["idle", "path.drafting"]["reason"]
-    assert checks["idle", "gen.regret"]["verdict"] == "not checked"
+    assert checks["idle", "gen.regret"]["status"] == "inconclusive"
     assert ("drafts", "path.drafting") not in checks and checks["drafts", "gen.regret"]["verdict"] != "not checked"

@@ -128,7 +128,8 @@ def answer_with(six, findings):
     return answer_of(records_in(six.run), Audit.of([], findings), Table("", "", []), None, "")
 
 
-def test_a_caveat_is_kept_only_if_it_bears_on_a_decision_and_is_said_only_of_its_own_arm(six):
+def test_a_caveat_is_kept_only_if_it_bears_on_a_decision_and_is_said_only_of_its_own_arm(six, monkeypatch):
+    monkeypatch.setattr("enginecompare.report.answer._LINES", 60)
     findings = [
         Finding("t-probe", Subject.arm("t", "rough"), "notice", "rough lacks seeds."),
         Finding("t-probe", Subject.arm("t", "Q2_K"), "notice", "Q2_K lacks thinking."),

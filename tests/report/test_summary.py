@@ -228,7 +228,7 @@ def test_a_launch_that_differs_from_its_declaration_is_an_objection(finished, tm
 
 
 def test_every_setting_that_differs_within_a_pair_is_named_and_so_is_what_a_pass_covers(records):
-    assert records.changes_in_words() == "In rough, noise: 0.4 for 0.05; seed: 2 for 1."
+    assert records.changes_in_words() == "In rough, noise: 0.4 for 0.05; gap-s: 0.002 for the default; seed: 2 for 1."
     assert records.proof(("fine", "rough")).reach().startswith("prefill; not decoding")
     protocol = records.protocol
     protocol.panels["pa"] = protocol.panels["pa"].model_copy(update={"text_origin": "greedy"})

@@ -191,7 +191,8 @@ class Proof:
         return all(gap and gap.is_identical for gap in gaps)
 
     def _differs(self, change: Change) -> bool:
-        """On a ladder nothing measures a header. And a server refuses what is beyond a context that rows may exceed."""
+        """A ladder is of one model, and a sample may miss a fault in a header or in one tensor. And a server refuses
+        what is beyond a context that rows may exceed."""
         is_shorter = (
             change.name == CONTEXT
             and change.first.isdigit()
@@ -199,7 +200,7 @@ class Proof:
             and int(change.second) < int(change.first)
         )
         return change.is_of_text or (
-            change.kind == "header" and (is_shorter or (self._is_ranked and change.name != CONTEXT))
+            change.kind in ("header", "tensor") and (is_shorter or (self._is_ranked and change.name != CONTEXT))
         )
 
     @cached_property
@@ -249,7 +250,7 @@ class Proof:
         """What a pass covers, and what a change acts on beyond that."""
         rest = [PATHS[path] for path in paths_of(self.changes) if path not in self.covered]
         covered = enumerated(PATHS[path] for path in self.covered)
-        return covered and covered + (f"; not {listing(rest, len(PATHS))}" if rest else "")
+        return covered and covered + (f"; not {listing(rest, _NAMED)}" if rest else "")
 
     def in_words(self) -> str:
         more = f"; and {len(self.changes) - _NAMED} more" if self.changes[_NAMED:] else ""

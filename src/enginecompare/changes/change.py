@@ -26,6 +26,7 @@ LONG_TOKENS = 4096
 
 Kind = Literal[
     "types",
+    "trained",
     "tensor",
     "header",
     "tokenising",
@@ -43,6 +44,7 @@ _COMPUTING: tuple[EnginePath, ...] = ("prefill", "decoding")
 _ALL = tuple(path for path in PATHS if path != "drafting")
 _OF_KIND: dict[Kind, tuple[EnginePath, ...]] = {
     "types": ("prefill",),
+    "trained": ("prefill",),
     "unread": _OF_TEXT,
     "build": _COMPUTING,
     "everything": _ALL,
@@ -105,8 +107,9 @@ class Change(Stored):
     """One way in which a candidate differs from its baseline, or an arm from the model."""
 
     kind: Kind
-    """`types` is the weights' types or their rounding, and `tensor` any other difference in them. `unread` stands for a
-    tokenizer or a template that could not be tried. `told` is what a server says of itself."""
+    """`types` is the weights' types or their rounding, `trained` other values in many tensors, and `tensor` any other
+    difference in them. `unread` stands for a tokenizer or a template that could not be tried. `told` is what a server
+    says of itself."""
     name: str
     first: str = ""
     second: str = ""

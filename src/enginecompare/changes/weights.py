@@ -122,5 +122,7 @@ def weight_changes(first: Tensors, second: Tensors) -> Iterator[Change]:
             unlike = differing
     for how, names in amiss.items():
         yield Change(kind="tensor", name=f"{how}{' of' * (how == 'another shape')} {listing(names, 2)}")
-    if unlike:
+    if 4 * len(unlike) > len(pairs):
+        yield Change(kind="trained", name=f"other values in {counted(len(unlike), 'tensor')}")
+    elif unlike:
         yield Change(kind="tensor", name=f"other values in {listing(unlike, 2)}")

@@ -290,7 +290,7 @@ _MOST_CAVEATS = 5
 # With six arms it has 40 lines, less six: the heading of the caveats, two that say where the rest is, and blank ones.
 _LINES, _ARMS, _LINES_AN_ARM = 34, 6, 2
 # Three lines, less room for an opening and for lines that end short.
-_CHARACTERS_A_FACT = 3 * (WIDTH - 12)
+_CHARACTERS_A_LINE = WIDTH - 18
 
 
 def answer_of(records: Records, audit: Audit, headline: Table, card: Card | None, amended: str) -> Screen:
@@ -305,7 +305,7 @@ def answer_of(records: Records, audit: Audit, headline: Table, card: Card | None
             for one in decisions
         ],
         measured={
-            term: textwrap.shorten(text, _CHARACTERS_A_FACT, placeholder=" ...")
+            term: textwrap.shorten(text, (2 if term == "Changes" else 3) * _CHARACTERS_A_LINE, placeholder=" ...")
             for term, text in _measured(records).items()
         },
         caveats=[],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enginecompare.base import figures
 from enginecompare.blocks.block import Results
 from enginecompare.blocks.records import Records
+from enginecompare.changes.change import PATHS
 from enginecompare.compare.decision import LOSSES, Audit, StoredAudit
 from enginecompare.compare.finding import Finding, Findings, Subject
 from enginecompare.display.page import Card, for_strangers
@@ -14,6 +15,7 @@ from enginecompare.report.amendment import LateChange, amendment_of
 from enginecompare.report.answer import ANSWER, Screen, answer_of
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, RecordPath
+from enginecompare.runs.redaction import hide_private
 
 FINDINGS = RecordPath(layout.FINDINGS, StoredAudit)
 TABLE_FIGURES = RecordPath(layout.TABLE_FIGURES, TableFigures)
@@ -26,7 +28,7 @@ class Summary:
     audit: Audit
     block_tables: dict[Results, list[Table]]
     """Of each block that the protocol declares."""
-    arms: Table
+    arms: list[Table]
     card: Card | None
     amendment: LateChange | None
     screen: Screen
@@ -44,7 +46,7 @@ class Summary:
         )
         amendment = amendment_of(records)
         screen = answer_of(records, audit, headline, card, amendment.text if amendment else "")
-        return cls(records, headline, audit, tables, _arms(records), card, amendment, screen)
+        return cls(records, headline, audit, tables, [_arms(records), *_changes(records)], card, amendment, screen)
 
     @property
     def title(self) -> str:
@@ -90,7 +92,7 @@ class Summary:
     def sections(self) -> dict[str, list[Table]]:
         blocks = {results.block.title: tables for results, tables in self.block_tables.items() if tables}
         card = {self.card.table.title: [self.card.table, *self.card.further]} if self.card else {}
-        return card | blocks | {"Arms": [self.arms]}
+        return card | blocks | {"Arms": self.arms}
 
     @property
     def tables(self) -> list[Table]:
@@ -177,3 +179,13 @@ def _arms(records: Records) -> Table:
         if label not in records.protocol.used_arms and (models := records.served_models(label)):
             table.add(label, "", "url", "", "", models)
     return table
+
+
+def _changes(records: Records) -> list[Table]:
+    note = "A change that acts on a path that was not exercised leaves the arm not checked there."
+    table = Table("changes", "What differs", ["Arm", "Against", "Change", "Acts on"], note)
+    for proof in records.proofs:
+        for change in proof.changes:
+            paths = ", ".join(PATHS[path] for path in change.paths) or "nothing"
+            table.add(proof.pair[1], proof.pair[0], Cell(hide_private(change.in_words())), Cell(paths))
+    return [table] if table.rows else []

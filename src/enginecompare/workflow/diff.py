@@ -64,5 +64,5 @@ def diff(first: str, second: str, machine: Settings) -> Diff:
         elif ours.traits.types != theirs.traits.types:
             changes.append(Change(kind="types", name="the weights' types"))
         elif first_hashes != second_hashes:
-            changes.append(Change(kind="tensor", name="other files of weights"))
+            changes.append(Change(kind="trained", name="other files of weights"))
     return Diff(changes, not_compared)

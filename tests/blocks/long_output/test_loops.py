@@ -89,6 +89,18 @@ def test_repetition_that_is_no_loop_is_let_be(kind):
     assert not any(loop_in(*reply) for reply in examples(NOT_LOOPS[kind], 5))
 
 
+@pytest.mark.parametrize("form", ["{}. Paris ", "{}) **Paris**\n", "Step {}: Go on.\n", "{}. Paris\n   - Yes\n"])
+def test_a_counted_list_of_one_item_is_a_loop(form):
+    opening = "Here are some cities:\n"
+    loop = loop_in("", (opening + "".join(map(form.format, range(1, 61))))[:-3])
+    assert loop and loop.onset < 12
+
+
+def test_a_counted_list_whose_items_differ_is_no_loop():
+    assert not loop_in("", "".join(f"{number}. {number} squared = {number**2}\n" for number in range(1, 61)))
+    assert not loop_in("", "".join(f"{number}. city{chr(97 + number % 26) * number}\n" for number in range(1, 61)))
+
+
 def test_an_array_of_zeros_that_is_closed_is_no_loop():
     text = ReplyText(json.dumps([0] * 500), "", [], [], "")
     assert analyse_reply(text, "stop", None, Tokenizer(), AnalysisSizes()).loop is None

@@ -4,9 +4,10 @@ import pytest
 import tomlkit
 from support import ROOT
 
+from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
 from enginecompare.blocks.long_output.drafting import StagesDrafter
 from enginecompare.blocks.long_output.records import Loop, ReplyAnalysis
-from enginecompare.blocks.long_output.replies import LOOPED, LongReply
+from enginecompare.blocks.long_output.replies import LOOPED, LongReply, passed_difference
 from enginecompare.blocks.long_output.summary import Share, SharedStages
 from enginecompare.blocks.precision.drafting import PanelDrafter
 from enginecompare.drafts.draft import Draft
@@ -67,3 +68,19 @@ def test_init_says_what_few_prompts_and_documents_cannot_decide(tmp_path):
     assert "l.loops cannot pass with 2 prompts: its margin of 15 points takes 17" in StagesDrafter().reach(few)[1]
     assert "only if the text fills 4 windows" in PanelDrafter().reach(few)[0]
     assert "until each KL is known to 10%: from 32" in PanelDrafter().reach(study())[0]
+
+
+def test_a_cap_does_not_decide_a_quiz():
+    def graded(prompt, outcome):
+        one = reply(prompt)
+        one.analysis.check = ReplyCheck(kind="choice", status="wrong", passed=outcome == "correct")
+        one.request.was_cut = outcome == "truncated"
+        return one
+
+    def gap(failure):
+        return passed_difference(
+            [(graded(n, failure if n % 2 else "correct"), graded(n, "correct")) for n in range(40)]
+        )
+
+    assert gap("wrong").declared.low > 0 > gap("truncated").declared.low
+    assert "20 replies cut short" in gap("truncated").remarks[0]

@@ -5,6 +5,7 @@ import math
 import shutil
 import signal
 import sys
+import time
 from statistics import fmean
 
 import pytest
@@ -264,6 +265,32 @@ def test_two_arms_on_one_server_never_send_the_same_prompt(ec):
         ec("run", "--protocol", study(ec, server, server, "cap = 4"))
     timed = [call.message for call in server.calls if call.body["max_tokens"] == 6]
     assert len(set(timed)) == len(timed) == 2 * (1 + 4 * 3)
+
+
+def test_garbage_under_load_is_a_loss_and_no_speed(ec):
+    def garbles(call):
+        if not call.body["seed"] // 10**4 % 10:
+            QUICK(call)
+            return
+        for _ in range(call.body["max_tokens"]):
+            call.delta(content="!!!!")
+            time.sleep(0.001)
+        call.finish_reply("length", prompt_tokens=128, completion_tokens=call.body["max_tokens"])
+
+    with ScriptedServer(QUICK) as a, ScriptedServer(garbles) as b:
+        assert "from b are garbage" in ec("run", "--protocol", study(ec, a, b, "cap = 16")).said
+    assert verdicts(ec)["t.decode"]["verdict"] not in ("within margin", "better")
+    assert ec("gate", "--json", "--measures", "t.errors", status=None).json["checks"][0]["figures"]["estimate"] == 0.5
+
+
+def test_one_url_with_two_providers_gives_no_figure(ec):
+    def routed(call):
+        call.event({"model": "m", "provider": "Near" if call.number < 12 else "Far", "choices": []})
+        QUICK(call)
+
+    with ScriptedServer(QUICK) as a, ScriptedServer(routed) as b:
+        said = ec("run", "--protocol", study(ec, a, b), status=None)
+    assert said.status and "via Far" in said.err and "one provider" in " ".join(said.err.split())
 
 
 def test_a_cliff_in_one_cell_is_a_loss_and_can_be_gated_singly(ec):

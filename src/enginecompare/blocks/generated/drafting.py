@@ -116,4 +116,5 @@ class GeneratedDrafter(Drafter):
         read = len(ways_of(conditions)) * _PROMPT_TOKENS + ("long" in conditions) * _long_tokens(study)
         written = sum(reply_tokens(way, reply) for way in ways_of(conditions))
         each = (2 * read + written) / rates.prefill + written / rates.decode
-        return Cost(len(_arms(study)) * _prompts(study) * each + START_S)
+        usual = min(_prompts(study), 2 * FIRST_LOOK) if study.is_small else _prompts(study)
+        return Cost(len(_arms(study)) * usual * each + START_S)

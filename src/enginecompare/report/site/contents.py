@@ -198,7 +198,7 @@ def _overview(records: Records, blocks: list[Page]) -> Page:
 
 def _method(summary: Summary, run_record: RunRecord) -> Page:
     sections = [
-        Section(heading, lead=[summary.arms] if heading == "Arms" else [], facts=facts)
+        Section(heading, lead=summary.arms if heading == "Arms" else [], facts=facts)
         for heading, facts in method_facts(summary.records, run_record).items()
     ]
     return Page("method", "Method", "What was measured and how it is read, from this run's protocol.", sections)

@@ -89,6 +89,50 @@ def test_a_choice(choices, answer, reply, expected):
     assert status(reply, kind="choice", answer=answer, choices=choices) == expected
 
 
+METALS = {"A": "iron", "B": "zinc", "C": "tin", "D": "lead"}
+
+
+@pytest.mark.parametrize(
+    "reply, meant",
+    [
+        ("A) Iron rusts.\nB) Zinc is cheap.\nC) Tin is soft.\nD) Lead is heavy.\nThe correct option is C.", "C"),
+        ("Answer: A metal that coats steel is zinc, so B.", "B"),
+        ("A) iron: no. B) zinc: yes. C) tin: no. Therefore, **B**.", "B"),
+        ("A. Wait, that rusts. Actually, it's B.", "B"),
+        ("The answer is A. No: on reflection the answer is (D).", "D"),
+        ("Option A is wrong, and C is correct.", "C"),
+        ("A is incorrect. B is the best answer.", "B"),
+        ("I would go with option c.", "C"),
+        ("B. Zinc, since iron rusts.", "B"),
+        ("B\n\nA is wrong, because it rusts.", "B"),
+        ("The answer is not A but B.", None),
+        ("The answer is B, not A.", "B"),
+        ("Answer: zinc", "B"),
+        ("Final answer: $\\boxed{\\text{D}}$", "D"),
+        ("**Answer:**\n\nC) tin", "C"),
+        ("So a coat of zinc protects it.", "B"),
+        ("It is not zinc.", None),
+        ("The answer is A or B.", None),
+        ("Either B or C.", None),
+        ("A) Iron rusts. B) Zinc doesn't rust.", None),
+        ("A) iron\nB) zinc\nC) tin\nD) lead", None),
+        ("If A is correct, steel would rust. Hence B.", "B"),
+        ("The incorrect option is A. The right one is D.", "D"),
+        ("A and B are both right.", None),
+    ],
+)
+def test_an_awkward_reply_gets_the_right_grade_or_none(reply, meant):
+    found = [label for label in METALS if status(reply, kind="choice", answer=label, choices=METALS) == "correct"]
+    assert found == [meant] * bool(meant)
+
+
+def test_several_choices_may_be_right():
+    assert [status(one, kind="choice", answer="B", also=["C"], choices=METALS) for one in "ABC"] == [
+        "wrong",
+        *["correct"] * 2,
+    ]
+
+
 @given(st.integers(-(10**12), 10**12), st.integers(0, 3))
 def test_a_number_is_read_however_it_is_written(whole, places):
     value = Fraction(whole, 10**places)
