@@ -1,7 +1,7 @@
 """A pass is earned: each path that a change acts on has to be exercised, and each setting has to have acted."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -207,7 +207,11 @@ class Proof:
     def decisions(self) -> list[Decision]:
         """For each path that differs, or that a change acts on and that was not checked."""
         found: dict[EnginePath, tuple[Outcome, str]] = {}
+        measures = dict(_MEASURES)
         for change in filter(self._differs, self.changes):
+            if change.paths[0] not in found and not change.is_of_text:  # the key or tensor says more than its path
+                name = hide_private(change.name.removeprefix("other values in "))
+                measures[change.paths[0]] = replace(measures[change.paths[0]], short_title=name, topic=name)
             found.setdefault(change.paths[0], ("differs", f"it differs in {change.in_words()}"))
         for change in (one for one in self.changes if one.paths and not self._differs(one)):
             if reason := self._why_idle(change):
@@ -216,7 +220,7 @@ class Proof:
                 for path in (one for one in change.paths if one not in self.covered and self._is_required(change, one)):
                     found.setdefault(path, ("not checked", self._why_open(change, path)))
         return [
-            Decision(*self.pair, _MEASURES[path], None, outcome, hide_private(reason))
+            Decision(*self.pair, measures[path], None, outcome, hide_private(reason))
             for path, (outcome, reason) in found.items()
         ]
 

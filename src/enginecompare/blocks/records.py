@@ -9,7 +9,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.jsonio import Json
-from enginecompare.base.text import by_arm, capitalised
+from enginecompare.base.text import by_arm, capitalised, listing
 from enginecompare.blocks.block import Block, Results
 from enginecompare.blocks.proof import Proof
 from enginecompare.blocks.run_findings import run_findings
@@ -209,7 +209,10 @@ class Records:
             if any(one.kind != "types" for one in proof.changes) or (proof.changes and not self.ranked)
         }
         gravest = sorted(by_pair, key=lambda pair: all(one.kind == "types" for one in self.proof(pair).changes))
-        return sentences(*(f"In {second}, {by_pair[first, second]}" for first, second in gravest))
+        alike: dict[str, list[str]] = {}
+        for pair in gravest:
+            alike.setdefault(by_pair[pair], []).append(pair[1])
+        return sentences(*(f"In {listing(dict.fromkeys(arms), 3)}, {text}" for text, arms in alike.items()))
 
     def reach_in_words(self) -> str:
         passed = dict.fromkeys(

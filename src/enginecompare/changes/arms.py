@@ -9,7 +9,7 @@ from enginecompare.protocol.model import Arm
 
 OPAQUE = ("url", "command", "container")
 """The engines of which ec does not know what they do."""
-EVERYTHING = Change(kind="everything", name="anything, since ec cannot see inside its server")
+EVERYTHING = Change(kind="everything", name="anything, since ec cannot see inside")
 _DEFAULT = "the default"
 _PREFIXES = r"^(-+|llama[-_]arg[-_]|ollama[-_])"
 

@@ -65,10 +65,13 @@ def what_was_found(decisions: Sequence[Decision]) -> str:
         by_baseline.setdefault("" if decision.is_against_itself else decision.baseline, []).append(decision)
     if len(by_baseline) > 1:  # of an arm's own conditions, only a loss is worth the room
         by_baseline[""] = _having(by_baseline.get("", []), *LOSSES)
-    sentences = []
+    sentences, faulty = [], _candidates(by_baseline.get("", ()))
     for baseline, own in by_baseline.items():
         alike: dict[str, list[str]] = {}
-        for arm in _candidates(own):
+        # That an arm with a fault of its own has passed beside another is no news to lead with.
+        for arm in (
+            arm for arm in _candidates(own) if not baseline or arm not in faulty or _having(_of(own, arm), *LOSSES)
+        ):
             alike.setdefault(_description(_of(own, arm)), []).append(arm)
         clauses = [f"{enumerated(arms)} {'are' if arms[1:] else 'is'} {text}" for text, arms in alike.items()]
         if clauses:

@@ -168,7 +168,7 @@ Column = list[Decision]
 def answer_table(records: Records, decisions: Sequence[Decision], card: Card | None) -> Table:
     columns, protocol, sizes = _columns(records, decisions), records.protocol, records.sizes
     described = dict(islice(card.by_arm.items(), max(1, _COLUMNS_THAT_FIT - len(columns)))) if card else {}
-    headings = [f"{column[0].measure.topic.capitalize()}: {_with_unit(column[0].measure)}" for column in columns]
+    headings = list(map(_heading, columns))
     note = (
         _note(columns) if columns else "With 95% intervals. The last column holds a file against the next smaller one."
     )
@@ -186,6 +186,13 @@ def answer_table(records: Records, decisions: Sequence[Decision], card: Card | N
         if any(cell is not NOT_DECLARED for cell in cells):
             table.add(name, *cells)
     return table
+
+
+def _heading(column: Column) -> str:
+    lead = column[0]
+    return (
+        "Against itself" if lead.is_against_itself else f"{lead.measure.topic.capitalize()}: {_with_unit(lead.measure)}"
+    )
 
 
 def _on_paths(decisions: Sequence[Decision]) -> Cell:
@@ -209,7 +216,7 @@ def _columns(records: Records, decisions: Sequence[Decision]) -> list[Column]:
             ]
         )
     ]
-    for place in reversed(range(len(columns))):
+    for place in reversed([place for place, column in enumerate(columns) if not column[0].is_against_itself]):
         whole = columns[place]
         further = list(
             dict.fromkeys(one.measure.name for one in whole if (one.measure.name, one.pair) in records.declared)
@@ -255,7 +262,7 @@ def _cell(records: Records, column: Column, arm: str) -> Cell:
 
 def _marked(records: Records, decision: Decision, lead: Decision) -> Cell:
     measure, heading = decision.measure, f"{SIGNS[decision.outcome]} {decision.outcome}"
-    if measure.name != lead.measure.name:
+    if measure.name != lead.measure.name or decision.is_against_itself:
         heading += f" in {_with_unit(measure)}"
     if decision.baseline != lead.baseline and not decision.is_against_itself:
         heading += f" against {decision.baseline}"

@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -185,6 +186,24 @@ def test_each_condition_gets_a_verdict_against_alone(ec):
     assert "load against itself, regret under load: worse;" in summary
     assert "| long | on a cache hit | 32 of 32 |" in summary
     assert (ec.run / "site/plots/difference-gen-regret-load.svg").is_file()
+
+
+def test_garbage_under_load_is_a_loss_though_a_few_replies_are_sound(ec):
+    sound, asked = ToyChat(ROUNDING, gap_s=0.0005), Counter()
+
+    def garbles(call):
+        asked[call.message] += 1
+        if asked[call.message] == 1 or call.body["max_tokens"] != 48 or call.number % 8 == 0:
+            sound(call)
+            return
+        for _ in range(48):
+            call.delta(content="!")
+        tokens = len(toy_tokenizer().encode(f"<s>Be kind.<u>{call.message}<a>").ids)
+        call.finish_reply("length", prompt_tokens=tokens, completion_tokens=48)
+
+    with generated_study(ec, 'prompts = 16\nmax_tokens = 48\nconditions = ["load"]', one=garbles):
+        assert "gave under load are garbage" in ec("run", "--protocol", "study").said
+    assert statuses(gate_checks(ec, status=1))["one", "gen.regret-load"] == "regression"
 
 
 def test_a_condition_that_was_not_met_is_said(ec):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from enginecompare.base.text import counted
-from enginecompare.blocks.generated.records import GeneratedRequest, ServerChecks
+from enginecompare.blocks.generated.records import CONDITIONS, GeneratedRequest, ServerChecks
 from enginecompare.blocks.generated.sample import PromptSample
 from enginecompare.blocks.generated.sampler import sampler_checks
 from enginecompare.blocks.generated.server_checks import passes_over_its_own
@@ -45,6 +45,11 @@ def arm_findings(sample: PromptSample, arm: str) -> Findings:
         text = f"The log-probs of {arm} are left out, since they are not raw: {reason}."
         yield Finding("gen-not-raw", subject, "objection", text, metrics=("top-kl",), voids=True)
     yield from _condition_findings(sample, arm)
+    for condition in sample.plan.conditions:
+        if garbage := sum(request.is_garbage for request in sample.sent(arm, condition)):
+            replies = f"{garbage} of {sample.size} replies that {arm} gave {CONDITIONS[condition]}"
+            text = f"{replies} are garbage, such as one character over and over."
+            yield Finding(f"gen-garbage-{condition}", subject, "notice", text, {"replies": garbage})
     drawn, level = sample.drawn(arm), sample.plan.level_of_look(sample.size)
     for check in sampler_checks(sample.plan.run.protocol.margins):
         if (gap := check.difference(drawn, level)) and outcome_of(check.measure, gap) in LOSSES:

@@ -340,14 +340,16 @@ def score_reply(
         return _score_sampled(score, request, reply, prompt, _Passes(teacher, speller, has_ended=False), speller)
     passes = _Passes(teacher, speller, bool(reply.has_ended) and "\ufffd" not in reply.content)
     scored, ended, tops, split = None, None, None, speller.split(reply.content)
+    # Garbage loops from its first token. Cut there, it would weigh next to nothing beside the whole replies.
+    onset_in = (lambda _: None) if request.is_garbage else _loop_onset
     if not (reason := _why_not_from_text(request, reply, split)):
-        onset = _loop_onset(split)
+        onset = onset_in(split)
         scored = likeliest_split(split[:onset], passes, speller)
         ended = passes.ended(scored, onset, may_be_stripped=True)
         score.evidence, score.from_text, score.loop_onset = "text", _sums(ended), onset
     if known := speller.known_tokens(reply, request.reported("completion_tokens")):
         score.evidence, tokens = known
-        score.loop_onset = _loop_onset(tokens)
+        score.loop_onset = onset_in(tokens)
         scored = passes(tokens[: score.loop_onset])
         ended = passes.ended(scored, score.loop_onset)
         score.known, entries = _sums(ended), reply.logprobs[: len(scored.tokens)]
