@@ -87,7 +87,7 @@ class Proof:
         changes = [*(shown if self.earlier is self.records else ()), *of_checkpoints, *of_running]
         if not (self.is_against_the_model or any(one.kind == "build" for one in changes)):
             changes += self._told()
-        return sorted(changes, key=lambda one: (not one.is_of_text, one.kind == "types", not one.paths))
+        return sorted(changes, key=lambda one: (not one.is_of_text, not one.paths, one.kind == "types"))
 
     @property
     def _sides(self) -> list[tuple["Records", str]]:
@@ -257,5 +257,6 @@ class Proof:
         return covered and covered + (f"; not {listing(rest, _NAMED)}" if rest else "")
 
     def in_words(self) -> str:
-        more = f"; and {len(self.changes) - _NAMED} more" if self.changes[_NAMED:] else ""
-        return hide_private("; ".join(change.in_words() for change in self.changes[:_NAMED]) + more)
+        changes = [change for change in self.changes if change.kind != "told"] or self.changes
+        more = f"; and {len(changes) - _NAMED} more" if changes[_NAMED:] else ""
+        return hide_private("; ".join(change.in_words() for change in changes[:_NAMED]) + more)
