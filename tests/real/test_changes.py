@@ -34,7 +34,7 @@ def test_on_a_ladder_no_faulty_file_passes_or_is_taken(tiny):
 
 def test_a_setting_that_does_not_act_is_not_checked(tiny):
     idle = {"offloaded": "-ngl 99 --device none", "warm": "--temp 0.3"}
-    study(tiny, {"base": SERVED} | {name: f"{SERVED} {flags}" for name, flags in idle.items()}, "--take", 8)
+    study(tiny, {"base": SERVED} | {name: f"{SERVED} {flags}" for name, flags in idle.items()})
     checks = gate_checks(tiny, status=None)
     assert "no GPU was used" in checks["offloaded", "path.prefill"]["reason"]
     assert "sets its own value" in checks["warm", "path.sampling"]["reason"]
@@ -42,15 +42,22 @@ def test_a_setting_that_does_not_act_is_not_checked(tiny):
 
 
 def test_a_cache_type_is_judged_on_long_windows_unasked(tiny):
-    study(tiny, {"base": f"{SERVED} -fa on", "q4": f"{SERVED} -fa on --cache-type-k q4_0"})
+    arms = f"--arm=base={SERVED} -c 1024 -fa on", f"--arm=q4={SERVED} -c 1024 -fa on --cache-type-k q4_0"
+    tiny("init", "study", "--model", "F16.gguf", "--text", "text.txt", "--windows", 8, *arms)
+    tiny("run", "--protocol", "study")
     checks = gate_checks(tiny, status=None)
     assert checks["q4", "long.kl"]["figures"]["estimate"] > 0 and not any("path" in name for _, name in checks)
     assert "cache-type-k: q4_0" in read(tiny.run / "answer.json")["measured"]["Changes"]
 
 
+def test_with_short_windows_it_is_not_checked(tiny):
+    study(tiny, {"base": f"{SERVED} -fa on", "q4": f"{SERVED} -fa on --cache-type-k q4_0"})
+    assert "--window-tokens 4096" in gate_checks(tiny, status=None)["q4", "path.long"]["reason"]
+
+
 def test_a_draft_model_is_judged_on_text_and_only_if_it_drafts(tiny):
-    draft = f"{SERVED} --model-draft Q8_0.gguf"
-    arms = {"base": SERVED, "idle": draft, "drafts": f"{draft} --spec-type draft-simple --spec-draft-p-min 0"}
+    draft = f"{SERVED} --model-draft Q8_0.gguf --spec-type draft-simple --spec-draft-p-min"
+    arms = {"base": SERVED, "idle": f"{draft} 0.999 --spec-draft-n-min 3", "drafts": f"{draft} 0"}
     study(tiny, arms, "--take", 16)
     checks = gate_checks(tiny, status=None)
     assert "no draft was proposed" in checks["idle", "path.drafting"]["reason"]

@@ -41,7 +41,7 @@ def cut_down(protocol):
     text = protocol.read_text().replace("length = 256", "length = 128")
     for key, value in LESS.items():
         text = re.sub(rf"^{key} = .*", f"{key} = {value}", text, flags=re.MULTILINE)
-    document = tomlkit.parse(text)
+    document = tomlkit.parse(re.sub(r"^scored_rows = .*", "scored_rows = 32", text, flags=re.MULTILINE))
     if grid := document.get("block_t"):
         grid["rounds"] = {**grid.get("rounds", {}), "cap": 4, "most_passes": 1}
     protocol.write_text(tomlkit.dumps(document))

@@ -6,7 +6,7 @@ from pathlib import Path
 from enginecompare.base.errors import InputError
 from enginecompare.base.gpus import has_gpu
 from enginecompare.changes.arms import run_changes
-from enginecompare.changes.change import Change, EnginePath, paths_of
+from enginecompare.changes.change import SAMPLER_DEFAULTS, Change, EnginePath, is_among, paths_of
 from enginecompare.changes.checkpoints import header_changes, traits_of
 from enginecompare.drafts.arm_forms import ArmSpec, declared_keys
 from enginecompare.drafts.drafter import Study
@@ -33,6 +33,8 @@ def paths_between(study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[E
     changes = list(run_changes(None if is_model else _declared(baseline), _declared(candidate)))
     if not is_built_in(candidate.engine or ""):
         changes = [change for change in changes if change.kind != "setting"]
+    if candidate.engine != "ollama":  # ec's requests override these, so there is nothing to exercise
+        changes = [change for change in changes if not is_among(change.name, SAMPLER_DEFAULTS)]
     if is_model:
         changes = [change for change in changes if change.paths != ("prefill", "decoding")]
     is_sweep = is_model and baseline.precision != candidate.precision

@@ -126,7 +126,8 @@ class _PathPanel(NamedTuple):
 def _path_panels(study: Study) -> list[_PathPanel]:
     if _given_sketch(study):  # it has only its own windows
         return []
-    long, decoded = study.by_rows("long"), study.by_rows("decoding")
+    # Whoever has named a length gets no longer windows, and is told if that leaves a long context unchecked.
+    long, decoded = [] if study.wishes.window_tokens else study.by_rows("long"), study.by_rows("decoding")
     contexts = [arm.context_tokens for pair in long for arm in pair]
     contexts += [study.model.context_tokens] if study.model else []
     tokens = min([LONG_TOKENS, *filter(None, contexts)])
