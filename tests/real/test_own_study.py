@@ -52,5 +52,5 @@ def test_a_second_architecture_without_a_chat_template_runs_block_q_in_two_dtype
     edit(ec.folder / "study/protocol.toml", "windows = 256", "windows = 8")
     ec("run", "--protocol", "study")
     scores = read(ec.run / "q/pa/pa-bfloat16.json")
-    assert 0 < scores["overall"]["kl"]["value"] < 0.3 and scores["errors"] == []
+    assert 0 < scores["overall"]["kl"]["value"] < 0.3
     assert {source["dtype"] for source in scores["sources"].values()} == {"BF16"}

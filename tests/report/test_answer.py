@@ -146,9 +146,10 @@ def test_a_caveat_is_kept_only_if_it_bears_on_a_decision_and_is_said_only_of_its
 def test_very_many_caveats_leave_it_on_one_screen_and_none_is_cut_off(six):
     text = "A long sentence" + " goes on" * 30 + "."
     usual = answer_with(six, []).answer
-    screen = answer_with(six, [Finding(f"odd-{number}", Subject(), "notice", text) for number in range(9)])
+    findings = [Finding(f"odd-{number}", Subject.arm("t", "Q2_K"), "objection", text) for number in range(9)]
+    screen = answer_with(six, findings)
     shown = screen.answer.caveats
-    assert len(screen.plain_lines()) <= 36 and text in shown and set(shown) <= {text, *usual.caveats}
+    assert len(screen.plain_lines()) <= 37 and set(shown) == {text}
     assert len(shown) + screen.answer.more_caveats == 9 + len(usual.caveats) + usual.more_caveats
 
 

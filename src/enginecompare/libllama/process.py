@@ -94,8 +94,8 @@ def _end(process: "subprocess.Popen[bytes]", log: IO[bytes], owner: int) -> None
         process.kill()
 
 
-# So small that rows are still in the processor's cache when they are read.
-_SLOTS, _SLOT_BYTES = 4, 2 << 20
+# Room for most of a window, so that the library goes on to the next while these rows are read.
+_SLOTS, _SLOT_BYTES = 8, 8 << 20
 
 
 class DecodeStep(NamedTuple):

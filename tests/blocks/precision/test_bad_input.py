@@ -180,6 +180,29 @@ def test_shifted_constant_and_copied_rows_are_reported(study, kind, spoil, messa
     assert error.startswith("B, window a01: ") and message in error
 
 
+@each_kind
+def test_a_window_of_padding_is_not_taken_for_shifted_rows(tmp_path, kind):
+    study = Study.random(tmp_path, ids=["a00", "a01", "a02"])
+    study.tokens["a01"][:] = 7
+    study.values["teacher"]["a01"][:, 7] += 12
+    for arm in "AB":
+        study.arm(arm)
+    assert study.score(kind, "A", "B").errors == []
+
+
+def test_rows_that_predict_nothing_are_reported_unless_the_text_is_to_blame(tmp_path):
+    study = Study.random(tmp_path, ids=["a00", "a01", "a02"])
+    for id_ in study.tokens:
+        study.values["teacher"][id_] = np.random.default_rng(0).normal(size=study.values["teacher"][id_].shape) / 10
+        study.arm("A", noise=0.01)
+        assert bool(study.score("teacher", "A").errors) == (id_ != "a00")
+    study = Study.random(tmp_path / "one", ids=["a00", "a01", "a02"])
+    study.arm("A")
+    study.values["A"]["a01"] = np.random.default_rng(0).normal(size=study.values["A"]["a01"].shape) / 10
+    study.write("A")
+    assert "A, window a01: the rows look shifted" in study.score("teacher", "A").errors[0]
+
+
 def test_shifted_top_rows_and_a_shifted_teacher_are_reported(study):
     study.values["teacher"]["a00"] = np.roll(study.values["teacher"]["a00"], 1, axis=0)
     study.values["B"]["a01"] = np.roll(study.values["B"]["a01"], 1, axis=0)

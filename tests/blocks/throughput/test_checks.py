@@ -69,7 +69,7 @@ FAULTS = [
 
 OBJECTIONS = """
     t-settings:A-vs-B t-cache:A t-buffered:A t-prompt-tokens:A-vs-B t-foreign-cpu:A t-client:A t-early-stops:A
-    t-output-limit:A t-unfinished:A t-failures:A t-retries:A
+    t-output-limit:A t-unfinished:A t-failures:A t-retries:A t-cache:A-drift
 """.split()  # noqa: SIM905
 
 

@@ -270,8 +270,8 @@ class _Passes:
     """The teacher's passes over the splits of one reply. Each holds the end token too, if the reply had one."""
 
     def __init__(self, teacher: Teacher, speller: Speller, has_ended: bool) -> None:
-        self._teacher, self._speller, self.ends = teacher, speller, speller.tokenizer.ends
-        self._end = [*speller.tokenizer.reply_ends, *self.ends][:has_ended]
+        self._teacher, self._speller, self.ends = teacher, speller, speller.tokenizer.reply_ends
+        self._end = self.ends[:has_ended]
         self._whole: dict[tuple[int, ...], TeacherPass] = {}
 
     def __call__(self, tokens: Sequence[int]) -> TeacherPass:

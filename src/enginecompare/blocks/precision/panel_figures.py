@@ -41,6 +41,8 @@ from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs.run import Run
 
 ALIGNMENT_MARGIN = 0.5
+# Rows that are shifted favour a neighbour by far more than this.
+_SHIFT_NLL = 3.0
 # One token that a side rules out would otherwise decide the alignment of a whole window.
 _RULED_OUT_NLL = 30.0
 # Rows that are all but certain can share an entropy by chance.
@@ -64,15 +66,26 @@ def _alignment(table: Columns, prefix: str, span: slice) -> Alignment:
     return Alignment(nll_offset_minus1=before, nll_offset_0=here, nll_offset_plus1=after, aligned=aligned)
 
 
+def _is_of_the_text(own: Alignment, other_nll: Array) -> bool:
+    """In runs of one token, or in random characters, no rows can tell the next token from its neighbours."""
+    neighbours = [mean for mean in (own.nll_offset_minus1, own.nll_offset_plus1) if mean is not None]
+    usual = np.minimum(other_nll, _RULED_OUT_NLL).mean() + 2 * ALIGNMENT_MARGIN
+    return own.nll_offset_0 is not None and own.nll_offset_0 < min([usual, *(one + _SHIFT_NLL for one in neighbours)])
+
+
 def _check_side(faults: Faults, panel: ScoredPanel, table: Columns, label: str, prefix: str, key: str) -> None:
     doubled = _same_as_before(table, prefix) & ~_same_as_before(table, _OTHER_SIDE[prefix]) & (not panel.top_k)
-    for window, span in panel.window_spans(table):
+    alignments = [(window, span, _alignment(table, prefix, span)) for window, span in panel.window_spans(table)]
+    is_mostly_aligned = 2 * sum(alignment.aligned for *_, alignment in alignments) >= len(alignments)
+    for window, span, alignment in alignments:
         who = f"{label}, window {window.window_id}"
-        alignment = faults.alignment.setdefault(window.window_id, {})[key] = _alignment(table, prefix, span)
+        faults.alignment.setdefault(window.window_id, {})[key] = alignment
         if not alignment.aligned:
             means = alignment.nll_offset_minus1, alignment.nll_offset_0, alignment.nll_offset_plus1
             spelt = ", ".join("none" if mean is None else f"{mean:.2f}" for mean in means)
             faults.errors.append(f"{who}: the rows look shifted (mean NLL at offsets -1, 0, +1: {spelt}).")
+            if is_mostly_aligned and _is_of_the_text(alignment, table[f"{_OTHER_SIDE[prefix]}nll"][span]):
+                faults.of_the_text = [*faults.of_the_text, faults.errors[-1]]
         if rows := _rows_where(table, table[f"{prefix}constant"], span):
             faults.errors.append(f"{who}: constant values in row {rows}.")
         elif rows := _rows_where(table, doubled & (table["row"] >= window.same_opening), span):
@@ -236,7 +249,7 @@ class PanelFigures:
     @property
     def errors(self) -> list[str]:
         """Faults that make the results doubtful."""
-        return list(dict.fromkeys(error for faults in self.faults.values() for error in faults.errors))
+        return list(dict.fromkeys(error for faults in self.faults.values() for error in faults.grave))
 
     @property
     def notes(self) -> list[str]:

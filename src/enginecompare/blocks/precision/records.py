@@ -281,6 +281,12 @@ class Faults(Stored):
     """This is by window, and then by side."""
     errors: list[str]
     notes: list[str]
+    of_the_text: list[str] = []
+    """Those of the errors that the text explains. They fail nothing."""
+
+    @property
+    def grave(self) -> list[str]:
+        return [error for error in self.errors if error not in self.of_the_text]
 
 
 class KlSpread(Stored):

@@ -31,12 +31,12 @@ def broken_arms(panel: ScoredPanel) -> Findings:
 
 def faulty_rows(derived: PanelFigures) -> Findings:
     panel = derived.panel
-    for key, messages in (("errors", derived.errors), ("notes", derived.notes)):
+    for key, field, messages in (("errors", "grave", derived.errors), ("notes", "notes", derived.notes)):
         if messages:
             text = f"{panel.heading}: {messages[0]}"
             if len(messages) > 1:
                 text += f" And {len(messages) - 1} more, under `{key}` in its result files."
-            arms = [arm for series, faults in derived.faults.items() if getattr(faults, key) for arm in series]
+            arms = [arm for series, faults in derived.faults.items() if getattr(faults, field) for arm in series]
             severity = objection_if(key == "errors")
             yield Finding(f"row-{key}", panel.subject(*dict.fromkeys(arms)), severity, text, {"count": len(messages)})
 

@@ -42,7 +42,7 @@ def _load(row: Array, vocab: int, tiles: Array, peaks: Array) -> None:
         values, tile = row[number * LANES : min(vocab, (number + 1) * LANES)], tiles[number]
         for lane in range(values.size):
             tile[lane] = value = values[lane]
-            peaks[lane] = value if value > peaks[lane] else peaks[lane]
+            peaks[lane] = np.fmax(peaks[lane], value)  # max() becomes a masked store, which AMD's cores are slow at
 
 
 @fused
