@@ -1,5 +1,7 @@
 """A pass is earned: faults in a real GGUF, and settings of a real llama-server that do or do not act."""
 
+import re
+
 from generated_support import gate_checks, statuses
 from real_support import study
 from support import needs_program, read
@@ -60,6 +62,8 @@ def test_a_draft_model_is_judged_on_text_and_only_if_it_drafts(tiny):
     arms = {"base": SERVED, "idle": f"{draft} 0.999 --spec-draft-n-min 3", "drafts": f"{draft} 0"}
     study(tiny, arms, "--take", 16)
     checks = gate_checks(tiny, status=None)
+    assert "model-draft: a file for the default" in read(tiny.run / "answer.json")["measured"]["Changes"]
+    assert len(set(re.findall(r"\{path:.*?\}", (tiny.folder / "study/protocol.toml").read_text()))) == 1
     assert "no draft was proposed" in checks["idle", "path.drafting"]["reason"]
     assert checks["idle", "gen.regret"]["status"] == "inconclusive"
     assert ("drafts", "path.drafting") not in checks and checks["drafts", "gen.regret"]["verdict"] != "not checked"

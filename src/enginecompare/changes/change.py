@@ -52,6 +52,7 @@ _OF_KIND: dict[Kind, tuple[EnginePath, ...]] = {
     **{path: (path,) for path in _OF_TEXT},  # type: ignore[misc]
 }
 _OF_POSITIONS = re.compile(r"rope|sliding|window|context|position|attention\.temperature")
+_PATH = re.compile(r"\{path:[\w.-]+\}")
 
 PLACING = """
     ngl (n-)?gpu-layers num-gpu dev device gpus sm split-mode ts tensor-split mg main-gpu ot override-tensor n?cmoe
@@ -132,7 +133,9 @@ class Change(Stored):
         return self.kind in _OF_TEXT
 
     def in_words(self) -> str:
-        return f"{self.name}: {self.second} for {self.first}" if self.first or self.second else self.name
+        first = _PATH.sub("a file", self.first)
+        second = _PATH.sub("a file" if first == self.first else "another file", self.second)
+        return f"{self.name}: {second} for {first}" if first or second else self.name
 
 
 def paths_of(changes: Iterable[Change]) -> list[EnginePath]:

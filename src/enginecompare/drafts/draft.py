@@ -40,6 +40,7 @@ class Draft:
     places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}, "secret_files": {}})
     secrets: dict[str, str] = field(default_factory=dict)
     """By name: the keys that were taken out of commands."""
+    _path_names: dict[Path, str] = field(default_factory=dict)
 
     def keys(self, **values: object) -> None:
         self.text += _keys(values)
@@ -85,8 +86,11 @@ class Draft:
             # A bare word is taken for a file only if it is a GGUF or a template, which no other value looks like.
             match = re.fullmatch(r"([\w-]+=)?(~?/.+?|.+\.(?:gguf|jinja))(:[\d.]+)?", word)
             if match and (path := Path(match[2]).expanduser()).exists():
-                self.places["paths"][f"{name}-{index}"] = match[2] if match[2][0] in "~/" else self._place_of(path)
-                portable[index] = f"{match[1] or ''}{{path:{name}-{index}}}{match[3] or ''}"
+                place = match[2] if match[2][0] in "~/" else self._place_of(path)
+                # One file has one name, or arms that share it would seem to differ.
+                key = self._path_names.setdefault(path.resolve(), f"{name}-{index}")
+                self.places["paths"].setdefault(key, place)
+                portable[index] = f"{match[1] or ''}{{path:{key}}}{match[3] or ''}"
         return portable
 
     def without_secrets(self, arm: str, words: Sequence[str]) -> list[str]:
