@@ -110,7 +110,7 @@ class World:
     def _pin(self, key, kind="dataset"):
         folder = self.snapshot(key, kind)
         hashes = {str(path.relative_to(folder)): sha256(path) for path in folder.rglob("*") if path.is_file()}
-        self.sources[key] = {"repo": f"toy/{key}", "size_bytes": 10_000, "sha256": hashes}
+        self.sources[key] = {"repo": f"toy/{key}", "size_bytes": 10_000, "sha256": hashes, "public": True}
 
     def _write_checkpoints(self):
         for key, noise in NOISE.items():
@@ -188,7 +188,7 @@ class World:
         self.sources["cuteafd"] = self.repository("cuteafd", "v3.0.1")
         self.sources["vllm-launcher"] = self.repository("vllm-fork", "v0.9.0")
         self.sources["vllm-launcher"]["sha256"] = {"start.sh": sha256(self.folder / "vllm-fork-v0.9.0/start.sh")}
-        self.sources |= {key: {"reference": self.images[key]} for key in ABSENT_IMAGES}
+        self.sources |= {key: {"reference": self.images[key], "public": True} for key in ABSENT_IMAGES}
         programs = {
             "nvidia-smi": "true",
             "curl": "false",

@@ -117,4 +117,4 @@ def test_a_real_library_of_another_layout_is_refused_and_one_that_aborts_is_surv
     library = tmp_path / "libllama.so"
     subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True)
     with pytest.raises(MachineError, match=words):
-        LoadedModel(library, library, tmp_path / "model.gguf", ASKED)
+        LoadedModel(library, library, tmp_path / "model.gguf", ASKED, {})
