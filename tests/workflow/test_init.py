@@ -9,6 +9,7 @@ from support import ROOT, STANDINS, read, toy_text, write_toy_tokenizer
 
 from enginecompare.base.errors import InputError
 from enginecompare.drafts.arm_forms import parse_arms
+from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.drafter import Wishes
 from enginecompare.protocol.bundle import builtin_names, find_protocol, load_bundle
 from enginecompare.workflow.init import init
@@ -156,3 +157,12 @@ def test_a_large_model_becomes_the_teacher_of_servers_only_when_asked(tmp_path, 
     (model / "config.json").write_text(json.dumps({"hidden_size": 8192, "num_hidden_layers": 80, "vocab_size": 400}))
     assert list(written(tmp_path, ["127.0.0.1:8", "127.0.0.1:9"], model=str(model)).parts) == ["t"]
     assert "add --blocks q,t" in capsys.readouterr().err
+
+
+def test_one_path_has_one_name_and_two_links_to_one_program_keep_theirs(tmp_path):
+    draft, links = Draft(tmp_path), [tmp_path / "old", tmp_path / "new"]
+    for link in links:
+        link.symlink_to(__file__)
+    words = [draft.portable_command(name, [str(link)]) for name, link in zip("abc", [*links, links[0]], strict=True)]
+    assert words == [["{path:a-0}"], ["{path:b-0}"], ["{path:a-0}"]]
+    assert draft.places["paths"] == {"a-0": str(links[0]), "b-0": str(links[1])}

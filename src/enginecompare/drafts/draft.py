@@ -40,7 +40,7 @@ class Draft:
     places: dict[str, dict[str, str]] = field(default_factory=lambda: {"paths": {}, "urls": {}, "secret_files": {}})
     secrets: dict[str, str] = field(default_factory=dict)
     """By name: the keys that were taken out of commands."""
-    _path_names: dict[Path, str] = field(default_factory=dict)
+    _path_names: dict[str, str] = field(default_factory=dict)
 
     def keys(self, **values: object) -> None:
         self.text += _keys(values)
@@ -87,9 +87,10 @@ class Draft:
             match = re.fullmatch(r"([\w-]+=)?(~?/.+?|.+\.(?:gguf|jinja))(:[\d.]+)?", word)
             if match and (path := Path(match[2]).expanduser()).exists():
                 place = match[2] if match[2][0] in "~/" else self._place_of(path)
-                # One file has one name, or arms that share it would seem to differ.
-                key = self._path_names.setdefault(path.resolve(), f"{name}-{index}")
-                self.places["paths"].setdefault(key, place)
+                # One path has one name, or arms that share it would seem to differ. Links are not followed: those of
+                # two virtual environments lead to one Python.
+                key = self._path_names.setdefault(place, f"{name}-{index}")
+                self.places["paths"][key] = place
                 portable[index] = f"{match[1] or ''}{{path:{key}}}{match[3] or ''}"
         return portable
 
