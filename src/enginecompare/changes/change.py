@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from enginecompare.base.stored import Stored
+from enginecompare.engines.options import PATH_PLACEHOLDER
 
 EnginePath = Literal[
     "prefill", "decoding", "long", "tokenising", "rendering", "stopping", "drafting", "cache", "load", "sampling"
@@ -52,7 +53,6 @@ _OF_KIND: dict[Kind, tuple[EnginePath, ...]] = {
     **{path: (path,) for path in _OF_TEXT},  # type: ignore[misc]
 }
 _OF_POSITIONS = re.compile(r"rope|sliding|window|context|position|attention\.temperature")
-_PATH = re.compile(r"\{path:[\w.-]+\}")
 
 PLACING = """
     ngl (n-)?gpu-layers num-gpu dev device gpus sm split-mode ts tensor-split mg main-gpu ot override-tensor n?cmoe
@@ -133,8 +133,8 @@ class Change(Stored):
         return self.kind in _OF_TEXT
 
     def in_words(self) -> str:
-        first = _PATH.sub("a file", self.first)
-        second = _PATH.sub("a file" if first == self.first else "another file", self.second)
+        first = PATH_PLACEHOLDER.sub("a file", self.first)
+        second = PATH_PLACEHOLDER.sub("a file" if first == self.first else "another file", self.second)
         return f"{self.name}: {second} for {first}" if first or second else self.name
 
 

@@ -65,6 +65,9 @@ def with_drafter(arguments: Iterable[str], folders: Mapping[str, str]) -> list[s
     return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
 
 
+PATH_PLACEHOLDER = re.compile(r"\{path:([\w.-]+)\}")
+
+
 def with_paths(machine: Settings, word: str) -> str:
     """A protocol is published, so it names this machine's paths as `{path:NAME}`."""
 
@@ -73,7 +76,7 @@ def with_paths(machine: Settings, word: str) -> str:
             raise InputError(f'Say where {match[0]} is: put `{match[1]} = "PATH"` under [paths] in {SETTINGS_FILE}.')
         return str(machine.paths[match[1]])
 
-    return re.sub(r"\{path:([\w.-]+)\}", place, word)
+    return PATH_PLACEHOLDER.sub(place, word)
 
 
 @cache
