@@ -59,7 +59,7 @@ def progress(title: str, total: float) -> Iterator[Advance]:
     It is drawn only when advanced, never by a thread of its own, which would disturb timed requests.
     """
     started = time.monotonic()
-    with _bar(title, total) if sys.stderr.isatty() else _lines(title, total) as advance:
+    with _bar(title, total) if sys.stderr.isatty() and not _is_hushed.get() else _lines(title, total) as advance:
         yield advance
     note(f"{title}: done in {format_duration(time.monotonic() - started)}")
 

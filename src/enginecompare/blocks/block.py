@@ -181,6 +181,23 @@ class Exercise(NamedTuple):
     """Its longest sequence."""
 
 
+class WindowValue(NamedTuple):
+    """An arm's means over one window of a panel, or over its greedy reply to one prompt. A loss is in nats."""
+
+    panel: str
+    arm: str
+    window: str
+    document: str
+    kind: str
+    """Of text."""
+    tokens: int
+    """Those that were scored."""
+    kl: float | None = None
+    nll: float | None = None
+    top1: float | None = None
+    regret: float | None = None
+
+
 class Results(ABC):
     def __init__(self, block: Block, records: "Records") -> None:
         self.block, self.records, self.protocol = block, records, records.protocol
@@ -240,6 +257,9 @@ class Results(ABC):
     def samples(self) -> dict[str, SampleSize]:
         """Of each panel that could score more of its text."""
         return {}
+
+    def window_values(self, part: str) -> list[WindowValue]:
+        return []
 
     def amount(self) -> str:
         """How much it has measured of an arm, in a few words."""

@@ -60,7 +60,7 @@ def load_protocol(folder: Path, *, alone: bool = False) -> Bundle:
 
 
 def _block_problems(protocol: Protocol) -> Iterator[Problem]:
-    taken = [*(block.letter for block in BUILT_IN_BLOCKS), *layout.FOLDERS, *protocol.panels]
+    taken = [*(block.letter for block in BUILT_IN_BLOCKS), *layout.FOLDERS, layout.SEARCHES, *protocol.panels]
     for name in protocol.blocks:
         if name.casefold() in map(str.casefold, taken):
             yield ("blocks", name), f"The name {name!r} is taken by a block, a panel or a folder of the run."

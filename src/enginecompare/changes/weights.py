@@ -85,7 +85,7 @@ def main_type(tensors: Tensors) -> str:
     return "+".join(name for name, count in weights.most_common() if 10 * count > weights.total())
 
 
-def _is_beyond_rounding(first: StoredTensor, second: StoredTensor) -> bool:
+def is_beyond_rounding(first: StoredTensor, second: StoredTensor) -> bool:
     ours, theirs = first.sample(), second.sample()
     if ours is None or theirs is None:
         return False
@@ -95,7 +95,7 @@ def _is_beyond_rounding(first: StoredTensor, second: StoredTensor) -> bool:
         return not np.linalg.norm(ours - theirs) <= allowed * np.linalg.norm(ours) + 1e-6
 
 
-def _is_identical(first: StoredTensor, second: StoredTensor) -> bool:
+def is_identical(first: StoredTensor, second: StoredTensor) -> bool:
     starts = range(0, first.size_bytes, _PART_BYTES)
     return all(first.read(start, _PART_BYTES) == second.read(start, _PART_BYTES) for start in starts)
 
@@ -109,13 +109,13 @@ def weight_changes(first: Tensors, second: Tensors) -> Iterator[Change]:
             pairs[name] = ours, theirs
         else:
             amiss.setdefault("another shape" if ours and theirs else "no" if ours else "an added", []).append(name)
-    unlike = [name for name, pair in pairs.items() if _is_beyond_rounding(*pair)]
+    unlike = [name for name, pair in pairs.items() if is_beyond_rounding(*pair)]
     if any(ours.type_name != theirs.type_name for ours, theirs in pairs.values()):
         types = main_type(first), main_type(second)
         shown = {"first": types[0], "second": types[1]} if types[0] != types[1] else {}
         yield Change(kind="types", name="the weights' types", **shown)
     else:
-        differing = [name for name, pair in pairs.items() if not _is_identical(*pair)]
+        differing = [name for name, pair in pairs.items() if not is_identical(*pair)]
         if 4 * len(differing) > len(pairs) and all(pairs[name][0].bits < 16 for name in differing):
             yield Change(kind="types", name=f"the rounding of {counted(len(differing), 'tensor')}")
         else:

@@ -6,7 +6,7 @@ import typer
 from enginecompare.base.errors import INCONCLUSIVE_STATUS, CheckFailed
 from enginecompare.base.files import write_atomic
 from enginecompare.cli import options
-from enginecompare.cli.output import emit
+from enginecompare.cli.output import emit, name_explain
 
 _EXIT_STATUS = {"pass": 0, "regression": CheckFailed.exit_status, "inconclusive": INCONCLUSIVE_STATUS}
 
@@ -37,6 +37,7 @@ def command(
     """Exit 1 on a regression beyond the margins, 4 if that is unclear."""
     from enginecompare.report.gate import gate_markdown, gate_tables, junit_xml
     from enginecompare.workflow.gate import GateChoice, gate
+    from enginecompare.workflow.opening import stored_run
 
     choice = GateChoice(baseline=baseline, candidate=candidate, against=against, measures=options.names(measures))
     gated = gate(options.choose(run, protocol), choice)
@@ -46,4 +47,6 @@ def command(
     if markdown:
         write_atomic(markdown, gate_markdown(tables))
     emit(as_json, {"status": gated.status, **vars(gated)}, tables=tables)
+    if gated.status == "regression" and against is None:
+        name_explain(stored_run(options.choose(run, protocol)), [one.decision for one in gated.checks])
     raise typer.Exit(0 if skip_inconclusive and gated.status == "inconclusive" else _EXIT_STATUS[gated.status])

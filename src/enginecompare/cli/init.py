@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -6,12 +5,13 @@ import typer
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import ec_command, resolve_name
+from enginecompare.base.text import ec_command
 from enginecompare.cli import options
 from enginecompare.cli.output import emit
 
 _ARM_HELP = (
-    "A transformers dtype (float16), a quantisation to make (Q4_0), a .gguf file or a quoted pattern of them, a URL or "
+    "A transformers dtype (float16), a quantisation to make (Q4_0) with any flags of llama-quantize, a .gguf file or "
+    "a quoted pattern of them, a URL or "
     "URL#MODEL, ADAPTER[@VERSION]:MODEL [--setting value ...], image:REFERENCE [ARGUMENTS] or command:COMMAND. Repeat"
     " it for each arm; the first is the baseline."
 )
@@ -26,28 +26,6 @@ def _rates(given: list[str] | None) -> tuple[float, ...]:
         ) from None
 
 
-def _size(given: str | None) -> str | None:
-    """As it was typed, which is how the protocol shows it."""
-    if given is not None and not re.fullmatch(r"\d+(\.\d+)? ?[kmgt]i?b", given.strip(), re.IGNORECASE):
-        raise InputError(f"--max-size takes a size with its unit, such as 100MB, 4.5GB or 8GiB, and not {given!r}.")
-    return given and given.strip()
-
-
-def _margins(given: list[str] | None) -> dict[str, float]:
-    from enginecompare.protocol.model import Margins
-
-    margins = {}
-    for text in given or ():
-        if not (found := re.fullmatch(r"\s*([\w-]+)\s*=\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", text)):
-            raise InputError(f"--margin takes a name and a number, such as kl=0.05 or top1=2%, and not {text!r}.")
-        name = resolve_name("margin", found[1].replace("-", ""), Margins.model_fields)
-        margins[name] = float(found[2]) / (100 if found[3] else 1)
-        if (found[3] and name in ("kl", "nll")) or (margins[name] >= 1 and name not in ("kl", "nll", "length")):
-            unit = "is in nats" if name in ("kl", "nll") else "is a share, such as 0.02 or 2%"
-            raise InputError(f"--margin {text}: that margin {unit}.")
-    return margins
-
-
 def command(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the protocol goes.")],
     arm: Annotated[list[str] | None, typer.Option(metavar="[NAME=]FORM", help=_ARM_HELP)] = None,
@@ -55,15 +33,12 @@ def command(
         str | None,
         typer.Option(metavar="ID|DIR", help="A Hub id, with @REVISION if you like; a folder; or a .gguf file."),
     ] = None,
-    text: Annotated[
-        Path | None,
-        options.path_option("--text", "PATH", "Text or conversations to score: a file, a folder, or hf:OWNER/DATASET."),
-    ] = None,
+    text: options.Text = None,
     prompts: Annotated[
         Path | None,
         options.path_option("--prompts", "PATH", "Prompts to send, in the same forms. Any answers in them are graded."),
     ] = None,
-    field: Annotated[str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")] = None,
+    field: options.Field = None,
     answer_field: Annotated[str | None, typer.Option(metavar="NAME", help="The one that holds the answer.")] = None,
     check: Annotated[
         str | None,
@@ -160,8 +135,8 @@ def command(
         window_tokens=window_tokens,
         like_llama_perplexity=like_llama_perplexity,
         exact_rows=exact_rows,
-        max_size=_size(max_size),
-        margins=_margins(margin),
+        max_size=options.size(max_size),
+        margins=options.margins(margin),
         generated=generated,
         answer_field=answer_field,
         check=check,

@@ -20,8 +20,8 @@ from enginecompare.cli.output import report_failure
 
 _COMMANDS = (
     "init", "run", "add-arm", "enlarge", "status", "fetch", "build-prompts", "serve", "capture", "score", "generate",
-    "block-t", "block-l", "summarize", "show", "verify", "gate", "freeze", "doctor", "selfcheck",
-    "diff", "checkpoints", "make-reference", "prune",
+    "block-t", "block-l", "summarize", "show", "verify", "gate", "explain", "recipe", "freeze", "doctor",
+    "selfcheck", "diff", "checkpoints", "make-reference", "prune",
 )  # fmt: skip
 _ON_WINDOWS = ("verify", "summarize", "gate")
 _PATH_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)

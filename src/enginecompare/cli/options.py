@@ -1,6 +1,8 @@
 """The flags that several commands share."""
 
+import math
 import re
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import MAX_COUNT, parse_count, split_list
+from enginecompare.base.text import MAX_COUNT, parse_count, resolve_name, split_list
 from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
@@ -87,6 +89,14 @@ TimeLimit = Annotated[
         "--time-limit", metavar="TIME", parser=seconds, help="End a sample at the last look that fits, as in 10m."
     ),
 ]
+SearchLimit = Annotated[
+    float | None,
+    typer.Option("--time-limit", metavar="TIME", parser=seconds, help="Begin no trial after this long, as in 10m."),
+]
+Text = Annotated[
+    Path | None, path_option("--text", "PATH", "Text or conversations to score: a file, a folder, or hf:OWNER/DATASET.")
+]
+Field = Annotated[str | None, typer.Option("--field", metavar="NAME", help="The field or column that holds the text.")]
 DiscardRows = Annotated[
     bool, typer.Option("--discard-rows", help="Score each window as it arrives and delete its rows.")
 ]
@@ -172,3 +182,30 @@ def target_label(arm: str | None, base_url: str | None, label: str | None) -> st
     if not chosen or (arm and label) or (label and not base_url):
         raise InputError("Name an arm, or give --base-url with --label.")
     return chosen
+
+
+def size(given: str | None) -> str | None:
+    """As it was typed, which is how the protocol shows it."""
+    if given is not None and not re.fullmatch(r"\d+(\.\d+)? ?[kmgt]i?b", given.strip(), re.IGNORECASE):
+        raise InputError(f"--max-size takes a size with its unit, such as 100MB, 4.5GB or 8GiB, and not {given!r}.")
+    return given and given.strip()
+
+
+def margins(given: list[str] | None) -> dict[str, float]:
+    from enginecompare.protocol.model import Margins
+
+    values = {}
+    for text in given or ():
+        if not (found := re.fullmatch(r"\s*([\w-]+)\s*=\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", text)):
+            raise InputError(f"--margin takes a name and a number, such as kl=0.05 or top1=2%, and not {text!r}.")
+        name = resolve_name("margin", found[1].replace("-", ""), Margins.model_fields)
+        values[name] = float(found[2]) / (100 if found[3] else 1)
+        if (found[3] and name in ("kl", "nll")) or (values[name] >= 1 and name not in ("kl", "nll", "length")):
+            unit = "is in nats" if name in ("kl", "nll") else "is a share, such as 0.02 or 2%"
+            raise InputError(f"--margin {text}: that margin {unit}.")
+    return values
+
+
+def deadline(limit: float | None) -> float:
+    """By `time.monotonic`."""
+    return math.inf if limit is None else time.monotonic() + limit

@@ -12,6 +12,7 @@ from enginecompare.base.text import counted, printable
 
 if TYPE_CHECKING:
     from enginecompare.client.request import Request
+    from enginecompare.compare.decision import Decision
     from enginecompare.display.table import Table
     from enginecompare.runs.run import Run
 
@@ -43,6 +44,16 @@ def name_next(run: "Run") -> None:
     from enginecompare.workflow.status import next_command
 
     note(f"Next: {next_command(run)}")
+
+
+def name_explain(run: "Run", decisions: Sequence["Decision"]) -> None:
+    """For the first loss that it could say something of."""
+    from enginecompare.search.causes import losing_pair
+
+    if pair := losing_pair(decisions):
+        has_choice = len({one.baseline for one in decisions if one.candidate == pair[1] != one.baseline}) > 1
+        baseline = ["--baseline", pair[0]] * (has_choice and pair[0] != pair[1])
+        note(f"Next, to learn why {pair[1]} is worse: {run.command('explain', pair[1], *baseline)}")
 
 
 def require_no_failed_requests(run: "Run", failed: Sequence["Request"]) -> None:

@@ -1,12 +1,10 @@
-import math
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import CheckFailed, InputError
 from enginecompare.cli import options
-from enginecompare.cli.output import emit
+from enginecompare.cli.output import emit, name_explain
 from enginecompare.runs.redo import Redo
 
 if TYPE_CHECKING:
@@ -73,7 +71,7 @@ def command(
         earlier=earlier,
         only_teacher=reuse is None,
         windows=windows or 0,
-        deadline=math.inf if time_limit is None else time.monotonic() + time_limit,
+        deadline=options.deadline(time_limit),
     )
     check_before_running(planned, redo)
     with open_run(choice) as opened:
@@ -93,6 +91,7 @@ def command(
         {"digest": verification.digest, "evidence_digest": verification.evidence_digest, "failures": failures},
         everything,
     )
+    name_explain(opened, finished.summary.records.decisions)
     require_sound_arms(finished.arm_errors, "The rest of the run has ended. The same command tries again.")
     if failures:
         coverages = finished.summary.records.coverages

@@ -9,20 +9,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
 from enginecompare.base.jsonio import Json
-from enginecompare.base.text import resolve_name, split_list, unknown_name
+from enginecompare.base.text import read_text, resolve_name, split_list, unknown_name
 from enginecompare.base.urls import parse_server_url
 from enginecompare.engines.arms import UNQUANTISED_BITS, adapter_names, engine_class
 from enginecompare.engines.llama_cpp.flags import Flags
 from enginecompare.protocol.fields import Scalar
+from enginecompare.runs.settings import load_settings
 from enginecompare.sources.fetching import describe_gguf
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES
 from enginecompare.sources.gguf_header import is_gguf, read_gguf, shards_of
+from enginecompare.sources.places import program_path
+from enginecompare.sources.quantising import PROGRAM, Quantiser
 from enginecompare.sources.record import SourceFacts
 from enginecompare.sources.sketch_files import Shelf
 
@@ -48,6 +51,30 @@ _FORMS = (
 _FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
 
 
+class Making(NamedTuple):
+    """How a quantisation is made, beyond its type."""
+
+    flags: tuple[str, ...] = ()
+    imatrix: Path | None = None
+    """Or a text to make one from."""
+    tuned_on: Path | None = None
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> "Making":
+        """From flags of llama-quantize. A file of patterns is spelt out, so that the protocol holds them."""
+        flags, imatrix, rest = list[str](), None, iter(part for word in words for part in _split_flag(word))
+        for word in rest:
+            if word not in ("--imatrix", "--tensor-type-file"):
+                flags.append(word)
+            elif not (path := Path(next(rest, "")).expanduser()).is_file():
+                raise InputError(f"{word} takes a file, and {path} is none.")
+            elif word == "--imatrix":
+                imatrix = path
+            else:
+                flags += [part for one in read_text(path, 1_000_000).split() for part in ("--tensor-type", one)]
+        return cls(tuple(flags), imatrix)
+
+
 @dataclass(frozen=True)
 class ArmSpec:
     name: str
@@ -63,6 +90,7 @@ class ArmSpec:
     """Of a build of the user's own."""
     build: str | None = None
     """The key of the pinned build."""
+    making: Making = Making()  # noqa: RUF009
     is_one_of_many: bool = False
     """Whether a pattern found it."""
     gives_rows: bool = False
@@ -95,7 +123,7 @@ class ArmSpec:
         is_wide = (self.file_facts.bits_per_weight or 0) >= UNQUANTISED_BITS
         if is_wide or self.kind == "dtype" or self.names_model or self.value in CONVERTED_TYPES:
             return "unquantised"
-        return str(self.file_facts.tensor_types or self.value)
+        return str(self.file_facts.tensor_types or (self.value, self.making))
 
     @property
     def is_gguf(self) -> bool:
@@ -192,6 +220,8 @@ def _gguf_arms(text: str) -> list[ArmSpec]:
 
 
 def _by_weights(text: str) -> list[ArmSpec] | None:
+    if arms := _quantisation(text):
+        return arms
     if "://" in text or re.fullmatch(r"[\w.-]+:\d+([/?#].*)?", text):
         url = parse_server_url(text).text
         # Not the host's name, which would be published with every result.
@@ -202,15 +232,26 @@ def _by_weights(text: str) -> list[ArmSpec] | None:
         return [ArmSpec(Shelf.of_file(Path(path)).index.teacher, "sketch", path, engine="sketch")]
     if text.lower() in _DTYPES:
         return [ArmSpec(_DTYPES[text.lower()], "dtype", _DTYPES[text.lower()])]
-    if text.upper() in _QUANTISATIONS:
-        return [ArmSpec(text.upper(), "quantisation", text.upper())]
     return None
+
+
+def _quantisation(text: str) -> list[ArmSpec] | None:
+    """Any type that this machine's llama-quantize has, with its flags."""
+    if not (named := re.fullmatch(r"(\w+)(\s+--.*)?", text, re.DOTALL)):
+        return None
+    if (name := named[1].upper()) not in _QUANTISATIONS:
+        program = re.search(r"Q\d|FP4", name) and program_path(load_settings({}), None, PROGRAM)
+        if not (program and name in Quantiser(program).types):
+            return None
+    making = Making.of(_words(named[2])) if named[2] else Making()
+    return [ArmSpec(name + "-imatrix" * bool(making.imatrix), "quantisation", name, making=making)]
 
 
 def _with_adapter(adapter: str, version: str | None, rest: str) -> list[ArmSpec]:
     engine = resolve_name("engine", adapter, adapter_names())
     # The model's path may hold spaces, with or without quotes around it.
-    model, flags = re.split(r"(?:^|\s)(?=--?[A-Za-z])|$", rest, maxsplit=1)
+    quoted = re.fullmatch(r"""\s*("[^"]*"|'[^']*')\s*(.*)""", rest, re.DOTALL)
+    model, flags = quoted.groups() if quoted else re.split(r"(?:^|\s)(?=--?[A-Za-z])|$", rest, maxsplit=1)
     model = model.strip().strip("'\"")
     settings = _words(flags) if flags else ()
     arms = _by_weights(model) or [ArmSpec(engine, "checkpoint", "" if model == "{model}" else model)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from enginecompare.base.console import note
 from enginecompare.base.errors import InputError
-from enginecompare.drafts.arm_forms import ArmSpec, declared_keys, safe_name
+from enginecompare.drafts.arm_forms import ArmSpec, Making, declared_keys, safe_name
 from enginecompare.drafts.builds import Builds, origin_of
 from enginecompare.drafts.draft import Draft
 from enginecompare.drafts.model_facts import TOKENIZER_FILES, WEIGHT_FILES, ModelFacts, examine_model
@@ -14,6 +14,7 @@ from enginecompare.engines.llama_cpp.build import SINGLE_PROGRAM
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, CONVERTER
 from enginecompare.sources.images import pinned_reference
 from enginecompare.sources.places import program_path
+from enginecompare.sources.quantising import is_imatrix
 
 MODEL, SKETCH = "model", "sketch"
 
@@ -72,14 +73,18 @@ class ArmTables:
         return self._checkpoint(MODEL, self.model, WEIGHT_FILES) if self._is_new(MODEL) else MODEL
 
     def _quantisation(self, arm: ArmSpec, name: str) -> str:
-        key = f"gguf-{name}"
-        if not self._is_new(key):
+        making = arm.making if name == arm.value else Making()
+        key = self._free_key(f"gguf-{safe_name(arm.name)}") if any(making) else f"gguf-{name}"
+        if not (any(making) or self._is_new(key)):
             return key
         is_from_gguf = MODEL in self.files.values()
         is_direct = is_from_gguf or name in CONVERTED_TYPES
         origin = self._the_model(arm) if is_direct else self._quantisation(arm, "F16")
         converter = self._converter() if origin == MODEL and not is_from_gguf else None
-        self.draft.table("sources", key, kind="gguf", of=origin, quantisation=name, converter=converter)
+        files = {"imatrix" if making.imatrix and is_imatrix(making.imatrix) else "calibration": making.imatrix}
+        keys = {role: self._file(path, role) for role, path in (files | {"tuned_on": making.tuned_on}).items() if path}
+        recipe = {"quantisation": name, "converter": converter, "flags": list(making.flags) or None, **keys}
+        self.draft.table("sources", key, kind="gguf", of=origin, **recipe)
         return key
 
     def _converter(self) -> str | None:

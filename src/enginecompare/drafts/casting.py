@@ -128,7 +128,7 @@ def _among(arms: list[ArmSpec], teacher: ArmSpec) -> ArmSpec:
 
     def nature(arm: ArmSpec) -> tuple[object, ...]:
         place = Path(arm.value).expanduser().resolve() if arm.kind == "gguf" else arm.value
-        return arm.kind, place, arm.arguments, arm.engine, arm.version, arm.folder
+        return arm.kind, place, arm.making, arm.arguments, arm.engine, arm.version, arm.folder
 
     is_taken = any(arm.name.casefold() == teacher.name.casefold() for arm in arms)
     renamed = replace(teacher, name=f"{teacher.name}-teacher") if is_taken else teacher

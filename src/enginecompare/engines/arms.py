@@ -96,7 +96,8 @@ def _placed(run: Run, settings: dict[str, Scalar]) -> dict[str, Scalar]:
 
 def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
     """Only an engine that `starts` is told the secrets that its arm names, so that no plan or record can show them."""
-    protocol, arm, load = run.protocol, run.protocol.arms[name], arm_load(run.protocol, name)
+    protocol, arm = run.protocol, run.protocol.arms[name]
+    load = arm_load(protocol, arm.like if arm.like and name in run.made_up else name)
     config = run.bundle.text(arm.config) if arm.config else None
     if starts:
         secret = partial(run.settings.secret, arm=name)

@@ -300,6 +300,13 @@ class Protocol(Record):
         return [name for name in self.arms if name in used]
 
     @property
+    def seen_sources(self) -> list[str]:
+        """The texts that went into making an arm's file, and would flatter it."""
+        made = self.with_origins([key for name in self.used_arms for key in self.arms[name].sources])
+        origins = (self.sources[key].origins for key in made if self.panels)
+        return list(dict.fromkeys(one[role] for one in origins for role in ("calibration", "tuned_on") if role in one))
+
+    @property
     def prompt_sources(self) -> list[str]:
         """The sources that `ec build-prompts` reads."""
         used = {name for part in self.parts.values() for name in part.needs.documents}
@@ -312,7 +319,7 @@ class Protocol(Record):
         ]
         keys += [self.tasks[name].source for name in self.used_tasks]
         keys += [key for part in self.parts.values() for key in part.needs.prompt_sources]
-        return list(dict.fromkeys(filter(None, keys)))
+        return list(dict.fromkeys(filter(None, [*keys, *self.seen_sources])))
 
     @property
     def used_sources(self) -> list[str]:

@@ -55,6 +55,9 @@ def this_platform() -> str:
     return f"{system}-{'64' if machine in ('x86_64', 'amd64') else machine}"
 
 
+_ORIGINS = ("converter", "of", "imatrix", "calibration", "tuned_on")
+# They would write other files than one, or read one that is not hashed.
+_UNFIT_FLAGS = ("--imatrix", "--tensor-type-file", "--keep-split", "--dry-run")
 _PINS = ("repo", "revision", "url", "archive", "reference", "tag", "commit", "of", "quantisation")
 
 
@@ -72,7 +75,7 @@ class _Source(Record):
     @property
     def origins(self) -> dict[str, str]:
         """The sources that it is made from or with, by the key that names each."""
-        return {name: key for name in ("converter", "of") if (key := getattr(self, name, None))}
+        return {name: key for name in _ORIGINS if (key := getattr(self, name, None))}
 
     def pins(self) -> dict[str, str]:
         """What says which revision of what this is, for people to read."""
@@ -244,6 +247,26 @@ class GgufSource(_Source):
     """A conversion gives `F32` or `F16`. Quantising gives any of llama.cpp's types, such as `Q4_K_M`."""
     converter: Name | None = None
     """The source of llama.cpp's `convert_hf_to_gguf.py`, which is run. Without one, ec converts plain Llamas."""
+    flags: tuple[str, ...] = ()
+    """Further flags of llama-quantize, such as `["--tensor-type", "ffn_down=q6_k"]`."""
+    imatrix: Name | None = None
+    """The source that is its importance matrix."""
+    calibration: Name | None = None
+    """The source of a text from which ec makes its importance matrix. No window of that text is scored."""
+    tuned_on: Name | None = None
+    """The source of a text that went into choosing its types or its `imatrix`. No window of that is scored either."""
+
+    @model_validator(mode="after")
+    def _makes_one_file(self) -> "GgufSource":
+        if unfit := [flag for flag in self.flags if flag in _UNFIT_FLAGS]:
+            raise ValueError(f"{unfit[0]} cannot be among the flags; an imatrix is named in `imatrix`")
+        if self.imatrix and self.calibration:
+            raise ValueError("give imatrix or calibration, not both")
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.flags or self.imatrix or self.calibration)
 
 
 class TeacherWindow(Record):

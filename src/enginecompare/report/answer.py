@@ -401,7 +401,7 @@ def _text(records: Records) -> str:
     protocol = records.protocol
     named = {part: text for results in records.results for part, text in results.texts().items()}
     known = [protocol.tokenizer, protocol.llama_cpp, *(key for part in named for key in protocol.text_sources(part))]
-    keys = [key for key in protocol.prompt_sources if key not in known]
+    keys = [key for key in protocol.prompt_sources if key not in (*known, *protocol.seen_sources)]
     texts = [*named.values(), *(records.sources[key].description for key in keys if key in records.sources)]
     for tasks in (protocol.tasks[name] for name in protocol.used_tasks):
         if tasks.recall:

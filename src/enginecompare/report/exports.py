@@ -64,6 +64,10 @@ def _answer(summary: Summary) -> list[str]:
     paragraphs += [markdown_table(table) if table.rows else "", _facts(answer.measured)]
     if answer.caveats:
         paragraphs += ["Caveats:", _list(answer.caveats), answer.remark_on_more]
+    for one in summary.explanations:
+        told = "\n".join(_facts({term: text}) for term, text in one.lines())
+        paragraphs += [f"From `ec explain`: {escaped(one.found)}", told]
+    paragraphs += [f"From `ec recipe`: {escaped(summary.recipe.choice[1])}"] if summary.recipe else []
     return list(filter(None, paragraphs))
 
 

@@ -13,11 +13,15 @@ from enginecompare.display.page import Card, for_strangers
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, TableFigures, figure
 from enginecompare.report.amendment import LateChange, amendment_of
 from enginecompare.report.answer import ANSWER, Screen, answer_of
+from enginecompare.report.searches import explanation_tables, recipe_table
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.redaction import hide_private
+from enginecompare.search.causes import Explanation, Explanations
+from enginecompare.search.recipe import Recipe
 
 FINDINGS = RecordPath(layout.FINDINGS, StoredAudit)
+EXPLANATIONS = RecordPath(layout.block_summary(layout.SEARCHES), Explanations)
 TABLE_FIGURES = RecordPath(layout.TABLE_FIGURES, TableFigures)
 
 
@@ -32,6 +36,8 @@ class Summary:
     card: Card | None
     amendment: LateChange | None
     screen: Screen
+    explanations: list[Explanation]
+    recipe: Recipe | None
 
     @classmethod
     def of(cls, records: Records) -> "Summary":
@@ -46,7 +52,8 @@ class Summary:
         )
         amendment = amendment_of(records)
         screen = answer_of(records, audit, headline, card, amendment.text if amendment else "")
-        return cls(records, headline, audit, tables, [_arms(records), *_changes(records)], card, amendment, screen)
+        arms, searches = [_arms(records), *_changes(records)], (Explanation.all_in(records), Recipe.in_run(records))
+        return cls(records, headline, audit, tables, arms, card, amendment, screen, *searches)
 
     @property
     def title(self) -> str:
@@ -92,7 +99,9 @@ class Summary:
     def sections(self) -> dict[str, list[Table]]:
         blocks = {results.block.title: tables for results, tables in self.block_tables.items() if tables}
         card = {self.card.table.title: [self.card.table, *self.card.further]} if self.card else {}
-        return card | blocks | {"Arms": self.arms}
+        searches = [table for one in self.explanations for table in explanation_tables(one)]
+        searches += [recipe_table(self.recipe)] if self.recipe else []
+        return card | blocks | ({"Searches": searches} if searches else {}) | {"Arms": self.arms}
 
     @property
     def tables(self) -> list[Table]:
@@ -109,6 +118,8 @@ class Summary:
         tables = TableFigures(tables=[table.stored() for table in self.tables])
         documents: dict[str, Artifact] = {FINDINGS.path(): self.audit.stored(), TABLE_FIGURES.path(): tables}
         documents[ANSWER.path()] = self.screen.answer
+        if self.explanations:
+            documents[EXPLANATIONS.path()] = Explanations(explanations=[one.stored() for one in self.explanations])
         for results in self.records.results:
             documents |= results.documents()
         return documents

@@ -17,6 +17,7 @@ SITE = "site"
 LAUNCHES = "launches"
 PROMPTS = "prompts"
 SOURCES = "sources"
+SEARCHES = "search"
 FOLDERS = (PROTOCOL, SOURCES, PROMPTS, LAUNCHES, TABLES, SITE)
 
 

@@ -22,6 +22,7 @@ from enginecompare.base.stored import Stored
 from enginecompare.base.text import ec_command
 from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.model import Arm, Protocol
+from enginecompare.protocol.sources import LocalSource
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import (
     Artifact,
@@ -137,6 +138,7 @@ def _describe_machine() -> str:
 _SETTING_FLAGS = {
     "fetch": ("cache_dir", "data_dir"),
     "verify": ("data_dir",),
+    "explain": ("cache_dir", "data_dir", "port"),
     **dict.fromkeys(
         ("run", "serve", "capture", "generate", "block-t", "block-l", "doctor"),
         ("cache_dir", "data_dir", "port", "api_key_file"),
@@ -159,7 +161,7 @@ class Run:
     flags: Mapping[str, object] = field(default_factory=dict)
     """The settings that were given on the command line, which advice has to repeat."""
     made_up: frozenset[str] = frozenset()
-    """The arms that `with_arm` has added."""
+    """The arms and sources that `with_arm` has added."""
     _journalled: dict[str | Path, type[Artifact]] = field(default_factory=dict)
     _redactors: dict[Path, Redactor] = field(default_factory=dict)
 
@@ -206,10 +208,14 @@ class Run:
         """The same run, as it would be under a protocol that no file holds."""
         return replace(self, bundle=replace(self.bundle, protocol=protocol))
 
-    def with_arm(self, name: str, arm: Arm) -> "Run":
-        """The same run with one more arm, which a search has made up."""
-        protocol = self.protocol.model_copy(update={"arms": self.protocol.arms | {name: arm}})
-        return replace(self.with_protocol(protocol), made_up=self.made_up | {name})
+    def with_arm(self, name: str, arm: Arm, paths: Mapping[str, Path] = {}) -> "Run":
+        """The same run with one more arm, which a search has made up. `paths` are of its made-up sources."""
+        sources = self.protocol.sources | {key: LocalSource(kind="local") for key in paths}
+        protocol = self.protocol.model_copy(update={"arms": self.protocol.arms | {name: arm}, "sources": sources})
+        settings = (
+            self.settings.model_copy(update={"paths": {**self.settings.paths, **paths}}) if paths else self.settings
+        )
+        return replace(self.with_protocol(protocol), settings=settings, made_up=self.made_up | {name, *paths})
 
     def has(self, name: str | Path) -> bool:
         return (self.folder / name).is_file()

@@ -30,6 +30,7 @@ from enginecompare.sources.images import copy_from_image, pull_image
 from enginecompare.sources.known_hashes import hash_ahead, known_sha256
 from enginecompare.sources.patterns import matching, visible_files
 from enginecompare.sources.places import GGUF_FILE, is_local, model_path, quantiser, source_path
+from enginecompare.sources.quantising import PROGRAM, Quantiser
 from enginecompare.sources.record import SOURCE, SourceFacts, SourceFile, SourceRecord
 from enginecompare.sources.sketch_files import Shelf, is_sketch_file
 from enginecompare.sources.teacher_set import lay_out_teacher
@@ -248,7 +249,22 @@ def _derive_gguf(run: Run, source: kinds.GgufSource, identity: str, target: Path
     else:
         maker, tool = source.converter, source_path(run, source.converter) if source.converter else None
     identity += source_record(run, maker).identity if maker else ""
-    return derive_gguf(model, identity, source.quantisation, target, run.settings.cache_dir, tool)
+    cache_dir, imatrix = run.settings.cache_dir, None
+    if not source.is_plain and not (model.is_file() and tool):
+        raise MachineError(f"Flags and an imatrix are for {PROGRAM}, which takes a GGUF and has to be on PATH.")
+    if tool and source.calibration:
+        imatrix = Quantiser(tool).imatrix_from(model, identity, only_file(run, source.calibration), cache_dir)
+    elif source.imatrix:
+        imatrix = only_file(run, source.imatrix)
+    identity += known_sha256(imatrix, cache_dir) if imatrix else ""
+    return derive_gguf(model, identity, source, target, cache_dir, tool, imatrix)
+
+
+def only_file(run: Run, key: str) -> Path:
+    fetched = locate(run, key)
+    if len(fetched.files) != 1:
+        raise InputError(f"The source {key} has to be one file. Name it in its `include`.")
+    return fetched.folder / next(iter(fetched.files))
 
 
 def _local_files(run: Run, key: str) -> list[str]:
@@ -295,6 +311,8 @@ def source_record(run: Run, key: str) -> SourceRecord:
 def locate(run: Run, key: str) -> Fetched:
     """A source's files, checked to be those that the run recorded."""
     folder = _folder(run, key)
+    if key in run.made_up:
+        return Fetched(key, folder, {})
     files, real_names = source_record(run, key).hashes, {}
     if any(name.startswith(_PRIVATE_NAME) for name in files):
         path = source_path(run, key)

@@ -18,8 +18,10 @@ from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json, read_object, write_json
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import unknown_name
+from enginecompare.protocol.sources import GgufSource
 from enginecompare.sources.gguf_conversion import CONVERTED_TYPES, convert_to_gguf
 from enginecompare.sources.known_hashes import known_sha256
+from enginecompare.sources.quantising import Quantiser
 from enginecompare.sources.record import SourceFacts
 
 _SCRIPT = "convert_hf_to_gguf.py"
@@ -74,13 +76,19 @@ class _Derivation(Stored):
 
 
 def derive_gguf(
-    origin: Path, origin_identity: str, quantisation: str, target: Path, cache_dir: Path, tool: Path | None = None
+    origin: Path,
+    origin_identity: str,
+    source: GgufSource,
+    target: Path,
+    cache_dir: Path,
+    tool: Path | None = None,
+    imatrix: Path | None = None,
 ) -> SourceFacts:
     """Make `target` unless it was made from this very origin and is unharmed.
 
     `tool` is llama-quantize for a GGUF, and the converter's folder for anything else.
     """
-    receipt = target.with_suffix(".json")
+    receipt, quantisation = target.with_suffix(".json"), source.quantisation
     if target.is_file() and receipt.is_file():
         made = _Derivation.model_validate(read_object(receipt))
         if (made.origin, made.sha256) == (origin_identity, known_sha256(target, cache_dir)):
@@ -91,7 +99,8 @@ def derive_gguf(
         if not origin.is_file():
             maker = _convert(origin, partial, quantisation, tool)
         elif tool:
-            maker = _quantise_with(tool, origin, partial, quantisation)
+            Quantiser(tool, imatrix).quantise(origin, partial, quantisation, source.flags)
+            maker = f"{tool.name} (sha256 {sha256_file(tool):.12})"
         else:
             maker = _quantise_in_process(origin, partial, quantisation)
     facts = SourceFacts(made_with=maker)
@@ -106,17 +115,6 @@ def _convert(model: Path, target: Path, dtype: str, converter: Path | None) -> s
         return run_converter(converter, model, target, dtype)
     convert_to_gguf(model, target, dtype)
     return f"gguf {version('gguf')}"
-
-
-def _quantise_with(program: Path, origin: Path, target: Path, quantisation: str) -> str:
-    command = [str(program), str(origin), str(target), quantisation]
-    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
-    if done.returncode:
-        cause = next((line for line in done.stdout.splitlines() if re.search("failed|invalid", line)), done.returncode)
-        raise MachineError(f"{program.name} could not quantise {origin} to {quantisation}: {cause}")
-    if fallbacks := re.search(r"\d+ of \d+ tensor\(s\) required fallback.*", done.stdout):
-        note(f"  {quantisation}: {fallbacks[0]}")
-    return f"{program.name} (sha256 {sha256_file(program):.12})"
 
 
 def _quantise_in_process(origin: Path, target: Path, quantisation: str) -> str:

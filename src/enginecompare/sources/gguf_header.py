@@ -5,7 +5,7 @@ import mmap
 import re
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from enginecompare.base.hashing import sha256_bytes
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
-_DEFAULT_ALIGNMENT = 32
+ALIGNMENT = 32
 
 
 class Tensor(NamedTuple):
@@ -47,6 +47,8 @@ class GgufHeader:
     tensors: list[Tensor]
     arrays: dict[str, str]
     """The hash of each array's content."""
+    spans: dict[str, slice]
+    """Where each value lies in the first file, with its type."""
 
     def of_the_model(self, key: str) -> int | None:
         """A size that is stored under the architecture's name, such as `context_length`."""
@@ -103,7 +105,7 @@ def read_gguf(path: Path) -> GgufHeader:
     if absent := [file for file in files if not file.is_file()]:
         raise InputError(f"{absent[0]} does not exist" + (f", and {path.name} is only a part." if files[1:] else "."))
     parts = list(map(_read_file, files))
-    header = GgufHeader(files, parts[0].values, [tensor for part in parts for tensor in part.tensors], parts[0].arrays)
+    header = replace(parts[0], files=files, tensors=[tensor for part in parts for tensor in part.tensors])
     for number, (file, values) in enumerate((part.files[0], part.values) for part in parts):
         if (count := values.get("split.count") or 1) != len(files) or values.get("split.no", 0) != number:
             raise InputError(
@@ -127,6 +129,22 @@ def special_token_texts(header: GgufHeader) -> dict[str, str]:
                 return {name: texts[id_] for name, id_ in ids.items() if isinstance(id_, int) and 0 <= id_ < len(texts)}
             cursor.value(kind)
     return {}
+
+
+def packed_text(text: str) -> bytes:
+    return struct.pack("<Q", len(data := text.encode())) + data
+
+
+def packed_value(value: float, code: str) -> bytes:
+    """A number after its type, which is given by its `code` in struct."""
+    return struct.pack(f"<I{code}", next(kind for kind, own in _NUMBERS.items() if own == code), value)
+
+
+def packed_values(header: GgufHeader) -> dict[str, bytes]:
+    """The metadata as it is stored, each value after its type. That of splitting is left out."""
+    with header.files[0].open("rb") as file:
+        data = file.read(max((span.stop for span in header.spans.values()), default=0))
+    return {key: data[span] for key, span in header.spans.items() if not key.startswith("split.")}
 
 
 class _Cursor:
@@ -187,10 +205,11 @@ def _parse(cursor: _Cursor, file_bytes: int, path: Path) -> GgufHeader:
     _, version, tensor_count, value_count = cursor.numbers("IIQQ")
     if version not in (2, 3):
         raise InputError(f"{path} is of GGUF version {version}, or is big-endian. ec reads versions 2 and 3.")
-    values, arrays = {}, {}
+    values, arrays, spans = {}, {}, {}
     for _ in range(value_count):
         key, (kind,), start = cursor.text(), cursor.numbers("I"), cursor.place
         values[key] = cursor.value(kind)
+        spans[key] = slice(start - 4, cursor.place)
         if kind == _ARRAY:
             arrays[key] = cursor.hash_since(start)
     listed = []
@@ -201,7 +220,7 @@ def _parse(cursor: _Cursor, file_bytes: int, path: Path) -> GgufHeader:
     if cursor.place > file_bytes:
         raise ValueError("an array runs past the end")
     listed.sort()
-    alignment = int(values.get("general.alignment") or _DEFAULT_ALIGNMENT)
+    alignment = int(values.get("general.alignment") or ALIGNMENT)
     data_bytes = file_bytes - alignment * math.ceil(cursor.place / alignment)
     ends, tensors = [*(offset for offset, *_ in listed[1:]), data_bytes], []
     for (offset, name, type_id, shape), end in zip(listed, ends, strict=False):
@@ -210,7 +229,7 @@ def _parse(cursor: _Cursor, file_bytes: int, path: Path) -> GgufHeader:
             raise InputError(f"{path} is not a whole GGUF file: it ends before its last tensor. Download it again.")
         size = end - offset if size is None else min(size, end - offset)
         tensors.append(Tensor(name, type_id, weights, size, shape, path, file_bytes - data_bytes + offset))
-    return GgufHeader([path], values, tensors, arrays)
+    return GgufHeader([path], values, tensors, arrays, spans)
 
 
 def _stored_bytes(type_id: int, weights: int) -> int | None:

@@ -26,6 +26,7 @@ def check_summary(inspection: Inspection, records: Records, render: Render) -> N
     names = list(filter(layout.is_summary, inspection.folder.sizes))
     with result.check("summary") as check:
         summary = Summary.of(records)
+        inspection.covered |= records.files.keys()  # with those of its searches
         result.answer = [*(f"- {one.text}" for one in summary.audit.decisions), "", *summary.screen.plain_lines()]
         if summary.amendment and not summary.amendment.only_adds_arms:
             result.reservations.append("its protocol was amended after measuring had begun, as the answer says")

@@ -167,7 +167,9 @@ def _draft(folder: Path, builds: Builds, study: Study, drafters: list[Drafter]) 
 def _llama_cpp(tables: ArmTables, study: Study) -> str | None:
     """A build to pin for reading the GGUF's tokenizer and for quantising, unless this machine has one."""
     reads_gguf = study.model and study.model.file
-    quantises = any(arm.kind == "quantisation" and arm.engine != "llama-cpp-python" for arm in study.arms)
+    quantises = any(
+        arm.kind == "quantisation" and (arm.engine != "llama-cpp-python" or any(arm.making)) for arm in study.arms
+    )
     builds = tables.builds
     if not (reads_gguf or quantises):
         return None

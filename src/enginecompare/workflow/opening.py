@@ -29,6 +29,7 @@ from enginecompare.runs.bulk_data import other_owner, take_ownership
 from enginecompare.runs.manifest import MANIFEST_FILE, Manifest
 from enginecompare.runs.run import ProtocolName, Run, RunRecord, data_folder
 from enginecompare.runs.settings import load_settings
+from enginecompare.search.records import SEARCH
 from enginecompare.workflow.doctor import warn_of_unpublishable_protocol
 
 # Not in the run, since it is a path of this machine.
@@ -165,6 +166,8 @@ def _close_journals(run: Run) -> None:
     """Those of a step that was killed."""
     for name, place in _measured(run):
         run.close_journal(name, place.kind)
+    for name in SEARCH.paths_in(run.folder):
+        run.close_journal(name, SEARCH.kind)
 
 
 @contextmanager
@@ -240,7 +243,7 @@ def refuse_changed_measurements(run: Run) -> None:
         raise InputError(f"{run.folder / MANIFEST_FILE} does not list {layout.RUN}. Restore it.")
     if listed[layout.RUN] != sha256_file(run.folder / layout.RUN):
         return  # the last step was killed before it could write the manifest
-    folders = {layout.LAUNCHES, AMENDED.path(), *(block.name for block in blocks_of(run.protocol))}
+    folders = {layout.LAUNCHES, layout.SEARCHES, AMENDED.path(), *(block.name for block in blocks_of(run.protocol))}
     names = [
         name for name in listed if name.partition("/")[0] in folders and not layout.is_summary(name) and run.has(name)
     ]

@@ -14,7 +14,10 @@ from enginecompare.engines.launches import launches
 from enginecompare.protocol.sources import ImageSource
 from enginecompare.runs.bulk_data import other_owner
 from enginecompare.runs.run import Run
+from enginecompare.search.records import COSTS
 from enginecompare.sources.images import remove_folder
+
+_COSTS = "the next recipe of any model has to make its imatrix and measure its costs again"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class BulkData:
 def prune(run: Run, kinds: Sequence[str], *, delete: bool) -> list[BulkData]:
     blocks = blocks_of(run.protocol)
     known = {kind: ([run.data / kind], loss) for block in blocks for kind, loss in block.bulk_data.items()}
+    known["recipes"] = [run.settings.cache_dir / one for one in ("recipes", "imatrix") if run.has(COSTS.path())], _COSTS
     known["logs"] = [run.data / "engines"], "the engines' logs cannot be read"
     known["errors"] = [run.data / "errors"], "what the servers said of failed requests cannot be read"
     known["replaced"] = [run.data / "replaced"], "the measurements that --redo all has replaced"

@@ -21,6 +21,7 @@ from enginecompare.runs.redo import Redo
 from enginecompare.runs.run import Run
 from enginecompare.schedule.scheduler import Scheduler
 from enginecompare.schedule.step import RunOptions
+from enginecompare.search.records import SEARCH
 from enginecompare.sources.fetching import hash_local_files_ahead, is_fetched
 from enginecompare.workflow.build_prompts import build_prompts, try_prompts
 from enginecompare.workflow.doctor import (
@@ -100,7 +101,7 @@ def run_all(run: Run, options: RunOptions, show: Preview | None) -> Finished:
 def _discard(run: Run) -> None:
     stop_leftovers(run)
     blocks = blocks_of(run.protocol)
-    summary = layout.summary_files(run.folder)
+    summary = [*layout.summary_files(run.folder), *SEARCH.paths_in(run.folder)]
     Attic(run).take(
         {*summary, *filter(run.has, [AMENDED.path()]), *(name for block in blocks for name in block.files(run))}
     )

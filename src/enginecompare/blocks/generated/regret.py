@@ -194,7 +194,7 @@ def likeliest_split(tokens: list[int], teacher: Teacher, speller: Speller) -> Te
     return min(passes, key=_regret_before)
 
 
-def _raw_tops(entries: Sequence[SentToken], speller: Speller) -> list[dict[int, float]] | None:
+def raw_tops(entries: Sequence[SentToken], speller: Speller) -> list[dict[int, float]] | None:
     """The server's top log-probs by token. None if some are missing, as for accepted drafts, or follow sampling."""
     tops = [
         {
@@ -353,7 +353,7 @@ def score_reply(
         scored = passes(tokens[: score.loop_onset])
         ended = passes.ended(scored, score.loop_onset)
         score.known, entries = _sums(ended), reply.logprobs[: len(scored.tokens)]
-        if list(map(speller.token_of, entries)) == scored.tokens and (tops := _raw_tops(entries, speller)):
+        if list(map(speller.token_of, entries)) == scored.tokens and (tops := raw_tops(entries, speller)):
             ours = [dict(zip(*row, strict=True)) for row in zip(scored.top_ids, scored.top_logprobs, strict=True)]
             score.top_kl = math.fsum(map(top_kl, ours, tops))
             if reply.has_ended is not None:

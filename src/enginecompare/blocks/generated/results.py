@@ -9,7 +9,7 @@ from enginecompare.base.console import progress
 from enginecompare.base.errors import EcError, InputError
 from enginecompare.base.jsonio import Json, strict
 from enginecompare.base.text import counted
-from enginecompare.blocks.block import Block, Exercise, Headline
+from enginecompare.blocks.block import Block, Exercise, Headline, WindowValue
 from enginecompare.blocks.generated.findings import arm_findings, is_batched
 from enginecompare.blocks.generated.measures import REGRET
 from enginecompare.blocks.generated.plan import GeneratedPlan, declared_panel
@@ -188,6 +188,18 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             f"Regret: greedy replies to {counted(sample.size, 'prompt')}, scored by {sample.plan.panel.teacher}{how}."
         )
         return Headline({"Regret, nats": cell}, note, GENERATED)
+
+    def window_values(self, part: str) -> list[WindowValue]:
+        values, sample = [], self.sample
+        for arm in sample.participants if sample else ():
+            assert sample
+            are_raw = not sample.why_not_raw(arm)
+            for index, score in (sample.scores(arm, ALONE) or {}).items():
+                if sums := score.known or score.from_text:
+                    kl = score.top_kl / sums.tokens if are_raw and score.top_kl is not None else None
+                    place = part, arm, f"p{index}", f"p{index}", "reply", sums.tokens
+                    values.append(WindowValue(*place, kl=kl, regret=sums.regret / sums.tokens))
+        return values
 
     def amount(self) -> str:
         if not (self.sample and self.sample.participants):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
+from enginecompare.base.chats import Chat
 from enginecompare.blocks.generated import server_checks
 from enginecompare.blocks.generated.measures import TOP_KL, ByPrompt, Quantity, UnderCondition, contrasts, difference
 from enginecompare.blocks.generated.plan import GeneratedPlan
@@ -224,12 +225,17 @@ class Scoring:
         self._run, self._sample = run, sample
         self.speller, self.prompts = Speller(load_tokenizer(run)), load_prompts(run, GENERATED)
 
+    def prompt_of(self, chat: Chat, reply: SavedReply) -> list[int]:
+        """As the teacher reads it."""
+        tokenizer = self.speller.tokenizer
+        text = reply.prompt or tokenizer.render(chat, self._run.protocol.sampling.thinking, day=reply.day)
+        return list(tokenizer.encode(text).ids.tolist())
+
     def score(self, arm: str, slot: Slot, rows: Rows) -> tuple[ReplyScore, SavedRows | None]:
-        run, sample, tokenizer = self._run, self._sample, self.speller.tokenizer
+        run, sample = self._run, self._sample
         request, beside = sample.requests[arm][slot], sample.beside(arm, slot)
         reply, chat = load(run, request.reply_sha256, SavedReply), self.prompts.of(slot.content)[slot.prompt_index].chat
-        text = reply.prompt or tokenizer.render(chat, run.protocol.sampling.thinking, day=reply.day)
-        prompt = tokenizer.encode(text).ids.tolist()
+        prompt = self.prompt_of(chat, reply)
         score = ReplyScore(arm=arm, key=slot.key, fingerprint=sample.score_fingerprint(arm, slot))
         other = load(run, beside.reply_sha256, SavedReply) if beside else None
         return score, score_reply(score, request, reply, other, prompt, partial(rows, prompt), self.speller)

@@ -12,13 +12,20 @@ from enginecompare.base.figures import Spelling
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import capitalised, counted
 from enginecompare.base.windows import Window
-from enginecompare.blocks.block import Block, Divergences, Exercise, Headline, Results, SampleSize
+from enginecompare.blocks.block import Block, Divergences, Exercise, Headline, Results, SampleSize, WindowValue
 from enginecompare.blocks.precision import row_checks
 from enginecompare.blocks.precision.card import CardMaker, describe_share
 from enginecompare.blocks.precision.measures import PanelSide, is_broken
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.panel_state import capture_coverage, panel_states, score_coverages, with_rows
-from enginecompare.blocks.precision.records import CAPTURE, PANEL_PLAN, SCORES_INDEX, CaptureRecord, selected
+from enginecompare.blocks.precision.records import (
+    CAPTURE,
+    PANEL_PLAN,
+    SCORES_INDEX,
+    CaptureRecord,
+    primary_rows,
+    selected,
+)
 from enginecompare.blocks.precision.sampling import half_widths
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, why_not_comparable
 from enginecompare.blocks.precision.standings import Standings
@@ -292,6 +299,18 @@ class PrecisionResults(Results):
                     len(panel.windows), len(plan.windows), plan.draw.is_whole if plan.draw else is_short
                 )
         return samples
+
+    def window_values(self, part: str) -> list[WindowValue]:
+        """In a pair panel they are against its first arm."""
+        values, panel = [], self.derived[part].against_one if part in self.derived else None
+        for series, table in panel.tables.items() if panel else ():
+            assert panel
+            scored = selected(table, primary_rows(table))
+            for window, span in panel.window_spans(scored):
+                means = {name: float(scored[name][span].mean()) for name in ("kl", "nll", "top1") if name in scored}
+                kind, tokens = window.domain or window.doc_type, int(span.stop - span.start)
+                values.append(WindowValue(part, series.second, window.window_id, window.doc_id, kind, tokens, **means))
+        return values
 
     def texts(self) -> dict[str, str]:
         named = (name for name, spec in self.protocol.panels.items() if spec.text or spec.windows_from)

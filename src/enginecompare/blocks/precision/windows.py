@@ -4,7 +4,7 @@ import string
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_bytes, sha256_file
 from enginecompare.base.jsonio import json_bytes
-from enginecompare.base.text import capitalised, counted, listing
+from enginecompare.base.text import capitalised, counted, listing, read_text
 from enginecompare.base.windows import Array, Draw, Window, last_rows
 from enginecompare.blocks.precision.records import PANEL_PLAN, PanelPlan, PublishedRows, TextShare, WindowRecord
 from enginecompare.compare.bootstrap import splitmix64
@@ -37,6 +37,7 @@ from enginecompare.protocol.panels import Panel
 from enginecompare.runs.artifacts import Input
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import Fetched
+from enginecompare.sources.quantising import MAX_CALIBRATION_BYTES
 from enginecompare.sources.record import SOURCE
 from enginecompare.sources.sketch_files import Shelf, spelling_sha256
 
@@ -46,6 +47,7 @@ MIN_WINDOW_TOKENS = 32
 # about four are tokenised for each window that is drawn, so a text that is not short gets short ones.
 _SHORT_TEXT, _LONG_PASSAGE, _SHORT_PASSAGE = 8192, 512, 32
 _MOST_TOKENS_A_CHARACTER = 4
+_RUN_TOKENS, _MOST_SEEN = 32, 0.05
 
 
 class _Span(NamedTuple):
@@ -134,13 +136,16 @@ def _spans_below(documents: Sequence[Document], panel: Panel, size: int, bound: 
             offset += len(passage)
 
 
-def _drawn_spans(documents: Sequence[Document], panel: Panel) -> tuple[list[_Span], Draw]:
+def _drawn_spans(documents: Sequence[Document], panel: Panel, seen: "SeenText") -> tuple[list[_Span], Draw]:
     """A larger sample begins with the windows of a smaller one."""
     length, characters = panel.lengths[0], sum(document.text.length for document in documents)
     wanted = panel.windows if isinstance(panel.windows, int) else characters * _MOST_TOKENS_A_CHARACTER
     size = length * (_LONG_PASSAGE if characters <= _SHORT_TEXT * length else _SHORT_PASSAGE)
     bound = 5 * wanted * length / characters
-    while len(found := list(_spans_below(documents, panel, size, bound))) <= wanted and bound <= 1:
+    while True:
+        found = [one for one in _spans_below(documents, panel, size, bound) if not seen.holds(one[1])]
+        if len(found) > wanted or bound > 1:
+            break
         bound *= 2
     spans = [span for _, span in sorted(found, key=lambda one: one[0])[:wanted]]
     return spans, Draw(documents=len(documents), characters=characters, is_whole=len(found) <= wanted)
@@ -161,13 +166,39 @@ def _share(documents: Sequence[Document], tokens_taken: Mapping[Document, int]) 
     )
 
 
-def cut_windows(heading: str, panel: Panel, documents: Sequence[Document]) -> tuple[list[Window], TextShare | Draw]:
+def _run_hashes(tokens: Array, rows: Array) -> Array:
+    """For each row that ends one, a hash of the run of tokens up to the one that it predicts."""
+    rows, hashes = rows[rows + 2 >= _RUN_TOKENS], np.asarray(tokens, np.uint64) + np.uint64(1)
+    rolling = np.zeros(len(rows), np.uint64)
+    for back in range(_RUN_TOKENS):
+        rolling = rolling * np.uint64(0x9E3779B97F4A7C15) + hashes[rows + 1 - back]
+    return rolling
+
+
+class SeenText:
+    """The text that went into making an arm, such as that of its imatrix."""
+
+    def __init__(self, texts: Sequence[Array] = ()) -> None:
+        self._runs = {run for ids in texts for run in _run_hashes(ids, np.arange(len(ids) - 1)).tolist()}
+
+    def holds(self, window: Window | _Span) -> bool:
+        """Whether more of a window is in it than a stock phrase would explain."""
+        runs = _run_hashes(window.tokens, window.rows).tolist() if self._runs else []
+        return sum(run in self._runs for run in runs) > _MOST_SEEN * len(runs)
+
+
+def cut_windows(
+    heading: str, panel: Panel, documents: Sequence[Document], seen: SeenText | None = None
+) -> tuple[list[Window], TextShare | Draw]:
     """Windows of which no two overlap."""
+    unseen = seen or SeenText()
     if panel.cut == "random":
-        spans, draw = _drawn_spans(documents, panel)
+        spans, draw = _drawn_spans(documents, panel, unseen)
     else:
         wanted = None if panel.windows == "all" else panel.windows or len(documents)
-        spans, draw = list(islice(_spans_in_turn(documents, panel), wanted)), None
+        spans, draw = list(islice(filterfalse(unseen.holds, _spans_in_turn(documents, panel)), wanted)), None
+    if not spans and seen:
+        raise InputError(f"{heading} has no window: all of its text went into making an arm. Score another text.")
     if not spans and any(document.turns is not None for document in documents):
         raise InputError(
             f"{heading} has no window: in no conversation does the assistant speak within a window's length."
@@ -234,15 +265,9 @@ def cut_prefix_windows(name: str, panel: Panel, documents: Sequence[Document]) -
     return windows, _share(documents, dict.fromkeys(chosen, longest))
 
 
-def shared_row_counts(windows: Sequence[Window], span: int = 32) -> list[int]:
-    """For each window, the scored rows that end a run of `span` tokens which another window scores too."""
-    hashes = []
-    for window in windows:
-        padded = np.concatenate([np.zeros(span, np.uint64), window.tokens.astype(np.uint64) + np.uint64(1)])
-        rolling = np.zeros(len(window.rows), np.uint64)
-        for back in range(span):
-            rolling = rolling * np.uint64(0x9E3779B97F4A7C15) + padded[window.rows + 1 + span - back]
-        hashes.append(rolling[window.rows + 2 >= span])
+def shared_row_counts(windows: Sequence[Window]) -> list[int]:
+    """For each window, the scored rows that end a run of tokens which another window scores too."""
+    hashes = [_run_hashes(window.tokens, window.rows) for window in windows]
     values, windows_with_it = np.unique(np.concatenate([np.unique(runs) for runs in hashes]), return_counts=True)
     shared = values[windows_with_it > 1]
     return [int(np.isin(runs, shared).sum()) for runs in hashes]
@@ -266,6 +291,8 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
     files: dict[str, bytes] = {}
     heading = capitalised(build.protocol.title_of(name))
     documents = [document for key in panel.documents for document in build.library.documents(key)]
+    seen_files = [one.folder / file for one in map(build.locate, build.protocol.seen_sources) for file in one.files]
+    seen = SeenText([build.tokenizer.ids(read_text(file, MAX_CALIBRATION_BYTES)) for file in seen_files])
     if panel.source:
         windows = _read_published(plan, panel, build.locate(panel.source))
     elif panel.windows_from:
@@ -276,11 +303,15 @@ def build_panel(build: PromptBuild, name: str, panel: Panel) -> None:
         files = {str(window.labels["source_file"]): content for window, content in cut.items()}
         files[f"{name}/index.json"] = json_bytes(prefix_index(windows))
     else:
-        windows, share = cut_windows(heading, panel, documents)
+        windows, share = cut_windows(heading, panel, documents, seen if seen_files else None)
         setattr(plan, "draw" if isinstance(share, Draw) else "text", share)
         if panel.kind == "reference":
             plan.reference = ReferenceFacts(teacher=panel.teacher, top_k=panel.reference_top_k)
 
+    if flattering := [window.id for window in windows if seen.holds(window)]:
+        raise InputError(
+            f"In {heading}, the text of {listing(flattering)} went into making an arm. Score another text."
+        )
     plan.vocab = build.protocol.vocab or plan.vocab or build.tokenizer.size
     if not plan.vocab:
         raise InputError(f"The vocabulary of panel {name} is not known: set `vocab` or `tokenizer`.")

@@ -19,6 +19,7 @@ from enginecompare.display.canvas import (
 from enginecompare.display.page import Card, Facts, Page, Plot, Section, listed, listed_settings, sentences
 from enginecompare.protocol.freeze import Freeze
 from enginecompare.protocol.model import Arm, Protocol
+from enginecompare.report.searches import causes_page, recipe_page
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.redaction import hide_private
@@ -220,9 +221,12 @@ def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
         pages = (results.page(tables) for results, tables in summary.block_tables.items())
         blocks = [page for page in pages if page.sections]
         overview = _overview(summary.records, blocks)
+        searches = [causes_page(summary.explanations)] if summary.explanations else []
+        searches += [recipe_page(summary.recipe)] if summary.recipe else []
     return [
         overview,
         *([_card(summary.card, card_plot, summary.card_conclusions, summary.card_caveats)] if summary.card else []),
+        *searches,
         *blocks,
         Page("findings", "Findings", "What the audit of this run's records shows.", template="findings"),
         _method(summary, run_record),
