@@ -33,7 +33,7 @@ from enginecompare.sources.gguf_header import packed_value, packed_values, read_
 from enginecompare.sources.web import download_package
 
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-4.0-350m"}
-HARMLESS = ["-ub 128", "-b 1024", "--no-mmap", "-ctk f32", "--swa-full", "--cache-reuse 64", "--no-warmup"]
+HARMLESS = ["-ub 128", "-b 1024", "--poll 0", "-ctk f32", "--swa-full", "--cache-reuse 64", "--no-warmup"]
 NOTHING, NOT_FOUND = "no cause", "not found"
 
 
