@@ -78,6 +78,18 @@ def test_the_example_that_adds_an_engine_from_another_package(ec):
     assert ec("status", "--json").json["complete"]  # also where the engine is not installed
 
 
+def test_a_run_loads_as_flat_records():
+    run = enginecompare.load_run(str(ROOT / "results/2026-12-25-cpu-demo"))
+    decided = next(one for one in run.decisions if one.measure == "pa.kl")
+    assert decided.low < decided.estimate < decided.high and decided.candidate in run.answer
+    assert decided.estimate in [one.value for one in run.figures if one.row == decided.candidate]
+    own = [one for one in run.windows if (one.panel, one.arm) == ("pa", decided.candidate)]
+    stored = read(ROOT / f"results/2026-12-25-cpu-demo/q/pa/pa-{decided.candidate}.json")["overall"]["kl"]["value"]
+    assert np.average([one.kl for one in own], weights=[one.tokens for one in own]) == pytest.approx(stored)
+    with pytest.raises(InputError, match="There is no run"):
+        enginecompare.load_run(ROOT / "docs")
+
+
 def test_the_shell_can_complete_a_command(ec):
     asked = {"_EC_COMPLETE": "complete_bash", "COMP_WORDS": "ec block", "COMP_CWORD": "1"}
     assert ec(env=asked).out.split() == ["block-t", "block-l"]

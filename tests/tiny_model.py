@@ -2,6 +2,7 @@
 is fitted to which token follows which in the toy text."""
 
 import json
+import re
 import subprocess
 
 import gguf
@@ -79,6 +80,27 @@ def rewritten(source, target, values=None, tensors=None):
             writer.add_tensor(tensor.name, np.ascontiguousarray(change(tensor.data)), raw_dtype=tensor.tensor_type)
     _finish(writer)
     return target
+
+
+def as_mixture(source, target, experts=2):
+    """A copy in which each layer has so many experts, all much like its one feed-forward block."""
+    reader, generator = gguf.GGUFReader(source), np.random.default_rng(2)
+    writer = gguf.GGUFWriter(target, "llama")
+    for name, field in reader.fields.items():
+        if not name.startswith("GGUF.") and name != "general.architecture":
+            writer.add_key_value(name, field.contents(), *field.types[:2])
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(experts)
+    for tensor in reader.tensors:
+        if re.search("ffn_(gate|up|down)", tensor.name):
+            copies = tensor.data + generator.normal(0, 0.01, (experts, *tensor.data.shape))
+            writer.add_tensor(tensor.name.replace(".weight", "_exps.weight"), copies.astype(np.float16))
+        else:
+            writer.add_tensor(tensor.name, np.array(tensor.data))
+    for layer in range(LAYERS):
+        router = generator.normal(0, 0.1, (experts, WIDTH)).astype(np.float32)
+        writer.add_tensor(f"blk.{layer}.ffn_gate_inp.weight", router)
+    _finish(writer)
 
 
 def _swapped(items):

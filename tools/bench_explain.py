@@ -33,7 +33,7 @@ from enginecompare.sources.gguf_header import packed_value, packed_values, read_
 from enginecompare.sources.web import download_package
 
 MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-4.0-350m"}
-HARMLESS = ["-ub 128", "-b 1024", "--poll 0", "-ctk f32", "--swa-full", "--cache-reuse 64", "--no-warmup"]
+HARMLESS = ["-ub 128", "-b 1024", "--poll 0", "-ctk f32", "--swa-full", "-tb 2", "--no-warmup"]
 NOTHING, NOT_FOUND = "no cause", "not found"
 
 
@@ -101,13 +101,14 @@ def file_cases(files, work, chance, is_short):
     def harmless(count):
         return " ".join(chance.sample(HARMLESS, count))
 
+    def in_file(name, baseline, file, key):
+        return Case(name, baseline, f"llama-server:{file} {harmless(2)}", {key})
+
     def in_header(name, on, baseline, key, value):
-        return Case(name, baseline, f"llama-server:{copied(files[on], work / f'{name}.gguf', {key: value})}", {key})
+        return in_file(name, baseline, copied(files[on], work / f"{name}.gguf", {key: value}), key)
 
     def in_tensor(name, on, baseline, key):
-        return Case(
-            name, baseline, f"llama-server:{copied(files[on], work / f'{name}.gguf', tensors=[(key, 1)])}", {key}
-        )
+        return in_file(name, baseline, copied(files[on], work / f"{name}.gguf", tensors=[(key, 1)]), key)
 
     def flagged(name, on, flags, wanted):
         return Case(name, on, f"llama-server:{files[on]} {flags}", wanted)
@@ -129,7 +130,7 @@ def file_cases(files, work, chance, is_short):
             "among-types", "Q4_K_M", "Q8_0", f"blk.{chance.choice([0, 1, 2, layers - 2, layers - 1])}.ffn_down.weight"
         )
         key = tensor("ffn_down", "ffn_up")
-        yield Case("signs", "Q8_0", f"llama-server:{requantised(files['Q8_0'], work / 'signs.gguf', key)}", {key})
+        yield in_file("signs", "Q8_0", requantised(files["Q8_0"], work / "signs.gguf", key), key)
         yield flagged(
             "base-flag", "Q4_K_M", f"{harmless(4)} --rope-freq-base {header.values[base] * low:g}", {"rope-freq-base"}
         )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from enginecompare.engines.processes import command_server
     from enginecompare.inspection.inspection import Verification
+    from enginecompare.workflow.loading import RunResults, load_run
     from enginecompare.workflow.verify import verify_run
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "InputError",
     "MachineError",
     "RowScores",
+    "RunResults",
     "Scorer",
     "Server",
     "TopRows",
@@ -46,6 +48,7 @@ __all__ = [
     "Window",
     "__version__",
     "command_server",
+    "load_run",
     "score_logits",
     "verify_run",
 ]
@@ -67,6 +70,7 @@ _HOMES = {
     ),
     "engines.processes": ("command_server",),
     "blocks.precision.arrays": ("RowScores", "score_logits"),
+    "workflow.loading": ("RunResults", "load_run"),
     "workflow.verify": ("verify_run",),
     "inspection.inspection": ("Verification",),
 }

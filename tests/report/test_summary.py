@@ -20,7 +20,9 @@ from support import (
 from verify_support import save_json
 
 from enginecompare.compare.decision import Audit
+from enginecompare.display.table import NOT_DECLARED, Cell, Table
 from enginecompare.engines.identity import Unexpected
+from enginecompare.report.exports import table_csv
 
 pytestmark = pytest.mark.thorough
 
@@ -233,3 +235,17 @@ def test_every_setting_that_differs_within_a_pair_is_named_and_so_is_what_a_pass
     protocol = records.protocol
     protocol.panels["pa"] = protocol.panels["pa"].model_copy(update={"text_origin": "greedy"})
     assert "text-origin" in ids(findings_of(records))
+
+
+def test_only_the_text_of_users_needs_an_apostrophe_in_a_csv_file():
+    table = Table("any", "Any", ["Arm", "Gap"])
+    table.add("-1+1", Cell("+0.5 [-0.1, +0.9]", {"value": 0.5}))
+    table.add("b", Cell("= within margin\n-0.25", {"value": -0.25}))
+    table.add("c", Cell("-0.25", {"value": -0.25}))
+    table.add("d", NOT_DECLARED)
+    assert list(csv.reader(table_csv(table).decode().splitlines(keepends=True)))[1:] == [
+        ["'-1+1", "0.5", "0.5 [-0.1, +0.9]"],
+        ["b", "-0.25", "within margin\n-0.25"],
+        ["c", "-0.25", "\N{MINUS SIGN}0.25"],
+        ["d", "", ""],
+    ]

@@ -53,9 +53,11 @@ def command(
                 f" precision. Name another arm or --baseline, or see {opened.command('status')}"
             )
         explainer = Explainer(records, pair, build or (), options.deadline(time_limit))
-        with suppress(OutOfTime):
-            explainer.explain()
-        summarize(opened)
+        explainer.search.is_finished = not explainer.has_work
+        if explainer.has_work:  # or else the run stays as it is
+            with suppress(OutOfTime):
+                explainer.explain()
+            summarize(opened)
     explanation, search = Explanation(records, explainer.search), explainer.search
     stored = explanation.stored().as_json()
     stored["causes"] = [one.as_json() | {"reproduce": explainer.reproduces(one.text)} for one in explanation.causes]

@@ -94,7 +94,9 @@ def command(
     ] = False,
     conditions: Annotated[
         list[str] | None,
-        typer.Option(metavar="cache,load,long", help="Ask whether these change the precision of generated text."),
+        typer.Option(
+            metavar="cache,load,long,sampling", help="Ask whether these change the precision of generated text."
+        ),
     ] = None,
     rates: Annotated[
         list[str] | None, typer.Option(metavar="N,N", help="Also send requests at random, at these rates a second.")

@@ -36,7 +36,8 @@ def command(
     from pydantic import ByteSize, TypeAdapter
 
     from enginecompare.cli.summarize import emit_summary
-    from enginecompare.workflow.recipe import RecipeWishes, make_recipe
+    from enginecompare.search.making import RecipeWishes
+    from enginecompare.workflow.recipe import make_recipe
     from enginecompare.workflow.verify import verify_written
 
     margins = options.margins([margin] if margin else None)

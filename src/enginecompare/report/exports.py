@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,8 +11,9 @@ from rich.text import Text
 
 from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
+from enginecompare.compare.decision import SIGNS
 from enginecompare.display.page import Card, Plot
-from enginecompare.display.table import LINE_BREAK, Table, escaped, markdown_table
+from enginecompare.display.table import LINE_BREAK, NOT_DECLARED, Table, escaped, markdown_table
 from enginecompare.display.terminal import print_list, print_tables
 from enginecompare.report.answer import EXPLORATORY, WIDTH
 from enginecompare.report.site.pages import site_files
@@ -19,6 +21,12 @@ from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 
 SECTION_START, SECTION_END = "<!-- results:start -->", "<!-- results:end -->"
+
+
+def _as_shown(text: str, is_figure: bool) -> str:
+    """Without those of our signs that a spreadsheet takes for a formula. Users' text gets an apostrophe for that."""
+    text = "" if text == NOT_DECLARED.text else text.replace(f"{SIGNS['within margin']} within margin", "within margin")
+    return spreadsheet_text(re.sub(r"^-(?=\d)", "\N{MINUS SIGN}", text.removeprefix("+")) if is_figure else text)
 
 
 def table_csv(table: Table) -> bytes:
@@ -35,7 +43,7 @@ def table_csv(table: Table) -> bytes:
     for row in table.rows:
         cells = zip(row, keys_by_column, strict=True)
         writer.writerow(
-            value for cell, keys in cells for value in (*map(cell.figures.get, keys), spreadsheet_text(cell.text))
+            value for cell, keys in cells for value in (*map(cell.figures.get, keys), _as_shown(cell.text, bool(keys)))
         )
     return text.getvalue().encode(errors="replace")
 

@@ -264,7 +264,7 @@ class Explanation:
         title = self.records.protocol.title_of
         return f"in {title(lossy[0])}, and not in {title(sound[0])}" if lossy and sound else ""
 
-    @property
+    @cached_property
     def where(self) -> str:
         return "; ".join(filter(None, [self._conditions(), self._positions(), self._kinds()]))
 

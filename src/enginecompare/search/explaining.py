@@ -24,7 +24,7 @@ from enginecompare.protocol.panels import TEACHER
 from enginecompare.runs import layout
 from enginecompare.runs.redaction import hide_private
 from enginecompare.schedule.scheduler import Scheduler
-from enginecompare.search.causes import FEWEST_FRESH, gaps_by_window, lossy_parts, search_fingerprint
+from enginecompare.search.causes import FEWEST_FRESH, Explanation, gaps_by_window, lossy_parts, search_fingerprint
 from enginecompare.search.differences import Differences, gguf_of
 from enginecompare.search.imitating import Imitation, Written, replies_of, window_of
 from enginecompare.search.leads import Outcome, reproduction
@@ -67,6 +67,10 @@ class Explainer:
         if (earlier := self.run.read(self.name, Search)) and earlier.fingerprint == fingerprint:
             self.search.variants, self.search.trials = earlier.variants, earlier.trials
         self._count = 0
+
+    @cached_property
+    def has_work(self) -> bool:
+        return bool(lossy_parts(self.records, self.pair) or Explanation(self.records, self.search).causes)
 
     def _gives_rows(self, arm: str) -> bool:
         return arm_engine(self.run, arm).cannot_capture(None) is None

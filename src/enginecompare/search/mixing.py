@@ -27,6 +27,8 @@ _LADDERS = {
 _NEVER_QUANTISED = re.compile(r"_norm\.|ffn_gate_inp|conv|pos(ition)?_embd")
 # For the keys that llama-quantize adds.
 _SPARE_BYTES = 1024
+# The solver may pass a limit by a share of 1e-6.
+_SLACK = 3e-6
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,11 @@ def best_types(groups: Sequence[GroupCost], *, most_bytes: float = np.inf, most_
     from scipy.optimize import LinearConstraint, milp
 
     choices = [(number, name) for number, group in enumerate(groups) for name in group.costs]
-    # In units in which the solver's tolerances are negligible.
+    # In units that suit the solver's tolerances.
     costs = np.array([groups[number].costs[name] for number, name in choices]) * 1e4
     sizes = np.array([groups[number].sizes[name] for number, name in choices]) / 1e3
     one_each = np.array([[own == number for own, _ in choices] for number in range(len(groups))], float)
-    limits = LinearConstraint(np.array([sizes, costs]), 0, [most_bytes / 1e3, most_kl * 1e4])
+    limits = LinearConstraint(np.array([sizes, costs]), 0, [most_bytes / 1e3 * (1 - _SLACK), most_kl * 1e4])
     goal = costs if most_kl == np.inf else sizes
     found = milp(goal, constraints=[LinearConstraint(one_each, 1, 1), limits], integrality=1, bounds=(0, 1))
     return [name for (_, name), taken in zip(choices, found.x, strict=True) if taken > 0.5] if found.success else None

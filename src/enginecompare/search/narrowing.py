@@ -1,5 +1,6 @@
 """Which few of many changes make a gap. The number of trials grows with the logarithm of the number of changes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class Narrowing(Generic[T]):
         gap = self.gap_of(changes)
         return self._within(list(changes), [], gap, gap) if gap > 0 else []
 
+    def _added(self, changes: list[T]) -> float:
+        """What does not run shows no gap."""
+        return 0 if math.isnan(gap := self.gap_of(changes)) else gap
+
     def _within(self, changes: list[T], context: list[T], gap: float, whole: float) -> list[list[T]]:
         """With the `context` made, the changes add `gap`."""
         if not gap >= whole * (_LEAST_SHARE_IF_SPREAD if self.is_spread(changes[0]) else LEAST_SHARE):
@@ -35,9 +40,9 @@ class Narrowing(Generic[T]):
             return [changes]
         distinct = sum(not self.is_spread(one) for one in changes)
         middle = distinct if 0 < distinct < len(changes) else len(changes) // 2
-        halves, start, gaps = (changes[:middle], changes[middle:]), self.gap_of(context), []
+        halves, start, gaps = (changes[:middle], changes[middle:]), self._added(context), []
         for half in halves:
-            gaps.append(max(0, self.gap_of([*context, *half]) - start))  # which makes 0 of NaN
+            gaps.append(max(0, self._added([*context, *half]) - start))
             # Beside a fault so grave that nothing can add to it, another would go unseen.
             if gaps[-1] >= _NEARLY_ALL * gap and middle != distinct:
                 return self._within(half, context, gaps[-1], whole)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from matplotlib.artist import Artist
 
 from enginecompare.base import figures
 from enginecompare.blocks.records import Records
+from enginecompare.compare.decision import SIGNS
 from enginecompare.display.canvas import (
     LINE,
     Canvas,
@@ -185,16 +187,16 @@ def _name_points(canvas: Canvas, places: dict[str, tuple[float, float]]) -> None
         axes.text(x / _SCATTER_WIDTH, y / _SCATTER_HEIGHT, name, transform=axes.transAxes, ha="center", va="center")
 
 
-_KEY_PLOTS = 4
-
-
-def _overview(records: Records, blocks: list[Page]) -> Page:
-    """After precision against speed: the first paired difference, then each block's first plots in turn."""
-    paired = [plot for page in blocks for plot in page.plots if plot.name.startswith("difference-")]
-    others = [[plot for plot in page.plots if plot not in paired] for page in blocks]
-    in_turn = [plot for rank in range(2) for plots in others for plot in plots[rank : rank + 1]]
-    chosen = [*precision_against_speed(records), *paired[:1], *in_turn][:_KEY_PLOTS]
-    return Page("index", "Overview", sections=[Section("Key plots", plots=chosen)], template="answer")
+def _overview(records: Records, blocks: list[Page], card_plot: Plot | None) -> Page:
+    """With the one plot that carries the answer: of a ladder its sizes, and else of the measure that matters most."""
+    plots = [plot for page in blocks for plot in page.plots]
+    telling = sorted(records.declared_decisions, key=lambda one: list(SIGNS).index(one.outcome))
+    names = [f"difference-{one.measure.part}-{one.measure.metric}" for one in telling]
+    paired = (plot for name in names for plot in plots if plot.name == name)
+    choices = chain(
+        [card_plot] if records.ladder and card_plot else [], precision_against_speed(records), paired, plots
+    )
+    return Page("index", "Overview", sections=[Section("At a glance", plots=[*islice(choices, 1)])], template="answer")
 
 
 def _method(summary: Summary, run_record: RunRecord) -> Page:
@@ -220,7 +222,7 @@ def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
     with plot_settings():
         pages = (results.page(tables) for results, tables in summary.block_tables.items())
         blocks = [page for page in pages if page.sections]
-        overview = _overview(summary.records, blocks)
+        overview = _overview(summary.records, blocks, card_plot)
         searches = [causes_page(summary.explanations)] if summary.explanations else []
         searches += [recipe_page(summary.recipe)] if summary.recipe else []
     return [
