@@ -25,6 +25,7 @@ import numpy as np
 import requests
 from huggingface_hub import snapshot_download
 
+from enginecompare.engines.options import usable_cores
 from enginecompare.runs.settings import load_settings
 from enginecompare.search.splicing import write_gguf
 from enginecompare.sources.gguf_checkpoints import run_converter
@@ -143,20 +144,8 @@ def file_cases(files, work, chance, is_short):
 def served(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [
-        "llama-server",
-        "-m",
-        *arguments,
-        "--alias",
-        "m",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-c",
-        4096,
-        "--no-webui",
-    ]
+    fixed = "--alias", "m", "--host", "127.0.0.1", "--port", port, "-c", 4096, "-t", usable_cores(), "--no-webui"
+    command = ["llama-server", "-m", *arguments, *fixed]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
@@ -212,7 +201,8 @@ def measured(folder, part, seed):
             cases = list(file_cases(files, work, chance, part == "granite"))
             baselines["unscaled"] = f"{baselines['Q8_0']} --rope-scaling none"
             (work / "text.txt").write_text("\n".join(chance.sample(list(topics.values()), len(topics))))
-            amount = ["--text", "text.txt", "--windows", 10, "--window-tokens", 192]
+            windows, tokens = (9, 96) if part == "granite" else (10, 192)
+            amount = ["--text", "text.txt", "--windows", windows, "--window-tokens", tokens]
         arms = [f"--arm={name}={form}" for name, form in (baselines | {one.name: one.form for one in cases}).items()]
         ec(work, "init", "study", "--model", files["F16"], "--blocks", "q", *arms, *amount)
         if part == "urls":
@@ -244,7 +234,7 @@ def shorten(protocol, seed):
 
     document = tomlkit.parse(protocol.read_text())
     kept = {key: document["generated"][key] for key in ("teacher", "arms", "tasks")}
-    document["generated"] = kept | {"prompts": 16, "max_tokens": 24, "seed": seed, "stop_early": False}
+    document["generated"] = kept | {"prompts": 12, "max_tokens": 24, "seed": seed, "stop_early": False}
     document.pop("panels", None)
     document["comparisons"] = [{"baseline": kept["arms"][0], "candidate": kept["arms"][1], "measures": ["gen.regret"]}]
     protocol.write_text(tomlkit.dumps(document))

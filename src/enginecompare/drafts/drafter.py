@@ -110,6 +110,8 @@ class Wishes:
     size: str = "small"
     blocks: tuple[str, ...] = ()
     load: LoadWishes | None = None
+    times_briefly: bool = False
+    """Whether speed is wanted only as a figure beside precision, with no decision."""
     windows: int | None = None
     teacher: str | None = None
     """An arm, a form of arm, or `none`."""

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from enginecompare.base.files import format_bytes
 from enginecompare.blocks.records import Records
+from enginecompare.compare.ladder import Ladder
 from enginecompare.compare.measure import RATIO
 from enginecompare.compare.pick import pick
 from enginecompare.protocol.sources import GgufSource
@@ -27,31 +28,32 @@ class Recipe:
         records, ladder = self.records, self.records.ladder
         if ladder is None or not ladder.rungs:
             return None, "No file has been measured whole, so none is chosen."
-        if not ladder.max_size:
-            picked = pick(records.decisions, records.sizes, ladder)
-            is_stock = picked.arms and picked.arms[0] not in self.costs.mixes
-            return [*picked.arms, None][0], picked.sentence + " That is a stock type." * bool(is_stock)
-        fitting = sorted((one for one in ladder.rungs if one.size <= ladder.max_size), key=lambda one: one.kl)
-        mix, stock = (
-            next((one for one in fitting if (one.arm in self.costs.mixes) == own), None) for own in (True, False)
-        )
+        if ladder.max_size:
+            return self._of_a_size(ladder, ladder.max_size)
+        arms, sentence = pick(records.decisions, records.sizes, ladder)
+        is_stock = bool(arms) and arms[0] not in self.costs.mixes
+        return arms[0] if arms else None, sentence + " That is a stock type." * is_stock
+
+    def _of_a_size(self, ladder: Ladder, limit: int) -> tuple[str | None, str]:
+        fitting = [one.arm for one in sorted(ladder.rungs, key=lambda one: one.kl) if one.size <= limit]
+        mix = next((arm for arm in fitting if arm in self.costs.mixes), None)
+        stock = next((arm for arm in fitting if arm not in self.costs.mixes), None)
+        if not fitting:
+            return None, f"No file fits in {format_bytes(limit)}."
         if not (mix and stock):
-            only, limit = mix or stock, format_bytes(ladder.max_size)
-            return (
-                (only.arm, f"Take {only.arm}, the only kind that fits in {limit}.")
-                if only
-                else (None, f"No file fits in {limit}.")
-            )
-        ratio = ladder.log_ratio(stock.arm, mix.arm)
-        measure = records.measures[f"{ladder.part}.kl"]
-        spelt = ratio and ratio.is_claimable and replace(measure, scale=RATIO).spell_interval(ratio.widest)
-        against = f"{spelt or 'about'} the KL of {stock.arm}, the best stock type that fits"
-        if ladder.is_closer(mix.arm, stock.arm):
-            return mix.arm, f"Take the mix ({format_bytes(mix.size)}): it has {against} ({format_bytes(stock.size)})."
-        return (
-            stock.arm,
-            f"Take {stock.arm} ({format_bytes(stock.size)}). The mix is not decidedly better: it has {against}.",
-        )
+            return fitting[0], f"Take {fitting[0]}: no {'stock type' if mix else 'mix'} fits beside it."
+        ratio, measure = ladder.log_ratio(stock, mix), replace(self.records.measures[f"{ladder.part}.kl"], scale=RATIO)
+        kl = f"{measure.spell_interval(ratio.widest)} the KL" if ratio and ratio.is_claimable else "an unknown share"
+        against = f"it has {kl} of {stock}, the best stock type that fits{self._speed(stock, mix)}."
+        if ladder.is_closer(mix, stock):
+            return mix, f"Take the mix: {against}"
+        return stock, f"Take {stock}. The mix is not decidedly better: {against}"
+
+    def _speed(self, stock: str, mix: str) -> str:
+        measure = self.records.measures.get("t.decode") if "t" in self.records.protocol.parts else None
+        decision = measure and self.records.decision(measure, (stock, mix))
+        is_sound = decision and decision.change and decision.outcome != "not checked"
+        return f", and {decision.change} its decode rate" if decision and is_sound else ""
 
     def arguments(self, arm: str, imatrix: str, model: object, out: object) -> list[str]:
         """The command that makes an arm's file without ec."""

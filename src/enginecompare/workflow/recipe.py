@@ -59,14 +59,14 @@ def _workshop(wishes: RecipeWishes, choice: RunChoice) -> Iterator[Run]:
     files = [str(path and path.expanduser().resolve()) for path in (wishes.model, wishes.text)]
     folder = cache_dir / "recipes" / fingerprint(files, wishes.text_field, windows)[:16]
     if not (folder / "study" / PROTOCOL_FILE).is_file():
-        init(
-            folder / "study", replace(wishes.drafted([ArmSpec("Q8_0", "quantisation", "Q8_0")], windows), blocks=("q",))
-        )
-    with open_run(RunChoice(folder / "run", folder / "study", choice.settings)) as run, hushed():
+        any_arm = ArmSpec("Q8_0", "quantisation", "Q8_0")  # a study needs one; it is never made
+        init(folder / "study", replace(wishes.drafted([any_arm], windows), blocks=("q",)))
+    own = RunChoice(folder / "run", folder / "study", choice.settings)
+    with hushed(), open_run(own) as run:
         teacher = run.protocol.arms[run.protocol.panels["pa"].teacher or ""]
         fetch_each(run, run.protocol.with_origins([*run.protocol.prompt_sources, *teacher.sources]))
         build_prompts(run)
-    with open_run(RunChoice(folder / "run", folder / "study", choice.settings)) as run:
+    with open_run(own) as run:
         yield run
 
 
@@ -74,8 +74,8 @@ def _draft(wishes: RecipeWishes, arms: list[ArmSpec]) -> None:
     if not (wishes.study / PROTOCOL_FILE).exists():
         margins = {"kl": wishes.margin} if wishes.margin else {}
         size = f"{wishes.max_size}B" if wishes.max_size else None
-        blocks = () if wishes.times else ("q",)
-        init(wishes.study, replace(wishes.drafted(arms, wishes.windows), max_size=size, margins=margins, blocks=blocks))
+        drafted = replace(wishes.drafted(arms, wishes.windows), max_size=size, margins=margins)
+        init(wishes.study, replace(drafted, times_briefly=True) if wishes.times else replace(drafted, blocks=("q",)))
     protocol = load_protocol(wishes.study).protocol
     made = [(one.quantisation, one.flags) for one in protocol.sources.values() if isinstance(one, GgufSource)]
     if made != [(arm.value, arm.making.flags) for arm in arms] or protocol.max_size != wishes.max_size:
@@ -99,7 +99,9 @@ def make_recipe(wishes: RecipeWishes, choice: RunChoice) -> Iterator[Made]:
         arms.append(ArmSpec(name, "quantisation", quantisation, making=Making(tuple(flags), imatrix, seen)))
     _draft(wishes, [*arms, *(ArmSpec(name, "quantisation", name, making=Making(imatrix=imatrix)) for name in rivals)])
     with open_run(replace(choice, protocol=wishes.study)) as run:
-        fetch(run)
+        note("Making the files")
+        with hushed():
+            fetch(run)
         for name, mix in mixes.items():
             made = read_gguf(path := model_path(run, run.protocol.arms[name].model or ""))
             maker.weights.require_types({tensor.name: tensor for tensor in made.tensors}, mix)

@@ -37,7 +37,7 @@ def _load_seconds(study: Study) -> float:
 
 def _lengths(study: Study) -> tuple[int, ...] | None:
     """The user's own prompts are sent as they are, unless lengths were asked for."""
-    return study.wishes.lengths or (None if study.own_prompts else study.preset.lengths)
+    return study.wishes.lengths or (None if study.own_prompts or study.wishes.times_briefly else study.preset.lengths)
 
 
 def _rounds_to_pass(study: Study) -> int:
@@ -70,7 +70,8 @@ class GridDrafter(Drafter):
             return False
         if is_alone or study.model is None:
             return True
-        if study.model.file and not study.wishes.prompts and all(arm.gives_rows for arm in study.arms):
+        is_asked = study.wishes.prompts or study.wishes.times_briefly
+        if study.model.file and not is_asked and all(arm.gives_rows for arm in study.arms):
             note("Only precision is measured. For speed too, which takes far longer, add --blocks q,t.")
             return False
         if study.model.has_chat_template:
@@ -82,6 +83,10 @@ class GridDrafter(Drafter):
         preset, is_launched = study.preset, any(arm.kind != "url" for arm in study.timed)
         how = "\nSet side_by_side only if the arms fit in memory together, and an idle one costs the others nothing."
         lengths, nonce = _lengths(study), {"nonce": study.nonce_place} if study.nonce_place else {}
+        is_brief = study.wishes.times_briefly
+        rounds = {"side_by_side": _fit_side_by_side(study)} | (
+            {"cap": FIRST_LOOK, "most_passes": 2} if is_brief else {}
+        )
         filling = "filled up to each length" if lengths else "kept at their own length"
         draft.section(
             f"Block T: prompts are {filling}, and sent at each level of concurrency.\nThe arms take"
@@ -91,10 +96,10 @@ class GridDrafter(Drafter):
             "block_t",
             arms=[arm.name for arm in study.timed],
             lengths=lengths,
-            levels=preset.levels,
+            levels=[1] if is_brief else preset.levels,
             max_tokens=preset.max_tokens,
             contents={"prompts": {"tasks": ["prompts"], **nonce}},
-            rounds={"side_by_side": _fit_side_by_side(study)} if is_launched else None,
+            rounds=rounds if is_launched else None,
         )
         if load := study.wishes.load:
             draft.section("Requests that arrive at random, at each of these rates a second.")
@@ -110,7 +115,7 @@ class GridDrafter(Drafter):
             )
 
     def measures(self, study: Study, baseline: ArmSpec, candidate: ArmSpec) -> list[str]:
-        if baseline not in study.timed or candidate not in study.timed:
+        if baseline not in study.timed or candidate not in study.timed or study.wishes.times_briefly:
             return []
         return ["t.decode", "t.ttft", "t.goodput"] if study.wishes.load else ["t.decode", "t.ttft"]
 
