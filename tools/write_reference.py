@@ -48,7 +48,7 @@ the shell's completion.
 | 1 | A check, a gate or a request failed |
 | 2 | Bad input or usage |
 | 3 | The machine or an engine failed |
-| 4 | A gate was inconclusive, or `ec verify --strict` has reservations |
+| 4 | A gate was inconclusive, a search has run out of time, or `ec verify --strict` has reservations |
 | 130 | Interrupted |
 """
 

@@ -55,9 +55,11 @@ def command(
         explainer = Explainer(records, pair, build or (), options.deadline(time_limit))
         explainer.search.is_finished = not explainer.has_work
         if explainer.has_work:  # or else the run stays as it is
-            with suppress(OutOfTime):
-                explainer.explain()
-            summarize(opened)
+            try:
+                with suppress(OutOfTime):
+                    explainer.explain()
+            finally:  # a summary that is older than the trials would not verify
+                summarize(opened)
     explanation, search = Explanation(records, explainer.search), explainer.search
     stored = explanation.stored().as_json()
     stored["causes"] = [one.as_json() | {"reproduce": explainer.reproduces(one.text)} for one in explanation.causes]

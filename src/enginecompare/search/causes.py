@@ -220,11 +220,9 @@ class Explanation:
             return "the run has too little text to search on and to confirm. `ec enlarge` measures more"
         if search.method is None:
             return "with the files and builds as they are now, the gap is gone"
-        if search.suspects:
-            return "what the search arrived at did not hold on fresh text"
-        if search.method == "changes":
-            return "no few of its changes make the gap"
-        return "no fault that ec knows makes the model write as it does, so its weights may be others"
+        if search.method == "imitation":
+            return "no fault that ec knows makes the model write as it does, so its weights may be others"
+        return "what the search arrived at did not hold on fresh text" if search.suspects else "no few changes make it"
 
     def _positions(self) -> str:
         search = self.search

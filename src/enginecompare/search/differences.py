@@ -10,6 +10,7 @@ from enginecompare.base.text import counted, enumerated, listing
 from enginecompare.changes.change import Change
 from enginecompare.changes.weights import is_beyond_rounding, is_identical, tensors_of_gguf
 from enginecompare.engines.arms import engine_class
+from enginecompare.engines.llama_cpp.build import Build
 from enginecompare.engines.llama_cpp.flags import Flags
 from enginecompare.protocol.model import Arm
 from enginecompare.runs.run import Run
@@ -55,6 +56,11 @@ def in_words(pieces: Sequence[Piece]) -> str:
         return listing((one.in_words() for one in pieces), 3) or "no change"
     others = [one.in_words() for one in pieces if one.name not in tensors]
     return enumerated([*others[:3], f"{counted(len(tensors), 'tensor')} from {tensors[0]} to {tensors[-1]}"])
+
+
+def _build(arm: Arm) -> dict[str, str]:
+    named = {key: getattr(arm, key) or "this machine's" for key in _OF_THE_BUILD}
+    return named | {"program": (arm.command or [arm.engine])[0]}
 
 
 def _settings(arm: Arm) -> dict[Place, object]:
@@ -114,12 +120,9 @@ class Differences:
 
     def _of_running(self) -> Iterator[Piece]:
         first, second = self.baseline.arm, self.candidate.arm
-        programs = ((arm.command or [arm.engine])[0] for arm in (first, second))
-        for key, before, after in (*((key, getattr(first, key), getattr(second, key)) for key in _OF_THE_BUILD),
-                                   ("program", *programs)):  # fmt: skip
-            if before != after:
-                yield Piece("build", f"the {key}", before or "this machine's", after or "this machine's")
-                break
+        before, after = map(_build, (first, second))
+        if key := next((key for key in before if before[key] != after[key]), None):
+            yield Piece("build", f"the {key}", before[key], after[key])
         # Another engine has no use for the baseline's settings.
         ours, theirs = {} if self._has_other_engine else _settings(first), _settings(second)
         for place in ours | theirs:
@@ -186,8 +189,6 @@ class Differences:
         return self._splice.assemble(values, tensors)
 
     def require_builds(self, folders: Sequence[Path]) -> None:
-        from enginecompare.engines.llama_cpp.build import Build
-
         for folder in folders:
             if self.candidate.arm.engine != "llama-server" or not Build.find(self.run.settings, folder):
                 raise InputError(f"--build is for arms of llama-server, and takes a folder with one. {folder} is not.")

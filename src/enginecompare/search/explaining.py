@@ -93,7 +93,10 @@ class Explainer:
                 note(f"The trials need up to {format_bytes(self._disk_bytes)} in {self.run.data}, until they end.")
                 with scratch(self.run.data / layout.SEARCHES, self._disk_bytes) as folder, Scheduler(self.run) as own:
                     trials = Trials(own, "explain", self.name, self.search, 0, self.deadline, self._tell)
-                    self._in_panel(trials, folder, panel) if panel else self._in_replies(trials, folder)
+                    if panel:
+                        self._in_panel(trials, folder, panel)
+                    else:
+                        self._in_replies(trials, folder)
             self.search.is_finished = True
         finally:
             with self.run.step("explain"):

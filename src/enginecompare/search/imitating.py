@@ -89,6 +89,10 @@ class Fault:
     model: str | None = None
     prompt: Callable[[Written], list[int]] | None = None
 
+    @property
+    def label(self) -> str:
+        return f"the file of {self.name}" if self.model else self.text.partition(", where")[0]
+
 
 class Dial(NamedTuple):
     """A number of the header, and the multiples of its right value that are tried first."""
@@ -161,7 +165,9 @@ class Imitation:
 
     def variant(self, faults: Sequence[Fault], writer: str | None = None) -> Variant:
         writer, texts = writer or self.arm, [one.text for one in faults]
-        label = " with ".join([self.start.label, *texts]) + f", on the replies of {writer}" * (writer != self.arm)
+        label = " with ".join([self.start.label, *(one.label for one in faults)]) + f", on the replies of {writer}" * (
+            writer != self.arm
+        )
         variant = replace(self._arm(faults), label=label, identity=[writer, texts])
         self._made[repr(variant.identity)] = faults, writer
         return replace(variant, gguf=partial(self._spliced, faults)) if any(one.values for one in faults) else variant
@@ -201,9 +207,9 @@ class Imitation:
         key = f"{gguf.values['general.architecture']}.{dial.key}"
         if not isinstance(right := gguf.values.get(key) or dial.default, int | float):
             return None
-        value = float(f"{right * multiple:.2g}")
-        text = f"{dial.title} of about {value:,.10g}, where the model has {right:,.6g}".replace("1e+06", "1,000,000")
-        return Fault("header", dial.key, text, f"Have the server use {right:.6g} for {dial.key}", {key: value})
+        right, value = float(f"{right:.6g}"), float(f"{right * multiple:.2g}")  # a header has 32 bits
+        text = f"{dial.title} of about {value:,.10g}, where the model has {right:,.10g}"
+        return Fault("header", dial.key, text, f"Have the server use {right:.10g} for {dial.key}", {key: value})
 
     def _suspects(self, found: Sequence[Fault]) -> Iterator[Fault]:
         if gguf := self._gguf(found):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from enginecompare.base.console import Advance, hushed
-from enginecompare.base.errors import EcError
+from enginecompare.base.errors import INCONCLUSIVE_STATUS, EcError
 from enginecompare.base.windows import Array, Window
 from enginecompare.blocks.precision.row_writer import CheckedRows
 from enginecompare.blocks.precision.sketch import read_sketch, reduced, sketch_kl, write_sketch
@@ -36,6 +36,8 @@ MODEL, BUILD = "trial-model", "trial-build"
 
 class OutOfTime(EcError):
     """No further trial is begun."""
+
+    exit_status = INCONCLUSIVE_STATUS
 
 
 @dataclass(frozen=True)
