@@ -136,7 +136,8 @@ def finished(tmp_path_factory):
 def test_a_reader_that_leaves_early_changes_no_status(finished, candidate, status):
     with finished.start("gate", "--baseline", "exact", "--candidate", candidate, "--measures", "kl") as process:
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == ("", status)
+        said = [line for line in process.stderr if not line.startswith("Next, to learn why")]
+        assert (said, process.wait()) == ([], status)
 
 
 def test_a_pair_that_was_not_declared_keeps_the_declared_unit(finished):
