@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from enginecompare.base.console import hushed
+from enginecompare.base.console import hushed, note
 from enginecompare.base.errors import MachineError
 from enginecompare.base.files import replacing
 from enginecompare.base.hashing import fingerprint
