@@ -52,7 +52,7 @@ def _map(name: str, title: str, groups: Sequence[Group], shares: Sequence[float]
 def causes_page(explanations: Sequence[Explanation]) -> Page:
     sections = []
     for one in explanations:
-        caption = "The share of the gap that each group makes alone. Darker is more for each layer."
+        caption = "The share of the gap that each group makes alone. A stronger colour is more for each layer."
         plots = list(_map(f"shares-{_name(one)}", "Where the loss arises", one.search.groups, one.shares, caption))
         heading, told = f"{one.search.arm} against {one.search.baseline}", [f"{a}: {b}" for a, b in one.lines()]
         sections.append(Section(heading, sentences=[one.found, *told], plots=plots, tables=explanation_tables(one)))
@@ -79,7 +79,7 @@ def recipe_table(recipe: Recipe) -> Table:
 def recipe_page(recipe: Recipe) -> Page:
     arm, sentence = recipe.choice
     costs = [group.costs[group.probed] for group in recipe.costs.groups]
-    caption = "Each group's share of the loss, with 4 to 5 bits a weight. Darker is more for each layer."
+    caption = "Each group's share of the loss, with 4 to 5 bits a weight. A stronger colour is more for each layer."
     plots = list(
         _map("costs", "Which tensors matter", recipe.costs.groups, [one / sum(costs) for one in costs], caption)
     )
