@@ -154,6 +154,9 @@ class Explainer:
         replies: dict[str, dict[str, Written]] = {name: replies_of(run, sample, name) for name in self.pair[::-1]}
         replies = {name: own for name, own in replies.items() if own or name == self.arm}
         shared = {name: one for name, one in replies[self.arm].items() if all(name in own for own in replies.values())}
+        # Regret is far noisier than log-probs, so a few replies without those must not force it on the rest.
+        with_tops = {name: one for name, one in shared.items() if all(own[name].tops for own in replies.values())}
+        shared = with_tops if 2 * len(with_tops) > len(shared) else shared
         windows = {name: window_of(name, one.prompt, one.tokens) for name, one in shared.items()}
         if not self._plan(GENERATED, windows):
             return

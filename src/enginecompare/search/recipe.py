@@ -41,7 +41,7 @@ class Recipe:
         if not fitting:
             return None, f"No file fits in {format_bytes(limit)}."
         if not (mix and stock):
-            return fitting[0], f"Take {fitting[0]}: no {'stock type' if mix else 'mix'} fits beside it."
+            return fitting[0], f"Take {fitting[0]}: no sound {'stock type' if mix else 'mix'} fits."
         ratio, measure = ladder.log_ratio(stock, mix), replace(self.records.measures[f"{ladder.part}.kl"], scale=RATIO)
         kl = f"{measure.spell_interval(ratio.widest)} the KL" if ratio and ratio.is_claimable else "an unknown share"
         against = f"it has {kl} of {stock}, the best stock type that fits{self._speed(stock, mix)}."

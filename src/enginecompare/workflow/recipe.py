@@ -14,6 +14,7 @@ from enginecompare.base.files import replacing
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.registry import load_protocol
 from enginecompare.drafts.arm_forms import ArmSpec, Making
+from enginecompare.engines.failures import Broken
 from enginecompare.protocol.bundle import PROTOCOL_FILE
 from enginecompare.protocol.sources import GgufSource
 from enginecompare.report.summary import Summary
@@ -110,5 +111,7 @@ def make_recipe(wishes: RecipeWishes, choice: RunChoice) -> Iterator[Made]:
         with run.step("recipe"):
             run.write(COSTS.path(), costs, {})
         finished = run_all(run, RunOptions(deadline=wishes.deadline), None)
-        require_sound_arms(finished.arm_errors, "The same command tries again.")
+        # A broken file is a result: it is not ranked, and so is not chosen.
+        failed = [error for error in finished.arm_errors if not isinstance(error, Broken)]
+        require_sound_arms(failed, "The same command tries again.")
         yield Made(run, finished.summary, finished.pages, imatrix)
