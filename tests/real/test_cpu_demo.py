@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 from support import Ec, needs_cpu_extra, read
 
-pytestmark = needs_cpu_extra
+pytestmark = [pytest.mark.lengthy, needs_cpu_extra]
 
 SMALLER = """
 extends = "cpu-demo"

@@ -191,7 +191,9 @@ class Explanation:
 
     @cached_property
     def _loss(self) -> Decision | None:
-        return next(filter(_may_be_worse, precision_decisions(self.records, self.pair)), None)
+        """One that the protocol has asked about, if there is any."""
+        losses = filter(_may_be_worse, precision_decisions(self.records, self.pair))
+        return min(losses, key=lambda one: (one.measure.name, self.pair) not in self.records.declared, default=None)
 
     @property
     def found(self) -> str:
