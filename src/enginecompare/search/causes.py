@@ -281,7 +281,11 @@ class Explanation:
         lines, fresh = [], counted(len(self.search.fresh), "fresh window")
         for cause in self.causes:
             share = f" That is {cause.spelt_share} of the gap, on {fresh}." if cause.spelt_share else ""
-            text = capitalised(cause.text) if cause.text.split()[0] in ("a", "an", "the", "other", "ordinary") else ""
+            text = (
+                capitalised(cause.text)
+                if cause.text.split()[0] in ("a", "an", "the", "other", "ordinary", "weights", "no")
+                else ""
+            )
             lines += [("Cause", f"{text or cause.text}.{share}"), ("Remedy", f"{cause.remedy}.")]
         largest = sorted(zip(self.shares, map(str, self.search.groups), strict=False), reverse=True)[:3]
         if largest:

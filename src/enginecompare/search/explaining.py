@@ -157,6 +157,7 @@ class Explainer:
         # Regret is far noisier than log-probs, so a few replies without those must not force it on the rest.
         with_tops = {name: one for name, one in shared.items() if all(own[name].tops for own in replies.values())}
         shared = with_tops if 2 * len(with_tops) > len(shared) else shared
+        replies = {arm: {name: own[name] for name in shared} for arm, own in replies.items()}
         windows = {name: window_of(name, one.prompt, one.tokens) for name, one in shared.items()}
         if not self._plan(GENERATED, windows):
             return

@@ -151,6 +151,7 @@ class Imitation:
     def __post_init__(self) -> None:
         self.arm, *_ = self.replies
         self.baseline = [*self.replies][-1]
+        self._has_tops = all(one.tops for own in self.replies.values() for one in own.values())
         self._made: dict[str, tuple[Sequence[Fault], str]] = {}
         self._splices: dict[str | None, Splice] = {}
 
@@ -168,7 +169,7 @@ class Imitation:
         label = " with ".join([self.start.label, *(one.label for one in faults)]) + f", on the replies of {writer}" * (
             writer != self.arm
         )
-        variant = replace(self._arm(faults), label=label, identity=[writer, texts])
+        variant = replace(self._arm(faults), label=label, identity=[writer, texts, self._has_tops])
         self._made[repr(variant.identity)] = faults, writer
         return replace(variant, gguf=partial(self._spliced, faults)) if any(one.values for one in faults) else variant
 
@@ -183,12 +184,11 @@ class Imitation:
 
     def probes(self, variant: Variant, windows: Sequence[str]) -> list[Probe]:
         faults, writer = self._made[repr(variant.identity)]
-        has_tops = all(one.tops for own in self.replies.values() for name, one in own.items() if name in windows)
         probes = []
         for name, written in ((name, self.replies[writer][name]) for name in windows):
             prompt = next((one.prompt(written) for one in faults if one.prompt), None) or written.prompt
             window = window_of(name, prompt, written.tokens)
-            losses = partial(_distances, window, written.tops if has_tops else None, self.trials.vocab)
+            losses = partial(_distances, window, written.tops if self._has_tops else None, self.trials.vocab)
             probes.append(Probe(window, losses, TEACHER_TOP_K))
         return probes
 
