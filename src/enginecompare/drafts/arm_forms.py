@@ -151,6 +151,10 @@ def checkpoint_name(path: Path) -> str:
     return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
 
 
+def build_name(folder: Path) -> str:
+    return next(part for part in reversed(folder.resolve().parts) if part not in ("bin", "build"))
+
+
 def _words(text: str) -> tuple[str, ...]:
     try:
         words = tuple(shlex.split(text))
@@ -214,7 +218,7 @@ def _gguf_arms(text: str) -> list[ArmSpec]:
     files = [file for file in found if headers[file].vocab]
     if not files:
         raise InputError(f"No model matches {text}.")
-    files.sort(key=lambda file: -sum(part.stat().st_size for part in headers[file].files))
+    files.sort(key=lambda file: -headers[file].size_bytes)
     names = _short_names(files)
     return [ArmSpec(name, "gguf", str(file), is_one_of_many=True) for name, file in zip(names, files, strict=True)]
 
@@ -260,9 +264,7 @@ def _with_adapter(adapter: str, version: str | None, rest: str) -> list[ArmSpec]
     )
     if folder and not folder.is_dir():
         raise InputError(f"{adapter}@{version}: that is neither a version nor the folder of a build.")
-    label = (
-        next(part for part in reversed(folder.resolve().parts) if part not in ("bin", "build")) if folder else version
-    )
+    label = build_name(folder) if folder else version
     suffix, version = f"-{safe_name(label)}" if label else "", None if folder else version
     return [
         replace(arm, name=arm.name + suffix, arguments=settings, engine=engine, version=version, folder=folder)

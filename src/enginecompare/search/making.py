@@ -110,7 +110,7 @@ class Maker:
 
     def announce(self) -> None:
         weights, rates = self.weights, Rates.of(self.weights.header.weights)
-        count, model = trial_count(weights), sum(file.stat().st_size for file in weights.header.files)
+        count, model = trial_count(weights), weights.header.size_bytes
         trials = count * (sum(len(one.tokens) for one in self.searched) / rates.prefill + model / 1e9)
         confirming = (_RIVALS + 2) * self.wishes.windows * 256 / rates.prefill
         size = self.wishes.max_size or weights.file_bytes(0)
@@ -141,7 +141,7 @@ class Maker:
     def measure(self) -> Costs:
         run, wishes = self.run, self.wishes
         log = run.read(_LOG, CostLog) or CostLog(variants={}, trials=[], fixed={})
-        needed = sum(file.stat().st_size for file in self.weights.header.files) + self.weights.file_bytes(0)
+        needed = self.weights.header.size_bytes + self.weights.file_bytes(0)
         with scratch(run.data / layout.SEARCHES, needed) as folder, Scheduler(run) as scheduler:
             trials = Trials(scheduler, "recipe", _LOG, log, self.state.plan.vocab, wishes.deadline)
             model = Variant.of(run, self.state.spec.teacher or "")
@@ -165,8 +165,7 @@ class Maker:
     def rivals(self, costs: Costs) -> list[str]:
         """The largest stock types that fit. For a margin, those around the mix."""
         weights, offered = self.weights, self.quantiser.types
-        header = sum(file.stat().st_size for file in weights.header.files)
-        header -= sum(tensor.size_bytes for tensor in weights.header.tensors)
+        header = weights.header.size_bytes - sum(tensor.size_bytes for tensor in weights.header.tensors)
         sizes = {name: header + self.quantiser.tensor_bytes(weights.path, name) for name in _STOCK if name in offered}
         limit = self.wishes.max_size or weights.other_bytes + weights.bytes_of(mix_of(costs.groups, costs.mixes["mix"]))
         rising = sorted(sizes, key=sizes.__getitem__)

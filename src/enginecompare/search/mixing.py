@@ -77,8 +77,7 @@ class Weights:
     @property
     def other_bytes(self) -> int:
         """Of the header, and of the tensors that stay as they are."""
-        whole = sum(file.stat().st_size for file in self.header.files)
-        return whole - sum(self.tensors[name].size_bytes for name in self.ladders) + _SPARE_BYTES
+        return self.header.size_bytes - sum(self.tensors[name].size_bytes for name in self.ladders) + _SPARE_BYTES
 
     def file_bytes(self, rung: int) -> int:
         """With every tensor in that type of its ladder."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginecompare.base.text import counted, enumerated
 from enginecompare.changes.weights import main_type, tensors_of_gguf
+from enginecompare.drafts.arm_forms import build_name
 from enginecompare.search.differences import SPREAD, Differences, Piece, in_words
 from enginecompare.search.leads import Lead, Outcome, with_override
 from enginecompare.search.narrowing import LEAST_SHARE, Narrowing, first_bad
@@ -88,7 +89,7 @@ class TakingApart:
     def _among_builds(self, lead: Lead, pieces: Sequence[Piece]) -> Lead:
         between = [replace(lead.worse, label=f"the build {one.name}", build=one) for one in self.builds]
         variants = [self.differences.variant(pieces[1:]), *between, lead.worse]
-        names = [pieces[0].first, *(_build_name(one) for one in self.builds), pieces[0].second]
+        names = [pieces[0].first, *map(build_name, self.builds), pieces[0].second]
         half = self.gap_of(pieces) / 2
         bad = first_bad(len(variants), lambda place: self._gap(variants[place], must_run=True) > half)
         worse, better = variants[bad], variants[bad - 1]
@@ -112,7 +113,3 @@ class TakingApart:
         for variant in groups.values():
             self._gap(variant)
         return groups
-
-
-def _build_name(folder: Path) -> str:
-    return next(part for part in reversed(folder.resolve().parts) if part not in ("bin", "build"))

@@ -101,7 +101,7 @@ def describe_gguf(path: Path) -> SourceFacts:
         weights=header.weights,
         bits_per_weight=8 * sum(tensor.size_bytes for tensor in header.tensors) / header.weights,
         tensor_types=dict(Counter(tensor.type_name for tensor in header.tensors).most_common()),
-        checkpoint_bytes=sum(file.stat().st_size for file in header.files),
+        checkpoint_bytes=header.size_bytes,
     )
 
 

@@ -60,6 +60,10 @@ class GgufHeader:
         return sum(tensor.weights for tensor in self.tensors)
 
     @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
     def is_quantised(self) -> bool:
         return any(8 * tensor.size_bytes < 16 * tensor.weights for tensor in self.tensors)
 
