@@ -84,6 +84,11 @@ def test_a_recipe_for_a_mixture_of_experts(tiny):
     again = tiny(*recipe, "--margin", "kl=0.01", "--out", "small.gguf", "--windows", 16, "--run", "second").json
     assert again["recipe"]["arm"] and len(read(workshop / "run/search/trials.json")["variants"]) <= len(trials) + 2
 
+    # A margin that leads to the same mixes is still not the one that the study has frozen.
+    (tiny.folder / "small.gguf").unlink()
+    other = tiny(*recipe, "--margin", "kl=0.0100001", "--out", "small.gguf", "--run", "second", status=2)
+    assert "holds another recipe" in other.err
+
 
 def test_an_arm_takes_the_flags_of_llama_quantize_and_is_not_scored_on_its_calibration(tiny):
     (tiny.folder / "all.txt").write_text(toy_text(1, 40_000))

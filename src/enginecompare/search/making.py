@@ -108,16 +108,22 @@ class Maker:
         texts = (b"".join(pieces[token] for token in one.tokens).decode(errors="ignore") for one in windows)
         return "\n\n".join(texts).replace("\0", "").encode()
 
+    @property
+    def _trial_bytes(self) -> int:
+        """The spliced model, and the widest file that it takes tensors from."""
+        return self.weights.header.size_bytes + self.weights.file_bytes(0)
+
     def announce(self) -> None:
         weights, rates = self.weights, Rates.of(self.weights.header.weights)
         count, model = trial_count(weights), weights.header.size_bytes
         trials = count * (sum(len(one.tokens) for one in self.searched) / rates.prefill + model / 1e9)
+        trials += sum(len(one.tokens) for one in self.taken[len(self.searched) :]) / rates.prefill  # the imatrix
         confirming = (_RIVALS + 2) * self.wishes.windows * 256 / rates.prefill
         size = self.wishes.max_size or weights.file_bytes(0)
         note(
             f"{counted(count, 'trial')} take up to {format_duration(trials)} on {rates.assumes}, unless they are kept"
             f" from before, and confirming {format_duration(confirming)}. The trials need"
-            f" {format_bytes(model + weights.file_bytes(0))} of disk until they end, and the files that are compared"
+            f" {format_bytes(self._trial_bytes)} of disk until they end, and the files that are compared"
             f" {format_bytes((_RIVALS + 2) * size)}."
         )
 
@@ -141,8 +147,7 @@ class Maker:
     def measure(self) -> Costs:
         run, wishes = self.run, self.wishes
         log = run.read(_LOG, CostLog) or CostLog(variants={}, trials=[], fixed={})
-        needed = self.weights.header.size_bytes + self.weights.file_bytes(0)
-        with scratch(run.data / layout.SEARCHES, needed) as folder, Scheduler(run) as scheduler:
+        with scratch(run.data / layout.SEARCHES, self._trial_bytes) as folder, Scheduler(run) as scheduler:
             trials = Trials(scheduler, "recipe", _LOG, log, self.state.plan.vocab, wishes.deadline)
             model = Variant.of(run, self.state.spec.teacher or "")
             probes = cache(lambda: Reference(trials, model).probes(self.searched))

@@ -136,16 +136,15 @@ class Trials:
         key = variant.key(self.run)
         known = self.log.of(key)
         if due := [probe for probe in probes if probe.window.id not in known]:
-            self.measure(variant, due, must_run=must_run)
+            self.measure(variant, key, due, must_run=must_run)
         loss = self.log.loss(key, (probe.window.id for probe in probes))
         if due:
             self.on_trial(variant, loss, len(probes))
         return loss
 
-    def measure(self, variant: Variant, probes: Sequence[Probe], *, must_run: bool) -> None:
+    def measure(self, variant: Variant, key: str, probes: Sequence[Probe], *, must_run: bool) -> None:
         if time.monotonic() > self.deadline:
             raise OutOfTime("The time limit is reached. What was measured is kept; the same command goes on.")
-        key = variant.key(self.run)
         self.log.variants.setdefault(key, hide_private(variant.label))
         job = _TrialJob(self, variant.placed(self.run, f"trial-{key}", variant.gguf and variant.gguf()), key, probes)
         with hushed():
@@ -168,10 +167,11 @@ class Reference:
     """The run's own, by window."""
 
     def probes(self, windows: Sequence[Window]) -> list[Probe]:
-        folder = self.trials.run.data / "rows" / layout.SEARCHES / self.teacher.key(self.trials.run)
+        key = self.teacher.key(self.trials.run)
+        folder = self.trials.run.data / "rows" / layout.SEARCHES / key
         paths = {one: self.at_hand.get(one.id) or folder / f"{window_key(one)}.safetensors" for one in windows}
         if due := [Probe(one, partial(self._keep, one, path)) for one, path in paths.items() if not path.is_file()]:
-            self.trials.measure(self.teacher, due, must_run=True)
+            self.trials.measure(self.teacher, key, due, must_run=True)
         return [Probe(window, partial(self._kl, window, path)) for window, path in paths.items()]
 
     def _rows(self, window: Window, scorer: Scorer) -> Iterator[Array]:

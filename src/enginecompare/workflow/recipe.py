@@ -79,7 +79,8 @@ def _draft(wishes: RecipeWishes, arms: list[ArmSpec]) -> None:
         init(wishes.study, replace(drafted, times_briefly=True) if wishes.times else replace(drafted, blocks=("q",)))
     protocol = load_protocol(wishes.study).protocol
     made = [(one.quantisation, one.flags) for one in protocol.sources.values() if isinstance(one, GgufSource)]
-    if made != [(arm.value, arm.making.flags) for arm in arms] or protocol.max_size != wishes.max_size:
+    has_the_aim = protocol.max_size == wishes.max_size and wishes.margin in (None, protocol.margins.kl)
+    if not (has_the_aim and made == [(arm.value, arm.making.flags) for arm in arms]):
         raise study_is_taken(wishes.study)
 
 
