@@ -18,6 +18,7 @@ from enginecompare.blocks.precision.scored_panel import ScoredPanel, Series, def
 from enginecompare.blocks.precision.standings import Standing
 from enginecompare.blocks.precision.tables import context_table
 from enginecompare.blocks.registry import records_of
+from enginecompare.compare.finding import Finding, Subject
 from enginecompare.layouts.row_sources import ReferenceFacts
 from enginecompare.protocol.model import Comparison, Margins
 from enginecompare.report.summary import Summary
@@ -125,6 +126,28 @@ def test_a_file_is_picked_against_what_was_asked_and_never_the_teacher(carded, m
     assert next(iter(answer.favoured), None) in picked and words in answer.found
 
 
+def shown_when_void(run, panel, *arms):
+    """By table or plot: the words that stand beside its figures."""
+    records = records_in(run)
+    records.findings += [Finding("void", Subject.arm(panel, arm), "objection", "Too low.", voids=True) for arm in arms]
+    summary, results, kl = Summary.of(records), records.results_of(panel), records.measures[f"{panel}.kl"]
+    tables, card, against_speed = summary.block_tables[results], summary.card, results.divergences()
+    plots = results.page(tables).plots + ([card.draw()] if card else [])
+    shown = {plot.name: plot.alt for plot in plots}
+    for table in (summary.headline, *tables, *((card.table, *card.further) if card else ())):
+        rows = [row for row in table.rows if any(cell.figures for cell in row)]
+        shown[table.id] = " ".join(cell.text for row in rows for cell in row)
+    shown["gate"] = " ".join(arm for arm in arms if kl.figure and kl.figure(records.side(kl, arm)))
+    return shown | {"against speed": " ".join(against_speed.means if against_speed else ())}
+
+
+@pytest.mark.parametrize("void", [["twin"], list(FILES)])
+def test_a_kl_that_a_finding_has_voided_is_shown_nowhere(carded, void):
+    shown = shown_when_void(carded.run, "pa", *void)
+    assert [place for place, words in shown.items() if "twin" in words] == []
+    assert all(("tiny" in shown[place]) == ("tiny" not in void) for place in ("headline", "pa-arms"))
+
+
 @pytest.mark.thorough
 def test_against_a_quantised_teacher_an_arm_differs_and_is_not_worse(ec):
     asked = '[[comparisons]]\nbaseline = "exact"\ncandidate = "rough"\nmeasures = ["pa.kl"]\n'
@@ -192,6 +215,8 @@ def test_kl_between_two_arms_has_a_headline_and_a_gate(ec):
     for candidate, status in (("fine", 0), ("rough", 1)):
         [check] = ec("gate", "--baseline", "exact", "--candidate", candidate, "--json", status=status).json["checks"]
         assert check["measure"] == "q2.kl"
+    for void, left in (("rough", {"fine"}), ("exact", set())):
+        assert set(re.findall("fine|rough", " ".join(shown_when_void(ec.run, "q2", void).values()))) == left
 
 
 @pytest.mark.thorough

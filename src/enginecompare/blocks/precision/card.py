@@ -10,9 +10,7 @@ from itertools import pairwise
 from enginecompare.base import figures
 from enginecompare.base.files import format_bytes
 from enginecompare.base.text import by_arm, counted, enumerated
-from enginecompare.blocks.precision.measures import (
-    MIN_CLUSTERS,
-)
+from enginecompare.blocks.precision.measures import MIN_CLUSTERS
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.records import PANEL_PLAN, TextShare, primary_rows
 from enginecompare.blocks.precision.scored_panel import ScoredPanel
@@ -220,11 +218,9 @@ class CardMaker:
             "Size": figure(arm.size, format_bytes) if arm.size else NOT_DECLARED,
             "Bits per weight": figure(bits, figures.fixed(2)) if bits else NOT_DECLARED,
         }
-        perplexity = {"Perplexity": _ratio_cell(replace(arm.nll, declared=None), _perplexity)}
+        perplexity = {"Perplexity": figure(_exp(arm.side.mean("nll", arm.unit) or 0), _perplexity)}
         if arm.is_teacher:
             return cells | perplexity | {"Remark": Cell("reference")}
-        if any(one.voids and one.bears_on(self.measure, (arm.name, arm.name)) for one in self.records.objections):
-            return cells | dict.fromkeys(("Mean KL", "Top-1"), NOT_AVAILABLE) | {"Remark": Cell("not checked")}
         tail = arm.tail
         return cells | {
             "Mean KL": gap_cell(arm.kl.for_quoting, figures.nats, POSITIVE),
@@ -254,6 +250,8 @@ class CardMaker:
     @cached_property
     def _absent(self) -> dict[str, str]:
         def reason(name: str) -> str:
+            if self.standings.is_void(name):
+                return "not checked"
             is_unfinished = name in self.derived.against_one.arms and name not in self.records.failed_arms
             return "unfinished" if is_unfinished else self.records.remark_on_absent(self.part, name)
 

@@ -385,7 +385,11 @@ def _compare(
 
 
 def _figure(name: str, metric: str, side: Side["PrecisionResults"], bucket: str | None = None) -> str | None:
-    arm = PanelSide.of(side.results.panels[name], side.arm)
-    if arm is None or (mean := arm.mean(metric, side.results.derived[name].unit(), bucket)) is None:
+    arm = PanelSide.of(side.results.shown[name].panel, side.arm)
+    if (
+        arm is None
+        or not arm.panel.tables
+        or (mean := arm.mean(metric, side.results.derived[name].unit(), bucket)) is None
+    ):
         return None
     return figures.percent(mean) if metric == "top1" else f"{figures.nats(mean)} nats"

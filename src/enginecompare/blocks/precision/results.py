@@ -28,7 +28,7 @@ from enginecompare.blocks.precision.records import (
 )
 from enginecompare.blocks.precision.sampling import half_widths
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, why_not_comparable
-from enginecompare.blocks.precision.standings import Standings
+from enginecompare.blocks.precision.standings import Standings, is_void
 from enginecompare.blocks.precision.tables import context_table, describe_kl, describe_size, panel_tables
 from enginecompare.blocks.precision.verifying import Rescoring, check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
@@ -133,13 +133,28 @@ class PrecisionResults(Results):
             )
         self.derived = {name: PanelFigures(panel, self.protocol) for name, panel in self.panels.items()}
 
+    @cached_property
+    def shown(self) -> dict[str, PanelFigures]:
+        """Without the arms whose figures a finding has voided. A panel may then have no series left."""
+        shown = dict(self.derived)
+        for name, panel in self.panels.items():
+            if void := [label for label in panel.arms if is_void(self.records, name, *panel.subject(label).arms)]:
+                shown[name] = PanelFigures(panel.without(void), self.protocol)
+        return shown
+
     def has(self, part: str, arm: str) -> bool:
         return part in self.panels and PanelSide.of(self.panels[part], arm) is not None
 
-    def _unscored(self, name: str) -> dict[str, str]:
-        """Each label that a panel declares and has no scores of, with its arm."""
-        spec, scored = self.protocol.panels[name], self.panels[name].arms if name in self.panels else []
-        return {label: arm for arm in spec.arms for label in spec.labels(arm) if label not in scored}
+    def _absent(self, name: str) -> dict[str, str]:
+        """Each label that a panel declares and shows no figures of, with the reason."""
+        spec, shown = self.protocol.panels[name], self.shown[name].panel.arms if name in self.panels else []
+        scored = self.panels[name].arms if name in self.panels else []
+        return {
+            label: "not checked: see the caveats" if label in scored else self.records.remark_on_absent(name, arm)
+            for arm in spec.arms
+            for label in spec.labels(arm)
+            if label not in shown
+        }
 
     def coverages(self) -> Iterator[Coverage]:
         for state in panel_states(self.records.run):
@@ -249,6 +264,8 @@ class PrecisionResults(Results):
                 return NOT_AVAILABLE if self.has(panel.name, arm) else self.records.headline_of_absent(panel.name, arm)
             if not side.labels:
                 return Cell("teacher" if has_teacher else "baseline")
+            if is_void(self.records, panel.name, panel.reference.teacher or "", arm):
+                return Cell("not checked")
             shown = figure(side.mean(metric, unit), spell)
             return Cell(f"{shown.text} BROKEN", shown.figures) if metric == "kl" and is_broken(side.table) else shown
 
@@ -317,7 +334,7 @@ class PrecisionResults(Results):
         return {name: describe_text(self.records.run, name) for name in named}
 
     def divergences(self) -> Divergences | None:
-        if (panel := self._primary_panel) is None:
+        if self._primary_panel is None or not (panel := self.shown[self._primary_panel.name].panel).tables:
             return None
         arms = [arm for arm in self.protocol.used_arms if not self.protocol.arms[arm].relaunch_of]
         sides = {arm: side for arm in arms if (side := PanelSide.of(panel, arm))}
@@ -328,9 +345,9 @@ class PrecisionResults(Results):
     def tables(self) -> list[Table]:
         tables = []
         for name in self.parts:
-            absent = {label: self.records.remark_on_absent(name, arm) for label, arm in self._unscored(name).items()}
-            if name in self.panels:
-                tables += panel_tables(self.derived[name], absent)
+            absent = self._absent(name)
+            if name in self.panels and self.shown[name].panel.tables:
+                tables += panel_tables(self.shown[name], absent)
                 tables += filter(None, [None if self.protocol.scores_chats(name) else self._by_context(name)])
             else:
                 rows = [[Cell(label), Cell(reason)] for label, reason in absent.items()]
@@ -341,7 +358,7 @@ class PrecisionResults(Results):
 
     def _by_context(self, name: str) -> Table | None:
         unit = self.derived[name].unit()
-        return context_table(self.panels[name], unit, self.records.measures[f"{name}.kl"]) if unit else None
+        return context_table(self.shown[name].panel, unit, self.records.measures[f"{name}.kl"]) if unit else None
 
     def page(self, tables: list[Table]) -> Page:
         from enginecompare.blocks.precision.plots import panel_plots
@@ -349,8 +366,7 @@ class PrecisionResults(Results):
         sections = []
         for name, spec in self.protocol.panels.items():
             own = [table for table in tables if table.id.rpartition("-")[0] == name]
-            panel = self.panels.get(name)
-            plots = list(panel_plots(self.records.look, panel)) if panel else []
+            plots = list(panel_plots(self.records.look, self.shown[name].panel)) if name in self.panels else []
             is_declared = any(comparison.metrics_of(name) for comparison in self.protocol.comparisons)
             plots += self.records.difference_plots(name) if is_declared else self._undeclared_plots(name)
             sections.append(Section(capitalised(self.protocol.title_of(name)), spec.about, own[:1], plots, own[1:]))

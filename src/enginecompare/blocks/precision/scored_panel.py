@@ -1,7 +1,7 @@
 """A scored panel: per-row results and what they are of. Every Block Q figure is a pure function of one."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import starmap
@@ -145,6 +145,14 @@ class ScoredPanel:
         tables = {series: selected(table, table["window"] < windows) for series, table in self.tables.items()}
         draw = self.draw.model_copy(update={"is_whole": False})
         return replace(self, windows=self.windows[:windows], tables=tables, draw=draw)
+
+    def without(self, labels: Collection[str]) -> "ScoredPanel":
+        return replace(
+            self,
+            tables={series: table for series, table in self.tables.items() if set(series).isdisjoint(labels)},
+            pairs=[pair for pair in self.pairs if set(MEAN_OF.join(pair).split(MEAN_OF)).isdisjoint(labels)],
+            repeats={arm: later for arm, later in self.repeats.items() if arm not in labels},
+        )
 
     def independent(self, unit: str) -> str:
         """The unit that was asked for, if it can be independent here."""

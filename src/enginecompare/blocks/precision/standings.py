@@ -6,14 +6,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from enginecompare.blocks.precision.measures import (
-    PanelSide,
-    clusters_of,
-    is_broken,
-    kl_ratio,
-    panel_difference,
-    row_difference,
-)
+from enginecompare.blocks.precision.measures import PanelSide, clusters_of, is_broken, kl_ratio, panel_difference
 from enginecompare.blocks.precision.panel_figures import PanelFigures
 from enginecompare.blocks.precision.pooling import TAIL_SHARE, kl_beyond
 from enginecompare.blocks.precision.scored_panel import Series
@@ -74,13 +67,6 @@ class Standing:
         return self.over(None, "kl")
 
     @property
-    def nll(self) -> Difference:
-        side = self.side
-        mean = row_difference(side.panel, side.table, side.values("nll"), self.unit, side.rows())
-        assert mean
-        return mean
-
-    @property
     def tail(self) -> Interval | None:
         """The 99th percentile of KL in its first pass, if there are rows and clusters enough for it."""
         panel, series = self.side.panel, Series(TEACHER, self.side.labels[0])
@@ -105,6 +91,12 @@ def differ_in_size(arms: list[Standing]) -> bool:
     return len({arm.size for arm in arms if arm.size}) > 1
 
 
+def is_void(records: Records, part: str, *arms: str) -> bool:
+    """Whether a finding says of any of them that its figures in a panel are of something else. None is then shown."""
+    kl = records.measures[f"{part}.kl"]
+    return any(one.voids and one.bears_on(kl, (arm, arm)) for one in records.objections for arm in arms)
+
+
 @dataclass
 class Standings:
     records: Records
@@ -127,12 +119,15 @@ class Standings:
         arms = [arm for arm in protocol.panels[panel.name].arms if not protocol.arms[arm].relaunch_of]
         return [arm for arm in arms if panel.kind != "pair" or arm != self.teacher.name]
 
+    def is_void(self, arm: str) -> bool:
+        return is_void(self.records, self.derived.panel.name, self.teacher.name, arm)
+
     @cached_property
     def arms(self) -> list[Standing]:
-        """In the protocol's order. What is unfinished or stale gets no figure on a page that travels alone."""
+        """In the protocol's order. What is unfinished, stale or void gets no figure on a page that travels alone."""
         panel = self.derived.against_one
         whole = (arm for arm in self.declared if arm in panel.arms and not self.records.hindrance(panel.name, arm))
-        sides = {arm: PanelSide.of(panel, arm) for arm in whole}
+        sides = {arm: PanelSide.of(panel, arm) for arm in whole if not self.is_void(arm)}
         return [self._standing(arm, side) for arm, side in sides.items() if side and side.rows().any()]
 
     @cached_property
