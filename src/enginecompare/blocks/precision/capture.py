@@ -200,13 +200,8 @@ class PassJob(Job[OpenScorer, Pass]):
         state.set_engine(label, session.facts, identity)
 
     def measure(self, session: OpenScorer, work: Pass, advance: Advance) -> Items:
-        state, label, run, scorer, windows = (
-            self._state,
-            self._label,
-            self.run,
-            session.scorer,
-            self._state.load_windows(),
-        )
+        state, label, run, scorer = self._state, self._label, self.run, session.scorer
+        windows = state.load_windows()
         job = CaptureJob(
             panel=state.name,
             kind=state.spec.kind,

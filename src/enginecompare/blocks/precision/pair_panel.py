@@ -1,7 +1,6 @@
 """Scoring one arm against another, with no teacher (the study's panel Q2)."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -15,18 +14,13 @@ from enginecompare.compare.bootstrap import Columns
 
 _RULE = RowRule(superset=True)
 
-Sides = Sequence[tuple[str, Path]]
+Sides = Sequence[tuple[str, Rows]]
 
 
 def score_pair(window: Window, sides: Sides, vocab: int | None, top_k: int | None) -> WindowScores:
-    if top_k:
-        return _non_negative(_top_pair(window, sides, vocab, top_k), sides[1][0], window)
-    return score_full_pair(window, sides, vocab)
-
-
-def _non_negative(scores: WindowScores, label: str, window: Window) -> WindowScores:
+    scores = _top_pair(window, sides, vocab, top_k) if top_k else _full_pair(window, sides, vocab)
     for name in ("kl", "kl_ba"):
-        scores.columns[name] = row_metrics.non_negative(scores.columns[name], label, window)
+        scores.columns[name] = row_metrics.non_negative(scores.columns[name], sides[1][0], window)
     return scores
 
 
@@ -44,10 +38,10 @@ def score_blocks(labels: list[str], window: Window, vocab: int, blocks: Iterable
     return _pair_columns(first, second, sums.kl[1], sums.reverse_kl[1], scan.jensen_shannon(sums))
 
 
-def score_full_pair(window: Window, sides: Sequence[tuple[str, Rows]], vocab: int | None) -> WindowScores:
+def _full_pair(window: Window, sides: Sides, vocab: int | None) -> WindowScores:
     with RowBlocks(sides, window, _RULE, vocab) as blocks:
         columns = score_blocks(blocks.labels, window, blocks.vocab, blocks)
-        return _non_negative(WindowScores(columns, list(blocks.sources().values())), blocks.labels[1], window)
+        return WindowScores(columns, list(blocks.sources().values()))
 
 
 def _top_pair(window: Window, sides: Sides, vocab: int | None, top_k: int) -> WindowScores:

@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -48,10 +48,6 @@ class WindowScores:
     columns: Columns
     sources: list[RowSource]
     """What was read: the teacher or reference and the arm, or the two arms."""
-
-
-def concatenated(parts: Sequence[Mapping[str, Array]]) -> Columns:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def selected(columns: Columns, rows: Array) -> Columns:

@@ -37,7 +37,7 @@ def score_arms(
     for label, rows in arms.items():
         arm, source = (
             _top_arm(label, rows, window, reference, vocab, top_k)
-            if top_k and isinstance(rows, Path)
+            if top_k
             else _full_arm(label, rows, window, reference, vocab)
         )
         rank = reference.ids[:, :3] == arm["argmax"][:, None]
@@ -84,7 +84,7 @@ def score_blocks(
 
 
 def _top_arm(
-    label: str, path: Path, window: Window, reference: ReferenceRows, vocab: int, top_k: int
+    label: str, path: Rows, window: Window, reference: ReferenceRows, vocab: int, top_k: int
 ) -> tuple[Columns, RowSource]:
     """KL over those of the engine's top ids that the reference holds, and one cell for the rest."""
     rows, source = read_top_rows(label, path, window, _RULE, top_k, vocab)

@@ -193,9 +193,6 @@ class PrecisionResults(Results):
                     yield from contrast_check(contrast)
                 yield from row_checks.entropy(contrast, self.protocol.panels[name].text_origin == "greedy")
 
-        yield from self._limits()
-
-    def _limits(self) -> Findings:
         for name in self.panels:
             if origin := _TEXT_ORIGINS.get(self.protocol.panels[name].text_origin):
                 title = self.protocol.title_of(name)

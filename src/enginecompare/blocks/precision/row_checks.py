@@ -166,9 +166,8 @@ def outliers(panel: ScoredPanel) -> Findings:
             text = (
                 f"{panel.heading}, {series.name}: window {listing(group.ids[odd])} lies far above the others, with"
                 f" {counted(int(large[odd].sum()), 'row')} above 1 nat. Without it, mean KL falls from"
-                f" {figures.nats(whole)} to {figures.nats(rest)}. "
+                f" {figures.nats(whole)} to {figures.nats(rest)}. The interval allows for that."
             )
-            text += "The interval allows for that."
             yield Finding(
                 "outlier", panel.subject(*series, key=series.name), "note", text, {"with": whole, "without": rest}
             )

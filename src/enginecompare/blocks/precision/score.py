@@ -92,8 +92,8 @@ def only_use(state: PanelState, label: str, window_id: str) -> Series | None:
 
 
 def score_in_passing(state: PanelState, series: Series, label: str, rows: CheckedRows) -> WindowScores:
-    first, second = (PassingRows(rows) if side == label else state.rows_path(side, rows.window.id) for side in series)
-    return _scorer(state).score_passing(rows.window, series, (first, second))
+    sides = {side: PassingRows(rows) if side == label else state.rows_path(side, rows.window.id) for side in series}
+    return _scorer(state).score(rows.window, [series], sides)[series]
 
 
 class SpareScoring(ThreadPoolExecutor):

@@ -1,8 +1,7 @@
 """`ec score` on loose files, with no run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
@@ -48,7 +47,6 @@ class LooseRows:
     same_dump: bool = True
     vocab: int | None = None
     top_k: int | None = None
-    is_sketch: bool = False
 
 
 @dataclass
@@ -62,30 +60,24 @@ class _Folder:
 
 
 def score_loose(loose: LooseRows, out: Path, jobs: int) -> Scored:
+    if not (loose.kind == "reference" and loose.source.is_file()):
+        return _score(loose, None, out, jobs)
+    shelf = Shelf.of_file(loose.source)
     with TemporaryDirectory() as scratch:
-        if loose.kind == "reference" and loose.source.is_file():
-            shelf = Shelf.of_file(loose.source)
-            files = {window: Path(scratch, window.id) for window in shelf.windows()}
-            for window, path in files.items():
-                shelf.copy(window_key(window), path)
-            by_id, facts = (
-                {window.id: path for window, path in files.items()},
-                ReferenceFacts(teacher=shelf.index.teacher),
-            )
-            source = RowSet(list(files), by_id, shelf.index.vocab, facts, [])
-            return _score(
-                replace(loose, kind="teacher", source=Path(scratch), is_sketch=True), lambda: source, out, jobs
-            )
-        return _score(loose, partial(_read_source, loose), out, jobs)
+        windows, facts = shelf.windows(), ReferenceFacts(teacher=shelf.index.teacher)
+        sketch = RowSet(windows, {one.id: Path(scratch, one.id) for one in windows}, shelf.index.vocab, facts, [])
+        for window in windows:
+            shelf.copy(window_key(window), sketch.files[window.id])
+        return _score(replace(loose, kind="teacher", source=Path(scratch)), sketch, out, jobs)
 
 
-def _score(loose: LooseRows, read_source: Callable[[], RowSet], out: Path, jobs: int) -> Scored:
+def _score(loose: LooseRows, sketch: RowSet | None, out: Path, jobs: int) -> Scored:
     from enginecompare.blocks.precision.scoring import WindowScorer, in_parallel
 
     if (out / layout.RUN).exists() or out.is_file():
         raise InputError(f"{out} is a run or a file. Give --out a folder of its own.")
     folders = _labelled_folders(loose)
-    source = read_source()
+    source = sketch or _read_source(loose)
     windows, vocab = source.windows, loose.vocab or source.vocab
     files = {label: find_rows(label, folder, windows) for label, folder in folders.items()}
     for label, folder in folders.items():
@@ -101,9 +93,9 @@ def _score(loose: LooseRows, read_source: Callable[[], RowSet], out: Path, jobs:
         ]
     else:
         series, files[TEACHER] = [Series(TEACHER, label) for label in folders], source.files
-    if loose.is_sketch and (top_k or vocab != source.vocab):
+    if sketch and (top_k or vocab != source.vocab):
         raise InputError(f"A sketch takes full rows, over its own vocabulary of {source.vocab}.")
-    scorer = WindowScorer(loose.kind, vocab, top_k, loose.is_sketch)
+    scorer = WindowScorer(loose.kind, vocab, top_k, sketch is not None)
     cli_scores = {resolve_name("arm", arm, folders): read_cli_score(path) for arm, path in loose.cli_records.items()}
     out.mkdir(parents=True, exist_ok=True)
 

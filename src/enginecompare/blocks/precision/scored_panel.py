@@ -25,7 +25,6 @@ from enginecompare.blocks.precision.records import (
     WindowRecord,
     WindowScores,
     WindowSums,
-    concatenated,
     read_columns,
     scores_file,
     selected,
@@ -185,7 +184,7 @@ class ScoredPanel:
             parts.append(where | scores.columns)
             for label, source in zip(series, scores.sources, strict=True):
                 self.sources.setdefault(label, {})[window.id] = source.model_copy(update={"path": paths(label, window)})
-        self.tables[series] = concatenated(parts)
+        self.tables[series] = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     @property
     def arms(self) -> list[str]:

@@ -24,8 +24,8 @@ class WindowScorer:
     top_k: int | None
     is_sketched: bool = False
 
-    def score(self, window: Window, wanted: Sequence[Series], files: Mapping[str, Path]) -> dict[Series, WindowScores]:
-        """`files` holds the rows of this window for each side of each series."""
+    def score(self, window: Window, wanted: Sequence[Series], files: Mapping[str, Rows]) -> dict[Series, WindowScores]:
+        """`files` holds the rows of this window for each side of each series. An arm's may come from its engine."""
         if not wanted:
             return {}
         if self.kind == "pair":
@@ -33,28 +33,19 @@ class WindowScorer:
                 series: pair_panel.score_pair(window, [(side, files[side]) for side in series], self.vocab, self.top_k)
                 for series in wanted
             }
-        arms = {series.second: files[series.second] for series in wanted}
+        teacher, arms = files[TEACHER], {series.second: files[series.second] for series in wanted}
+        assert isinstance(teacher, Path)
         if self.kind == "reference":
             assert self.vocab
-            scores = reference_panel.score_arms(window, files[TEACHER], arms, self.vocab, self.top_k)
+            scores = reference_panel.score_arms(window, teacher, arms, self.vocab, self.top_k)
         elif self.is_sketched:
             assert self.vocab
-            scores = teacher_panel.score_by_sketch(window, files[TEACHER], arms, self.vocab)
+            scores = teacher_panel.score_by_sketch(window, teacher, arms, self.vocab)
         elif self.top_k:
-            scores = teacher_panel.score_top_rows(window, files[TEACHER], arms, self.vocab, self.top_k)
+            scores = teacher_panel.score_top_rows(window, teacher, arms, self.vocab, self.top_k)
         else:
-            scores = teacher_panel.score_full_rows(window, files[TEACHER], arms, self.vocab)
+            scores = teacher_panel.score_full_rows(window, teacher, arms, self.vocab)
         return {series: scores[series.second] for series in wanted}
-
-    def score_passing(self, window: Window, series: Series, sides: tuple[Rows, Rows]) -> WindowScores:
-        """Of full rows, where one side comes straight from its engine."""
-        first, second = sides
-        if self.kind == "pair":
-            return pair_panel.score_full_pair(window, list(zip(series, sides, strict=True)), self.vocab)
-        assert isinstance(first, Path) and self.vocab
-        if self.kind == "reference":
-            return reference_panel.score_arms(window, first, {series.second: second}, self.vocab, None)[series.second]
-        return teacher_panel.score_full_rows(window, first, {series.second: second}, self.vocab)[series.second]
 
 
 def in_parallel(work: Callable[[ItemT], ResultT], items: Sequence[ItemT], jobs: int) -> Iterator[ResultT]:

@@ -100,14 +100,14 @@ def _against_teacher(panel: ScoredPanel, unit: str | None) -> Table:
     )
     for arm in panel.arms:
         remark = next((f"repeat of {first}" for first, labels in panel.repeats.items() if arm in labels), "")
-        cells = _declared_cells(panel, arm, unit) if unit else _resampled_cells(panel, arm)
+        cells = _declared_cells(panel, arm, unit) if unit else _resampled_cells(panel, arm, "window_id")
         table.add(arm, *cells, BROKEN if is_broken(panel.table(arm)) else remark)
     return table
 
 
-def _resampled_cells(panel: ScoredPanel, arm: str) -> list[Cell]:
+def _resampled_cells(panel: ScoredPanel, arm: str, cluster: str) -> list[Cell]:
     rows = panel.table(arm)
-    group = panel.grouped(rows, "window_id", primary_rows(rows))
+    group = panel.grouped(rows, cluster, primary_rows(rows))
     return [
         _cell(group.estimate(Metric(rows["kl"])), figures.nats),
         _cell(group.estimate(Metric(rows["top1"])), figures.percent),
@@ -161,15 +161,10 @@ def _between_arms(panel: ScoredPanel, unit: str | None) -> Table:
     table = Table(f"{panel.name}-arms", f"{panel.heading}: {describe_kl(panel)}", columns, note)
     for series, rows in panel.tables.items():
         group, is_floor = panel.grouped(rows, "doc_id"), series.second in panel.repeats.get(series.first, [])
-        if unit:
-            alone = replace(panel, tables={series: rows}, repeats={}).seen_from(series.first)
-            kl, top1, nll = _declared_cells(alone, series.second, unit)
-        else:
-            kl = _cell(group.estimate(Metric(rows["kl"])), figures.nats)
-            top1 = _cell(group.estimate(Metric(rows["top1"])), figures.percent)
-            nll = _cell(group.difference(Metric(rows["a_nll"]), Metric(rows["b_nll"])), figures.signed_nats)
+        alone, arm = replace(panel, tables={series: rows}, repeats={}).seen_from(series.first), series.second
+        cells = _declared_cells(alone, arm, unit) if unit else _resampled_cells(alone, arm, "doc_id")
         remark = f"noise floor, on {counted(len(group.ids), 'document')}" if is_floor else ""
-        table.add(", ".join(series), kl, top1, nll, remark)
+        table.add(", ".join(series), *cells, remark)
     return table
 
 

@@ -50,7 +50,7 @@ def score_full_rows(
     }
 
 
-def score_by_sketch(window: Window, teacher: Path, arms: Mapping[str, Path], vocab: int) -> dict[str, WindowScores]:
+def score_by_sketch(window: Window, teacher: Path, arms: Mapping[str, Rows], vocab: int) -> dict[str, WindowScores]:
     (sketch, source), scores = read_sketch(teacher, window, vocab), {}
     for label, path in arms.items():
         with RowBlocks([(label, path)], window, _RULE, vocab) as blocks:
@@ -60,7 +60,7 @@ def score_by_sketch(window: Window, teacher: Path, arms: Mapping[str, Path], voc
 
 
 def score_top_rows(
-    window: Window, teacher: Path, arms: Mapping[str, Path], vocab: int | None, top_k: int
+    window: Window, teacher: Path, arms: Mapping[str, Rows], vocab: int | None, top_k: int
 ) -> dict[str, WindowScores]:
     """KL over the engine's top ids, the actual next token and one cell for the rest."""
     with RowBlocks([(TEACHER, teacher)], window, _RULE, vocab) as blocks:

@@ -8,7 +8,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import sha256_file
 from enginecompare.base.tensors import FLOAT_TYPES, Header, read_header, widen
 from enginecompare.base.windows import Window
-from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, check_tokens, fault, planned_places
+from enginecompare.blocks.precision.row_files import RowBlocks, RowRule, Rows, check_tokens, fault, planned_places
 from enginecompare.blocks.precision.row_writer import window_metadata, write_tensors
 from enginecompare.engines.adapter import TopRows, cut_to_top
 from enginecompare.engines.failures import Broken
@@ -32,20 +32,20 @@ def write_top_rows(path: Path, window: Window, rows: TopRows, shape: str, vocab:
     return RowFile(sha256=sha256, bytes=size, dtype="F64", width=rows.ids.shape[1])
 
 
-def stored_top_k(label: str, path: Path, window: Window) -> int | None:
+def stored_top_k(label: str, path: Rows, window: Window) -> int | None:
     """How many entries a row of this file has; None if it holds full rows."""
     try:
-        tensor = read_header(path).tensors.get("top_ids") if path.is_file() else None
+        tensor = read_header(path).tensors.get("top_ids") if isinstance(path, Path) and path.is_file() else None
     except InputError as error:
         raise fault(label, window, error) from error
     return tensor.shape[-1] if tensor and tensor.shape else None
 
 
 def read_top_rows(
-    label: str, path: Path, window: Window, rule: RowRule, top_k: int, vocab: int | None
+    label: str, path: Rows, window: Window, rule: RowRule, top_k: int, vocab: int | None
 ) -> tuple[TopRows, RowSource]:
     """The first `top_k` entries of each planned row, and the source. Full rows are cut down."""
-    if not stored_top_k(label, path, window):
+    if not (isinstance(path, Path) and stored_top_k(label, path, window)):
         with RowBlocks([(label, path)], window, rule, vocab) as blocks:
             return cut_to_top(blocks.distributions(), window, top_k, blocks.vocab), blocks.sources()[label]
     try:
