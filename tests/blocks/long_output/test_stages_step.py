@@ -107,6 +107,20 @@ def test_a_failed_request_closes_the_gate_until_it_is_sent_again(ec):
     assert len({call.message for call in server.calls}) == len(server.calls) == 5
 
 
+def test_a_stage_that_an_amendment_takes_out_is_not_erased_unasked(ec):
+    protocol = toy_study(ec, TOY_BLOCK_L)
+    ec("fetch", "--protocol", protocol)
+    ec("build-prompts")
+    with ScriptedServer() as server:
+        block_l(ec, server)
+        edit(protocol, "stages.L2 = { cap = 32 }", "")
+        ec("freeze", protocol, "--amend", "one stage")
+        assert "--redo stale" in block_l(ec, server, status=2).err
+        assert len(read(ec.run / "l/X-block-l.json")["stages"]) == 2
+        block_l(ec, server, "--redo", "stale")
+    assert len(read(ec.run / "l/X-block-l.json")["stages"]) == 1
+
+
 @pytest.mark.slow
 def test_only_what_the_engine_logs_during_a_stage_closes_its_gate(ec):
     prepared(ec, TOY_BLOCK_L.replace("cap = 32", "cap = 4000") + "stages.L3 = { cap = 8 }")

@@ -163,10 +163,10 @@ class StagesJob(ReceiptJob[StagesReceipt, StagePlan]):
         return ((plan, stage) for plan in self.chosen if (stage := self.record.stage(plan.stage)))
 
     def stale(self) -> list[str]:
+        """Also in a stage that the plan no longer has, whichever are chosen, since any save leaves that out."""
         outdated = self.plan.coverage(self.record).outdated
-        return [
-            f"request {one.key}" for _, stage in self._chosen_stages() for one in stage.requests if one.key in outdated
-        ]
+        spared = self.plan.stages.keys() - {plan.stage for plan in self.chosen}
+        return [f"request {one.key}" for one in self.record.requests if one.key in outdated and one.stage not in spared]
 
     def drop(self, redo: Redo) -> None:
         receipt, outdated = self.record, self.plan.coverage(self.record).outdated
