@@ -120,6 +120,8 @@ def test_a_wrong_end_token_is_a_loss_and_is_named(ec):
     with generated_study(ec, mine=ToyChat(ROUNDING), early=ToyChat(ROUNDING, ends_at="ba")):
         assert "ends where the model would go on" in ec("run", "--protocol", "study").said
     checks = statuses(gate_checks(ec, status=1))
+    scores = [one for one in scores_of(ec, "early").values() if one.get("top_kl")]
+    assert any(one["known"]["tokens"] == one["signs"]["tokens"] + 1 for one in scores)
     assert checks["early", "path.stopping"] == checks["early", "gen.regret"] == "regression"
     ec("verify", "--deep", "--strict")
 

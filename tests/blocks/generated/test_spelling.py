@@ -10,7 +10,8 @@ from support import needs_shared, recorded_exchange
 from tokenizers import Tokenizer, decoders, models, normalizers
 from toy_model import toy_tokenizer, write_tokenizer
 
-from enginecompare.blocks.generated.records import SavedReply
+from enginecompare.blocks.generated.measures import TOP_KL, difference
+from enginecompare.blocks.generated.records import Regrets, ReplyScore, SavedReply, Signs
 from enginecompare.blocks.generated.regret import Speller, _loop_onset, top_kl
 from enginecompare.client.reply import Reply
 from enginecompare.prompts.tokenizer import ModelTokenizer
@@ -99,6 +100,13 @@ def test_the_log_probs_of_real_servers_are_read(server, ids, pieces):
 def test_a_loop_is_cut_after_its_first_copy():
     assert _loop_onset([*range(10), *[20, 21, 22] * 9]) == 13
     assert _loop_onset([*range(10), *[20, 21, 22] * 3]) is None
+
+
+def test_the_end_token_has_no_log_probs_and_does_not_dilute_top_kl():
+    with_end = Regrets(tokens=3, regret=0, blunders=0, blunder_regret=0)
+    sent = Signs(**dict.fromkeys(Signs.model_fields, 0) | {"tokens": 2})
+    score = ReplyScore(arm="a", key="alone-p0", fingerprint="", known=with_end, signs=sent, top_kl=0.6)
+    assert difference(TOP_KL, None, dict.fromkeys(range(8), score)).estimate == pytest.approx(0.3)
 
 
 def test_top_kl_of_equal_rows_is_zero_and_a_token_that_the_teacher_lacks_joins_the_rest():

@@ -33,6 +33,8 @@ class Quantity:
     spell: Spelling
     amount: Callable[[ReplyScore, Regrets], float | None]
     """Of one reply, by one of its two sums."""
+    tokens: Callable[[ReplyScore, Regrets], int] = lambda _, sums: sums.tokens
+    """Those over which the amount is summed."""
     rare_event: float = 1.0
     """What one token adds at the least, if it is of a kind too rare to have been met."""
 
@@ -49,7 +51,8 @@ TOP_KL = Quantity(
     "KL over the top log-probs",
     NATS,
     figures.nats,
-    lambda score, sums: score.top_kl if sums is score.known else None,
+    lambda score, sums: score.top_kl if sums is score.known and score.kl_tokens else None,
+    lambda score, _: score.kl_tokens,
     rare_event=0,
 )
 
@@ -76,7 +79,7 @@ def difference(
         scores = [side[prompt] for side in sides]
         others = [other[prompt] for other in among if prompt in other and not other[prompt].unscored]
         if sums := alike([*scores, *others]) or alike(scores):
-            row = [(quantity.amount(score, own), own.tokens) for score, own in zip(scores, sums, strict=False)]
+            row = [(quantity.amount(*one), quantity.tokens(*one)) for one in zip(scores, sums, strict=False)]
             if all(amount is not None for amount, _ in row):
                 rows.append(row)
                 from_text += sums[0] is not scores[0].known

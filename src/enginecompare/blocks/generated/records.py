@@ -225,7 +225,8 @@ class ReplyScore(Stored):
     from_text: Regrets | None = None
     """These are the sums over the tokens that a search finds in the text alone."""
     top_kl: float | None = None
-    """Summed over the known tokens: KL from the teacher, over the server's top tokens and one cell for the rest."""
+    """Summed over the known tokens but the end token: KL from the teacher, over the server's top tokens and one cell
+    for the rest."""
     signs: Signs | None = None
     draws: Draws | None = None
     gaps: Gaps | None = None
@@ -239,6 +240,11 @@ class ReplyScore(Stored):
     """Whether the two have the same text."""
     rows_sha256: str | None = None
     """The hash of the teacher's saved rows."""
+
+    @property
+    def kl_tokens(self) -> int:
+        """The tokens in `top_kl`. Regret also counts the end token, which comes with no log-probs."""
+        return self.signs.tokens if self.signs else 0
 
     def disagreements(self, request: GeneratedRequest) -> list[str]:
         """What no reply can have given."""
@@ -254,6 +260,8 @@ class ReplyScore(Stored):
                 and -1e-9 <= rest <= (sums.tokens - sums.blunders) * BLUNDER_NATS + 1e-9
             ):
                 problems.append(f"the sums of {name} contradict each other")
+        if self.top_kl is not None and not (self.known and self.known.tokens - self.kl_tokens in (0, 1)):
+            problems.append("its KL is not over its known tokens")
         if self.known and self.known.tokens - 1 > (request.reported("completion_tokens") or self.known.tokens):
             problems.append("it scores more tokens than the reply had")
         if (self.unscored is None) != bool(self.known or self.from_text or self.draws) or request.failed != (

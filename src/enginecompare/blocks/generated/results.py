@@ -196,7 +196,7 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
             are_raw = not sample.why_not_raw(arm)
             for index, score in (sample.scores(arm, ALONE) or {}).items():
                 if sums := score.known or score.from_text:
-                    kl = score.top_kl / sums.tokens if are_raw and score.top_kl is not None else None
+                    kl = score.top_kl / score.kl_tokens if are_raw and score.top_kl is not None else None
                     place = part, arm, f"p{index}", f"p{index}", "reply", sums.tokens
                     values.append(WindowValue(*place, kl=kl, regret=sums.regret / sums.tokens))
         return values
