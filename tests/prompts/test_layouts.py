@@ -159,6 +159,9 @@ def test_conversations_come_back_from_lines_and_from_one_array(turns, indent):
         ({"question": "?", "answer": 0}, "number", "0"),
         ({"problem": "?", "answer": "So it is $\\boxed{\\sqrt{2}}$."}, "math", "\\sqrt{2}"),
         ({"question": "?", "answers": {"text": ["Paris", "in Paris"]}}, "contains", "Paris or in Paris"),
+        ({"question": "?", "answer": {"text": "Paris", "answer_start": 3}}, "contains", "Paris"),
+        ({"question": "?", "answer": {"value": "Oslo", "aliases": ["Kristiania"]}}, "contains", "Oslo or Kristiania"),
+        ({"question": "?", "answer": {"value": 0}}, "number", "0"),
         ({"question": "?", "answer": True}, "choice", "true"),
         ({"question": "?", "choices": ["1", "0", "2"], "answer": 1}, "choice", "B"),
         ({"question": "?", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"}, "choice", "2"),
@@ -188,6 +191,8 @@ def test_the_answer_decides_the_checker(record, kind, wanted):
         ({"system": "Other.", "messages": [SYSTEM, user("a")]}, "another among its messages"),
         ({"easy": ["a"], "hard": ["b"]}, "several lists"),
         ({"question": "?", "choices": ["a", "b"], "answer": "c"}, "neither the label"),
+        ({"question": "?", "answer": {"value": 5, "unit": "km"}}, "an answer is a text"),
+        ({"question": "?", "answer": {"city": "Lima"}}, "an answer is a text"),
         ({"prompt": "?", "tools": [TOOL], "answer": [{"name": "clock"}]}, "not among its tools"),
         (
             {"prompt": "?", "tools": [{"name": "f", "parameters": {"type": "dict"}}], "answer": {"name": "f"}},

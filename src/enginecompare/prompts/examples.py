@@ -272,8 +272,13 @@ def _question(fields: _Fields, name: str, choices: dict[str, str]) -> str:
 
 
 def _answers(value: Any) -> list[str | int]:
+    """TriviaQA and SQuAD wrap theirs in an object. Any other object would be graded by a part of it."""
     if isinstance(value, dict):
-        value = [*filter(None, [value.get("value")]), *(value.get("text") or value.get("aliases") or ())]
+        names = [name for name in value if not name.startswith("answer_")]
+        if isinstance(value.get("aliases"), list):
+            value = list(filter(None, [value.get("value"), *value["aliases"]]))
+        elif names in (["text"], ["value"]):
+            value = value[names[0]]
     values = value if isinstance(value, list) else [] if value is None else [value]
     if any(isinstance(one, dict | list) for one in values):
         raise ValueError(f"an answer is a text, a number or a list of such, not {value!r:.60}; see --check none")

@@ -180,9 +180,8 @@ class TaskSelector:
                 key = _number_in if spec.order == "number" else lambda value: value
                 records.sort(key=lambda record: key(record.get(field)), reverse=spec.order == "descending")
         if spec.seed is not None:
-            records = [
-                one for one in records if spec.wrapper or example_of(one, spec.field)
-            ]  # blank ones take no place
+            # Blank ones take no place.
+            records = [one for one in records if spec.wrapper or example_of(one, spec.field, is_graded=False)]
             random.Random(spec.seed).shuffle(records)
         for record in records if spec.take else tracked("Reading the prompts", records):
             if not spec.solution_field or is_answer(

@@ -43,6 +43,7 @@ from enginecompare.client.delivery import at_once_s
 from enginecompare.client.reply import CONTENT, REASONING
 from enginecompare.client.request import REPEAT_LIMIT
 from enginecompare.layouts.loop_flag import study_detector
+from enginecompare.prompts.grading import UNGRADED
 from enginecompare.prompts.index import PROMPT_INDEX
 from enginecompare.prompts.prompt_set import load_prompts, load_tokenizer
 from enginecompare.prompts.tokenizer import Encoding, Tokenizer
@@ -210,7 +211,7 @@ def sandbox_image(protocol: Protocol) -> str | None:
 
 class ReplyJudging:
     def __init__(self, run: Run) -> None:
-        self._checkers = {prompt.entry.id: prompt.checker for prompt in load_prompts(run, "l").prompts}
+        self.checkers = {one.entry.id: one.checker or UNGRADED for one in load_prompts(run, "l").prompts}
         self._tokenizer, self._sizes = load_tokenizer(run), declared_stages(run.protocol).analysis
         self._judge = Judge(run.bundle.under, sandbox_image(run.protocol))
 
@@ -218,11 +219,9 @@ class ReplyJudging:
         text = read_reply_text(inside(text_folder, request.text_file), request.text_file_sha256)
         analysis = analyse_reply(text, request.finish_reason, request.completion_tokens, self._tokenizer, self._sizes)
         analysis.request_id, analysis.text_file_sha256 = request.request_id, request.text_file_sha256
-        checker = self._checkers[request.prompt_id]
-        assert checker
         # What came before an error is not an answer: it is judged as empty, so no code of it runs.
         content, calls = ("", []) if request.error else (text.content, text.tool_calls)
-        analysis.check = self._judge.judge(checker, content, text.reasoning, calls)
+        analysis.check = self._judge.judge(self.checkers[request.prompt_id], content, text.reasoning, calls)
         return analysis
 
 

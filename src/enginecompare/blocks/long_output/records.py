@@ -307,7 +307,8 @@ class Analyses(Artifact):
 
     label: str
     method: int = 1
-    """Method 1 finds no counted list, and takes a reply's opening label for its choice."""
+    """Method 1 finds no counted list, takes a reply's opening label for its choice, finds an answer of one letter
+    anywhere, and knows only the first of several answers in maths."""
     fingerprint: str
     sizes: dict[str, int]
     results: list[ReplyAnalysis]

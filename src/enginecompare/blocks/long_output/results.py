@@ -13,6 +13,7 @@ from enginecompare.base.jsonio import MAX_JSON_BYTES, strict
 from enginecompare.base.text import counted, read_text
 from enginecompare.blocks.block import Block, Headline
 from enginecompare.blocks.long_output.analysis import METHOD, ReplyJudging
+from enginecompare.blocks.long_output.checkers.judge import has_changed_rule
 from enginecompare.blocks.long_output.findings import answer_findings, pairing_findings, reply_findings, server_findings
 from enginecompare.blocks.long_output.plan import StagesPlan, declared_stages, grades_answers, stages_of
 from enginecompare.blocks.long_output.records import (
@@ -297,7 +298,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             for request, stored in here:
                 with check.on(name):
                     fresh = judging.analysis(request, folder)
-                    is_new = fresh.check.kind == "choice" or (fresh.loop and fresh.loop.kind == "counted")
+                    is_counted = fresh.loop and fresh.loop.kind == "counted"
+                    is_new = is_counted or has_changed_rule(judging.checkers[request.prompt_id])
                     if is_earlier and is_new and (fresh.check.published(), fresh.loop) != (stored.check, stored.loop):
                         remedy = f"`ec block-l {label} --analyse` judges it again"
                         not_checked.append(f"{request.request_id}, which an earlier release judged otherwise: {remedy}")

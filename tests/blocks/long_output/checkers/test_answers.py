@@ -126,6 +126,28 @@ def test_an_awkward_reply_gets_the_right_grade_or_none(reply, meant):
     assert found == [meant] * bool(meant)
 
 
+@pytest.mark.parametrize(
+    "answer, reply, expected",
+    [
+        ("A", "It is a metal, so the answer is C.", "wrong"),
+        ("B", "A) iron\nB) zinc\nC) tin\nThe answer is C.", "wrong"),
+        ("(B)", "Not (B), but surely tin.", "wrong"),
+        ("I", "I think that it is J.", "wrong"),
+        ("s", "It's a t.", "wrong"),
+        ("B", "A is wrong. The answer is B.", "correct"),
+        ("A", "a", "correct"),
+        ("K", "The symbol of potassium is K.", "correct"),
+        ("e", 'The commonest letter is "e".', "correct"),
+    ],
+)
+def test_an_answer_of_one_letter_is_not_found_in_passing(answer, reply, expected):
+    assert status(reply, kind="contains", answer=answer) == expected
+
+
+def test_any_of_several_answers_in_maths_will_do():
+    assert status(r"\boxed{\tau}", kind="math", answer=r"2\pi", also=[r"\tau"]) == "correct"
+
+
 def test_several_choices_may_be_right():
     assert [status(one, kind="choice", answer="B", also=["C"], choices=METALS) for one in "ABC"] == [
         "wrong",

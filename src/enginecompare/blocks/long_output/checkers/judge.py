@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -121,6 +122,7 @@ def _skus_differ(records: list[Any]) -> bool:
 
 _STATED = re.compile(r"####|\banswer\b[*_]*(?::| =|(?: to [^.:\n]{1,80}?)? (?:is|would be)\b:?)", re.IGNORECASE)
 _EDGES = " \n\t*_`\"'.!"
+_ONE_LETTER = re.compile(r"\(?([A-Za-z])[).]*")
 _SPACED_LETTER = "0-9a-z\u00c0-\u052f"
 
 
@@ -155,8 +157,17 @@ def check_exact(reply: str, checker: Checker) -> Details:
     return _result(said in (_trimmed(_folded(answer)) for answer in checker.answers) if said else None)
 
 
+def _gives(reply: str, answer: str) -> bool:
+    """One letter stands in most replies, as an article or in a list of choices, so it has to be the one chosen."""
+    if not (letter := _ONE_LETTER.fullmatch(answer)):
+        return _holds(reply, answer)
+    if letter[1].islower():
+        reply = re.sub(r"(?<![\w'\u2019])[a-z]\b", lambda found: found[0].upper(), reply)
+    return _chosen(reply, dict.fromkeys(string.ascii_uppercase, "")) == letter[1].upper()
+
+
 def check_contains(reply: str, checker: Checker) -> Details:
-    return _result(any(_holds(reply, answer) for answer in checker.answers) if reply.strip() else None)
+    return _result(any(_gives(reply, answer) for answer in checker.answers) if reply.strip() else None)
 
 
 def check_pattern(reply: str, checker: Checker) -> Details:
@@ -235,12 +246,11 @@ def _conclusions(reply: str, choices: dict[str, str]) -> Iterator[tuple[int, set
                 yield found.start(), {label}
 
 
-def check_choice(reply: str, checker: Checker) -> Details:
+def _chosen(reply: str, choices: dict[str, str]) -> str | None:
     """The last answer that it states; or else the label that opens it, or the only choice that it upholds.
 
     A reply that goes through the choices, or upholds two, has given no answer.
     """
-    choices = checker.choices
     boxed, opening = _opening_label(last_boxed(reply) or "", choices), _opening_label(reply, choices)
     if boxed:
         named = {boxed}
@@ -254,7 +264,11 @@ def check_choice(reply: str, checker: Checker) -> Details:
         named = {opening} | (_upheld(reply, dict.fromkeys(choices, "")) if len(opening) == 1 else set())
     else:
         named = _upheld(reply, choices)
-    chosen = named.pop() if len(named) == 1 else None
+    return named.pop() if len(named) == 1 else None
+
+
+def check_choice(reply: str, checker: Checker) -> Details:
+    chosen = _chosen(reply, checker.choices)
     return _result(chosen in checker.answers if chosen else None, chosen)
 
 
@@ -279,6 +293,7 @@ def _meaning(call: ToolFunction, schema: Json) -> str:
 
 
 def call_status(calls: Sequence[ToolFunction], checker: Checker) -> str:
+    """Several calls may come in any order."""
     if not (calls and checker.calls):
         return "unwanted_call" if calls else "no_call" if checker.calls else "correct"
     if Counter(call.name for call in calls) != Counter(call.name for call in checker.calls):
@@ -291,9 +306,10 @@ def call_status(calls: Sequence[ToolFunction], checker: Checker) -> str:
     return "correct" if made == wanted else "wrong_arguments"
 
 
-def check_tool_calls(calls: Sequence[ToolFunction], checker: Checker) -> Details:
-    """Several calls may come in any order."""
-    return {"status": call_status(calls, checker), "calls": len(calls)}
+def has_changed_rule(checker: Checker) -> bool:
+    """Whether method 1 may have judged a reply otherwise."""
+    has_letter = checker.kind == "contains" and any(map(_ONE_LETTER.fullmatch, checker.answers))
+    return has_letter or checker.kind == "choice" or (checker.kind == "math" and bool(checker.also))
 
 
 _PASSING = ("correct", "valid", "all_pass")
@@ -333,13 +349,17 @@ class Judge:
         match checker.kind:
             case "math":
                 boxed = last_boxed(reasoning)
-                return {**check_math(answer, checker.answer), "reasoning_boxed": boxed and excerpt(boxed)}
+                results = [check_math(answer, gold) for gold in checker.answers]
+                return {
+                    **max(results, key=lambda one: bool(one["correct"])),
+                    "reasoning_boxed": boxed and excerpt(boxed),
+                }
             case "json":
                 return check_json(answer, checker.n, checker.json_schema)
             case "code":
                 return self._code.check(answer, checker)
             case "tools":
-                return check_tool_calls(calls, checker)
+                return {"status": call_status(calls, checker), "calls": len(calls)}
             case "prose":
                 return check_prose(answer, checker.required_words)
         raise MachineError(f"This ec has no checker of the kind {checker.kind!r}. Upgrade it.")
