@@ -96,19 +96,14 @@ def _for_tools(example: Example, place: str) -> Checker:
     for call in example.calls:
         if call.name not in schemas:
             raise InputError(f"{place} wants a call of {call.name!r}, which is not among its tools.")
-        _require_valid_schema(schemas[call.name], f"{place}, the tool {call.name}")
+        if problem := schema_problem(json.dumps(schemas[call.name])):  # now, and not when the replies are there
+            raise InputError(f"{place}, the tool {call.name}: its parameters are not a valid JSON Schema: {problem}")
         parse_json(call.arguments, f"{place}, the arguments of {call.name}")
     return Checker(kind="tools", calls=example.calls, schemas=schemas)
 
 
-def _require_valid_schema(schema: Json, where: str) -> None:
-    """Now, and not when the replies are there."""
-    if problem := _schema_problem(json.dumps(schema)):
-        raise InputError(f"{where}: its parameters are not a valid JSON Schema: {problem}")
-
-
 @cache
-def _schema_problem(text: str) -> str | None:
+def schema_problem(text: str) -> str | None:
     from jsonschema import Draft202012Validator, SchemaError, validators
 
     try:

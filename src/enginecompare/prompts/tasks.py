@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -37,12 +37,6 @@ _QUESTION = "Read this text, and then answer the question.\n\n{}\n\nWhat is the 
 _SENTENCE_START = re.compile(r"(?<=[.!?]\s)|(?<=\n)")
 
 
-class Planted(NamedTuple):
-    chat: Chat
-    answer: str
-    depth: float
-
-
 def _planted(context: str, facts: list[tuple[float, str]]) -> str:
     """Each fact goes before the sentence that begins nearest to its depth."""
     starts = [0, *(start.end() for start in _SENTENCE_START.finditer(context)), len(context)]
@@ -53,7 +47,10 @@ def _planted(context: str, facts: list[tuple[float, str]]) -> str:
     return text
 
 
-def _task(recall: Recall, depth: float, number: int, context: Document, count: Callable[[Chat], int]) -> Planted:
+def _recall_prompt(
+    recall: Recall, depth: float, number: int, context: Document, count: Callable[[Chat], int]
+) -> tuple[Chat, int]:
+    """With the code that it asks for."""
     generator = random.Random(f"{recall.seed}:{recall.length}:{depth}:{number}")
     things = generator.sample([" ".join(pair) for pair in product(_COLOURS, _THINGS)], recall.facts)
     codes = generator.sample(range(10_000, 100_000), recall.facts)
@@ -64,13 +61,7 @@ def _task(recall: Recall, depth: float, number: int, context: Document, count: C
         return Chat.of(_QUESTION.format(_planted(text, facts), things[0]))
 
     cut = cut_context(context, lambda text: count(chat(text)), recall.length, "A recall prompt")
-    return Planted(chat(cut.text), str(codes[0]), depth)
-
-
-def recall_tasks(recall: Recall, context: Document, count: Callable[[Chat], int]) -> Iterator[Planted]:
-    """The depths take turns, so that any first few tasks cover them all."""
-    for number, depth in product(range(recall.per_depth), recall.depths):
-        yield _task(recall, depth, number, context, count)
+    return chat(cut.text), codes[0]
 
 
 _TEMPLATES = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
@@ -145,12 +136,14 @@ class TaskSelector:
         return self.counting.count(self.counting.framed(task.chat, ""))
 
     def _recalling(self, recall: Recall) -> Iterator[Task]:
+        """The depths take turns, so that any first few tasks cover them all."""
         context = (
             self.library.joined(recall.context) if recall.context else filler_document(self.tokenizer, recall.length)
         )
-        for index, planted in enumerate(recall_tasks(recall, context, lambda chat: self.counting.count(chat, "none"))):
-            checker = Checker(kind="contains", answer=planted.answer)
-            yield Task(planted.chat, TaskOrigin(None, "recall", index, index), checker, depth=planted.depth)
+        for index, (number, depth) in enumerate(product(range(recall.per_depth), recall.depths)):
+            chat, code = _recall_prompt(recall, depth, number, context, lambda one: self.counting.count(one, "none"))
+            checker = Checker(kind="contains", answer=str(code))
+            yield Task(chat, TaskOrigin(None, "recall", index, index), checker, depth=depth)
 
     def _from_records(self, spec: Tasks, taken: list[TaskOrigin]) -> Iterator[Task]:
         for record in self._candidates(spec, taken):

@@ -58,10 +58,10 @@ class Tokenizer:
         return self.encode(text).ids
 
     def count(self, text: str) -> int:
-        return math.ceil(len(text) / _CHARACTERS_PER_TOKEN)
+        return self.counts([text])[0]
 
     def counts(self, texts: Sequence[str]) -> list[int]:
-        return [self.count(text) for text in texts]
+        return [math.ceil(len(text) / _CHARACTERS_PER_TOKEN) for text in texts]
 
     def chat_frame(self, thinking: bool | None) -> tuple[str, str]:
         """What the chat template puts before and after a single user message."""
@@ -127,9 +127,6 @@ class ModelTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = False
         return Encoding(np.array(encoding.ids, np.int64), np.array([end for _, end in encoding.offsets], np.int64))
 
-    def count(self, text: str) -> int:
-        return self.counts([text])[0]
-
     def counts(self, texts: Sequence[str]) -> list[int]:
         encodings = self._tokenizer.encode_batch_fast(list(map(_whole_characters, texts)), add_special_tokens=False)
         return [len(encoding) for encoding in encodings]
@@ -179,9 +176,6 @@ class GgufTokenizer(Tokenizer):
             ids, byte_ends = self._process.ask("encode", text, spells_controls)
         character_starts = np.flatnonzero(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80)
         return Encoding(np.array(ids, np.int64), np.searchsorted(character_starts, byte_ends))
-
-    def count(self, text: str) -> int:
-        return self.counts([text])[0]
 
     def counts(self, texts: Sequence[str]) -> list[int]:
         with self._turn:

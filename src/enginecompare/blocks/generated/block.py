@@ -34,10 +34,7 @@ class GeneratedText(Block):
     records = (GENERATED_RECEIPT, SCORES)
     bulk_data = {FOLDER: "generated replies cannot be shown, scored again or set beside those of a new arm"}
     drafter = GeneratedDrafter()
-
-    @property
-    def letter(self) -> str:
-        return "q"
+    letter = "q"
 
     def parts(self, protocol: Protocol) -> list[str]:
         return [GENERATED] if protocol.generated else []

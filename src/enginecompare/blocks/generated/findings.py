@@ -11,6 +11,7 @@ from enginecompare.blocks.generated.sampler import sampler_checks
 from enginecompare.blocks.generated.server_checks import passes_over_its_own
 from enginecompare.compare.decision import LOSSES, outcome_of
 from enginecompare.compare.finding import Finding, Findings, Subject, objection_if
+from enginecompare.compare.intervals import LEVEL
 from enginecompare.protocol.generated import GENERATED
 
 UNSCORED = {
@@ -50,7 +51,7 @@ def arm_findings(sample: PromptSample, arm: str) -> Findings:
             replies = f"{garbage} of {sample.size} replies that {arm} gave {CONDITIONS[condition]}"
             text = f"{replies} are garbage, such as one character over and over."
             yield Finding(f"gen-garbage-{condition}", subject, "notice", text, {"replies": garbage})
-    drawn, level = sample.drawn(arm), sample.plan.level_of_look(sample.size)
+    drawn, level = sample.drawn(arm), sample.plan.pace.level(sample.size, LEVEL)
     for check in sampler_checks(sample.plan.run.protocol.margins):
         if (gap := check.difference(drawn, level)) and outcome_of(check.measure, gap) in LOSSES:
             text = f"{arm} does not sample as it is asked to: {gap.remarks[0]}."

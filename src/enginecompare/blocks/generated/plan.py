@@ -79,10 +79,6 @@ class GeneratedPlan:
     def level(self, size: int, level: float) -> float:
         return interval_level(size, self.cap if self.panel.stop_early else None, level)
 
-    def level_of_look(self, size: int, level: float = LEVEL) -> float:
-        """For a measure that shares its question with no other."""
-        return level_at(size, looks(self.cap, FIRST_LOOK), level) if self.panel.stop_early else level
-
     def slots(self, size: int) -> list[Slot]:
         return [Slot(condition, index) for index in range(size) for condition in self._ways]
 

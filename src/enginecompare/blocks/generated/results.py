@@ -214,8 +214,8 @@ class GeneratedResults(ReceiptResults[GeneratedReceipt]):
     def page(self, tables: list[Table]) -> Page:
         from enginecompare.blocks.generated.plots import regret_plots, sampler_plots
 
-        plots = list(regret_plots(self.records.look, self.sample)) if self.sample else []
-        plots += sampler_plots(self.records.look, self.sample) if self.sample else []
+        look, sample = self.records.look, self.sample
+        plots = [*regret_plots(look, sample), *sampler_plots(look, sample)] if sample else []
         plots += self.records.difference_plots(GENERATED)
         about = (
             "The arms answered the same prompts at temperature 0, and a teacher scored every token that they sent."

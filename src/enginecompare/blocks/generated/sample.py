@@ -80,15 +80,15 @@ class PromptSample:
         slots = (Slot(condition, index) for index in range(size or self.size))
         return {slot.prompt_index: self.scored[arm][slot] for slot in slots if slot in self.scored[arm]}
 
+    def _alone(self, arm: str, size: int | None) -> list[ReplyScore]:
+        return list((self.scores(arm, ALONE, size) or {}).values())
+
     def signs(self, arm: str, size: int | None = None) -> Signs:
-        return server_checks.total(
-            [score.signs for score in (self.scores(arm, ALONE, size) or {}).values() if score.signs]
-        )
+        return server_checks.total([score.signs for score in self._alone(arm, size) if score.signs])
 
     def causes(self, arm: str, size: int | None = None) -> list[Cause]:
-        if arm not in self.receipts or not self.requests.get(arm):
+        if not self.requests.get(arm):
             return []
-
         sampling = server_checks.ignored_temperature(self.receipts[arm]) or server_checks.penalty(self.signs(arm, size))
         return list(filter(None, [server_checks.other_template(self.sent(arm, ALONE, size)), sampling]))
 
@@ -129,12 +129,10 @@ class PromptSample:
         return {way: draws for way, draws in drawn.items() if 2 * len(draws) > len(scores[way])}
 
     def why_not_raw(self, arm: str, size: int | None = None) -> str | None:
-        return server_checks.why_not_raw(
-            [one.gaps for one in (self.scores(arm, ALONE, size) or {}).values() if one.gaps]
-        )
+        return server_checks.why_not_raw([score.gaps for score in self._alone(arm, size) if score.gaps])
 
     def wrong_ends(self, arm: str, size: int | None = None) -> str | None:
-        return server_checks.wrong_ends(list((self.scores(arm, ALONE, size) or {}).values()))
+        return server_checks.wrong_ends(self._alone(arm, size))
 
     def own(self, quantity: Quantity, arm: str, condition: str) -> Interval | None:
         """An arm's own rate, by evidence that all the arms have. Both ends are the rate if there is no interval."""
@@ -188,7 +186,7 @@ class PromptSample:
         for arm in self.plan.arms:
             drawn = self.drawn(arm, size)
             outcomes += [
-                (arm, outcome_of(one.measure, one.difference(drawn, self.plan.level_of_look(size))))
+                (arm, outcome_of(one.measure, one.difference(drawn, self.plan.pace.level(size, LEVEL))))
                 for one in sampler_checks(protocol.margins)
                 if drawn.get(HOT)
             ]

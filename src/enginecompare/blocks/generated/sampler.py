@@ -227,4 +227,4 @@ def _compare(
 ) -> Difference | None:
     sample = side.results.sample
     assert sample
-    return check.difference(sample.drawn(side.arm), sample.plan.level_of_look(sample.size, question.level))
+    return check.difference(sample.drawn(side.arm), sample.plan.pace.level(sample.size, question.level))

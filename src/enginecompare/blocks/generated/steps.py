@@ -91,24 +91,20 @@ class ReplyJob(ReceiptJob[GeneratedReceipt, Sequence[Slot]]):
     def begin(self, session: Connection, work: Sequence[Slot]) -> None:
         super().begin(session, work)
         if not self.record.replies:
-            self._check(session)
+            self.record.checks = check_server(session, self.plan.panel)
+            if cause := ignored_temperature(self.record):
+                warn(f"{self.arm} {cause.evidence}.")
 
     def measure(self, session: Connection, work: Sequence[Slot], advance: Advance) -> Items:
         # A prompt is sent again at once, since some servers keep only the last one.
         alone = [slot for slot in sorted(work, key=_by_prompt) if slot.condition in (ALONE, "cache")]
         yield from self._send_each(session, alone, 1, advance)
         for condition, workers in (("load", self.plan.panel.streams), *((one, 1) for one in ("long", *SAMPLED))):
-            yield from self._send_each(
-                session, [slot for slot in work if slot.condition == condition], workers, advance
-            )
+            slots = [slot for slot in work if slot.condition == condition]
+            yield from self._send_each(session, slots, workers, advance)
 
     def end(self, session: Connection, work: Sequence[Slot]) -> None:
         self.record.finish()
-
-    def _check(self, connection: Connection) -> None:
-        self.record.checks = check_server(connection, self.plan.panel)
-        if cause := ignored_temperature(self.record):
-            warn(f"{self.arm} {cause.evidence}.")
 
     def _prompt(self, slot: Slot) -> Prompt:
         return self.prompts.of(slot.content)[slot.prompt_index]

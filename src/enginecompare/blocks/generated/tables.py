@@ -9,6 +9,7 @@ from enginecompare.blocks.generated.measures import BLUNDERS, REGRET, TOP_KL, Qu
 from enginecompare.blocks.generated.records import CONDITIONS, HOT, WARM, GeneratedRequest, ReplyScore, Slot
 from enginecompare.blocks.generated.sample import PromptSample
 from enginecompare.blocks.generated.sampler import RANKS, summed, temperature_used
+from enginecompare.compare.intervals import LEVEL
 from enginecompare.display.table import NOT_AVAILABLE, NOT_DECLARED, Cell, Table, count, figure
 
 
@@ -61,7 +62,7 @@ def sampler_table(sample: PromptSample) -> Table:
         f" beyond the teacher's first {RANKS[-1]}, and faint ones have a small part of the first one's chance."
     )
     columns = ["Arm", "Asked for 0.7", "Asked for 1", "Far tokens, of those due", "Faint tokens, of those due"]
-    table, level = Table("gen-sampler", "The sampler", columns, note), sample.plan.level_of_look(sample.size)
+    table, level = Table("gen-sampler", "The sampler", columns, note), sample.plan.pace.level(sample.size, LEVEL)
     for arm in sample.participants:
         if (drawn := sample.drawn(arm)).keys() >= {WARM, HOT}:
             used = [temperature_used(drawn, way, level) for way in (WARM, HOT)]

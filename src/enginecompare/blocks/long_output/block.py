@@ -165,7 +165,7 @@ def _measure(rate: ReplyRate, margins: Margins, is_default: bool) -> Measure:
         return rate.difference(pairs, question.level)
 
     def figure(side: _Arm) -> str | None:
-        share = side.results.summary.side_by_side[side.arm].rates[rate.metric]
+        share = side.results.summary.shared.runs[side.arm].rates[rate.metric]
         return f"{share.count} of {counted(share.n, 'reply', 'replies')}" if share else None
 
     return Measure(

@@ -64,8 +64,8 @@ def outcome_plots(summary: LongOutputSummary) -> Iterator[Plot]:
     ]
     scope = "each arm and stage"
     if len(rows) > _MOST_BARS:
-        rows = [(shortened(arm, 22), run) for arm, run in summary.side_by_side.items() if run.n]
-        scope = f"each arm, over {summary.shared.scope if summary.shared else 'all stages'}"
+        rows = [(shortened(arm, 22), run) for arm, run in summary.shared.runs.items() if run.n]
+        scope = f"each arm, over {summary.shared.scope}"
     if not rows:
         return
     canvas = Canvas("Outcomes of long replies", "Share of replies", height=21 * len(rows) + 6)

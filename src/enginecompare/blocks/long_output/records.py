@@ -214,7 +214,7 @@ class ReplyText:
     tool_calls: Sequence[ToolFunction] = ()
 
     @classmethod
-    def of(cls, reply: Reply, request: Request | None = None) -> "ReplyText":
+    def of(cls, reply: Reply, request: Request) -> "ReplyText":
         times = [round(when - reply.t_send, 4) for when, _, _ in reply.pieces]
         sizes, kinds = [len(text) for _, _, text in reply.pieces], "".join(kind for _, kind, _ in reply.pieces)
         return cls(
@@ -228,8 +228,8 @@ class ReplyText:
         )
 
 
-def _timed_tokens(request: Request | None) -> int | None:
-    if request is None or request.by_study_formula:
+def _timed_tokens(request: Request) -> int | None:
+    if request.by_study_formula:
         return None
     return 0 if request.no_rate else (request.completion_tokens or 0) - (request.hidden_tokens or 0)
 

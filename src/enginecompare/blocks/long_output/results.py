@@ -204,13 +204,11 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
         def cell(rate: ReplyRate, arm: str) -> Cell:
             if arm not in self.receipts:
                 return self.records.headline_of_absent("l", arm)
-            share = self.summary.side_by_side[arm].rates[rate.metric]
+            share = self.summary.shared.runs[arm].rates[rate.metric]
             return Cell(f"{share.count} of {share.n}", {"value": share.value}) if share else NOT_AVAILABLE
 
         is_partial = any(self.records.hindrance("l", label) for label in self.receipts)
-        note = "Long output: the stages as far as they are measured." if is_partial else "Long output: all stages."
-        if shared := self.summary.shared:
-            note = f"Long output: {shared.scope}{', as far as they are measured' if is_partial else ''}."
+        note = f"Long output: {self.summary.shared.scope}{', as far as they are measured' if is_partial else ''}."
         rates = [PASSED] if grades_answers(self.protocol) else [LOOPED, PASSED]
         return Headline({rate.column: partial(cell, rate) for rate in rates}, note, "l")
 
@@ -222,10 +220,8 @@ class LongOutputResults(ReceiptResults[StagesReceipt]):
             closed = (f"not run: the gate of {name} is closed" for name, stage in stages.items() if stage.gate_reasons)
             reason = next(closed, self.records.remark_on_absent("l", label))
             absent |= {(label, name): reason for name in stages_of(block, label) if name not in stages}
-        tables = long_output_tables(self.summary, absent)
         more = changes_table(self.replies, self.pairs), calls_table(self.replies), recall_table(self._recalled)
-        tables += [table for table in more if table.rows]
-        return tables
+        return [*long_output_tables(self.summary, absent), *(table for table in more if table.rows)]
 
     @cached_property
     def _recalled(self) -> Recalled:

@@ -140,7 +140,7 @@ class LongOutputSummary(Artifact):
     outcomes: dict[str, int]
     runs: dict[str, ArmSummary]
     comparisons: list[ReplyComparison]
-    shared: SharedStages | None
+    shared: SharedStages
 
     @classmethod
     def of(
@@ -156,11 +156,6 @@ class LongOutputSummary(Artifact):
         outcomes = {outcome: sum(run.outcomes[outcome] for run in runs.values()) for outcome in OUTCOMES}
         comparisons = [_comparison(a, b, paired_replies(replies[a], replies[b])) for a, b in pairs]
         return cls(outcomes=outcomes, runs=runs, comparisons=comparisons, shared=SharedStages.of(replies))
-
-    @property
-    def side_by_side(self) -> Mapping[str, ReplyGroup]:
-        """By arm."""
-        return self.shared.runs if self.shared else self.runs
 
     def stages(self) -> Iterator[tuple[str, StageSummary]]:
         return ((label, stage) for label, run in self.runs.items() for stage in run.stages)

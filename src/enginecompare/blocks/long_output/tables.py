@@ -27,13 +27,7 @@ _MOST_POSITIONS = 8
 
 def long_output_tables(summary: LongOutputSummary, absent: Mapping[tuple[str, str], str]) -> list[Table]:
     """`absent` holds the reason for each arm and stage that should be there and is not."""
-    tables = [
-        _outcomes(summary, absent),
-        _by_position(summary),
-        _rates(summary),
-        _contents(summary),
-        _paired(summary),
-    ]
+    tables = _outcomes(summary, absent), _by_position(summary), _rates(summary), _contents(summary), _paired(summary)
     return [table for table in tables if table.rows]
 
 
@@ -71,17 +65,14 @@ def _share_cell(share: Share | None) -> Cell:
 
 
 def _rates(summary: LongOutputSummary) -> Table:
-    note = "Over all stages, with 95% Wilson intervals. Passed counts only tasks with a pass mark."
-    table, shared = Table("l-rates", "Rates", ["Arm", *_RATE_COLUMNS], note, detail=True), summary.shared
-    if shared:
-        table.columns.append("Too short to loop")
-        table.note = (
-            f"Over {shared.scope}. Each prompt counts once in a share and its 95% Wilson interval. Looped leaves out"
-            " replies too short to loop, and Passed counts only tasks with a pass mark."
-        )
-    for label, run in summary.side_by_side.items():
-        too_short = [count(shared.too_short_to_loop[label])] if shared else []
-        table.add(label, *map(_share_cell, run.rates.values()), *too_short)
+    shared = summary.shared
+    note = (
+        f"Over {shared.scope}. Each prompt counts once in a share and its 95% Wilson interval. Looped leaves out"
+        " replies too short to loop, and Passed counts only tasks with a pass mark."
+    )
+    table = Table("l-rates", "Rates", ["Arm", *_RATE_COLUMNS, "Too short to loop"], note, detail=True)
+    for label, run in shared.runs.items():
+        table.add(label, *map(_share_cell, run.rates.values()), count(shared.too_short_to_loop[label]))
     return table
 
 

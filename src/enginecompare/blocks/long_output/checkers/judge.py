@@ -24,7 +24,7 @@ from enginecompare.prompts.answers.maths import (
     plain_numbers,
     value_of,
 )
-from enginecompare.prompts.grading import Checker
+from enginecompare.prompts.grading import Checker, schema_problem
 
 
 def check_math(final_text: str, answer: str, process: MathsProcess = SHARED_PROCESS) -> Details:
@@ -85,15 +85,13 @@ def _refuse_constant(name: str) -> None:
 
 def schema_errors(records: list[Any], schema: Json) -> list[str]:
     """The first error of each record that has one."""
-    from jsonschema import Draft202012Validator, SchemaError, validators
+    from jsonschema import Draft202012Validator, validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
+    if fault := schema_problem(json.dumps(schema)):
+        raise MachineError(f"The task's schema is not a valid JSON Schema: {excerpt(fault)}")
     kind = validators.validator_for(schema, default=Draft202012Validator)
-    try:
-        kind.check_schema(schema)
-    except SchemaError as error:
-        raise MachineError(f"The task's schema is not a valid JSON Schema: {excerpt(error.message)}") from error
     validator = kind(schema, registry=Registry())  # the default registry fetches a $ref from the network
     errors = []
     for number, record in enumerate(records, 1):
