@@ -9,7 +9,7 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import read_text
 
 MASK = "<secret>"
-# A shorter key, such as `none` or `1`, would be found in the very names and hashes that a record is made of.
+# A shorter key, such as `none` or `1`, would be found in replies, figures and the names that a record is made of.
 DISTINCT_CHARACTERS = 8
 _MAX_KEY_BYTES = 16_384
 
@@ -50,7 +50,8 @@ def holds_secret(text: str) -> bool:
     return any(secret in text for secret in known_secrets() if _stand_ins[secret] == MASK)
 
 
-def mask(text: str, shortest: int = 1) -> str:
+def mask(text: str, shortest: int = DISTINCT_CHARACTERS) -> str:
+    """With a `shortest` of 1, it is fit only for a server's errors and logs, which no figure rests on."""
     for spelling in known_secrets(shortest):
         text = text.replace(spelling, _stand_ins[spelling])
     return text

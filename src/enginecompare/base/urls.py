@@ -51,11 +51,11 @@ def parse_server_url(url: str) -> ServerUrl:
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
-    if not valid:
-        start = re.sub(r"(?<=://)[^/]*@|(?<![:/])[/?#].*", "", url)  # the rest may hold a key
-        raise InputError(f"{start!r} is not a server's URL, such as http://127.0.0.1:8001.")
-    if parts.username or parts.password:
+    if "@" in (parts.netloc if valid else url):  # a password may be what keeps it from being read
         raise InputError("A base URL may not hold credentials. Give the key with --api-key-file.")
+    if not valid:
+        start = re.sub(r"(?<![:/])[/?#].*", "", url)  # the rest may hold a key
+        raise InputError(f"{start!r} is not a server's URL, such as http://127.0.0.1:8001.")
     for name, _, value in (parameter.partition("=") for parameter in parts.query.split("&")):
         if value and _SECRET_PARAMETER.search(name) and not value.startswith("{secret:"):
             hide(value)

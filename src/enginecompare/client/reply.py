@@ -175,7 +175,7 @@ class Reply:
     @property
     def whole_error(self) -> str:
         """For the terminal, and only where the request held no user's text."""
-        return ": ".join(filter(None, (self.error, mask(self.error_text)[:_MAX_ERROR_CHARS].strip())))
+        return ": ".join(filter(None, (self.error, mask(self.error_text, shortest=1)[:_MAX_ERROR_CHARS].strip())))
 
     @property
     def timed_out(self) -> bool:
@@ -312,7 +312,7 @@ class Reply:
         if self.server_timings:
             request.server_timings = self.server_timings
         if self.error_text:
-            request.error_file = run.redactor.apply(run.set_aside(self.error_text))
+            request.error_file = run.redactor.apply(run.set_aside(mask(self.error_text, shortest=1)))
         if self.models:
             request.served_model = "+".join(map(run.redactor.name, self.models))
         if self.provider:
