@@ -8,17 +8,15 @@ import pytest
 from drifting_server import queue
 from scipy import stats
 from scripted_server import ScriptedServer, steady
-from serving_support import made_request
+from serving_support import made_receipt, made_request
 from support import read
 from verify_support import repair, repaired
 
 from enginecompare.blocks.throughput.grid import poisson_times
 from enginecompare.blocks.throughput.records import GridRequest
-from enginecompare.blocks.throughput.sustained import is_within, share_within
+from enginecompare.blocks.throughput.sustained import is_within, rate_summaries, share_within, sustained_findings
 from enginecompare.compare.spread import Percentiles
 from enginecompare.protocol.grid import SustainedLoad
-
-pytestmark = pytest.mark.thorough
 
 PROTOCOL = """
 format = 1
@@ -61,6 +59,7 @@ def share_in_a_queue(batches, service_s, limit_s):
     return fmean(within)
 
 
+@pytest.mark.thorough
 def test_arrivals_are_a_poisson_process():
     times = poisson_times(7, 50, 200)
     assert stats.kstest([later - earlier for earlier, later in pairwise(times)], "expon", (0, 1 / 50)).pvalue > 0.01
@@ -90,6 +89,29 @@ def test_limits_count_from_when_a_request_was_due():
     assert is_within(at_once, load) is None and share_within([at_once, request(t_due=0.0)], load) is None
 
 
+def under_load(**changes):
+    """The summary and the findings of two requests, of which the second has the changes."""
+    load = SustainedLoad(rates=(1,), length=200, content="prose", ttft_limit_s=1)
+    batch = {"kind": "sustained", "rate": 1, "arrivals": {"t_start": 0, "seconds": 1}}
+    receipt = made_receipt(streams=({"t_due": 0.0}, {"t_due": 0.0} | changes), batch=batch)
+    del receipt.batches[1:]
+    [rate] = rate_summaries(receipt, load)
+    return rate, {one.check: one.severity for one in sustained_findings("A", receipt, [rate], load)}
+
+
+def test_garbage_is_neither_served_nor_goodput():
+    rate, findings = under_load(is_garbage=True)
+    assert (rate.within_limits, rate.goodput_per_s, rate.served_per_s, rate.failed) == (0.5, 1, 1, 1)
+    assert list(findings) == ["t-sustained-lost"]
+
+
+@pytest.mark.parametrize("changes", [{"tokens": 2, "chunks": 2}, {"finish_reason": None}])
+def test_a_server_that_cuts_replies_only_under_load_cannot_win_in_goodput(changes):
+    assert under_load()[1] == {}
+    assert under_load(**changes)[1] == {"t-sustained-cut": "objection"}
+
+
+@pytest.mark.thorough
 def test_a_queue_that_grows_is_named_and_both_arms_get_the_same_arrivals(ec):
     with ScriptedServer(queue(0.005)) as a, ScriptedServer(queue(0.05)) as b:
         rates = run(ec, "rates = [40], seconds = 0.5, ttft_limit_s = 0.2", a=a, b=b)
@@ -114,6 +136,7 @@ def test_a_queue_that_grows_is_named_and_both_arms_get_the_same_arrivals(ec):
     assert any("due at other times" in failure for failure in repaired(ec.run).failures)
 
 
+@pytest.mark.thorough
 def test_requests_that_a_rate_limit_turns_away_miss_the_limits_and_are_no_failures(ec):
     def turning_away(call):
         if call.body["seed"] // 10**8 == 6 and call.body["seed"] % 2:
@@ -131,6 +154,7 @@ def test_requests_that_a_rate_limit_turns_away_miss_the_limits_and_are_no_failur
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_share_within_the_limit_is_that_of_the_queue_below_and_above_its_capacity(ec):
     with ScriptedServer(queue(0.1)) as a:
         rates = run(ec, "rates = [8, 14], seconds = 3, ttft_limit_s = 0.35", a=a)["a"]

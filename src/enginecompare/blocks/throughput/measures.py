@@ -125,14 +125,10 @@ def ratio_over_cells(
     return replace(slow[cell], remarks=(remark, *slow[cell].remarks))
 
 
-def _is_lost(request: GridRequest) -> bool:
-    return request.failed or request.is_garbage
-
-
 def failure_gap(baseline: Timed, candidate: Timed, level: float) -> Difference | None:
     """Requests that are sent together fail together, so the unit is the batch."""
     first, second = baseline.receipt, candidate.receipt
-    batches = [[(_is_lost(one), _is_lost(other)) for one, other in pairs] for _, pairs in first.pairs_by_batch(second)]
+    batches = [[(one.is_lost, other.is_lost) for one, other in pairs] for _, pairs in first.pairs_by_batch(second)]
     if not batches:
         return None
     rate = clustered_rate_interval(batches, level_of(first, second, level))
@@ -210,7 +206,7 @@ def _speed_figure(speed: Speed, cell: GridCell | None, side: Side[Any]) -> str |
 
 def _failure_figure(side: Side[Any]) -> str:
     requests = [request for batch in _timed(side).receipt.measured for request in batch.requests]
-    return f"{sum(map(_is_lost, requests)):,} of {counted(len(requests), 'request')}"
+    return f"{sum(request.is_lost for request in requests):,} of {counted(len(requests), 'request')}"
 
 
 def _goodput_figure(rates: tuple[float, ...], side: Side[Any]) -> str | None:

@@ -177,6 +177,10 @@ class GridRequest(Request):
     """How often its nonce was replaced, since a rate limit had let only a part of its group through."""
 
     @property
+    def is_lost(self) -> bool:
+        return self.failed or self.is_garbage
+
+    @property
     def was_turned_away(self) -> bool:
         """Under sustained load, a rate limit's refusal is a result and no failure."""
         return self.t_due is not None and self.http_status == 429
@@ -285,6 +289,11 @@ class GridReceipt(Receipt):
             )
             for batch in self.batches
         }
+
+    def is_cut_short(self, request: Request) -> bool:
+        """A count made from the text may fall short of the tokens generated, so only the server's own will do."""
+        is_short = (request.completion_tokens or 0) < (self.max_tokens or 0)
+        return is_short and request.finish_reason == "length" and request.token_source == "usage"
 
     def without(self, keys: Collection[str]) -> Self:
         return self.model_copy(update={"batches": [batch for batch in self.batches if batch.key not in keys]})

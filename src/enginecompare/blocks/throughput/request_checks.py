@@ -118,17 +118,11 @@ def _prompt_tokens(label: str, receipt: GridReceipt) -> Findings:
 
 
 def _cut_replies(label: str, receipt: GridReceipt) -> Findings:
-    cap = receipt.max_tokens or 0
-    # A count made from the text may fall short of the tokens generated, so only the server's own will do.
-    short = _succeeded(
-        receipt,
-        lambda r: r.finish_reason == "length" and r.token_source == "usage" and (r.completion_tokens or 0) < cap,
-    )
-    if short:
+    if short := _succeeded(receipt, receipt.is_cut_short):
         longest = max(request.completion_tokens or 0 for _, request in short)
         text = (
             f"{label} cut {counted(len(short), 'reply', 'replies')} for length at {longest:,} tokens or fewer, though "
-            f"{cap:,} were allowed ({_where(short)}). Raise the server's output limit or context size."
+            f"{receipt.max_tokens:,} were allowed ({_where(short)}). Raise the server's output limit or context size."
         )
         yield Finding(
             "t-output-limit",
@@ -202,7 +196,7 @@ def _content(label: str, receipt: GridReceipt) -> Findings:
     if tagged := _succeeded(receipt, lambda r: r.content_has_think_close):
         text = (
             f"{counted(len(tagged), 'reply', 'replies')} of {label} had `</think>` in the content: reasoning arrives "
-            "as answer text. Phase on the server's reasoning parser."
+            "as answer text. Turn on the server's reasoning parser."
         )
         yield Finding("t-think-tags", Subject.arm("t", label), "note", text, {"requests": len(tagged)})
 

@@ -53,7 +53,7 @@ def _since_due(request: GridRequest) -> tuple[float, float]:
 
 
 def is_within(request: GridRequest, load: SustainedLoad) -> bool | None:
-    if request.failed:
+    if request.is_lost:
         return False
     first_s, last_s = _since_due(request)
     if load.ttft_limit_s and first_s > load.ttft_limit_s:
@@ -71,10 +71,14 @@ def share_within(requests: Sequence[GridRequest], load: SustainedLoad) -> float 
     return fmean(known) if known and len(known) >= (1 - _MOST_UNKNOWN) * len(requests) else None
 
 
+def _served(*batches: Batch) -> list[GridRequest]:
+    return [request for batch in batches for request in batch.requests if not request.is_lost]
+
+
 def _seconds_to_serve(batch: Batch) -> float:
     """The time of the arrivals, and whatever more it took to work off a queue."""
     assert batch.arrivals
-    if not (ok := [request for request in batch.requests if not request.failed]):
+    if not (ok := _served(batch)):
         return batch.arrivals.seconds
     last, quickest = max(request.span[1] for request in ok), min(_since_due(request)[1] for request in ok)
     return max(batch.arrivals.seconds, last - quickest - batch.arrivals.t_start)
@@ -82,8 +86,7 @@ def _seconds_to_serve(batch: Batch) -> float:
 
 def _lag_growth(batch: Batch) -> float | None:
     """From the first third of the requests to the last."""
-    ok = [request for request in batch.requests if not request.failed]
-    if len(ok) < _FEWEST_FOR_A_TREND:
+    if len(ok := _served(batch)) < _FEWEST_FOR_A_TREND:
         return None
     thirds = ok[: len(ok) // 3], ok[-(len(ok) // 3) :]
     early, late = (median(_since_due(request)[1] for request in third) for third in thirds)
@@ -93,13 +96,13 @@ def _lag_growth(batch: Batch) -> float | None:
 
 def _rate_summary(rate: float, batches: Sequence[Batch], load: SustainedLoad) -> RateSummary:
     requests = [request for batch in batches for request in batch.requests]
-    ok, share = [request for request in requests if not request.failed], share_within(requests, load)
+    ok, share = _served(*batches), share_within(requests, load)
     seconds = sum(map(_seconds_to_serve, batches))
     growths = [growth for growth in map(_lag_growth, batches) if growth is not None]
     return RateSummary(
         rate=rate,
         requests=len(requests),
-        failed=sum(len(batch.failures) for batch in batches),
+        failed=sum(request.is_lost and not request.was_turned_away for request in requests),
         turned_away=sum(request.was_turned_away for request in requests),
         offered_per_s=len(requests) / sum(batch.arrivals.seconds for batch in batches if batch.arrivals),
         served_per_s=len(ok) / seconds,
@@ -185,8 +188,8 @@ def sustained_findings(label: str, receipt: GridReceipt, rates: Sequence[RateSum
     if lost := [one for one in rates if one.failed or one.turned_away]:
         failed, refused = sum(one.failed for one in lost), sum(one.turned_away for one in lost)
         text = (
-            f"Under sustained load, {counted(failed, 'request')} to {label} failed and a rate limit turned"
-            f" {refused:,} away ({_at(lost)}). They count as outside the limits, and are in no percentile."
+            f"Under sustained load, {counted(failed, 'request')} to {label} failed or brought garbage, and a rate limit"
+            f" turned {refused:,} away ({_at(lost)}). They count as outside the limits, and are in no percentile."
         )
         yield Finding(
             "t-sustained-lost",
@@ -195,6 +198,14 @@ def sustained_findings(label: str, receipt: GridReceipt, rates: Sequence[RateSum
             text,
             {"failed": failed, "turned_away": refused},
         )
+    served = _served(*receipt.of_kind("sustained"))
+    if cut := sum(request.finish_reason is None or receipt.is_cut_short(request) for request in served):
+        text = (
+            f"Under sustained load, {label} broke off {cut:,} of {counted(len(served), 'reply', 'replies')} before the"
+            " output limit or with no finish reason, so it did less work than was asked. Check its context size."
+        )
+        subject = Subject.arm("t", label)
+        yield Finding("t-sustained-cut", subject, "objection", text, {"requests": cut}, metrics=("goodput",))
     if unknown := [one for one in rates if one.within_limits is None]:
         text = f"The time per token of {label} is not known {_at(unknown)}, so neither is its share within the limits."
         yield Finding(
