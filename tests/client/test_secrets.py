@@ -1,9 +1,11 @@
 """A key is kept out of what is shown and stored, and changes nothing else."""
 
+import sys
+
 import pytest
 
 from enginecompare.base import secrets
-from enginecompare.base.console import note
+from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
 from enginecompare.base.urls import parse_server_url
 from enginecompare.blocks.long_output.records import ReplyText
@@ -30,6 +32,23 @@ def test_a_short_key_changes_no_reply_name_or_line(key, capsys):
 def test_a_short_key_is_masked_in_a_servers_error():
     secrets.keep_secret("fig42", "EC_API_KEY")
     assert Reply(error="HTTP 401", error_text="bad key fig42").whole_error == "HTTP 401: bad key <secret>"
+
+
+@pytest.mark.parametrize("line", ["http://me:fig42@host/a", "a?token=fig42&b", "--api-key fig42", "Bearer fig42."])
+def test_a_short_key_is_masked_where_a_line_gives_it_as_one(line, capsys):
+    secrets.keep_secret("fig42", "EC_API_KEY")
+    note(line)
+    assert capsys.readouterr().err == line.replace("fig42", "<secret>") + "\n"
+
+
+def test_a_progress_bar_shows_no_key(capsys, monkeypatch):
+    secrets.keep_secret("quince-4417", "TOKEN")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress("Downloading a?sig=quince-4417", 2) as advance:
+        advance(1)
+    shown = capsys.readouterr().err
+    assert "50%" in shown and "quince" not in shown
 
 
 @pytest.mark.parametrize(

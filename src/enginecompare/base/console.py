@@ -11,8 +11,7 @@ from typing import TextIO, TypeVar
 
 from typing_extensions import Buffer
 
-from enginecompare.base.secrets import mask
-from enginecompare.base.text import printable
+from enginecompare.base.secrets import for_terminal
 
 Advance = Callable[[float], None]
 
@@ -36,7 +35,7 @@ def hushed() -> Iterator[None]:
 
 def note(message: str) -> None:
     if not _is_hushed.get():
-        print(printable(mask(message)), file=sys.stderr, flush=True)
+        print(for_terminal(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str, cause: str = "") -> None:
@@ -85,7 +84,7 @@ def _bar(title: str, total: float) -> Iterator[Advance]:
     with Progress(
         *columns, console=Console(stderr=True), auto_refresh=False, transient=True, speed_estimate_period=86_400
     ) as bar:
-        task = bar.add_task(title, total=total)
+        task = bar.add_task(for_terminal(title), total=total)
         yield lambda amount: bar.update(task, advance=amount, refresh=True)
 
 

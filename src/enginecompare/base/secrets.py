@@ -1,17 +1,19 @@
 """Keys that must reach a server and nothing else."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.text import read_text
+from enginecompare.base.text import printable, read_text
 
 MASK = "<secret>"
 # A shorter key, such as `none` or `1`, would be found in replies, figures and the names that a record is made of.
 DISTINCT_CHARACTERS = 8
 _MAX_KEY_BYTES = 16_384
+_GIVEN_AS_A_KEY = re.compile(r"(?i)(bearer |(?:key|token|secret|password)[ =:]+|:(?=[^\s/:]+@))([^\s@&'\"]*[\w=])")
 
 _stand_ins: dict[str, str] = {}
 _names: set[str] = set()
@@ -55,3 +57,8 @@ def mask(text: str, shortest: int = DISTINCT_CHARACTERS) -> str:
     for spelling in known_secrets(shortest):
         text = text.replace(spelling, _stand_ins[spelling])
     return text
+
+
+def for_terminal(message: str) -> str:
+    """A short key is masked only where the message gives it as one."""
+    return printable(_GIVEN_AS_A_KEY.sub(lambda found: found[1] + _stand_ins.get(found[2], found[2]), mask(message)))
