@@ -9,7 +9,7 @@ from serving_support import measure, one_group
 from support import read
 
 from enginecompare.client.conversation import Conversation
-from enginecompare.client.probe import probe_server
+from enginecompare.client.probe import RateLimit, probe_server
 from enginecompare.engines.adapter import Dialect, Endpoint
 from enginecompare.prompts.tokenizer import Tokenizer
 from enginecompare.protocol.tasks import Sampling
@@ -56,7 +56,7 @@ SERVERS = [
 def test_the_probe_finds_the_dialect_and_what_is_lacking(habits, dialect, lacks):
     with ScriptedServer(server_with(**habits)) as server:
         start = Conversation(Endpoint(url=server.url), "m", Dialect(), Sampling(thinking=True), {}, Tokenizer())
-        conversation, probe = probe_server(start)
+        conversation, probe = probe_server(start, RateLimit("A"))
     assert conversation.dialect == Dialect(**dialect) and conversation.sampling == start.sampling
     assert [lack.partition(":")[0] for lack in probe.lacks] == lacks
 

@@ -224,9 +224,9 @@ def short_reply(conversation: Conversation) -> Reply:
     return _Probe(conversation).ask()
 
 
-def probe_server(conversation: Conversation, limit: RateLimit | None = None) -> tuple[Conversation, ProbeRecord]:
+def probe_server(conversation: Conversation, limit: RateLimit) -> tuple[Conversation, ProbeRecord]:
     """The conversation in the server's dialect, and a record of what was found."""
-    probe = _Probe(conversation, limit or RateLimit("the server"))
+    probe = _Probe(conversation, limit)
     reply = probe.first_accepted()
     url = url_of(conversation.endpoint, CHAT_ROUTE)
     if reply.http_status and 300 <= reply.http_status < 400:

@@ -88,14 +88,6 @@ def _numbers(sent: Any, known: dict[str, Any]) -> Json:
     return kept
 
 
-def known_usage(sent: object) -> Json:
-    return _numbers(sent, _USAGE)
-
-
-def known_timings(sent: object) -> Json:
-    return _numbers(sent, _TIMINGS)
-
-
 def known_finish_reason(sent: object) -> str:
     """Anything but a short name may quote the prompt."""
     word = str(sent).lower()
@@ -210,7 +202,7 @@ class Reply:
             return
         chunks_before = self.chunks
         if timings := event.get("timings"):
-            self.server_timings = known_timings(timings)
+            self.server_timings = _numbers(timings, _TIMINGS)
         if model := event.get("model"):
             self.models[str(model)] = None
         self.provider = event.get("provider") or self.provider
@@ -230,7 +222,7 @@ class Reply:
                 if self.finish_reason not in _SUCCESSES:
                     self.fail(f"stream error: the finish reason is {self.finish_reason}")
         if usage := event.get("usage"):
-            self.usage = known_usage(usage)
+            self.usage = _numbers(usage, _USAGE)
             self.has_closing_usage = not self.counts and self.chunks == chunks_before
             self.counts.append((self.chunks, self.usage.get("completion_tokens")))
 

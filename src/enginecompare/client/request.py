@@ -1,15 +1,12 @@
 """The record of one request: what was observed, and what follows from it."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from enginecompare.base.jsonio import Json
 from enginecompare.base.stored import Stored
-from enginecompare.base.text import counted
 from enginecompare.client.delivery import Cadence, Delivery, Stream, pace_of
 from enginecompare.engines.identity import Origin
-from enginecompare.runs.run import Command
 
 NO_TEXT = "no text"
 REPEAT_LIMIT = "repeat_limit"
@@ -238,14 +235,6 @@ class Request(Stored):
             if getattr(self, name) != value:
                 setattr(self, name, value)
         return problems
-
-
-def failed_requests(command: Command, failed: Sequence[Request]) -> list[str]:
-    """What a step says of its failures, if it has any."""
-    if not failed:
-        return []
-    reason = Counter(request.failure for request in failed).most_common(1)[0][0]
-    return [f"{command}: {counted(len(failed), 'failed request')}, most often with {reason}"]
 
 
 _DERIVED = (

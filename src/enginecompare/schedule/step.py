@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product, takewhile
 from pathlib import Path
+from statistics import mode
 from typing import Any, Generic, Literal, TypeVar
 
 from enginecompare.base.console import Advance, note
 from enginecompare.base.hashing import fingerprint
 from enginecompare.base.stored import Stored
-from enginecompare.client.request import Request, failed_requests
+from enginecompare.base.text import counted
+from enginecompare.client.request import Request
 from enginecompare.compare.intervals import level_at, looks
 from enginecompare.display.table import Table
 from enginecompare.engines.arms import require_sources
@@ -90,14 +92,12 @@ class Progress:
         line = cls.counting(
             coverage.command, coverage.items, total=len(planned), missing=missing, stale=len(coverage.unusable)
         )
-        remarks = [
-            f"{len(surplus)} beyond the plan" if surplus else "",
-            f"{coverage.failed} failed" if coverage.failed else "",
-        ]
-        detail = ", ".join(filter(None, [line.detail, *remarks]))
+        line = line.remarking(
+            f"{len(surplus)} beyond the plan" if surplus else "", f"{coverage.failed} failed" if coverage.failed else ""
+        )
         if coverage.obstacle and coverage.missing and not coverage.unusable:
-            return cls(coverage.command, "blocked", f"{detail}; {coverage.obstacle}")
-        return cls(coverage.command, "stale" if surplus else line.state, detail)
+            return cls(coverage.command, "blocked", f"{line.detail}; {coverage.obstacle}")
+        return replace(line, state="stale") if surplus else line
 
     def remarking(self, *remarks: str) -> "Progress":
         return replace(self, detail=", ".join(filter(None, [self.detail, *remarks])))
@@ -280,13 +280,20 @@ class Step:
         """How far it is, by the records alone. Nothing is written."""
         return list(map(Progress.of, self.coverages()))
 
+    def failed_by_arm(self) -> Sequence[tuple[str, Sequence[Request]]]:
+        return [(job.arm, job.failed()) for job in self.jobs]
+
     def failed(self) -> list[Request]:
-        return [request for job in self.jobs for request in job.failed()]
+        return [request for _, own in self.failed_by_arm() for request in own]
 
     def failures(self) -> list[str]:
         """What went wrong in it without stopping the run."""
-        each = ((replace(self.command, arm=job.arm), job.failed()) for job in self.jobs)
-        return [line for command, failed in each for line in failed_requests(command, failed)]
+        return [
+            f"{replace(self.command, arm=arm)}: {counted(len(own), 'failed request')}, most often with"
+            f" {mode(request.failure for request in own)}"
+            for arm, own in self.failed_by_arm()
+            if own
+        ]
 
     def preview(self) -> list[Table]:
         """What is worth showing before the run has ended."""

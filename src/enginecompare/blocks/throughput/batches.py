@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from enginecompare.base.errors import InputError
-from enginecompare.base.jsonio import Json
 from enginecompare.blocks.throughput.grid import PlannedBatch, PlannedRequest
 from enginecompare.blocks.throughput.plan import BatchPlan, nonce_of
 from enginecompare.blocks.throughput.records import Arrivals, Batch, BatchSummary, GridRequest, ProbedLength, ProbeSend
@@ -125,18 +124,17 @@ _TRIAL_S = 120.0
 
 def probe_length(connection: Connection, spec: CacheProbe, text: str, length: int) -> ProbedLength:
     """`text` opens with a nonce of its own, so that no other length can have warmed the cache for it."""
-    conversation, telemetry = connection.conversation, connection.telemetry
+    conversation, endpoint, telemetry = connection.conversation, connection.conversation.endpoint, connection.telemetry
     ids, as_text = _first_tokens(conversation.tokenizer, text, length)
     body = {"model": conversation.model, "max_tokens": spec.max_tokens, "temperature": 0}
     # Ids leave no doubt about the length, but not every server takes them.
-    takes_ids = _takes_ids(connection, body | {"prompt": ids[-2:], "max_tokens": 1})
+    trial = body | {"prompt": ids[-2:], "max_tokens": 1}
+    takes_ids = connection.patiently(lambda: Exchange(endpoint, _ROUTE, trial, _TRIAL_S)).http_status == 200
     body |= {"prompt": ids if takes_ids else as_text, "stream": True, "stream_options": {"include_usage": True}}
     sends: list[ProbeSend] = []
     while len(sends) < spec.sends:
         before = telemetry.counters()
-        exchange = Exchange(
-            conversation.endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s
-        )
+        exchange = Exchange(endpoint, _ROUTE, conversation.dialect.spell(body), conversation.sampling.idle_timeout_s)
         if connection.wait_out([exchange.send()]) is not None:  # a refused prompt has warmed no cache
             continue
         request = exchange.reply.record(ProbeSend, connection.run)
@@ -149,11 +147,6 @@ def probe_length(connection: Connection, spec: CacheProbe, text: str, length: in
         }
         sends.append(request)
     return ProbedLength(length=length, sent_as="ids" if takes_ids else "text", sends=sends)
-
-
-def _takes_ids(connection: Connection, body: Json) -> bool:
-    endpoint = connection.conversation.endpoint
-    return connection.patiently(lambda: Exchange(endpoint, _ROUTE, body, _TRIAL_S)).http_status == 200
 
 
 def _first_tokens(tokenizer: Tokenizer, text: str, length: int) -> tuple[list[int], str]:

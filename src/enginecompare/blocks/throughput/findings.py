@@ -73,10 +73,8 @@ def _coverage(label: str, batches: int, watched: list[Watch]) -> Findings:
 def _gpus(label: str, samples: list[Sample]) -> Findings:
     seen = [sample.gpus for sample in samples if sample.gpus]
     if not seen:
-        yield from (
-            NotRun(f"{check}", Subject.arm("t", label), "no GPU was sampled")
-            for check in ("t-throttling", "t-foreign-gpu")
-        )
+        for check in ("t-throttling", "t-foreign-gpu"):
+            yield NotRun(check, Subject.arm("t", label), "no GPU was sampled")
         return
     reasons = [[reason for gpu in gpus for reason in gpu.throttled] for gpus in seen]
     if share := sum(map(bool, reasons)) / len(seen):

@@ -82,9 +82,8 @@ def plan_batches(
         batches.append(PlannedBatch(slot, _groups(warmup.level, prompts[warmup.content], warmup.seed)))
     for rep, cell in product(range(replicates), grid_cells(block)):
         if chosen.covers(arm, *cell) and not skip_reason(block, arm, cell):
-            length, content, level = cell
-            slot = BatchSlot(kind="measured", rep=rep, length=length, content=content, level=level)
-            batches.append(PlannedBatch(slot, _groups(level, prompts[content], cell_seed(block, rep, cell))))
+            slot = BatchSlot(kind="measured", rep=rep, **cell._asdict())
+            batches.append(PlannedBatch(slot, _groups(cell.level, prompts[cell.content], cell_seed(block, rep, cell))))
     return batches + cached_batches(block)
 
 

@@ -103,10 +103,8 @@ def ratio_over_cells(
     speed: Speed, tolerance: float, baseline: Timed, candidate: Timed, level: float
 ) -> Difference | None:
     """A mean must not hide a cliff. A cell that is really slower, and seems so beyond the margin, stands for all."""
-    overall, cells = (
-        speed_ratio(speed, None, baseline, candidate, level),
-        log_ratios(baseline.receipt, candidate.receipt, speed),
-    )
+    overall = speed_ratio(speed, None, baseline, candidate, level)
+    cells = log_ratios(baseline.receipt, candidate.receipt, speed)
     harm = -1 if speed.higher_is_better else 1
     margin = abs(math.log1p(harm * tolerance))
 
@@ -166,10 +164,8 @@ def goodput_gap(rates: Collection[float], baseline: Timed, candidate: Timed, lev
         return None
     level, gaps = level_of(first, second, level, "sustained"), [gap for own in by_round.values() for gap in own]
     means = list(map(fmean, by_round.values()))
-    of_rounds, of_requests = (
-        t_interval(means, level),
-        paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level),
-    )
+    of_rounds = t_interval(means, level)
+    of_requests = paired_rate_interval(gaps.count(-1), gaps.count(1), len(gaps), level)
     interval = of_rounds and replace(
         of_rounds, low=max(-1, min(of_rounds.low, of_requests.low)), high=min(1, max(of_rounds.high, of_requests.high))
     )

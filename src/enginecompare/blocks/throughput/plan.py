@@ -6,6 +6,7 @@ from functools import cached_property
 from math import isclose
 from typing import NamedTuple
 
+from enginecompare.base.errors import InputError
 from enginecompare.base.hashing import fingerprint
 from enginecompare.blocks.throughput.grid import CACHE_PROBE_TEXT, PlannedBatch, Subset, declared_grid
 from enginecompare.blocks.throughput.records import Batch, CacheProbeRecord, GridReceipt
@@ -169,8 +170,8 @@ class ProbePlan:
     """One label's cache probe."""
 
     def __init__(self, run: Run, target: Target) -> None:
-        spec = declared_grid(run.protocol).cache_probe
-        assert spec
+        if (spec := declared_grid(run.protocol).cache_probe) is None:
+            raise InputError("This protocol declares no cache probe: add [block_t.cache_probe].")
         self.run, self.target, self.spec = run, in_declared_mode(run, target), spec
         self.command = Phase(target.label, PROBING).command
 

@@ -326,18 +326,12 @@ _LONGER = 1.2
 
 
 def server_findings(label: str, receipt: GridReceipt) -> Findings:
-    requests = [request for batch in receipt.measured for request in batch.requests if not request.failed]
-    yield from reply_server_findings(label, receipt, requests)
+    yield from reply_server_findings(label, receipt, [request for _, request in _succeeded(receipt)])
     yield from _cut_prompts(label, receipt)
 
 
 def _cut_prompts(label: str, receipt: GridReceipt) -> Findings:
-    counts = [
-        (batch.cell, request, count)
-        for batch in receipt.measured
-        for request in batch.requests
-        if not request.failed and (count := request.reported("prompt_tokens"))
-    ]
+    counts = [(cell, one, count) for cell, one in _succeeded(receipt) if (count := one.reported("prompt_tokens"))]
     longest: dict[int, int] = {}
     for cell, _, count in counts:
         longest[cell.length] = max(count, longest.get(cell.length, 0))

@@ -36,7 +36,6 @@ from enginecompare.blocks.throughput.records import (
 )
 from enginecompare.blocks.throughput.rounds import ROUNDS_COMMAND, RoundLog, plan_in_rounds, schedule_of, standings
 from enginecompare.client.connection import Attempts, Connection
-from enginecompare.client.request import Request, failed_requests
 from enginecompare.client.targets import Target
 from enginecompare.compare.intervals import FIRST_LOOK
 from enginecompare.engines.arms import able_arms, awaits_sources
@@ -45,7 +44,7 @@ from enginecompare.prompts.prompt_set import built, checked_file
 from enginecompare.runs.afresh import Attic
 from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.redo import Redo, refuse_stale
-from enginecompare.runs.run import Command, Run, data_folder
+from enginecompare.runs.run import Run, data_folder
 from enginecompare.schedule.coverage import Coverage
 from enginecompare.schedule.engines import ForRequests
 from enginecompare.schedule.step import Items, Job, Progress, RoundItem, RoundsStep, Step, Turn, WorkT
@@ -122,7 +121,7 @@ class GridJob(_BatchJob[PlannedBatch]):
             plan_requests={kind: kinds[kind] for kind in ("warmup", "measured", "cached")},
             prompt_tokens=sum(batch.slot.length * len(batch.seeds) for batch in batches),
             skipped=[
-                {"length": cell.length, "content": cell.content, "level": cell.level, "reason": reason}
+                cell._asdict() | {"reason": reason}
                 for cell in grid_cells(self.block)
                 if (reason := skip_reason(self.block, self.target.label, cell))
             ],
@@ -242,11 +241,9 @@ class _RoundJob(_BatchJob[_RoundBatch]):
 
     def measure(self, session: Connection, work: Sequence[_RoundBatch], advance: Advance) -> Items:
         # Arms that are one server share its cache, and so need nonces of their own.
-        place = [arm for arm, audience in self._audiences.items() if audience == session.attempts.audience].index(
-            self.arm
-        )
+        sharing = [arm for arm, audience in self._audiences.items() if audience == session.attempts.audience]
         for planned, attempt, passes in work:
-            batch = self.send(session, planned, attempt, planned.slot.key, place)
+            batch = self.send(session, planned, attempt, planned.slot.key, sharing.index(self.arm))
             batch.retried, batch.passes = attempt > 1, passes
             yield batch
 
@@ -288,15 +285,9 @@ class GridRounds(RoundsStep):
         }
         return [line.remarking(*(remark for remark, applies in remarks.items() if applies))]
 
-    def _failed(self) -> dict[str, list[GridRequest]]:
+    def failed_by_arm(self) -> list[tuple[str, list[GridRequest]]]:
         log = self._log()
-        return {arm: receipt.failures for arm, receipt in log.timings(range(log.end)).receipts.items()}
-
-    def failed(self) -> list[Request]:
-        return [request for own in self._failed().values() for request in own]
-
-    def failures(self) -> list[str]:
-        return [line for arm, own in self._failed().items() for line in failed_requests(Command("block-t", arm), own)]
+        return [(arm, receipt.failures) for arm, receipt in log.timings(range(log.end)).receipts.items()]
 
     def resume(self, redo: Redo) -> None:
         log = self._log()
@@ -350,8 +341,6 @@ class CacheProbeJob(Job[Connection, str]):
     """Its record is saved only when it is whole, since all its lengths have to meet one state of the cache."""
 
     def __init__(self, run: Run, target: Target) -> None:
-        if not (run.protocol.block_t and run.protocol.block_t.cache_probe):
-            raise InputError("This protocol declares no cache probe: add [block_t.cache_probe].")
         self.plan = ProbePlan(run, target.checked(run))
         target, self.spec, self._redo = self.plan.target, self.plan.spec, Redo.NONE
         name = target.receipt_name(CACHE_PROBE.path(target.label))

@@ -145,9 +145,7 @@ def _cell_summary(cell: GridCell, batches: Replicates) -> CellSummary:
     groups = whole_groups([group for batch in batches.values() for group in batch.groups])
     summaries = [batch.summary for batch in batches.values()]
     summary = CellSummary(
-        length=cell.length,
-        content=cell.content,
-        level=cell.level,
+        **cell._asdict(),
         replicates=len(batches),
         requests=len(requests),
         errors=len(requests) - len(ok),
@@ -183,9 +181,7 @@ def _draft_acceptance(batches: Sequence[Batch]) -> DraftAcceptance | None:
 
 def _cached_summary(batch: Batch) -> CachedSummary:
     return CachedSummary(
-        length=batch.length,
-        content=batch.content,
-        level=batch.level,
+        **batch.cell._asdict(),
         primer_ttft_s=median_of(request.ttft_s for request in batch.primer if not request.failed),
         ttft_median_s=batch.summary.ttft_median_s,
         cached_tokens=batch.summary.cached_tokens or [],

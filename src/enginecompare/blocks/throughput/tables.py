@@ -39,7 +39,7 @@ def throughput_tables(
             table.add(*_cell_labels(cell), *(shown(label, cell, speed) for label in labels))
         tables.append(table)
     tables += [_ratios(comparison, bool(summary.rounds)) for comparison in summary.comparisons]
-    tables += [_latency(summary), *(build(summary) for build in (_behaviour, _runs, _drift, _cached))]
+    tables += [build(summary) for build in (_latency, _behaviour, _runs, _drift, _cached)]
     return [table for table in tables if table.rows]
 
 
@@ -95,8 +95,7 @@ def _latency(summary: ThroughputSummary) -> Table:
         "Whole reply p90": ("latency_s", "p90"),
         "Whole reply p99": ("latency_s", "p99"),
     }
-    note = "Over the requests that succeeded."
-    note += " A percentile with fewer than ten requests beyond it is left out."
+    note = "Over the requests that succeeded. A percentile with fewer than ten requests beyond it is left out."
     shown = {
         column: (time, level)
         for column, (time, level) in shown.items()
