@@ -225,12 +225,8 @@ class Folder:
                 check.fail(
                     f"{prefix}{name}: " + (LINE_ENDS_ADVICE if converted else f"its hash is not the one in {manifest}")
                 )
-        for name in self.sizes:
-            if (
-                name.startswith(prefix)
-                and name.removeprefix(prefix) not in listed
-                and name.removeprefix(prefix) not in exempt
-            ):
+        for name in self.below(prefix):
+            if (own := name.removeprefix(prefix)) not in listed and own not in exempt:
                 check.fail(f"{name}: not listed in {manifest}")
 
 

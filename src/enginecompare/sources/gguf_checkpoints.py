@@ -95,13 +95,14 @@ def derive_gguf(
             return made.facts
 
     note(f"Making the {quantisation} GGUF")
-    with replacing(target) as partial:
-        if not origin.is_file():
+    if not origin.is_file():
+        with replacing(target) as partial:
             maker = _convert(origin, partial, quantisation, tool)
-        elif tool:
-            Quantiser(tool, imatrix).quantise(origin, partial, quantisation, source.flags)
-            maker = f"{tool.name} (sha256 {sha256_file(tool):.12})"
-        else:
+    elif tool:
+        Quantiser(tool, imatrix).quantise(origin, target, quantisation, source.flags)
+        maker = f"{tool.name} (sha256 {sha256_file(tool):.12})"
+    else:
+        with replacing(target) as partial:
             maker = _quantise_in_process(origin, partial, quantisation)
     facts = SourceFacts(made_with=maker)
     write_json(receipt, _Derivation(origin=origin_identity, sha256=known_sha256(target, cache_dir), facts=facts))

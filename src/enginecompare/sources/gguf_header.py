@@ -124,15 +124,11 @@ def read_gguf(path: Path) -> GgufHeader:
 def special_token_texts(header: GgufHeader) -> dict[str, str]:
     """By the names that a chat template has for them, such as `bos_token`."""
     ids = {f"{role}_token": header.values.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
-    with header.files[0].open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        cursor = _Cursor(data)
-        for _ in range(cursor.numbers("IIQQ")[-1]):
-            key, (kind,) = cursor.text(), cursor.numbers("I")
-            if (key, kind) == ("tokenizer.ggml.tokens", _ARRAY):
-                texts = [cursor.text() for _ in range(cursor.numbers("IQ")[1])]
-                return {name: texts[id_] for name, id_ in ids.items() if isinstance(id_, int) and 0 <= id_ < len(texts)}
-            cursor.value(kind)
-    return {}
+    if "tokenizer.ggml.tokens" not in header.arrays:
+        return {}
+    cursor = _Cursor(packed_values(header)["tokenizer.ggml.tokens"])
+    texts = [cursor.text() for _ in range(cursor.numbers("IIQ")[-1])]
+    return {name: texts[id_] for name, id_ in ids.items() if isinstance(id_, int) and 0 <= id_ < len(texts)}
 
 
 def packed_text(text: str) -> bytes:
@@ -152,7 +148,7 @@ def packed_values(header: GgufHeader) -> dict[str, bytes]:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data, self.place = data, 0
 
     def numbers(self, layout: str) -> tuple[int, ...]:
