@@ -8,13 +8,17 @@ from docker_api import IMAGE_IS_THERE, FakeDocker
 from scripted_server import ScriptedServer
 from support import TOY_BLOCK_T, edit, needs_program, read, toy_study
 
+from enginecompare.base.errors import InputError
 from enginecompare.engines.adapter import Endpoint
+from enginecompare.engines.arms import arm_engine
 from enginecompare.engines.http import is_serving
-from enginecompare.engines.launch_record import twins_of
+from enginecompare.engines.launch_record import plan_serve, twins_of
+from enginecompare.engines.launches import start
 from enginecompare.engines.llama_cpp.server import switch
 from enginecompare.workflow.opening import RunChoice, planned_run
 
 FINE = 'engine = "toy", settings = { noise = 0.05, seed = 1 }'
+ROUGH = 'engine = "toy", settings = { noise = 0.4, seed = 2, gap_s = 0.002 }'
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,46 @@ def test_two_arms_with_one_command_are_pointed_out_before_and_after(ec):
     edit(protocol, "arms.rough =", 'arms.twin = { like = "fine" }\narms.rough =')
     assert "Arms fine and twin are served by the same command" in ec("run", "--protocol", protocol).err
     assert "same-command:fine-vs-twin" in [one["id"] for one in read(ec.run / "findings.json")["findings"]]
+
+
+def planned(ec, fine, rough=ROUGH):
+    protocol = toy_study(ec, TOY_BLOCK_T)
+    edit(protocol, FINE, fine)
+    edit(protocol, ROUGH, rough)
+    return planned_run(RunChoice(ec.run, str(protocol), {"data_dir": ec.folder}))
+
+
+@pytest.mark.parametrize(
+    ("arm", "key"),
+    [
+        ('engine = "url", URL, settings.top = 1', "settings"),
+        ('engine = "url", URL, expect.top = 1', "expect"),
+        ('engine = "llama-server", URL, settings.cache-type-k = "q4_0"', "settings"),
+        ('engine = "sglang", URL, capture_settings.dtype = "float32"', "capture_settings"),
+        ('engine = "ollama", URL, env.OLLAMA_KV_CACHE_TYPE = "q4_0"', "env"),
+        ('engine = "llama-server", URL, model = "texts"', "url"),
+        ('engine = "vllm", URL, model = "texts"', "url"),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(ec, arm, key):
+    with ScriptedServer() as server:
+        run = planned(ec, arm.replace("URL", f'url = "{server.url}"'))
+        with pytest.raises(InputError, match=f"would ignore `{key}`"):
+            arm_engine(run, "fine").check_settings()
+        with pytest.raises(InputError, match=f"would ignore `{key}`"):
+            arm_engine(run, "fine", starts=True) if key == "url" else start(run, "fine", capture=False, kept=False)
+
+
+def test_a_command_is_given_its_capture_settings(ec):
+    run = planned(ec, 'engine = "command", command = ["serve"], capture_settings.max-logprobs = 64')
+    assert plan_serve(run, "fine", capture=True).plan["command"] == ["serve", "--max-logprobs", "64"]
+    assert plan_serve(run, "fine", capture=False).plan["command"] == ["serve"]
+
+
+@pytest.mark.parametrize(("argument", "twins"), [("{drafter}", []), ("plain", ["rough"])])
+def test_a_drafter_that_the_command_does_not_name_makes_no_other_arm(ec, argument, twins):
+    fine = f'engine = "command", command = ["serve", "{argument}"], drafter = "texts"'
+    assert twins_of(planned(ec, fine, 'like = "fine", drafter = "tokenizer"'), "fine", capture=False) == twins
 
 
 def test_an_arm_that_is_never_served_is_no_twin(ec):

@@ -306,6 +306,8 @@ class Engine:
     """Whether `scorer` needs a running server."""
     has_capture_mode: bool = False
     """Whether that server is launched differently for capture, and so may not be timed."""
+    ignored_keys: tuple[str, ...] = ()
+    """Those of an arm that it cannot apply. They are refused, or the results would describe what never ran."""
 
     def __init__(self, setup: ArmSetup) -> None:
         self.setup = setup
@@ -320,6 +322,14 @@ class Engine:
 
     def check_settings(self) -> None:
         """Have the engine itself refuse a setting that it does not know. It is asked before anything is measured."""
+        self.refuse_ignored_keys()
+
+    def refuse_ignored_keys(self) -> None:
+        setup = self.setup
+        given = {*setup.arm.declared(), *["url"] * (setup.name in setup.machine.urls)}
+        if key := next((key for key in self.ignored_keys if key in given), None):
+            how = "starts the engine itself" if "url" in self.ignored_keys else "uses a server that is already running"
+            raise InputError(f"The {setup.arm.engine} adapter {how} here, and would ignore `{key}`. Leave that out.")
 
     def cannot_capture(self, top_k: int | None) -> str | None:
         """Why the arm cannot give full rows, or with `top_k` that many log-probs a row, if it cannot."""

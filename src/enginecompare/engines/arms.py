@@ -126,9 +126,12 @@ def arm_engine(run: Run, name: str, *, starts: bool = False) -> Engine:
         gives_full_rows=load.full_rows,
     )
     try:
-        return adapter(setup)
+        engine = adapter(setup)
+        if starts:  # a stored run that has such keys still opens
+            engine.refuse_ignored_keys()
     except InputError as error:
         raise run.bundle.error(("arms", name), str(error)) from None
+    return engine
 
 
 def in_shape(engine: Engine, shape: str | None) -> Engine:

@@ -18,7 +18,7 @@ from enginecompare.base.secrets import mask
 from enginecompare.base.text import listing
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.http import is_serving
-from enginecompare.engines.options import as_flags, filled
+from enginecompare.engines.options import as_flags, filled, local_places, weights_of
 from enginecompare.engines.processes import end_marked, last_log, new_log, read_log
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.protocol.sources import ImageSource
@@ -55,10 +55,6 @@ def shared_blobs(paths: Iterable[Path]) -> list[Mount]:
     """A repository's large files are links to `../../blobs`, which from a repository at the top leads to `/blobs`."""
     hubs = [repository.parent for repository in filter(None, map(_repository, paths))]
     return [Mount(hub / "blobs", _BLOBS) for hub in hubs[:1]]
-
-
-def weights_of(setup: ArmSetup) -> dict[str, Path]:
-    return {role: setup.paths[role] for role in ("model", "drafter") if role in setup.paths}
 
 
 def _resolves(place: PurePosixPath, mounts: Sequence[Mount]) -> bool:
@@ -261,9 +257,12 @@ def role_mount(setup: ArmSetup, role: str) -> Mount:
     return weights_mount(setup.paths[role], f"/{role}")
 
 
-def container_path(setup: ArmSetup, role: str) -> str:
-    """Where the arm's `model` or `drafter` lies inside the container."""
-    return str(role_mount(setup, role).place_of(setup.paths[role]))
+def places_of(setup: ArmSetup) -> dict[str, object]:
+    """What each placeholder stands for: inside the arm's container if it has an image, or else on this machine."""
+    if not setup.arm.image:
+        return local_places(setup)
+    weights = {role: role_mount(setup, role).place_of(path) for role, path in weights_of(setup).items()}
+    return {"host": EVERY_INTERFACE, "port": CONTAINER_PORT, **weights}
 
 
 def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
@@ -295,7 +294,6 @@ def docker_needs(gpus: bool, cdi: bool = False) -> list[HostNeed]:
 @dataclass(kw_only=True)
 class ContainerServer(DockerServer):
     arguments: list[str]
-    env: dict[str, str] = field(default_factory=dict)
     mounts: list[str] = field(default_factory=list)
     """As `host:container[:ro]`, beside those of the model and the drafter."""
     ready_route: str = "/v1/models"
@@ -315,7 +313,7 @@ class ContainerServer(DockerServer):
             "image": pinned_image(setup),
             "container": self.container_name,
             "arguments": self.arguments,
-            "env": self.env | setup.arm.env,
+            "env": setup.arm.env,
             "mounts": [*(mount.volume for mount in self.weight_mounts()), *self.mounts],
             "gpus": setup.arm.gpus,
             "publish": f"{LOOPBACK}:{setup.machine.port}:{CONTAINER_PORT}",
@@ -361,16 +359,12 @@ class ContainerServer(DockerServer):
 class ContainerEngine(PromptLogprobsEngine):
     """`command` holds the image's arguments, which must make it listen on `{host}` and `{port}`."""
 
+    ignored_keys = ("url",)
+
     def host_needs(self) -> list[HostNeed]:
         return docker_needs(self.setup.arm.gpus != "none")
 
     def server(self, capture: bool) -> Server:
         setup = self.setup
-        model = container_path(setup, "model") if "model" in setup.paths else None
-        arguments = filled(
-            [*setup.arm.command, *as_flags(setup.settings(capture))],
-            port=CONTAINER_PORT,
-            model=model,
-            host=EVERY_INTERFACE,
-        )
+        arguments = filled([*setup.arm.command, *as_flags(setup.settings(capture))], places_of(setup))
         return ContainerServer(setup=setup, arguments=arguments)

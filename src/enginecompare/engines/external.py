@@ -12,6 +12,9 @@ from enginecompare.engines.http import send
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.protocol.secrets import with_secrets
 
+OF_A_LAUNCH = ("settings", "capture_settings", "command", "env", "config", "drafter", "image", "expect")
+"""The keys of an arm that mean nothing to a server that somebody else has started."""
+
 
 @dataclass
 class ExternalServer(Server):
@@ -60,6 +63,8 @@ def server_at_url(setup: ArmSetup) -> Server:
 
 
 class UrlEngine(PromptLogprobsEngine):
+    ignored_keys = OF_A_LAUNCH
+
     def server(self, capture: bool) -> Server:
         return server_at_url(self.setup)
 

@@ -57,6 +57,7 @@ def _versions() -> Json:
 class TransformersEngine(Engine):
     dialect = Dialect(needs_do_sample=True)
     model_format = "safetensors"
+    ignored_keys = ("url", "image")
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)

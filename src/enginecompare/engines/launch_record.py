@@ -58,9 +58,9 @@ def _nameless(run: Run, name: str, capture: bool) -> list[object] | None:
     try:
         engine = arm_engine(run, name)
         server = type(engine)(replace(engine.setup, name="arm", work=run.data)).server(capture)
-        return (
-            [arm.declared("engine", "served_model", "shape"), arm.sources, server.plan()] if server.launches else None
-        )
+        # A drafter counts only where the plan names it.
+        declared = arm.declared("engine", "served_model", "shape", "model", "image", "checkout", "build")
+        return [declared, server.plan()] if server.launches else None
     except InputError:  # it has no server
         return None
 

@@ -143,8 +143,8 @@ def start(run: Run, arm: str, capture: bool, *, kept: bool, beside: Collection[s
     """The arm's server, ready: one that is running as it should, or else a new one. Only the arms `beside` run on."""
     engine = arm_engine(run, arm)
     capture = capture and engine.has_capture_mode
-    if not (server := engine.server(capture)).launches:
-        return meet(run, arm, server)
+    if not engine.server(capture).launches:
+        return meet(run, arm, arm_engine(run, arm, starts=True).server(capture))
     wanted = ServerState(arm=arm, capture=capture, fingerprint=arm_fingerprint(run, arm, capture=capture))
     if arm in run.made_up:
         wanted.made_up = engine.setup.arm

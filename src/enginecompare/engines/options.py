@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -51,18 +52,18 @@ def as_flags(settings: Mapping[str, object], switch: Switch = bare_or_absent) ->
     return flags
 
 
-def filled(arguments: Iterable[str], *, port: int, model: object = None, host: str = LOOPBACK) -> list[str]:
+def weights_of(setup: ArmSetup) -> dict[str, Path]:
+    return {role: setup.paths[role] for role in ("model", "drafter") if role in setup.paths}
+
+
+def local_places(setup: ArmSetup) -> dict[str, object]:
+    """What each placeholder stands for in a command that runs on this machine."""
+    return {"host": LOOPBACK, "port": setup.machine.port, **weights_of(setup)}
+
+
+def filled(arguments: Iterable[str], places: Mapping[str, object]) -> list[str]:
     """Arguments with their placeholders filled; other braces, as in JSON, stay."""
-    values = {"{host}": host, "{port}": str(port), **({"{model}": str(model)} if model else {})}
-    arguments = list(arguments)
-    for placeholder, value in values.items():
-        arguments = [argument.replace(placeholder, value) for argument in arguments]
-    return arguments
-
-
-def with_drafter(arguments: Iterable[str], folders: Mapping[str, str]) -> list[str]:
-    """`folders` are by role, as the server sees them."""
-    return [argument.replace("{drafter}", folders.get("drafter", "{drafter}")) for argument in arguments]
+    return [re.sub(r"\{(\w+)\}", lambda match: str(places.get(match[1], match[0])), word) for word in arguments]
 
 
 PATH_PLACEHOLDER = re.compile(r"\{path:([\w.-]+)\}")

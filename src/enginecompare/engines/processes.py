@@ -19,7 +19,7 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
 from enginecompare.engines.http import is_serving
-from enginecompare.engines.options import as_flags, filled, with_paths
+from enginecompare.engines.options import as_flags, filled, local_places, with_paths
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.sources.places import program_path
 
@@ -297,13 +297,13 @@ class ProcessServer(Server):
 
 def command_server(setup: ArmSetup, command: Sequence[str], *, ready_route: str = "/v1/models") -> Server:
     """A local command, ready once the route answers. Its placeholders are filled in as an arm's are."""
-    arguments = filled(
-        (with_paths(setup.machine, word) for word in command), port=setup.machine.port, model=setup.paths.get("model")
-    )
+    arguments = filled((with_paths(setup.machine, word) for word in command), local_places(setup))
     return ProcessServer(setup=setup, command=arguments, ready_route=ready_route)
 
 
 class CommandEngine(PromptLogprobsEngine):
+    ignored_keys = ("url", "image")
+
     def host_needs(self) -> list[HostNeed]:
         setup = self.setup
         return [program_need(setup, with_paths(setup.machine, program)) for program in setup.arm.command[:1]]

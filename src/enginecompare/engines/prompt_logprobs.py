@@ -11,7 +11,7 @@ import numpy as np
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import Endpoint, Engine, Scorer, TopRows
+from enginecompare.engines.adapter import ArmSetup, Endpoint, Engine, Scorer, TopRows
 from enginecompare.engines.http import call, optional_text, served_model
 from enginecompare.engines.llama_cpp.over_http import CompletionScorer, is_llama_server
 from enginecompare.runs.redaction import as_name
@@ -98,6 +98,10 @@ class PromptLogprobsEngine(Engine):
     """An engine that is known only by its HTTP interface."""
 
     captures_through_server = True
+
+    def __init__(self, setup: ArmSetup) -> None:
+        super().__init__(setup)
+        self.has_capture_mode = bool(setup.arm.capture_settings)
 
     def cannot_capture(self, top_k: int | None) -> str | None:
         if self.setup.arm.shape == "decode":

@@ -201,6 +201,7 @@ class CuteAfdServer(LauncherServer):
 class CuteAfdEngine(Engine):
     captures_through_server = True
     has_capture_mode = True
+    ignored_keys = ("url",)
 
     def host_needs(self) -> list[HostNeed]:
         checkout = self.setup.paths.get("checkout")

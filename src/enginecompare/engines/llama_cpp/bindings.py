@@ -61,6 +61,7 @@ def _build() -> Json:
 class LlamaCppPythonEngine(Engine):
     dialect = LLAMA_CPP_DIALECT
     model_format = "gguf"
+    ignored_keys = ("url", "image")
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)

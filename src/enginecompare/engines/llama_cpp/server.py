@@ -14,16 +14,8 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.text import listing
 from enginecompare.base.windows import Window
-from enginecompare.engines.adapter import (
-    LOOPBACK,
-    ArmSetup,
-    Endpoint,
-    Engine,
-    HostNeed,
-    Scorer,
-    Server,
-)
-from enginecompare.engines.external import given_url, server_at_url
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Scorer, Server
+from enginecompare.engines.external import OF_A_LAUNCH, given_url, server_at_url
 from enginecompare.engines.failures import Broken
 from enginecompare.engines.http import call
 from enginecompare.engines.llama_cpp.bindings import LLAMA_CPP_DIALECT
@@ -34,12 +26,7 @@ from enginecompare.engines.llama_cpp.over_http import CompletionScorer
 from enginecompare.engines.llama_cpp.rows import LibraryScorer, ServerRows
 from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, usable_cores, with_paths
 from enginecompare.engines.placement import Placement
-from enginecompare.engines.processes import (
-    ProcessServer,
-    claimed_port,
-    find_program,
-    program_need,
-)
+from enginecompare.engines.processes import ProcessServer, claimed_port, find_program, program_need
 from enginecompare.libllama.load_log import LoadLog
 from enginecompare.libllama.process import LoadedModel
 from enginecompare.protocol.sources import CondaSource, PinnedBuild
@@ -93,16 +80,15 @@ class LlamaServerEngine(Engine):
         if Path(self._program).name == SINGLE_PROGRAM and self._arguments[:1] in (["serve"], ["server"]):
             del self._arguments[0]
         self.has_capture_mode = bool(arm.capture_settings) and not self._is_running
+        self.ignored_keys = OF_A_LAUNCH if self._is_running else ("url", "image")
 
     @property
     def _build(self) -> Build | None:
         """None until it is here."""
         setup = self.setup
-        return (
-            None
-            if self._is_running
-            else Build.find(setup.machine, setup.paths.get("build"), self._program, setup.arm.env)
-        )
+        if self._is_running:
+            return None
+        return Build.find(setup.machine, setup.paths.get("build"), self._program, setup.arm.env)
 
     def host_needs(self) -> list[HostNeed]:
         program = self._build.program.name if self._build and self._program == PROGRAM else self._program
@@ -115,12 +101,14 @@ class LlamaServerEngine(Engine):
         return [[known_sha256(path, self.setup.machine.cache_dir) for path in files], self._narrowing(build)]
 
     def check_settings(self) -> None:
+        super().check_settings()
         if (build := self._build) and (self._arguments or self.setup.settings(capture=True)):
             build.require_known(as_understood(build, self._tuning(capture=True)))
 
     def _is_unfit(self, build: Build) -> bool:
         """Whether ec chose a build that nobody would serve with on this processor."""
-        return is_fetched_build(self.setup) and build.is_narrow
+        is_pinned = isinstance(self.setup.sources.get("build"), PinnedBuild)
+        return is_pinned and self.setup.arm.build not in self.setup.machine.paths and build.is_narrow
 
     def cannot_be_timed(self) -> str | None:
         if self._build and self._is_unfit(self._build):
@@ -253,10 +241,6 @@ class LlamaServerEngine(Engine):
         trained = read_gguf(setup.model).of_the_model("context_length") or setup.context_tokens
         settings = Flags.of([*arguments, *placing], setup.arm.env).context_settings(trained)
         return LoadedModel(build.library, build.program, setup.model, settings, build.env)
-
-
-def is_fetched_build(setup: ArmSetup) -> bool:
-    return isinstance(setup.sources.get("build"), PinnedBuild) and setup.arm.build not in setup.machine.paths
 
 
 def required_build(setup: ArmSetup, program: str) -> Build:

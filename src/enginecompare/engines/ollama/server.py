@@ -21,7 +21,7 @@ from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.files import replacing, require_space
 from enginecompare.base.jsonio import Json
 from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Engine, HostNeed, Server
-from enginecompare.engines.external import given_url, server_at_url
+from enginecompare.engines.external import OF_A_LAUNCH, given_url, server_at_url
 from enginecompare.engines.http import call
 from enginecompare.engines.ollama import api
 from enginecompare.engines.options import checked_options, usable_cores
@@ -141,8 +141,7 @@ class OllamaEngine(Engine):
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)
         self._options = checked_options(OllamaOptions, setup, capture=False)
-        if given_url(setup) and setup.arm.settings:
-            raise InputError(f"Arm {setup.name} is an Ollama that is already running, so ec cannot give it settings.")
+        self.ignored_keys = OF_A_LAUNCH if given_url(setup) else ("url", "image")
 
     def host_needs(self) -> list[HostNeed]:
         program = (self.setup.arm.command or _PROGRAM)[0]

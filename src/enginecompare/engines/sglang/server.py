@@ -7,7 +7,6 @@ import base64
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,46 +14,24 @@ import numpy as np
 from enginecompare.base.errors import MachineError
 from enginecompare.base.jsonio import Json
 from enginecompare.base.windows import Array, Window
-from enginecompare.engines.adapter import (
-    LOOPBACK,
-    ArmSetup,
-    CaptureJob,
-    Endpoint,
-    Engine,
-    HostNeed,
-    Scorer,
-    Server,
-    TopRows,
-)
-from enginecompare.engines.containers import (
-    CONTAINER_PORT,
-    EVERY_INTERFACE,
-    ContainerServer,
-    container_path,
-    docker_needs,
-)
-from enginecompare.engines.external import given_url, server_at_url
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, CaptureJob, Endpoint, HostNeed, Scorer, Server, TopRows
+from enginecompare.engines.containers import ContainerServer, docker_needs, places_of
+from enginecompare.engines.external import OF_A_LAUNCH, given_url, server_at_url
 from enginecompare.engines.http import call, refusal, send, served_model
-from enginecompare.engines.options import as_flags, filled, with_drafter
+from enginecompare.engines.options import as_flags, filled
 from enginecompare.engines.processes import ProcessServer, program_need
+from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
 from enginecompare.engines.sglang.info import describe
 from enginecompare.runs.redaction import as_name
 
 _ROUNDING = 1e-3
 
 
-@dataclass(frozen=True)
-class PromptRows:
-    """The rows from a request's `logprob_start_len` up to the one that predicts its last token."""
+def read_prompt_rows(meta: Json, tokens: Array, start: int, top_k: int, vocab: int) -> TopRows:
+    """The rows from `start` to the one that predicts the last of the `tokens` sent, each in the server's order.
 
-    ids: Array
-    """[rows, k], in the server's order."""
-    logprobs: Array
-    next_token_logprob: Array
-
-
-def read_prompt_rows(meta: Json, tokens: Array, start: int, top_k: int, vocab: int) -> PromptRows:
-    """`tokens` were sent. Each list opens with an empty entry for the token at `start`, which no row predicts."""
+    Each list opens with an empty entry for the token at `start`, which no row predicts.
+    """
     try:
         echoed = np.array([entry[1] for entry in meta["input_token_logprobs"]])
         actual = _numbers([entry[0] for entry in meta["input_token_logprobs"][1:]])
@@ -72,7 +49,7 @@ def read_prompt_rows(meta: Json, tokens: Array, start: int, top_k: int, vocab: i
         raise MachineError("the server scored other tokens than those that were sent.")
     if ids.shape != (len(sent) - 1, top_k):
         raise MachineError(f"log-probs of shape {list(ids.shape)} came back, not {[len(sent) - 1, top_k]}.")
-    rows = PromptRows(ids, logprobs, actual)
+    rows = TopRows(ids, logprobs, actual)
     _require_sound(rows, sent[1:], start)
     return rows
 
@@ -99,7 +76,7 @@ def _nested(meta: Json) -> tuple[Array, Array]:
     return ids, np.array([_numbers([entry[0] for entry in row]) for row in rows])
 
 
-def _require_sound(rows: PromptRows, next_tokens: Array, start: int) -> None:
+def _require_sound(rows: TopRows, next_tokens: Array, start: int) -> None:
     """The next token's log-prob comes twice, alone and in its row, which shows whether the rows are in place."""
     for offset, (ids, logprobs, alone) in enumerate(zip(rows.ids, rows.logprobs, rows.next_token_logprob, strict=True)):
         where = f"row {start + offset}"
@@ -147,7 +124,7 @@ class SglangScorer(Scorer):
             np.put_along_axis(block, top.ids, top.logprobs, axis=1)
             yield block[:, : self._vocab]
 
-    def _covering(self, window: Window, rows: Array) -> PromptRows:
+    def _covering(self, window: Window, rows: Array) -> TopRows:
         """Rows that hold every id of the tokenizer.
 
         Where the model's vocabulary is padded, ids of the padding push others out, and more must be asked for. Never
@@ -173,7 +150,7 @@ class SglangScorer(Scorer):
             piece, rows = np.split(rows, [np.searchsorted(rows, rows[0] + span)])
             yield piece
 
-    def _top(self, window: Window, rows: Array, top_k: int) -> PromptRows:
+    def _top(self, window: Window, rows: Array, top_k: int) -> TopRows:
         start, tokens = int(rows[0]), window.tokens[: rows[-1] + 2]
         meta = self._generate(tokens, start, top_k)
         if meta.get("cached_tokens") and not self._must_flush:
@@ -187,7 +164,7 @@ class SglangScorer(Scorer):
             top = read_prompt_rows(meta, tokens, start, top_k, self._vocab)
         except MachineError as error:
             raise MachineError(f"Window {window.id}: {error}") from error
-        return PromptRows(top.ids[rows - start], top.logprobs[rows - start], top.next_token_logprob[rows - start])
+        return TopRows(top.ids[rows - start], top.logprobs[rows - start], top.next_token_logprob[rows - start])
 
     def _generate(self, tokens: Array, start: int, top_k: int) -> Json:
         if self._must_flush:
@@ -222,15 +199,14 @@ _ADVICE = "Install SGLang in an environment of its own."
 _READY = "/ready"
 
 
-class SglangEngine(Engine):
+class SglangEngine(PromptLogprobsEngine):
     """Its settings are the long flags of `sglang serve`. In them, `{drafter}` stands for the draft model's folder."""
 
     model_format = "safetensors"
-    captures_through_server = True
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)
-        self.has_capture_mode = bool(setup.arm.capture_settings)
+        self.ignored_keys = OF_A_LAUNCH if given_url(setup) else ()
 
     def host_needs(self) -> list[HostNeed]:
         arm = self.setup.arm
@@ -255,13 +231,11 @@ class SglangEngine(Engine):
         switches = {name: value for name, value in setup.settings(capture).items() if isinstance(value, bool)}
         described = partial(describe, switches=switches)
         if setup.arm.image:
-            folders = {role: container_path(setup, role) for role in ("model", "drafter") if role in setup.paths}
-            arguments = self._arguments(_SERVE_IN_IMAGE, capture, folders, EVERY_INTERFACE, CONTAINER_PORT)
+            arguments = self._arguments(_SERVE_IN_IMAGE, capture)
             return ContainerServer(setup=setup, arguments=arguments, ready_route=_READY, describe=described)
-        folders = {role: str(path) for role, path in setup.paths.items()}
         return ProcessServer(
             setup=setup,
-            command=self._arguments(_SERVE, capture, folders, LOOPBACK, setup.machine.port),
+            command=self._arguments(_SERVE, capture),
             # Its workers would otherwise look for the machine's outer address, and meet there.
             env={"SGLANG_HOST_IP": LOOPBACK},
             cleared_prefixes=("SGLANG_", "SGL_"),
@@ -270,14 +244,11 @@ class SglangEngine(Engine):
             describe=described,
         )
 
-    def _arguments(
-        self, program: tuple[str, ...], capture: bool, folders: dict[str, str], host: str, port: int
-    ) -> list[str]:
-        setup, model = self.setup, folders.get("model") or str(self.setup.model)
+    def _arguments(self, program: tuple[str, ...], capture: bool) -> list[str]:
+        setup, places = self.setup, places_of(self.setup)
         # Without the report, a reply does not say whether its prompt came from the cache.
         defaults = {"served-model-name": setup.arm.served_model or setup.name, "enable-cache-report": True}
         own = {name.replace("_", "-"): value for name, value in setup.settings(capture).items()}
-        fixed: Json = {"model-path": model, "host": host, "port": port}
+        fixed: Json = {"model-path": places.get("model") or setup.model, "host": "{host}", "port": "{port}"}
         flags = as_flags({**defaults, **own, **fixed})
-        arguments = filled([*(setup.arm.command or program), *flags], port=port, model=model, host=host)
-        return with_drafter(arguments, folders)
+        return filled([*(setup.arm.command or program), *flags], places)

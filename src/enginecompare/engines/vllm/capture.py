@@ -257,6 +257,7 @@ class VllmCapturingEngine(Engine):
     """The base of vLLM's adapters, which add `server`."""
 
     captures_through_server = True
+    ignored_keys = ("url",)
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)

@@ -15,10 +15,10 @@ from enginecompare.engines.containers import (
     pinned_image,
     shared_blobs,
     weights_mount,
-    weights_of,
     without_absent_blobs,
 )
 from enginecompare.engines.launchers import LauncherServer, hf_home, hub_source, launch_settings, script_needs
+from enginecompare.engines.options import weights_of
 from enginecompare.engines.processes import is_running
 from enginecompare.engines.vllm.capture import CaptureFolders, VllmCapturingEngine
 

@@ -6,16 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from enginecompare.base.jsonio import Json, read_object
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
-from enginecompare.engines.containers import (
-    CONTAINER_PORT,
-    EVERY_INTERFACE,
-    ContainerServer,
-    container_path,
-    docker_needs,
-)
+from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.containers import ContainerServer, docker_needs, places_of
 from enginecompare.engines.http import call
-from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled, with_drafter
+from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled
 from enginecompare.engines.processes import ProcessServer, program_need
 from enginecompare.engines.prompt_logprobs import server_version
 from enginecompare.engines.vllm.capture import PLUGIN_NAME, VllmCapturingEngine
@@ -60,25 +54,22 @@ class VllmEngine(VllmCapturingEngine):
         env = {"VLLM_NO_USAGE_STATS": "1"} | self.setup.arm.env
         if with_plugin:
             env = self._with_plugin(env, in_container)
-        # A server lays the arm's own variables over ours, and those would drop the plugin from PYTHONPATH.
+        # As the arm's own variables: laid over ours, those would drop the plugin from PYTHONPATH.
         setup = replace(self.setup, arm=self.setup.arm.model_copy(update={"env": env}))
         prepare = self.folders.prepare if with_plugin else None
         describe = partial(self._describe, with_plugin)
         if in_container:
-            folders = {role: container_path(setup, role) for role in ("model", "drafter") if role in setup.paths}
             return ContainerServer(
                 setup=setup,
-                arguments=self._arguments((), capture, folders, EVERY_INTERFACE, CONTAINER_PORT),
-                env=env,
+                arguments=self._arguments((), capture),
                 mounts=self.folders.mounts() if with_plugin else [],
                 ready_route="/health",
                 before_start=prepare,
                 describe=describe,
             )
-        folders = {role: str(path) for role, path in setup.paths.items()}
         return ProcessServer(
             setup=setup,
-            command=self._arguments(_SERVE, capture, folders, LOOPBACK, setup.machine.port),
+            command=self._arguments(_SERVE, capture),
             cleared_prefixes=("VLLM_",),
             ready_route="/health",
             advice="Install vLLM in an environment of its own.",
@@ -94,13 +85,12 @@ class VllmEngine(VllmCapturingEngine):
             added["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], PLUGIN_NAME]))
         return env | added
 
-    def _arguments(
-        self, program: tuple[str, ...], capture: bool, folders: dict[str, str], host: str, port: int
-    ) -> list[str]:
-        setup = self.setup
+    def _arguments(self, program: tuple[str, ...], capture: bool) -> list[str]:
+        setup, places = self.setup, places_of(self.setup)
+        model = places.get("model") or setup.model
         start = list(setup.arm.command or program)
         if not any("{model}" in argument for argument in start):
-            start.append(folders.get("model") or str(setup.model))
+            start.append(str(model))
         # Without the details, a reply does not say whether its prompt came from the cache.
         defaults: Json = {
             "served-model-name": setup.arm.served_model or setup.name,
@@ -109,9 +99,8 @@ class VllmEngine(VllmCapturingEngine):
         given = [*start, *(f"--{name}" for name in setup.settings(capture))]
         if setup.fits_context and not any(word.replace("_", "-").startswith("--max-model-len") for word in given):
             defaults["max-model-len"] = self._context()
-        flags = as_flags({**defaults, **setup.settings(capture), "host": host, "port": port}, _switch)
-        arguments = filled([*start, *flags], port=port, model=folders.get("model") or setup.model, host=host)
-        return with_drafter(arguments, folders)
+        flags = as_flags({**defaults, **setup.settings(capture), "host": "{host}", "port": "{port}"}, _switch)
+        return filled([*start, *flags], places)
 
     def _context(self) -> int:
         """Left to itself, vLLM takes the model's longest, and does not start unless a cache of that size fits."""
