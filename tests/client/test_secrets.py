@@ -1,6 +1,8 @@
 """A key is kept out of what is shown and stored, and changes nothing else."""
 
 import sys
+from datetime import date
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +10,7 @@ from enginecompare.base import secrets
 from enginecompare.base.console import note, progress
 from enginecompare.base.errors import InputError
 from enginecompare.base.urls import parse_server_url
+from enginecompare.blocks.generated.records import SavedReply
 from enginecompare.blocks.long_output.records import ReplyText
 from enginecompare.client.reply import CONTENT, Reply
 from enginecompare.runs.redaction import as_name
@@ -21,12 +24,19 @@ def no_known_secrets(monkeypatch):
 
 
 @pytest.mark.parametrize("key", ["x", "1", "test", "EMPTY"])
-def test_a_short_key_changes_no_reply_name_or_line(key, capsys):
+def test_a_short_key_changes_no_name_or_line(key, capsys):
     secrets.keep_secret(key, "EC_API_KEY")
-    assert ReplyText.of(Reply(pieces=[(0.0, CONTENT, ANSWER)])).content == ANSWER
     assert as_name("mixtral-v0.1:latest") == "mixtral-v0.1:latest"
     note(ANSWER)
     assert capsys.readouterr().err == f"{ANSWER}\n"
+
+
+@pytest.mark.parametrize("key", ["x", "EMPTY", "which is"])
+def test_no_key_changes_a_reply_that_is_to_be_graded(key):
+    secrets.keep_secret(key, "EC_API_KEY")
+    reply = Reply(pieces=[(0.0, CONTENT, ANSWER)])
+    assert ReplyText.of(reply, SimpleNamespace(by_study_formula=True)).content == ANSWER
+    assert SavedReply.of(reply, date.min, has_ended=True, prompt=None).content == ANSWER
 
 
 def test_a_short_key_is_masked_in_a_servers_error():

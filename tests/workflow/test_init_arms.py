@@ -5,6 +5,7 @@ from gguf_support import write_gguf
 from support import STANDINS, TOY_PANEL, read, toy_study
 
 from enginecompare.base.errors import InputError
+from enginecompare.changes.arms import EVERYTHING, run_changes
 from enginecompare.drafts import builds, drafter
 from enginecompare.drafts.arm_forms import parse_arms, settings_of
 from enginecompare.drafts.drafter import Wishes
@@ -141,6 +142,13 @@ def test_block_t_is_like_real_use_where_engines_are_quick(tmp_path, monkeypatch,
     monkeypatch.setattr(drafter, "has_gpu", lambda: has_gpu)
     grid = written(tmp_path, *arms, blocks=("t",), model="F16.gguf" if has_gpu else None).block_t
     assert (grid.lengths, grid.levels, grid.max_tokens) == planned
+
+
+def test_a_running_server_of_a_known_engine_may_differ_in_anything_and_needs_no_build(tmp_path):
+    urls = (f"{name}=llama-server:http://10.0.0.{host}:8000" for name, host in (("a", 1), ("b", 2)))
+    protocol = written(tmp_path, *urls, model="F16.gguf", blocks=("q",))
+    assert list(run_changes(protocol.arms["a"], protocol.arms["b"])) == [EVERYTHING] and not protocol.arms["a"].build
+    assert {"load", "sampling"} <= set(protocol.generated.conditions)
 
 
 def test_commands_are_launched_one_at_a_time(tmp_path):

@@ -9,6 +9,7 @@ from enginecompare.protocol.model import Arm
 
 OPAQUE = ("url", "command", "container")
 """The engines of which ec does not know what they do."""
+_TAKE_A_URL = ("llama-server", "ollama", "sglang")
 EVERYTHING = Change(kind="everything", name="anything, since ec cannot see inside")
 _DEFAULT = "the default"
 _PREFIXES = r"^(-+|llama[-_]arg[-_]|ollama[-_])"
@@ -26,7 +27,8 @@ def _settings(arm: Arm) -> dict[str, str]:
 
 
 def is_opaque(arm: Arm) -> bool:
-    return arm.engine in OPAQUE or arm.url is not None
+    """An arm of a known engine that has no weights is a server whose URL only this machine's settings hold."""
+    return arm.engine in OPAQUE or arm.url is not None or (arm.model is None and arm.engine in _TAKE_A_URL)
 
 
 def run_changes(first: Arm | None, second: Arm) -> Iterator[Change]:

@@ -50,7 +50,7 @@ class Builds:
         if arm.engine in ("command", "container", "url"):
             return arm
         package = engine_class(arm.engine or "").conda_package
-        if package and arm.version is None and arm.folder is None:
+        if package and arm.kind != "url" and arm.version is None and arm.folder is None:
             own = self._trial(arm)
             if not all(need.met for need in own.host_needs()):
                 arm = replace(arm, version="")

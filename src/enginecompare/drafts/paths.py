@@ -17,7 +17,8 @@ from enginecompare.protocol.model import Arm
 def _declared(arm: ArmSpec) -> Arm:
     keys = {key: value for key, value in declared_keys(arm, arm.arguments).items() if value}
     build = arm.build or (arm.folder and str(arm.folder))
-    return Arm.model_validate({"engine": arm.engine, **keys}).model_copy(update={"build": build})
+    model = None if arm.kind == "url" else arm.value
+    return Arm.model_validate({"engine": arm.engine, **keys}).model_copy(update={"build": build, "model": model})
 
 
 def _of_headers(*arms: ArmSpec) -> list[Change]:

@@ -20,7 +20,7 @@ from enginecompare.runs.artifacts import Artifact, RecordPath
 from enginecompare.runs.run import Run
 from enginecompare.sources.fetching import is_fetched, source_record
 from enginecompare.sources.places import model_path, source_path
-from enginecompare.sources.record import SOURCE
+from enginecompare.sources.record import SOURCE, SourceFacts
 
 ENTRY_POINT_GROUP = "enginecompare.engines"
 
@@ -219,6 +219,14 @@ def is_launched(protocol: Protocol, arm: str) -> bool:
 
 # Half precision with a few wider tensors has a little more, and the widest quantisation 8.5.
 UNQUANTISED_BITS = 15
+_UNPACKED_TYPES = {"F16", "BF16", "F32", "F64", "I64", "BOOL"}
+
+
+def is_quantised(facts: SourceFacts) -> bool:
+    """Where weights are packed into integers, as by GPTQ, their bits cannot be counted."""
+    if facts.bits_per_weight:
+        return facts.bits_per_weight < UNQUANTISED_BITS
+    return not _UNPACKED_TYPES.issuperset(facts.tensor_types or ())
 
 
 def has_right_teacher(run: Run, part: str) -> bool:
@@ -226,5 +234,4 @@ def has_right_teacher(run: Run, part: str) -> bool:
     spec = run.protocol.parts[part]
     teacher = run.protocol.arms.get(getattr(spec, "teacher", None) or "")
     checkpoint = run.find(SOURCE, teacher.model) if teacher and teacher.model else None
-    bits = checkpoint and checkpoint.facts.bits_per_weight
-    return getattr(spec, "teacher_is_right", True) and (bits or UNQUANTISED_BITS) >= UNQUANTISED_BITS
+    return getattr(spec, "teacher_is_right", True) and not (checkpoint and is_quantised(checkpoint.facts))

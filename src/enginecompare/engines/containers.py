@@ -207,7 +207,7 @@ class DockerServer(Server):
         return read_log(handle["log"])
 
     def save_log(self, handle: Json) -> None:
-        write_atomic(Path(handle["log"]), mask(DockerServer.log(self, handle)).encode())
+        write_atomic(Path(handle["log"]), mask(DockerServer.log(self, handle), shortest=1).encode())
 
     def stop(self, handle: Json) -> None:
         if container := self.inspect(handle):

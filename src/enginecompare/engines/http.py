@@ -116,7 +116,9 @@ def root_cause(error: BaseException) -> str:
 
 
 def refusal(reply: requests.Response) -> str:
-    return f"{_without_query(reply.url)} answered HTTP {reply.status_code}: {mask(reply.text)[:500].strip()}"
+    return (
+        f"{_without_query(reply.url)} answered HTTP {reply.status_code}: {mask(reply.text, shortest=1)[:500].strip()}"
+    )
 
 
 class Refused(MachineError):

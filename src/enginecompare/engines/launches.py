@@ -67,7 +67,7 @@ class Launch:
 
     def error(self, what: str) -> WillNotStart:
         """Of a start that failed."""
-        lines = strip_colours(mask(self.server.log(self.state.handle))).splitlines()[-_LOG_TAIL_LINES:]
+        lines = strip_colours(mask(self.server.log(self.state.handle), shortest=1)).splitlines()[-_LOG_TAIL_LINES:]
         tail = "\n".join(["", "The end of its log:", *(f"  {line[:400]}" for line in lines)]) if lines else ""
         return WillNotStart(f"The server of arm {self.arm} {what}.{tail}", f"its server {what}")
 

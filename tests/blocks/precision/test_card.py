@@ -19,9 +19,11 @@ from enginecompare.blocks.precision.standings import Standing
 from enginecompare.blocks.precision.tables import context_table
 from enginecompare.blocks.registry import records_of
 from enginecompare.compare.finding import Finding, Subject
+from enginecompare.engines.arms import is_quantised
 from enginecompare.layouts.row_sources import ReferenceFacts
 from enginecompare.protocol.model import Comparison, Margins
 from enginecompare.report.summary import Summary
+from enginecompare.sources.record import SourceFacts
 
 # Each with its weights and its noise. `bloated` is larger and worse than `small`.
 FILES = {"large": (4096, 0.02), "small": (2048, 0.05), "twin": (1920, 0.05), "bloated": (3072, 0.2), "tiny": (512, 0.4)}
@@ -155,6 +157,14 @@ def test_against_a_quantised_teacher_an_arm_differs_and_is_not_worse(ec):
     edit(protocol, 'arms.exact = { engine = "toy"', 'arms.exact = { model = "own", engine = "toy"')
     write_gguf(protocol.with_name("own.gguf"), dtype="Q8_0")
     assert [one["verdict"] for one in ec("run", "--protocol", protocol, "--json").json["verdicts"]] == ["differs"]
+
+
+@pytest.mark.parametrize(
+    ("bits", "types", "expected"),
+    [(16.1, ["F16"], False), (8.5, ["Q8_0"], True), (None, ["I32", "F16"], True), (None, ["BF16"], False)],
+)
+def test_packed_weights_are_quantised_though_their_bits_are_not_known(bits, types, expected):
+    assert is_quantised(SourceFacts(bits_per_weight=bits, tensor_types=dict.fromkeys(types, 1))) == expected
 
 
 def panel_with(kl):

@@ -15,7 +15,6 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside, write_atomic
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import MAX_JSON_BYTES, Json, expecting_layout
-from enginecompare.base.secrets import mask
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import read_bytes
 from enginecompare.client.receipt import Receipt
@@ -333,8 +332,8 @@ class SavedReply(BaseModel):
             has_ended=has_ended,
             prompt=prompt,
             day=day,
-            reasoning=mask(reply.text(REASONING)),
-            content=mask(reply.text(CONTENT)),
+            reasoning=reply.text(REASONING),
+            content=reply.text(CONTENT),
             has_tool_call=bool(reply.text(TOOL_CALL)),
             chunks=[text for _, _, text in reply.pieces],
             logprobs=_if_well_formed(reply.logprobs, SentToken),

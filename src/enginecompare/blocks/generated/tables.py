@@ -31,7 +31,8 @@ def own_cell(sample: PromptSample, quantity: Quantity, arm: str, condition: str,
 
 def is_from_text(sample: PromptSample) -> bool:
     """Whether most prompts have a reply whose tokens had to be found by a search."""
-    searched = {score.key for _, _, scores in rows_of(sample) for score in scores if score.evidence == "text"}
+    rows = (sample.scores(arm, condition) or {} for arm, condition, _ in rows_of(sample))
+    searched = {prompt for scores in rows for prompt, score in scores.items() if score.evidence == "text"}
     return 2 * len(searched) > sample.size
 
 

@@ -15,7 +15,6 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.files import inside, write_atomic
 from enginecompare.base.hashing import sha256_bytes
 from enginecompare.base.jsonio import MAX_JSON_BYTES, expecting_layout, parse_json, strict
-from enginecompare.base.secrets import mask
 from enginecompare.base.stored import Stored
 from enginecompare.base.text import read_bytes
 from enginecompare.blocks.long_output.checkers.reply_check import ReplyCheck
@@ -217,15 +216,8 @@ class ReplyText:
     def of(cls, reply: Reply, request: Request) -> "ReplyText":
         times = [round(when - reply.t_send, 4) for when, _, _ in reply.pieces]
         sizes, kinds = [len(text) for _, _, text in reply.pieces], "".join(kind for _, kind, _ in reply.pieces)
-        return cls(
-            mask(reply.text(CONTENT)),
-            mask(reply.text(REASONING)),
-            times,
-            sizes,
-            kinds,
-            _timed_tokens(request),
-            [ToolFunction(name=mask(call.name), arguments=mask(call.arguments)) for call in reply.tool_calls],
-        )
+        calls = [ToolFunction(name=call.name, arguments=call.arguments) for call in reply.tool_calls]
+        return cls(reply.text(CONTENT), reply.text(REASONING), times, sizes, kinds, _timed_tokens(request), calls)
 
 
 def _timed_tokens(request: Request) -> int | None:

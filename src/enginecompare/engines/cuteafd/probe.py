@@ -96,7 +96,7 @@ class ProbeScorer(Scorer):
         probe = reply.get("probe") or {}
         # The server ignores fields that it does not know, so status 200 proves nothing.
         faults = {
-            f"it reports the error {mask(str(probe.get('error')))}": probe.get("error") is not None,
+            f"it reports the error {mask(str(probe.get('error')), shortest=1)}": probe.get("error") is not None,
             "no engine ran it": not probe.get("engine"),
             "it did not echo the tokens that were sent": probe.get("prompt_ids") != tokens,
             f"{probe.get('cached_tokens')} tokens came from the cache": probe.get("cached_tokens") != 0,
@@ -186,7 +186,8 @@ class ProbeScorer(Scorer):
                 command, environment={"CUTEAFD_API_KEY": self._endpoint.key or ""}
             )
         if status not in (0, _QUALITY_GATE_FAILED):
-            tail = strip_colours(mask(bytes(output).decode(errors="replace"))).splitlines()[-20:]  # type: ignore[arg-type]
+            said = bytes(output).decode(errors="replace")  # type: ignore[arg-type]
+            tail = strip_colours(mask(said, shortest=1)).splitlines()[-20:]
             raise MachineError("\n  ".join([f"CuteAFD's fidelity tool has exited with status {status}:", *tail]))
         run = read_object(result)
         records: dict[str, list[Json]] = {}
