@@ -127,6 +127,13 @@ def test_a_teacher_may_differ_between_runs_by_rounding_only(base, noise, status)
     assert ("more than rounding" in shown) == bool(status)
 
 
+def test_a_whole_run_is_gated_against_one_that_lacks_a_panel(base):
+    asked = 'comparisons = [{ baseline = "exact", candidate = "fine", measures = ["pa.kl", "more.kl"] }]'
+    where = extension(base, "second", f'{asked}\npanels.more = {{ like = "pa", lengths = [40] }}')
+    base("run", *where)
+    assert statuses(base("gate", *where, "--against", "run", "--json")) == {"pa.kl": "pass"}
+
+
 def test_runs_on_other_tokens_are_not_compared(base):
     where = extension(base, "shorter", "panels.pa.lengths = [40]")
     assert "Not reusing teacher in Block Q" in base("run", *where, "--reuse", "run").err

@@ -253,8 +253,8 @@ class Proof:
     def reach(self) -> str:
         """What a pass covers, and what a change acts on beyond that."""
         rest = [PATHS[path] for path in paths_of(self.changes) if path not in self.covered]
-        covered = enumerated(PATHS[path] for path in self.covered)
-        return covered and covered + (f"; not {listing(rest, _NAMED)}" if rest else "")
+        beyond = f"; not {listing(rest, _NAMED)}" if rest else ""
+        return enumerated(PATHS[path] for path in self.covered) + beyond if self.covered else ""
 
     def in_words(self) -> str:
         changes = [change for change in self.changes if change.kind != "told"] or self.changes

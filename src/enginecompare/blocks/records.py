@@ -249,7 +249,7 @@ class Records:
 
     def absence(self, part: str, arm: str) -> str | None:
         """Why an arm has nothing in a panel or block, if it has nothing."""
-        if self.results_of(part).has(part, arm):
+        if part in self.protocol.parts and self.results_of(part).has(part, arm):
             return None
         reason = self.unable.get(part, {}).get(arm)
         if reason:
