@@ -46,6 +46,11 @@ def test_some_objections_leave_no_decision(found):
     assert set(outcomes(found)) == {"not checked"}
 
 
+def test_a_void_figure_is_withheld_whichever_objection_comes_first():
+    objections = objection(Subject.arm("t", "b")), objection(Subject.arm("t", "b"), voids=True)
+    assert decide(("a", "b"), SPEED, gap(*GAPS["better"]), objections).difference is None
+
+
 def test_an_objection_to_something_else_withholds_nothing():
     others = Subject.arm("t", "c"), Subject.arm("l", "b"), Subject.pair("t", "b", "c")
     assert outcomes(*map(objection, others), objection(Subject.arm("t", "b"), metrics=("ttft",))) == list(GAPS)

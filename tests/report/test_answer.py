@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import QUICKSTART_RUN, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, read, records_in, toy_study
+from support import QUICKSTART_RUN, README_RUN, TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, read, records_in, toy_study
 
 from enginecompare.base.console import warn
 from enginecompare.compare.decision import Audit, Decision, outcome_of
@@ -170,6 +170,27 @@ def test_a_loss_that_was_not_declared_still_counts_if_the_gate_would_fail_on_it(
     quickstart.measures["t.ttft"] = replace(quickstart.measures["t.ttft"], compare=lambda *_: gap(1, 2))
     answer = Summary.of(quickstart).screen.answer
     assert "ollama-Q4_0" in [one.candidate for one in answer.marks if (one.measure, one.mark) == ("t.ttft", "worse")]
+
+
+def test_so_does_a_distance_from_a_teacher_that_may_be_wrong(quickstart):
+    regret = quickstart.measures["gen.regret"]
+    quickstart.measures[regret.name] = replace(regret.as_distance(), compare=lambda *_: gap(1, 2))
+    assert "differs" in [one.outcome for one in quickstart.decisions if one.measure.name == regret.name]
+
+
+def test_a_void_figure_stands_neither_in_the_answer_nor_in_the_headline(quickstart):
+    quickstart.objections.append(Finding("odd", Subject.arm("gen", "ollama-Q8_0"), "objection", "Odd.", voids=True))
+    summary = Summary.of(quickstart)
+    assert [cell.text for cell in summary.screen.table.rows[0][1:3]] == ["baseline", "baseline\n35.4 tokens/s a stream"]
+    assert [[cell.text for cell in row[:4]] for row in summary.headline.rows[:2]] == [
+        ["ollama-Q8_0", "not checked", "35.4", "0.509"],
+        ["llama-Q8_0", "0.00317", "not checked", "not checked"],
+    ]
+
+
+def test_a_long_fact_ends_at_a_whole_clause():
+    changes = Summary.of(records_in(README_RUN)).screen.answer.measured["Changes"]
+    assert changes.endswith("In llama-Q8_0, the engine: llama-server for ollama. Not all is shown here.")
 
 
 def test_a_table_of_placeholders_says_nothing():

@@ -15,7 +15,7 @@ from enginecompare.blocks.proof import Proof
 from enginecompare.blocks.run_findings import run_findings
 from enginecompare.changes.record import CHANGES, CheckpointChanges, origin_key
 from enginecompare.client.receipt import Receipt
-from enginecompare.compare.decision import PASSES, Decision, decide, outcome_of
+from enginecompare.compare.decision import LOSSES, PASSES, Decision, decide, outcome_of
 from enginecompare.compare.finding import Finding, NotRun
 from enginecompare.compare.intervals import LEVEL
 from enginecompare.compare.ladder import Ladder
@@ -306,6 +306,15 @@ class Records:
     def objections(self) -> list[Finding]:
         return [one for one in self.findings if isinstance(one, Finding) and one.severity == "objection"]
 
+    def is_void(self, measure: Measure, arm: str) -> bool:
+        """Whether an objection says that the arm's figure is of something else than its name says."""
+        return any(one.voids and one.bears_on(measure, (arm, arm)) for one in self.objections)
+
+    def has_void_headline(self, part: str, arm: str) -> bool:
+        """The figures that stand for a panel or block go with its first measure."""
+        first = next((measure for measure in self.measures.values() if measure.part == part), None)
+        return bool(first and self.is_void(first, arm))
+
     @cached_property
     def declared(self) -> dict[tuple[str, Pair], str]:
         """Each measure and pair that the protocol asks about, with the unit of its interval."""
@@ -375,7 +384,7 @@ class Records:
             for name, measure in self.measures.items()
             if measure.is_gated_by_default and comparison.metrics_of(measure.part)
         }
-        losses = [one for key, one in beside.items() if key not in self.declared and one.outcome == "worse"]
+        losses = [one for key, one in beside.items() if key not in self.declared and one.outcome in LOSSES]
         return [*self.declared_decisions, *losses, *self.path_decisions]
 
     @cached_property

@@ -158,7 +158,7 @@ def decide(
 ) -> Decision:
     """`absence` says why there is no difference. With a `doubt_of_gain`, a gain counts only as no loss."""
     outcome = outcome_of(measure, difference, may_gain=not doubt_of_gain)
-    for objection in objections:
+    for objection in sorted(objections, key=lambda one: not one.voids):
         if objection.bears_on(measure, pair) and _withholds(objection, pair, outcome) and not absence:
             shown = None if objection.voids else difference
             return Decision(*pair, measure, shown, "not checked", objection.text.removesuffix("."))

@@ -1,6 +1,7 @@
 """The answer: what a run has found, on one screen."""
 
 import math
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -255,6 +256,8 @@ def _cell(records: Records, column: Column, arm: str) -> Cell:
     role, measure = "baseline" if measure else "not compared", measure or lead.measure
     if records.hindrance(measure.part, arm):
         return Cell(f"{role}\n{_lack(records, measure.part, arm)}")
+    if records.is_void(measure, arm):
+        return Cell(role)
     is_teacher = arm not in records.protocol.parts[measure.part].arms
     value = "the teacher" if is_teacher else measure.figure and measure.figure(records.side(measure, arm))
     return Cell(f"{role}\n{value}" if value else role)
@@ -275,7 +278,7 @@ def _change(records: Records, decision: Decision) -> Cell:
     if decision.difference is None:
         hindered = [arm for arm in (decision.candidate, decision.baseline) if records.hindrance(part, arm)]
         if not hindered:
-            is_void = any(one.voids and one.bears_on(measure, decision.pair) for one in records.objections)
+            is_void = any(records.is_void(measure, arm) for arm in decision.pair)
             return Cell("see the caveats" if is_void else "nothing to compare")
         return Cell(_lack(records, part, hindered[0]) if hindered[0] == decision.candidate else "no baseline")
     difference = decision.difference.for_quoting
@@ -311,10 +314,7 @@ def answer_of(records: Records, audit: Audit, headline: Table, card: Card | None
             Marked(baseline=one.baseline, candidate=one.candidate, measure=one.measure.name, mark=one.outcome)
             for one in decisions
         ],
-        measured={
-            term: textwrap.shorten(text, (2 if term == "Changes" else 3) * _CHARACTERS_A_LINE, placeholder=" ...")
-            for term, text in _measured(records).items()
-        },
+        measured=_measured(records),
         caveats=[],
         more_caveats=0,
     )
@@ -382,7 +382,16 @@ def _measured(records: Records) -> dict[str, str]:
     facts = {"Model": _model(records), "Text": _text(records), "Amount": sentences(*amounts)}
     facts |= {"Changes": records.changes_in_words(), "Covers": records.reach_in_words()}
     facts["Ran on"] = records.devices(records.protocol.used_arms)
-    return {term: text for term, text in facts.items() if text}
+    return {term: _abridged(text, 2 if term == "Changes" else 3) for term, text in facts.items() if text}
+
+
+def _abridged(text: str, lines: int) -> str:
+    """To the whole clauses that fit. What a pass does not cover stays with what it does."""
+    room, text = lines * _CHARACTERS_A_LINE, " ".join(text.split())
+    if len(text) <= room:
+        return text
+    ends = [end.start() for end in re.finditer(r"[.;] (?!not )", text) if end.start() <= room]
+    return f"{text[: ends[-1]]}. Not all is shown here." if ends else textwrap.shorten(text, room, placeholder=" ...")
 
 
 def _model(records: Records) -> str:

@@ -131,7 +131,9 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
     decode = next(filter(None, (results.decode_rates() for results in records.results)), None)
     if kl is None or decode is None:
         return
-    finite = {arm: mean for arm, mean in kl.means.items() if math.isfinite(mean)}
+    parts = [results.headline().part for results in records.results if results.divergences() or results.decode_rates()]
+    means = {arm: mean for arm, mean in kl.means.items() if not any(records.has_void_headline(p, arm) for p in parts)}
+    finite = {arm: mean for arm, mean in means.items() if math.isfinite(mean)}
     speeds = {arm: spread for arm, spread in decode.rates.items() if arm in finite}
     if not speeds:
         return
@@ -160,7 +162,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
         f"{arm}, {figures.nats(finite[arm])} nats at {speed.median:.1f} tokens/s" for arm, speed in speeds.items()
     )
     caption = f"Lower and further right is better. {kl.scope}; {decode.scope}; bars span the replicates."
-    if infinite := [arm for arm in kl.means if arm not in finite]:
+    if infinite := [arm for arm in means if arm not in finite]:
         caption += f" Infinite, and so not drawn: {'; '.join(infinite)}."
     alt = f"Mean KL against decode rate: {'; '.join(points)}."
     yield canvas.finish("precision-speed", alt, caption, legend if is_crowded else None)
