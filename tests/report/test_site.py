@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -12,10 +13,12 @@ from browser_support import measured_in_chromium
 from support import TOY_BLOCK_L, TOY_BLOCK_T, TOY_PANEL, Ec, edit, needs_program, prepared, read, records_in, toy_study
 
 from enginecompare.blocks.precision.scored_panel import Series
+from enginecompare.compare.finding import Finding, Subject
 from enginecompare.display.canvas import BAND, INK
 from enginecompare.protocol.panels import TEACHER
 from enginecompare.report.answer import EXPLORATORY
 from enginecompare.report.exports import page_files
+from enginecompare.report.site.contents import method_facts
 from enginecompare.report.summary import Summary
 from enginecompare.runs.artifacts import Deviation
 from enginecompare.runs.redaction import hide_private
@@ -197,6 +200,17 @@ def test_zero_and_infinite_kl_do_not_break_a_plot(records):
     assert "Infinite values are not drawn: rough." in pages_of(files)["precision"].text
     assert "fine" in plot_texts(files["plots/precision-speed.svg"])
     assert not [name for name, data in files.items() if name.endswith(".svg") and re.search(rb"\b(nan|inf)\b", data)]
+
+
+def test_a_void_figure_is_not_plotted_against_speed(records):
+    records.objections.append(Finding("odd", Subject.arm("pa", "fine"), "objection", "Odd.", voids=True))
+    texts = plot_texts(built(records)["plots/precision-speed.svg"])
+    assert "rough" in texts and "fine" not in texts
+
+
+def test_the_method_page_gives_a_margin_as_it_was_declared(records):
+    records.measures["t.decode"] = replace(records.measures["t.decode"], tolerance=0.025)
+    assert "2.5% in decode rate" in dict(method_facts(records)["Reading rule"])["Margins"]
 
 
 def test_an_exploratory_run_says_so_on_every_page(site, records):

@@ -82,7 +82,7 @@ class ReceiptResults(Results, Generic[ReceiptT]):
         """Note a receipt's coverage, and give the receipt without the items that do not agree with the rest."""
         self._coverages.append(coverage)
         if receipt is None:
-            return receipt
+            return None
         amiss = coverage.outdated
         # Stale items that are all there is agree with each other, and the caveat says what they are.
         return receipt.without(amiss) if amiss and amiss != receipt.origins.keys() else receipt

@@ -289,8 +289,8 @@ class Records:
         return [pair for results in self.results for pair in results.ranked()]
 
     def proof(self, pair: Pair, earlier: "Records | None" = None) -> Proof:
-        if earlier not in (None, self):
-            return Proof(earlier or self, self, pair)
+        if earlier and earlier is not self:
+            return Proof(earlier, self, pair)
         return self._proofs.setdefault(pair, Proof(self, self, pair))
 
     @cached_property

@@ -42,13 +42,8 @@ def _gaps(records: "Records") -> Findings:
         )
         yield Finding("plan", Subject(), "notice", text, {"gaps": len(gaps)})
     if left_out := arms_left_out(records.run):
-        yield Finding(
-            "left-out",
-            Subject(),
-            "notice",
-            f"Not every arm is measured: {'; '.join(left_out)}.",
-            {"arms": len(left_out)},
-        )
+        text = f"Not every arm is measured: {'; '.join(left_out)}."
+        yield Finding("left-out", Subject(), "notice", text, {"arms": len(left_out)})
 
 
 def _launches(records: "Records") -> Findings:

@@ -42,13 +42,8 @@ def run_changes(first: Arm | None, second: Arm) -> Iterator[Change]:
             yield Change(kind="build", name=f"the {key}", first=before, second=after)
             if key == "engine":
                 break
-    if (
-        first
-        and first.engine == second.engine
-        and first.command[:1] != second.command[:1]
-        and first.command
-        and second.command
-    ):
+    programs = {*first.command[:1], *second.command[:1]} if first else set()
+    if first and first.engine == second.engine and len(programs) > 1:
         yield Change(kind="build", name="the program", first=first.command[0], second=second.command[0])
     ours, theirs = _settings(first) if first else {}, _settings(second)
     for name in ours | theirs:

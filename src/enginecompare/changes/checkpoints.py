@@ -146,7 +146,8 @@ class Checkpoint:
 
     def __init__(self, path: Path, read_gguf_tokenizer: Callable[[Path], Tokenizer]) -> None:
         self._path, self._read_gguf_tokenizer = path, read_gguf_tokenizer
-        self.traits, self._gguf = traits_of(path), None if path.is_dir() else read_gguf(path)
+        self._gguf = None if path.is_dir() else read_gguf(path)
+        self.traits = _of_gguf(self._gguf) if self._gguf else traits_of(path)
 
     @cached_property
     def tensors(self) -> Tensors:

@@ -43,10 +43,8 @@ class StoredTensor(NamedTuple):
         rows, width = math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
         if not (rows and width):
             return None
-        row_bytes, places = (
-            self.size_bytes // rows,
-            {(2 * n + 1) * rows // (2 * _SAMPLED_ROWS) for n in range(_SAMPLED_ROWS)},
-        )
+        row_bytes = self.size_bytes // rows
+        places = {(2 * n + 1) * rows // (2 * _SAMPLED_ROWS) for n in range(_SAMPLED_ROWS)}
         size = row_bytes * min(width, _SAMPLED_WEIGHTS) // width
         data = b"".join(self.read(place * row_bytes, size) for place in sorted(places))
         if self.type_name in FLOAT_TYPES:
@@ -108,7 +106,7 @@ def weight_changes(first: Tensors, second: Tensors) -> Iterator[Change]:
         if ours and theirs and ours.shape == theirs.shape:
             pairs[name] = ours, theirs
         else:
-            amiss.setdefault("another shape" if ours and theirs else "no" if ours else "an added", []).append(name)
+            amiss.setdefault("another shape of" if ours and theirs else "no" if ours else "an added", []).append(name)
     unlike = [name for name, pair in pairs.items() if is_beyond_rounding(*pair)]
     if any(ours.type_name != theirs.type_name for ours, theirs in pairs.values()):
         types = main_type(first), main_type(second)
@@ -121,7 +119,7 @@ def weight_changes(first: Tensors, second: Tensors) -> Iterator[Change]:
         else:
             unlike = differing
     for how, names in amiss.items():
-        yield Change(kind="tensor", name=f"{how}{' of' * (how == 'another shape')} {listing(names, 2)}")
+        yield Change(kind="tensor", name=f"{how} {listing(names, 2)}")
     if 4 * len(unlike) > len(pairs):
         yield Change(kind="trained", name=f"other values in {counted(len(unlike), 'tensor')}")
     elif unlike:

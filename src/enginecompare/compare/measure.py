@@ -1,7 +1,7 @@
 """A measure, which its block declares once, and the difference between two arms in it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from enginecompare.base import figures
 from enginecompare.base.figures import Spelling
-from enginecompare.base.text import counted
+from enginecompare.base.text import counted, enumerated
 from enginecompare.compare.intervals import LEVEL, Interval, t_interval
 
 
@@ -26,9 +26,6 @@ class Unit:
 
     def counted(self, count: int) -> str:
         return counted(count, self.name, self.plural)
-
-    def more(self, count: int) -> str:
-        return self.counted(count).replace(" ", " more ", 1)
 
 
 @dataclass(frozen=True)
@@ -148,7 +145,7 @@ class Measure:
     short_title: str = ""
     """For a column of the answer, where the title is too long."""
     topic: str = ""
-    """What the answer says that an arm is better or worse in, such as speed. By default its block's."""
+    """What the answer says that an arm is better or worse in, such as speed. `Records` sets it to its block's."""
     scale: Scale
     higher_is_better: bool
     tolerance: float
@@ -216,3 +213,10 @@ class Measure:
 
     def spell_size(self, size: float) -> str:
         return self.scale.spell_size(self.shown(size))
+
+
+def margins_in_words(measures: Iterable[Measure]) -> str:
+    by_margin: dict[str, list[str]] = {}
+    for measure in {one.label: one for one in measures}.values():
+        by_margin.setdefault(measure.spelt_tolerance, []).append(measure.label)
+    return "; ".join(f"{margin} in {enumerated(labels)}" for margin, labels in by_margin.items())

@@ -109,7 +109,7 @@ def _require_numbers(cells: list[str], name: str, lines: list[int], path: Path) 
 
 _KL_COLUMN = re.compile(r"(kl(?:pb)?\d*n?)_(.+)")
 _STUDY_BANDS = (0, 256, 1024, 2048, 8192, 32_768)
-_SHORT_BANDS = (0, 16, 64, 128)
+_SHORT_BANDS = (0, 16, 64, 128, 256, 512)
 _QUANTILES = {"50": 0.5, "90": 0.9, "99": 0.99, "99.9": 0.999}
 
 
@@ -202,7 +202,7 @@ class _Positions:
         else:
             rows = self.values("row", self.chosen)
             end = int(rows.max()) + 1
-            edges = [edge for edge in (_STUDY_BANDS if end > 1024 else (*_SHORT_BANDS, 256, 512)) if edge < end]
+            edges = [edge for edge in (_STUDY_BANDS if end > 1024 else _SHORT_BANDS) if edge < end]
             masks = {f"rows {low}-{high - 1}": (rows >= low) & (rows < high) for low, high in pairwise([*edges, end])}
         bands: list[tuple[dict[str, object], Array]] = [
             ({"band": band, "positions": int(mask.sum()), "context": _range(self.values("context", mask))}, mask)

@@ -1,22 +1,21 @@
 """The answer: what a run has found, on one screen."""
 
-import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
 
-from enginecompare.base.files import format_bytes
 from enginecompare.base.stored import Stored
-from enginecompare.base.text import enumerated, listing, printable
+from enginecompare.base.text import enumerated, listing
 from enginecompare.blocks.records import Records
-from enginecompare.compare.decision import SIGNS, Audit, Decision, Outcome
+from enginecompare.compare.decision import Audit, Outcome
 from enginecompare.compare.finding import Finding
-from enginecompare.compare.measure import PATH, Measure
+from enginecompare.compare.measure import PATH
 from enginecompare.compare.pick import pick
 from enginecompare.display.page import Card, sentences
-from enginecompare.display.table import NOT_DECLARED, Cell, Table, figure
+from enginecompare.display.screen import WIDTH, Line, table_lines, wrapped
+from enginecompare.display.table import Table
+from enginecompare.report.answer_table import answer_table
 from enginecompare.runs import layout
 from enginecompare.runs.artifacts import Artifact, RecordPath
 
@@ -52,35 +51,13 @@ class Answer(Artifact):
 
     @property
     def remark_on_more(self) -> str:
-        if not self.more_caveats:
-            return ""
-        return f"Not shown here: {self.more_caveats} more."
+        return f"Not shown here: {self.more_caveats} more." if self.more_caveats else ""
 
 
 ANSWER = RecordPath(layout.ANSWER, Answer)
 
 
 EXPLORATORY = "Exploratory: this run deviates from its frozen protocol."
-WIDTH = 100
-_GAP, _NARROWEST_COLUMN = "  ", 8
-_STYLES: dict[Outcome | None, str] = {
-    "worse": "bold red",
-    "differs": "bold magenta",
-    "better": "bold green",
-    "not checked": "yellow",
-    "undecided": "yellow",
-    "within margin": "cyan",
-}
-
-Line = list[tuple[str, str]]
-"""Pieces of text, each with its style."""
-
-
-def wrapped(text: str, width: int = WIDTH, opening: str = "") -> list[str]:
-    indent = " " * len(opening)
-    return textwrap.wrap(
-        printable(text), width, initial_indent=opening, subsequent_indent=indent, break_on_hyphens=False
-    )
 
 
 @dataclass(frozen=True)
@@ -101,7 +78,7 @@ class Screen:
         yield from paragraph(self.answer.amended, "bold yellow")
         if self.table.rows:
             yield []
-            yield from _table_lines(self.table, width)
+            yield from table_lines(self.table, width)
             yield from paragraph(self.table.note, "dim")
         if self.answer.measured:
             yield []
@@ -115,183 +92,6 @@ class Screen:
 
     def plain_lines(self) -> list[str]:
         return ["".join(text for text, _ in line).rstrip() for line in self.lines()]
-
-
-def _table_lines(table: Table, width: int) -> Iterator[Line]:
-    headings = [column.replace(": ", "\n", 1) for column in table.columns]
-    rows = [headings, *([cell.text for cell in row] for row in table.rows)]
-    widths = _widths(rows, width - len(_GAP) * (len(headings) - 1))
-    yield from _row_lines(headings, ["bold"] * len(headings), widths)
-    yield [(_GAP.join("─" * one for one in widths), "dim")]
-    for row, texts in zip(table.rows, rows[1:], strict=True):
-        yield from _row_lines(texts, ["bold", *(_STYLES.get(cell.mark, "") for cell in row[1:])], widths)
-
-
-def _in_lines(text: str, width: int) -> list[str]:
-    """An interval moves to the next line whole, if it has to move."""
-    lines = []
-    for line in text.split("\n"):
-        parts = line.replace(" [", "\n[").split("\n") if len(line) > width else [line]
-        lines += [piece for part in parts for piece in wrapped(part, width)]
-    return lines
-
-
-def _widths(rows: Sequence[Sequence[str]], room: int) -> list[int]:
-    """Columns are narrowed a character at a time, wherever that adds the fewest lines."""
-
-    def height(widths: Sequence[int]) -> int:
-        return sum(max(map(len, map(_in_lines, row, widths))) for row in rows)
-
-    columns = zip(*rows, strict=True)
-    widths = [min(room, max(1, *(len(line) for text in column for line in text.split("\n")))) for column in columns]
-    while sum(widths) > room and max(widths) > _NARROWEST_COLUMN:
-        places = sorted((at for at, one in enumerate(widths) if one > _NARROWEST_COLUMN), key=lambda at: -widths[at])
-        widths = min(([*widths[:at], widths[at] - 1, *widths[at + 1 :]] for at in places), key=height)
-    return widths
-
-
-def _row_lines(texts: Sequence[str], styles: Sequence[str], widths: Sequence[int]) -> Iterator[Line]:
-    """Only a cell's first line has its style."""
-    for number, pieces in enumerate(zip_longest(*map(_in_lines, texts, widths), fillvalue="")):
-        yield [
-            (piece.ljust(width) + _GAP, "" if number else style)
-            for piece, width, style in zip(pieces, widths, styles, strict=True)
-        ]
-
-
-ANSWER_TABLE = "answer"
-_COLUMNS_THAT_FIT = 3
-
-Column = list[Decision]
-"""Its first decision gives it its measure and its baseline."""
-
-
-def answer_table(records: Records, decisions: Sequence[Decision], card: Card | None) -> Table:
-    columns, protocol, sizes = _columns(records, decisions), records.protocol, records.sizes
-    described = dict(islice(card.by_arm.items(), max(1, _COLUMNS_THAT_FIT - len(columns)))) if card else {}
-    headings = list(map(_heading, columns))
-    note = (
-        _note(columns) if columns else "With 95% intervals. The last column holds a file against the next smaller one."
-    )
-    on_paths = [one for one in decisions if one.measure.part == PATH]
-    table = Table(ANSWER_TABLE, "The answer", ["Arm", *described, *headings, *["Otherwise"] * bool(on_paths)], note)
-    compared = [*(one.baseline for one in decisions), *(one.candidate for one in decisions)]
-    others = [arm for part in protocol.parts.values() for arm in part.arms if not protocol.arms[arm].relaunch_of]
-    arms = list(dict.fromkeys([*compared, *others]))
-    differ_in_size = len({sizes[arm] for arm in arms if arm in sizes}) > 1
-    for arm in arms:
-        name = f"{arm}\n{format_bytes(sizes[arm])}" if differ_in_size and arm in sizes else arm
-        cells = [own.get(arm, NOT_DECLARED) for own in described.values()]
-        cells += [_cell(records, column, arm) for column in columns]
-        cells += [_on_paths([one for one in on_paths if one.candidate == arm])] * bool(on_paths)
-        if any(cell is not NOT_DECLARED for cell in cells):
-            table.add(name, *cells)
-    return table
-
-
-def _heading(column: Column) -> str:
-    lead = column[0]
-    return (
-        "Against itself" if lead.is_against_itself else f"{lead.measure.topic.capitalize()}: {_with_unit(lead.measure)}"
-    )
-
-
-def _on_paths(decisions: Sequence[Decision]) -> Cell:
-    if not decisions:
-        return NOT_DECLARED
-    outcome = min((one.outcome for one in decisions), key=list(SIGNS).index)
-    where = dict.fromkeys(one.measure.label for one in decisions if one.outcome == outcome)
-    return Cell(f"{SIGNS[outcome]} {outcome}\n{listing(where, 2)}", {}, outcome)
-
-
-def _columns(records: Records, decisions: Sequence[Decision]) -> list[Column]:
-    """Where there is room, a block's further measures get columns too. The last block is served first."""
-    blocks = [results for results in records.results if results.parts]
-    columns = [
-        column
-        for results in blocks
-        for is_own in (False, True)
-        if (
-            column := [
-                one for one in decisions if one.measure.part in results.parts and one.is_against_itself == is_own
-            ]
-        )
-    ]
-    for place in reversed([place for place, column in enumerate(columns) if not column[0].is_against_itself]):
-        whole = columns[place]
-        further = list(
-            dict.fromkeys(one.measure.name for one in whole if (one.measure.name, one.pair) in records.declared)
-        )[1:]
-        apart = further[: max(0, _COLUMNS_THAT_FIT - len(columns))]
-        rest = [one for one in whole if one.measure.name not in apart]
-        columns[place : place + 1] = [rest, *([one for one in whole if one.measure.name == name] for name in apart)]
-    return columns
-
-
-def _with_unit(measure: Measure) -> str:
-    return f"{measure.label},{measure.scale.suffix}" if measure.scale.suffix else measure.label
-
-
-def _note(columns: Sequence[Column]) -> str:
-    by_margin: dict[str, list[str]] = {}
-    shown = (_most_telling(column, one.candidate).measure for column in columns for one in column)
-    for measure in {one.label: one for one in (*(column[0].measure for column in columns), *shown)}.values():
-        by_margin.setdefault(measure.spelt_tolerance, []).append(measure.label)
-    margins = "; ".join(f"{margin} in {enumerated(labels)}" for margin, labels in by_margin.items())
-    return f"Changes against the baseline, with 95% intervals. Margins: {margins}."
-
-
-def _most_telling(column: Column, arm: str) -> Decision:
-    own = (decision for decision in column if decision.candidate == arm)
-    return min(own, key=lambda decision: list(SIGNS).index(decision.outcome))
-
-
-def _cell(records: Records, column: Column, arm: str) -> Cell:
-    lead = column[0]
-    if any(decision.candidate == arm for decision in column):
-        return _marked(records, _most_telling(column, arm), lead)
-    measure = next((one.measure for one in column if one.baseline == arm), None)
-    if measure is None and (lead.is_against_itself or records.absence(lead.measure.part, arm)):
-        return NOT_DECLARED
-    role, measure = "baseline" if measure else "not compared", measure or lead.measure
-    if records.hindrance(measure.part, arm):
-        return Cell(f"{role}\n{_lack(records, measure.part, arm)}")
-    if records.is_void(measure, arm):
-        return Cell(role)
-    is_teacher = arm not in records.protocol.parts[measure.part].arms
-    value = "the teacher" if is_teacher else measure.figure and measure.figure(records.side(measure, arm))
-    return Cell(f"{role}\n{value}" if value else role)
-
-
-def _marked(records: Records, decision: Decision, lead: Decision) -> Cell:
-    measure, heading = decision.measure, f"{SIGNS[decision.outcome]} {decision.outcome}"
-    if measure.name != lead.measure.name or decision.is_against_itself:
-        heading += f" in {_with_unit(measure)}"
-    if decision.baseline != lead.baseline and not decision.is_against_itself:
-        heading += f" against {decision.baseline}"
-    change = _change(records, decision)
-    return Cell(f"{heading}\n{change.text}", change.figures, decision.outcome)
-
-
-def _change(records: Records, decision: Decision) -> Cell:
-    measure, part = decision.measure, decision.measure.part
-    if decision.difference is None:
-        hindered = [arm for arm in (decision.candidate, decision.baseline) if records.hindrance(part, arm)]
-        if not hindered:
-            is_void = any(records.is_void(measure, arm) for arm in decision.pair)
-            return Cell("see the caveats" if is_void else "nothing to compare")
-        return Cell(_lack(records, part, hindered[0]) if hindered[0] == decision.candidate else "no baseline")
-    difference = decision.difference.for_quoting
-    if math.isinf(difference.estimate):
-        return figure(measure.shown(difference.estimate), lambda _: "infinite")
-    bounds = list(map(measure.shown, difference.declared.bounds)) if difference.declared else None
-    cell = figure(measure.shown(difference.estimate), measure.scale.spell, bounds)
-    return cell if bounds else Cell(f"{cell.text}, too few to go by", cell.figures)
-
-
-def _lack(records: Records, part: str, arm: str) -> str:
-    is_absent = records.absence(part, arm) or arm in records.failed_arms
-    return records.state_of_absent(part, arm)[0] if is_absent else "unfinished"
 
 
 _NOTHING_COMPARED = "The protocol declares no comparison."

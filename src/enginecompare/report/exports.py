@@ -13,9 +13,10 @@ from enginecompare.base.errors import InputError
 from enginecompare.base.text import spreadsheet_text
 from enginecompare.compare.decision import SIGNS
 from enginecompare.display.page import Card, Plot
+from enginecompare.display.screen import WIDTH
 from enginecompare.display.table import LINE_BREAK, NOT_DECLARED, Table, escaped, markdown_table
 from enginecompare.display.terminal import print_list, print_tables
-from enginecompare.report.answer import EXPLORATORY, WIDTH
+from enginecompare.report.answer import EXPLORATORY
 from enginecompare.report.site.pages import site_files
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
@@ -116,7 +117,7 @@ def page_files(summary: Summary) -> dict[str, bytes]:
     if summary.card:
         texts[layout.CARD] = card_markdown(summary, summary.card, plot)
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
-    site = site_files(summary, summary.records.run.record, plot)
+    site = site_files(summary, plot)
     files |= {layout.CARD_PLOT: plot.svg} if plot else {}
     return files | {f"{layout.SITE}/{name}": data for name, data in site.items()}
 
@@ -134,7 +135,7 @@ def with_results_section(readme: str, summary: Summary, link: str, where: object
 def print_summary(summary: Summary, console: Console, *, everything: bool) -> None:
     """The answer comes last, where it stays on the screen."""
     if everything:
-        _print_details(summary, summary.screen.answer.found, console)
+        _print_details(summary, console)
     console.print()
     for line in summary.screen.lines(min(WIDTH, console.width), with_caveats=not everything):
         text = Text.assemble(*line)
@@ -142,10 +143,10 @@ def print_summary(summary: Summary, console: Console, *, everything: bool) -> No
         console.print(text, soft_wrap=True)
 
 
-def _print_details(summary: Summary, found: str, console: Console) -> None:
+def _print_details(summary: Summary, console: Console) -> None:
     print_tables((table for tables in summary.sections.values() for table in tables), console)
     if summary.card:
-        further = [text for text in summary.card.conclusions if text not in found]
+        further = [text for text in summary.card.conclusions if text not in summary.screen.answer.found]
         print_list("What the model card shows", further, console)
     print_tables(summary.beside_the_answer, console)
     for title, texts in summary.further_lists.items():

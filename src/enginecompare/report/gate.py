@@ -163,7 +163,7 @@ def junit_xml(gated: Gated, *, skips_inconclusive: bool) -> bytes:
         case = SubElement(
             suite, "testcase", classname=printable(f"{one.candidate} against {one.baseline}"), name=one.measure.name
         )
-        message = printable("; ".join(filter(None, [one.change, f"limit {check.limit}", check.result])))
+        message = printable("; ".join(filter(None, [one.change, check.limit and f"limit {check.limit}", check.result])))
         if tag == "skipped":
             SubElement(case, tag, message=message)
         elif tag:

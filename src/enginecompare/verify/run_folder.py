@@ -137,18 +137,11 @@ def check_plan(check: Check, result: Verification, records: Records) -> None:
         result.reservations.append("its protocol holds what looks like a key")
 
 
-def unended_steps(record: RunRecord) -> list[str]:
-    return [f"step {name} is {step.status}" for name, step in record.steps.items() if step.status != "done"]
-
-
 _SUMMARY_FOLDERS = (f"{layout.TABLES}/", f"{layout.SITE}/")
 
 
 def verify_folder(
-    folder: Folder,
-    deny: Sequence[str],
-    local_run: Callable[[], Run] | None,
-    render: Render = page_files,
+    folder: Folder, deny: Sequence[str], local_run: Callable[[], Run] | None, render: Render = page_files
 ) -> Verification:
     """`local_run` is given for a deep verification: it places the run on this machine, with its bulk data."""
     result = Verification("ec", folder.hashes.get(SUMS_FILE))
@@ -157,7 +150,7 @@ def verify_folder(
         for name in folder.irregular:
             check.fail(f"{name}: a link or special file, which is not followed")
     # The hashes are written when a step ends, so those of a run that was killed say nothing.
-    if not result.ok and not folder.irregular and _running_steps(folder):
+    if not result.ok and not folder.irregular and _has_a_running_step(folder):
         raise InputError(
             f"{folder.root} is unfinished: a step is still at work in it, or was killed. To go on with it:"
             f" {ec_command('run', '--run', folder.root)}\nTo check it as it stands, first:"
@@ -195,9 +188,8 @@ def verify_folder(
 
     with result.check("plan") as check:
         check_plan(check, result, records)
-        if unfinished := unended_steps(record) + [
-            gap.text for gap in records.gaps if gap.coverage and gap.coverage.missing
-        ]:
+        unended = [f"step {name} is {step.status}" for name, step in record.steps.items() if step.status != "done"]
+        if unfinished := unended + [gap.text for gap in records.gaps if gap.coverage and gap.coverage.missing]:
             result.not_checked.append(f"what is not there yet. The run is unfinished: {'; '.join(unfinished)}")
     for results in records.results:
         with result.check("records"):
@@ -222,11 +214,10 @@ def _read_records(check: Check, inspection: Inspection, origins: Mapping[str, Pr
     return records
 
 
-def _running_steps(folder: Folder) -> list[str]:
+def _has_a_running_step(folder: Folder) -> bool:
     with suppress(EcError):
-        steps = RunRecord.read(folder.path(layout.RUN)).steps
-        return [name for name, step in steps.items() if step.status == "running"]
-    return []
+        return any(step.status == "running" for step in RunRecord.read(folder.path(layout.RUN)).steps.values())
+    return False
 
 
 def _check_deeply(inspection: Inspection, records: Records, local_run: Callable[[], Run]) -> None:

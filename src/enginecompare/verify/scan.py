@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from urllib.parse import unquote
 
@@ -120,7 +119,7 @@ def forbidden_in(text: str) -> Iterator[str]:
 def active_content(text: str) -> Iterator[str]:
     """Whatever would run or load something in a browser."""
     yield from forbidden_in(text)
-    yield from (f"holds active content ({what})" for what in sorted(ParsedPage.parse(text).active))
+    yield from (f"holds active content ({what})" for what in sorted(ParsedPage(text).active))
 
 
 def has_scheme(link: str) -> bool:
@@ -134,47 +133,36 @@ def link_target(page: str, link: str) -> tuple[str, str]:
     return posixpath.normpath(posixpath.join(posixpath.dirname(page), path)) if path else page, unquote(fragment)
 
 
-@dataclass
-class ParsedPage:
-    active: set[str] = field(default_factory=set)
-    """Elements and attributes that run or load something."""
-    texts: list[str] = field(default_factory=list)
-    """Every run of text between two tags. Inline code stays in its run, between backticks."""
-
-    @classmethod
-    def parse(cls, text: str) -> "ParsedPage":
-        parser = _Parser()
-        parser.feed(text)
-        parser.close()
-        parser.page.texts = ["".join(run) for run in parser.runs if run]
-        return parser.page
-
-
-class _Parser(HTMLParser):
-    def __init__(self) -> None:
+class ParsedPage(HTMLParser):
+    def __init__(self, text: str) -> None:
         super().__init__()
-        self.page = ParsedPage()
+        self.active: set[str] = set()
+        """Elements and attributes that run or load something."""
         self._in_style = False
-        self.runs: list[list[str]] = [[]]
+        self._runs: list[list[str]] = [[]]
+        self.feed(text)
+        self.close()
+        self.texts = ["".join(run) for run in self._runs if run]
+        """Every run of text between two tags. Inline code stays in its run, between backticks."""
 
     def _meet(self, tag: str) -> None:
         if tag == "code":
-            self.runs[-1].append("`")
-        elif self.runs[-1]:
-            self.runs.append([])
+            self._runs[-1].append("`")
+        elif self._runs[-1]:
+            self._runs.append([])
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._meet(tag)
-        page, values = self.page, {name: value or "" for name, value in attrs}
-        page.active |= {name for name in values if name.startswith("on")} | {tag} & _EMBEDDING_TAGS
+        values = {name: value or "" for name, value in attrs}
+        self.active |= {name for name in values if name.startswith("on")} | {tag} & _EMBEDDING_TAGS
         # A browser ignores white space and control characters in a scheme.
         if any(
             re.sub(r"[\x00-\x20]", "", value).lower().startswith(("javascript:", "vbscript:"))
             for value in values.values()
         ):
-            page.active.add("a link that runs code")
+            self.active.add("a link that runs code")
         if values.get("http-equiv", "").lower() == "refresh":
-            page.active.add("refresh")
+            self.active.add("refresh")
         self._in_style = tag == "style"
 
     def handle_endtag(self, tag: str) -> None:
@@ -183,4 +171,4 @@ class _Parser(HTMLParser):
 
     def handle_data(self, data: str) -> None:
         if not self._in_style:
-            self.runs[-1].append(data)
+            self._runs[-1].append(data)

@@ -154,7 +154,7 @@ def _difference(stored: str, fresh: bytes | None) -> str:
 def _faults_of_plot(stored: str, fresh: str) -> Iterator[str]:
     """Its shapes depend on the version of matplotlib. Its numbers do not."""
     yield from active_content(stored)
-    old, new = (ParsedPage.parse(text).texts for text in (stored, fresh))
+    old, new = (ParsedPage(text).texts for text in (stored, fresh))
     if list(map(wording, old)) == list(map(wording, new)):
         yield from (
             f"{one[:300]!r} follows as {other[:300]!r}" for one, other in zip(old, new, strict=True) if one != other

@@ -9,14 +9,14 @@ from matplotlib.artist import Artist
 from enginecompare.base import figures
 from enginecompare.blocks.records import Records
 from enginecompare.compare.decision import SIGNS
+from enginecompare.compare.measure import margins_in_words
 from enginecompare.display.canvas import (
-    LINE,
     Canvas,
     linear_ticks,
+    name_points,
     plot_settings,
     scale_from_zero,
     shortened,
-    text_width,
 )
 from enginecompare.display.page import Card, Facts, Page, Plot, Section, listed, listed_settings, sentences
 from enginecompare.protocol.freeze import Freeze
@@ -25,7 +25,6 @@ from enginecompare.report.searches import causes_page, recipe_page
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
 from enginecompare.runs.redaction import hide_private
-from enginecompare.runs.run import RunRecord
 
 
 def _arm(arm: Arm) -> str:
@@ -46,16 +45,9 @@ def _sampling(protocol: Protocol) -> Facts:
     return [("Temperature", f"{sampling.temperature:g}"), ("Top-p", f"{sampling.top_p:g}"), ("Thinking", thinking)]
 
 
-def _reading_rule(protocol: Protocol) -> Facts:
-    margins = protocol.margins
-    shares = {
-        "top-1 agreement": margins.top1,
-        "failed requests": margins.errors,
-        "loops": margins.loops,
-        "passed tasks": margins.passed,
-    }
-    points = listed(f"{name} {100 * share:g} points" for name, share in shares.items())
-    speed = figures.whole_percent(margins.speed)
+def _reading_rule(records: Records) -> Facts:
+    asked = {name for name, _ in records.declared}
+    judged = (one for name, one in records.measures.items() if name in asked or one.gating not in ("by name", "never"))
     return [
         ("Worse", "The whole 95% interval lies beyond the margin, on the side of a loss."),
         ("Differs", "The same, where there is no teacher to say which arm is right."),
@@ -64,7 +56,7 @@ def _reading_rule(protocol: Protocol) -> Facts:
         ("Undecided", "None of these holds, or there is too little to go by."),
         ("Not checked", "An arm has not been measured whole, or a finding objects to the decision."),
         ("Noise floor", "The largest gap between repeats of one arm."),
-        ("Margins", f"KL {margins.kl:g} nats, NLL {margins.nll:g} nats, speed {speed}, {points}."),
+        ("Margins", sentences(margins_in_words(judged))),
     ]
 
 
@@ -100,7 +92,7 @@ def _freeze(records: Records) -> Facts:
     ]
 
 
-def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
+def method_facts(records: Records) -> dict[str, Facts]:
     """By heading. What the protocol lacks is left out."""
     protocol = records.protocol
     sections = {"Arms": [(name, _arm(protocol.arms[name])) for name in protocol.used_arms]}
@@ -109,9 +101,9 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     sections |= {
         "Sampling": _sampling(protocol) if protocol.used_tasks else [],
         "Declared comparisons": _comparisons(protocol),
-        "Reading rule": _reading_rule(protocol),
+        "Reading rule": _reading_rule(records),
         "Sources": _sources(protocol),
-        "Hardware": [("Machine", run_record.hardware), ("GPUs required", str(protocol.gpus or ""))],
+        "Hardware": [("Machine", records.run.record.hardware), ("GPUs required", str(protocol.gpus or ""))],
         "Freeze": _freeze(records),
     }
     return {
@@ -121,7 +113,6 @@ def method_facts(records: Records, run_record: RunRecord) -> dict[str, Facts]:
     }
 
 
-_MOST_NAMED_POINTS = 5
 _SCATTER_HEIGHT, _SCATTER_WIDTH = 190, 290
 
 
@@ -155,9 +146,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
             name = f"{shortened(arm, 20)} (not timed)"
             legend[name] = axes.axhline(mean, color=look["color"], linestyle=":", linewidth=1.2)
             places[name] = axes.get_xlim()[1], mean
-    is_crowded = len(places) > _MOST_NAMED_POINTS
-    if not is_crowded:
-        _name_points(canvas, places)
+    unnamed = name_points(axes, places, _SCATTER_WIDTH, _SCATTER_HEIGHT)
     points = (
         f"{arm}, {figures.nats(finite[arm])} nats at {speed.median:.1f} tokens/s" for arm, speed in speeds.items()
     )
@@ -165,28 +154,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
     if infinite := [arm for arm in means if arm not in finite]:
         caption += f" Infinite, and so not drawn: {'; '.join(infinite)}."
     alt = f"Mean KL against decode rate: {'; '.join(points)}."
-    yield canvas.finish("precision-speed", alt, caption, legend if is_crowded else None)
-
-
-def _name_points(canvas: Canvas, places: dict[str, tuple[float, float]]) -> None:
-    """Each name above its point, or in the nearest place that no other name has taken."""
-    axes = canvas.axes
-    to_axes = axes.transData + axes.transAxes.inverted()
-    taken: list[tuple[float, float, float]] = []
-    for name, place in places.items():
-        x, y = to_axes.transform(place) * (_SCATTER_WIDTH, _SCATTER_HEIGHT)
-        half = text_width(name) / 2
-        x = min(max(x, half), _SCATTER_WIDTH - half)
-        heights = (y + side * (LINE * steps - 2) for steps in range(1, 12) for side in (1, -1))
-        free = (
-            height
-            for height in heights
-            if 0 < height < _SCATTER_HEIGHT + 8
-            and all(abs(x - at) > half + reach or abs(height - level) >= LINE - 3 for at, level, reach in taken)
-        )
-        y = next(free, y)
-        taken.append((x, y, half))
-        axes.text(x / _SCATTER_WIDTH, y / _SCATTER_HEIGHT, name, transform=axes.transAxes, ha="center", va="center")
+    yield canvas.finish("precision-speed", alt, caption, {name: legend[name] for name in unnamed})
 
 
 def _overview(records: Records, blocks: list[Page], card_plot: Plot | None) -> Page:
@@ -201,10 +169,10 @@ def _overview(records: Records, blocks: list[Page], card_plot: Plot | None) -> P
     return Page("index", "Overview", sections=[Section("At a glance", plots=[*islice(choices, 1)])], template="answer")
 
 
-def _method(summary: Summary, run_record: RunRecord) -> Page:
+def _method(summary: Summary) -> Page:
     sections = [
         Section(heading, lead=summary.arms if heading == "Arms" else [], facts=facts)
-        for heading, facts in method_facts(summary.records, run_record).items()
+        for heading, facts in method_facts(summary.records).items()
     ]
     return Page("method", "Method", "What was measured and how it is read, from this run's protocol.", sections)
 
@@ -220,7 +188,7 @@ def _card(card: Card, plot: Plot | None, conclusions: list[str], caveats: list[s
     return Page("card", card.table.title, about, sections, template="card")
 
 
-def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> list[Page]:
+def site_pages(summary: Summary, card_plot: Plot | None) -> list[Page]:
     with plot_settings():
         pages = (results.page(tables) for results, tables in summary.block_tables.items())
         blocks = [page for page in pages if page.sections]
@@ -233,6 +201,6 @@ def site_pages(summary: Summary, run_record: RunRecord, card_plot: Plot | None) 
         *searches,
         *blocks,
         Page("findings", "Findings", "What the audit of this run's records shows.", template="findings"),
-        _method(summary, run_record),
+        _method(summary),
         Page("reproduce", "Reproduce", "Check these figures, or measure them again.", template="reproduce"),
     ]

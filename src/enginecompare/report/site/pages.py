@@ -10,7 +10,6 @@ from enginecompare.display.table import CODE_SPAN
 from enginecompare.report.answer import EXPLORATORY
 from enginecompare.report.summary import Summary
 from enginecompare.runs import layout
-from enginecompare.runs.run import RunRecord
 
 
 def _with_code(text: str) -> Markup:
@@ -31,13 +30,13 @@ def page_templates() -> Environment:
     return templates
 
 
-def site_files(summary: Summary, run_record: RunRecord, card_plot: Plot | None) -> dict[str, bytes]:
+def site_files(summary: Summary, card_plot: Plot | None) -> dict[str, bytes]:
     # Imported here, since matplotlib takes half a second to load and most commands draw nothing.
     from enginecompare.report.site.contents import site_pages
 
     templates = page_templates()
-    pages = site_pages(summary, run_record, card_plot)
-    shared = {"pages": pages, "summary": summary, "run": run_record, "exploratory": EXPLORATORY}
+    pages = site_pages(summary, card_plot)
+    shared = {"pages": pages, "summary": summary, "run": summary.records.run.record, "exploratory": EXPLORATORY}
     files = {plot.path: plot.svg for page in pages for plot in page.plots}
     for page in pages:
         text = templates.get_template(f"{page.template}.html.jinja").render(shared, page=page)
