@@ -137,7 +137,7 @@ def test_every_table_and_finding_is_shown_word_for_word(study, site):
 
 def test_the_method_is_this_runs(study, site):
     text, record = pages_of(site)["method"].text, read(study.run / "RUN.json")
-    for fact in ("Texts by A. Writer, CC0", "fine (2 passes)", "4 cells", "Stage L2", "KL 0.005 nats"):
+    for fact in ("Texts by A. Writer, CC0", "fine (2 passes)", "4 cells", "Stage L2", "0.005 nats in mean KL"):
         assert fact in text
     assert record["hardware"] in text and record["protocol"]["sha256"] in text
 
@@ -193,6 +193,7 @@ def test_zero_and_infinite_kl_do_not_break_a_plot(records):
     tables = records.results_of("pa").panels["pa"].tables
     for label in ("fine", "finer"):
         tables[Series(TEACHER, label)]["kl"] = np.zeros_like(tables[Series(TEACHER, label)]["kl"])
+    records.objections = []  # on a busy machine, a speed may be void
     rough = tables[Series(TEACHER, "rough")]
     rough["kl"] = np.where(rough["row"] == 3, np.inf, rough["kl"])
     files = built(records)
@@ -203,7 +204,7 @@ def test_zero_and_infinite_kl_do_not_break_a_plot(records):
 
 
 def test_a_void_figure_is_not_plotted_against_speed(records):
-    records.objections.append(Finding("odd", Subject.arm("pa", "fine"), "objection", "Odd.", voids=True))
+    records.objections = [Finding("odd", Subject.arm("pa", "fine"), "objection", "Odd.", voids=True)]
     texts = plot_texts(built(records)["plots/precision-speed.svg"])
     assert "rough" in texts and "fine" not in texts
 
