@@ -132,6 +132,7 @@ def test_a_named_secret_reaches_the_launched_server_and_nothing_else(ec):
         f'engine = "vllm", model = "texts", env.VLLM_API_KEY = "{KEY}"',
         f'engine = "vllm", model = "texts", settings.api-key = "{KEY}"',
         f'engine = "url", url = "http://127.0.0.1:1/v1?key={KEY}"',
+        f'engine = "url", url = "http://127.0.0.1:1/v1?code={KEY}"',
         f'engine = "url", url = "http://127.0.0.1:1/{KEY.replace("-", "0")}a1b2c3/v1"',
     ],
 )
@@ -140,6 +141,11 @@ def test_a_protocol_that_holds_a_key_is_refused_before_anything_is_written(ec, a
     refusal = ec("fetch", "--protocol", protocol, status=2).err
     assert "{secret:NAME}" in refusal and "quince" not in refusal
     assert not ec.run.exists() and not (protocol.parent / "FROZEN.json").exists()
+
+
+def test_so_is_one_that_adds_a_key_to_the_requests_for_generated_text(ec):
+    panel = f'[generated]\nteacher = "exact"\narms = ["fine"]\ntasks = ["short"]\nextra_body.api_key = "{KEY}"'
+    assert "{secret:NAME}" in ec("fetch", "--protocol", toy_study(ec, panel), status=2).err and not ec.run.exists()
 
 
 def test_a_key_of_this_machine_is_found_wherever_the_protocol_has_it(ec):

@@ -15,7 +15,7 @@ SECRET_REFERENCE = re.compile(r"\{secret:([A-Za-z_]\w*)\}", re.ASCII)
 _SECRET_NAME = re.compile(
     r"(?i:(api|access|secret)[-_]?key|(hf|hub|auth|access|api|admin)[-_]token|secret|password)$|^[A-Z\d_]+_(KEY|TOKEN)$"
 )
-_SECRET_PARAMETER = re.compile(r"key|token|sig|secret|password|credential", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(r"key|token|sig|secret|password|credential|^code$|^auth(orization)?$", re.IGNORECASE)
 _KEY_IN_A_PATH = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20,}")
 # Also inside one word, as with `sh -c`.
 _ASSIGNMENT = re.compile(r"""(?=(?<![\w-])(?:(--[\w-]+)[= ]+|(\w+)=)["']?([^\s"']+))""")
@@ -91,5 +91,6 @@ def literal_secrets(bundle: Bundle) -> Iterator[tuple[Key, str]]:
             yield from ((("arms", name, field), value) for value in values)
     for name, source in protocol.sources.items():
         yield from ((("sources", name, "url"), value) for value in _in_url(getattr(source, "url", "")))
-    for name, block in (("block_t", protocol.block_t), ("block_l", protocol.block_l)):
-        yield from (((name, "extra_body"), value) for value in _in_table(block.extra_body if block else {}))
+    for name in ("generated", "block_t", "block_l"):
+        if part := getattr(protocol, name):
+            yield from (((name, "extra_body"), value) for value in _in_table(part.extra_body))
