@@ -48,6 +48,7 @@ _FORMS = (
     "An arm is a transformers dtype, a GGUF quantisation, a .gguf file or pattern, a URL or URL#MODEL,"
     " ADAPTER[@VERSION or @FOLDER]:MODEL [--setting value ...], image:REFERENCE or command:COMMAND."
 )
+_RUNNING = "A server at a URL is already running, so ec cannot give it settings or a build. Start it with them instead."
 _FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
 
 
@@ -227,6 +228,8 @@ def _by_weights(text: str) -> list[ArmSpec] | None:
     if arms := _quantisation(text):
         return arms
     if "://" in text or re.fullmatch(r"[\w.-]+:\d+([/?#].*)?", text):
+        if re.search(r"\s--?[A-Za-z]", text):
+            raise InputError(_RUNNING)
         url = parse_server_url(text).text
         # Not the host's name, which would be published with every result.
         return [ArmSpec(f"server-{urlsplit(url).port or urlsplit(url).scheme}", "url", url)]
@@ -259,6 +262,8 @@ def _with_adapter(adapter: str, version: str | None, rest: str) -> list[ArmSpec]
     model = model.strip().strip("'\"")
     settings = _words(flags) if flags else ()
     arms = _by_weights(model) or [ArmSpec(engine, "checkpoint", "" if model == "{model}" else model)]
+    if arms[0].kind == "url" and (settings or version):
+        raise InputError(_RUNNING)
     folder = (
         Path(version).expanduser().absolute() if version and not re.fullmatch(r"[bv]?\d[\w.+-]*", version) else None
     )
