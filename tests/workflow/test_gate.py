@@ -1,11 +1,12 @@
 """`ec gate`, and runs that build on an earlier one."""
 
+import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from scripted_server import ScriptedServer, steady
-from support import TOY_PANEL, Ec, edit, read, records_in, toy_study
+from support import ROOT, TOY_BLOCK_L, TOY_PANEL, Ec, edit, read, records_in, toy_study
 
 from enginecompare.report.gate import gate_tables
 from enginecompare.workflow.gate import GateChoice, gate_records
@@ -80,6 +81,12 @@ def test_speeds_of_two_runs_stand_side_by_side_and_decide_nothing(base):
     assert (alone.status, gated("pa.nll").status) == ("inconclusive", "pass")
 
 
+def test_a_measure_may_be_named_that_only_some_pairs_have():
+    records = records_in(ROOT / "results/2026-12-31-quickstart-r2")
+    checks = gate_records(records, records, GateChoice(measures=["t.decode"])).checks
+    assert [one.decision.candidate for one in checks] == ["ollama-Q8_0", "ollama-Q4_0"]
+
+
 def test_a_misspelt_arm_or_measure_gets_the_nearest_name(base):
     assert "Did you mean 'rough'?" in base("gate", "--baseline", "fine", "--candidate", "ruogh", status=2).err
     assert "Did you mean 'pa.top1'?" in base("gate", "--measures", "pa.top", status=2).err
@@ -116,6 +123,41 @@ def test_an_upgrade_is_gated_against_the_earlier_run(base, tmp_path):
         == "regression"
     )
     base("gate", *where, "--against", "run", "--candidate", "rough")
+    checks = base("gate", *where, "--against", "run", "--json", status=1).json["checks"]
+    assert {one["candidate"] for one in checks} == {"fine", "rough"}  # and not the teacher
+
+
+def test_a_measurement_is_not_held_against_itself(base):
+    reused = extension(base, "reused", "")
+    base("run", *reused, "--reuse", "run", env={"TOY_VERSION": "toy 2"})
+    copy = shutil.copytree(base.run, base.folder / "results/copy")
+    for command in ("gate", "summarize"):
+        for flags in (["--against", "run"], ["--against", copy], [*reused, "--against", "run"]):
+            assert "was not measured again" in base(command, *flags, status=2).err
+    assert "was not measured again" in base("summarize", "--against", ".", status=2).err
+    base("gate", "--against", copy, "--baseline", "fine", "--candidate", "rough", status=1)
+
+
+def test_an_arm_that_this_run_lacks_does_not_reproduce(base):
+    where = extension(base, "lacking", "arms.rough.settings.nan_in = 'w0000'")
+    base("run", *where, status=1)
+    against = base("summarize", *where, "--against", "run", "--json").json["against"]
+    assert [one["result"] for one in against["precision"]] == ["within margin", "not checked"]
+    assert against["reproduces"] is False
+
+
+def test_what_an_arm_cannot_do_is_not_checked_and_no_pass(ec):
+    """Declared in one run, or measured in the earlier one."""
+    asked = '[[comparisons]]\nbaseline = "fine"\ncandidate = "rough"\nmeasures = ["pa.kl"]\n'
+    protocol = toy_study(ec, TOY_PANEL, TOY_BLOCK_L, asked, "[margins]\nerrors = 1\nloops = 1\n")
+    ec("run", "--protocol", protocol)
+    with ScriptedServer(steady(0, 0.001)) as server:
+        where = extension(
+            ec, "served", f'without = ["arms.rough"]\narms.rough = {{ engine = "url", url = "{server.url}" }}'
+        )
+        ec("run", *where, status=1)
+    for flags in ([], ["--against", "run", "--candidate", "rough"]):
+        assert statuses(ec("gate", *where, *flags, "--json", status=None))["pa.kl"] == "inconclusive"
 
 
 @pytest.mark.parametrize(("noise", "status"), [(1e-6, 0), (1e-2, 4)])

@@ -1,17 +1,20 @@
 """`ec summarize --against`: a run beside an earlier one, ours or the study's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import filecmp
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 from enginecompare.base import figures
 from enginecompare.base.errors import InputError
 from enginecompare.base.figures import Spelling
-from enginecompare.base.jsonio import Json, expecting_layout, read_json
-from enginecompare.base.text import capitalised
+from enginecompare.base.jsonio import Json, expecting_layout, read_json, read_object
+from enginecompare.base.text import capitalised, listing
 from enginecompare.blocks.precision.measures import PanelSide, panel_difference, panel_measures
+from enginecompare.blocks.precision.records import CAPTURE, CaptureRecord
 from enginecompare.blocks.precision.scored_panel import why_not_comparable
+from enginecompare.blocks.registry import blocks_of
 from enginecompare.blocks.throughput.ratios import SPEEDS, compare_speeds
 from enginecompare.blocks.throughput.records import GridReceipt
 from enginecompare.blocks.throughput.tables import ratio_cell
@@ -22,7 +25,7 @@ from enginecompare.display.table import NOT_AVAILABLE, Cell, Table, figure
 from enginecompare.layouts.plans import own_label
 from enginecompare.layouts.positions import Tail, Tails, is_tails_file, stated_tails, supported
 from enginecompare.protocol.model import Margins
-from enginecompare.protocol.panels import panel_title
+from enginecompare.protocol.panels import TEACHER, panel_title
 from enginecompare.runs import layout
 from enginecompare.runs.run import Run
 from enginecompare.study.files import FileSummary
@@ -42,7 +45,7 @@ Means = Mapping[str, float]
 class Beside:
     """A run's results beside earlier ones."""
 
-    earlier: Path = Path()
+    earlier: Path
     content: dict[str, object] = field(default_factory=dict)
     """For `--json`."""
     tables: list[Table] = field(default_factory=list)
@@ -53,6 +56,8 @@ class Beside:
     reproduces: bool | None = None
     comparable: int = 0
     """How many of the run's results have their like among the earlier ones."""
+    shared: set[tuple[str, str]] = field(default_factory=set)
+    """What is left out, since `measured_once` names it."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,36 @@ class TailChange:
     now: Tail
 
 
+def measured_once(run: Run, earlier: Path) -> Iterator[tuple[str, str]]:
+    """Each panel or block and label whose measurement is the very same in both: in a copy, or through `--reuse`."""
+    for name in filter(lambda name: (earlier / name).is_file(), CAPTURE.paths_in(run.folder)):
+        ours, theirs = (CaptureRecord.read(folder / name) for folder in (run.folder, earlier))
+        # Rows may well come out the same again, but not the time that they took.
+        times = [{(id_, rows.seconds) for id_, rows in one.windows.items()} for one in (ours, theirs)]
+        if ours.label != TEACHER and all(times) and (times[0] <= times[1] or times[1] <= times[0]):
+            yield ours.panel, ours.label
+    if (earlier / layout.RUN).is_file() and read_object(earlier / layout.RUN).get("uid") == run.uid:
+        for block, arm in product(blocks_of(run.protocol), run.protocol.arms):
+            paths = [folder / block.records[0].path(arm) for folder in (run.folder, earlier) if block.records]
+            if paths and all(map(Path.is_file, paths)) and filecmp.cmp(*paths, shallow=False):
+                yield block.name, arm
+
+
+def not_measured_again(labels: Iterable[str], earlier: Path) -> InputError:
+    return InputError(
+        f"{listing(sorted(set(labels)))} was not measured again: the records are those of {earlier}, so they cannot"
+        " differ. Measure into a new run, with --reuse-teacher in place of any --reuse."
+    )
+
+
 def _as_one_window(means: WindowMeans, arm: str) -> WindowMeans:
     rows = sum(entry["rows"] for entry in means.arms[arm].values())
     return WindowMeans(means.kl_kind, {arm: {ALL_WINDOWS: {"rows": rows, **means.overall(arm)}}})
 
 
 def reproduction(name: str, earlier: WindowMeans, now: WindowMeans, arm: str) -> Reproduction:
+    if arm not in now.arms:
+        return Reproduction(name, arm, "not checked", "this run has no scores of it")
     has_windows = ALL_WINDOWS not in earlier.arms[arm]
     now = now if has_windows or now.is_of_pairs else _as_one_window(now, arm)
     panels = earlier.as_panel(name), now.as_panel(name)
@@ -133,15 +162,21 @@ def _read(path: Path) -> tuple[dict[str, WindowMeans], dict[str, Tails]]:
         return read_window_means(list(filter(is_score_file, files.values()))), {one.panel: one for one in tails}
 
 
-def _lay_panels_beside(run: Path, earlier: Path, beside: Beside) -> None:
-    (panels, tails), (old_panels, old_tails) = _read(run), _read(earlier)
+def _lay_panels_beside(run: Run, beside: Beside) -> None:
+    (panels, tails), (old_panels, old_tails) = _read(run.folder), _read(beside.earlier)
+    unscored = (name for name in run.protocol.panels if name in old_panels and name not in panels)
+    panels |= {name: WindowMeans(old_panels[name].kl_kind) for name in unscored}
     by_panel = {
-        name: [reproduction(name, old_panels[name], means, arm) for arm in means.arms if arm in old_panels[name].arms]
+        name: [
+            reproduction(name, old_panels[name], means, arm)
+            for arm in dict.fromkeys([*means.arms, *run.protocol.panels[name].arms])
+            if arm in old_panels[name].arms and (name, arm) not in beside.shared
+        ]
         for name, means in panels.items()
-        if name in old_panels
+        if name in old_panels and name in run.protocol.panels
     }
     compared = list(chain.from_iterable(by_panel.values()))
-    unlike = {one.panel for one in compared if one.result == "not checked"}
+    unlike = {name for name, arms in by_panel.items() if all(one.result == "not checked" for one in arms)}
     tail_changes = [
         TailChange(name, series, old_tails[name].by_series[series], tail)
         for name in tails
@@ -163,7 +198,7 @@ def _lay_panels_beside(run: Path, earlier: Path, beside: Beside) -> None:
             f"{arm} in panel {name}"
             for name, means in panels.items()
             for arm in means.arms
-            if name not in old_panels or arm not in old_panels[name].arms
+            if arm not in (one.arm for one in by_panel.get(name, ()))
         ]
 
 
@@ -233,8 +268,8 @@ def _receipts(path: Path) -> dict[str, GridReceipt]:
     return {receipt.label if receipt.is_ours else own_label(receipt.label): receipt for receipt in receipts}
 
 
-def _lay_speeds_beside(run: Path, earlier: Path, beside: Beside) -> None:
-    now, before = _receipts(run), _receipts(earlier)
+def _lay_speeds_beside(run: Run, beside: Beside) -> None:
+    now, before = _receipts(run.folder), _receipts(beside.earlier)
     table = Table(
         "against-speed",
         "Speed, now over earlier",
@@ -242,7 +277,7 @@ def _lay_speeds_beside(run: Path, earlier: Path, beside: Beside) -> None:
         "Over the cells that both measured. Speed belongs to the machine and the hour too, so there is no interval.",
     )
     entries = []
-    for label in filter(before.__contains__, now):
+    for label in (label for label in now if label in before and ("t", label) not in beside.shared):
         overall, reason = compare_speeds(before[label], now[label], []).overall, before[label].unlike(now[label])
         for ratio in filter(None, overall.values()):
             ratio.ci95 = None
@@ -259,19 +294,17 @@ def lay_beside(run: Run, earlier: Path) -> Beside:
     if not earlier.exists():
         raise InputError(f"{earlier} does not exist.")
     candidates = [path.parent for path in sorted(earlier.glob(f"results/*/{layout.RUN}"))] if earlier.is_dir() else []
-    besides = [_beside(run, folder) for folder in candidates or [earlier]]
+    besides = [Beside(folder, shared=set(measured_once(run, folder))) for folder in candidates or [earlier]]
+    for beside in besides:
+        _lay_panels_beside(run, beside)
+        _lay_speeds_beside(run, beside)
     beside = max(besides, key=lambda one: (one.comparable, len(one.tables)))
+    if not beside.tables and beside.shared:
+        raise not_measured_again((label for _, label in beside.shared), beside.earlier)
     if not beside.tables:
         held = "; ".join(dict.fromkeys(held for one in besides for held in one.held))
         raise InputError(
             f"{earlier} has no arm of this run in a panel of the same name, or in Block T. It holds"
             f" {held or 'no results'}."
         )
-    return beside
-
-
-def _beside(run: Run, earlier: Path) -> Beside:
-    beside = Beside(earlier)
-    _lay_panels_beside(run.folder, earlier, beside)
-    _lay_speeds_beside(run.folder, earlier, beside)
     return beside

@@ -14,6 +14,7 @@ from enginecompare.protocol.generated import GENERATED
 from enginecompare.protocol.model import Pair
 from enginecompare.report.amendment import amendment_of
 from enginecompare.report.gate import GateCheck, Gated, GatedArm
+from enginecompare.study.against import measured_once, not_measured_again
 from enginecompare.workflow.opening import RunChoice, unchanged_run
 
 
@@ -69,9 +70,16 @@ def _parts(records: Records, arm: str) -> set[str]:
     return planned | {name for name in parts if not records.absence(name, arm)}
 
 
-def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[str]) -> list[Measure]:
-    shared = _parts(earlier, pair[0]) & _parts(records, pair[1])
-    possible = [
+def _possible(earlier: Records, records: Records, pair: Pair) -> list[Measure]:
+    """What was asked for, or what the arm could do earlier, is not dropped because an arm cannot do it now."""
+    parts, shared = records.protocol.parts, _parts(earlier, pair[0]) & _parts(records, pair[1])
+    if earlier is records:
+        shared |= {name for name in parts if records.protocol.declared_pairs(name, pair)}
+    elif pair[0] == pair[1]:
+        shared |= {name for name in _parts(earlier, pair[0]) if pair[1] in records.unable.get(name, {})}
+        # A teacher is no distance from itself in either run.
+        shared -= {name for name, part in parts.items() if pair[1] in set(part.measured_arms) - set(part.arms)}
+    return [
         measure
         for name, measure in records.measures.items()
         if measure.part in shared
@@ -79,18 +87,19 @@ def _measures(earlier: Records, records: Records, pair: Pair, wanted: Sequence[s
         and name in earlier.measures
         and earlier.measures[name].gating != "never"
     ]
+
+
+def _chosen(earlier: Records, records: Records, pair: Pair, words: set[str]) -> list[Measure]:
+    possible = _possible(earlier, records, pair)
     block_of = {measure.part: records.results_of(measure.part).block.name for measure in possible}
-    if not wanted:
-        declared = {name for one in records.protocol.comparisons if pair[1] in one.pair for name in one.measures}
+    if not words:
+        named = {name for one in records.protocol.comparisons if pair[1] in one.pair for name in one.measures}
         first_parts = {block: part for part, block in reversed(block_of.items())}.values()
         defaults = [m for m in possible if m.is_gated_by_default and m.part in first_parts]
-        named = declared
-        chosen = [measure for measure in possible if measure.name in declared or measure in defaults]
+        chosen = [measure for measure in possible if measure.name in named or measure in defaults]
     else:
-        names = {measure.name: _names_of(records, measure) for measure in possible}
-        words = {resolve_name("measure", name, sorted(set().union(*names.values()))) for name in wanted}
         named = {measure.name for measure in possible if words & {measure.name, measure.metric}}
-        chosen = [measure for measure in possible if words & names[measure.name]]
+        chosen = [measure for measure in possible if words & _names_of(records, measure)]
     return [
         measure
         for measure in chosen
@@ -111,10 +120,6 @@ def _names(earlier: Records, records: Records, pair: Pair) -> Pair:
     return pair if earlier is records else (f"{pair[0]} in {earlier.folder.name}", pair[1])
 
 
-def _can_be_judged(earlier: Records, records: Records, measure: Measure) -> bool:
-    return earlier is records or not measure.belongs_to_its_run
-
-
 def _check(earlier: Records, records: Records, pair: Pair, measure: Measure) -> GateCheck:
     decision = (
         records.decision(measure, pair) if earlier is records else records.decision_against(earlier, measure, pair)
@@ -126,23 +131,34 @@ def _check(earlier: Records, records: Records, pair: Pair, measure: Measure) -> 
 
 def gate(run: RunChoice, choice: GateChoice) -> Gated:
     records = records_of(unchanged_run(run))
-    earlier = records_of(unchanged_run(RunChoice(choice.against, settings=run.settings))) if choice.against else records
-    return gate_records(earlier, records, choice)
+    if choice.against is None:
+        return gate_records(records, records, choice)
+    earlier = records_of(unchanged_run(RunChoice(choice.against, settings=run.settings)))
+    gated, same = gate_records(earlier, records, choice), set(measured_once(records.run, earlier.folder))
+    if arms := [
+        one.candidate
+        for one in (check.decision for check in gated.checks)
+        if (one.measure.part, one.candidate) in same and one.pair == _names(earlier, records, (one.candidate,) * 2)
+    ]:
+        raise not_measured_again(arms, earlier.folder)
+    return gated
 
 
 def gate_records(earlier: Records, records: Records, choice: GateChoice) -> Gated:
     """`earlier` holds the baselines, and is `records` itself unless they are of another run."""
     pairs, own = _pairs(records, earlier, choice), _own_questions(records, choice)
-    if not (pairs or own):
+    if not pairs and (not own or choice.baseline or earlier is not records):
         advice = ", or give `ec init` a margin, such as --margin kl=0.05" if records.ladder else ""
         raise InputError(f"No comparison fits. Name the arms with --baseline and --candidate{advice}.")
     only_own = {name for _, measure in own for name in (measure.name, measure.metric)}
-    wanted = [name for name in choice.measures if name.casefold() not in only_own]
+    known = {name for pair in pairs for one in _possible(earlier, records, pair) for name in _names_of(records, one)}
+    asked = [name for name in choice.measures if pairs and name.casefold() not in only_own]
+    wanted = {resolve_name("measure", name, sorted(known)) for name in asked}
     checks: list[GateCheck] = []
     beside: list[GateCheck] = []
     for pair in pairs if wanted or not choice.measures else ():
-        for measure in _measures(earlier, records, pair, wanted):
-            kept = checks if _can_be_judged(earlier, records, measure) else beside
+        for measure in _chosen(earlier, records, pair, wanted):
+            kept = beside if earlier is not records and measure.belongs_to_its_run else checks
             kept.append(_check(earlier, records, pair, measure))
         # To name whole measures is to ask for no more than they cover.
         is_narrowed = wanted and not {"q", *records.protocol.panels, GENERATED} & set(map(str.casefold, wanted))
