@@ -53,31 +53,21 @@ __all__ = [
     "verify_run",
 ]
 
-# Imported on first use, so that `ec --help` loads none of it.
-_HOMES = {
-    "base.errors": ("CheckFailed", "EcError", "InputError", "MachineError"),
-    "base.windows": ("Window",),
-    "engines.adapter": (
-        "ArmSetup",
-        "CaptureJob",
-        "Dialect",
-        "Endpoint",
-        "Engine",
-        "HostNeed",
-        "Scorer",
-        "Server",
-        "TopRows",
-    ),
-    "engines.processes": ("command_server",),
-    "blocks.precision.arrays": ("RowScores", "score_logits"),
-    "workflow.loading": ("RunResults", "load_run"),
-    "workflow.verify": ("verify_run",),
-    "inspection.inspection": ("Verification",),
-}
+# Imported on first use and lightest first, so that `ec --help` loads none of it.
+_HOMES = (
+    "base.errors",
+    "base.windows",
+    "engines.adapter",
+    "engines.processes",
+    "inspection.inspection",
+    "blocks.precision.arrays",
+    "workflow.loading",
+    "workflow.verify",
+)
 
 
 def __getattr__(name: str) -> object:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"{__name__}.{home}"), name):
+            return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -100,7 +100,16 @@ def test_the_kinds_of_a_text_are_its_folders_or_else_its_endings(tmp_path, files
 
 
 @pytest.mark.parametrize(
-    "flags", ["--max-size 100", "--margin kl", "--margin kl=5%", "--margin top1=2", "--margin lk=1", "--margin kl=0"]
+    "flags",
+    [
+        "--windows 0",
+        "--max-size 100",
+        "--margin kl",
+        "--margin kl=5%",
+        "--margin top1=2",
+        "--margin lk=1",
+        "--margin kl=0",
+    ],
 )
 def test_a_limit_that_could_be_misread_is_refused(ec, flags):
     ec(

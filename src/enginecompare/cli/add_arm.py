@@ -24,13 +24,4 @@ def command(
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
     names = add_arms(choice, arms)
     note(f"Amended the protocol with {', '.join(names)}. If this is interrupted, `ec run` goes on with it.")
-    run_command.command(
-        run=run,
-        protocol=protocol,
-        discard_rows=discard_rows,
-        as_json=as_json,
-        cache_dir=cache_dir,
-        data_dir=data_dir,
-        port=port,
-        api_key_file=api_key_file,
-    )
+    run_command.command(run, protocol, discard_rows=discard_rows, as_json=as_json, **choice.settings)

@@ -22,15 +22,5 @@ def command(
     from enginecompare.workflow.amending import enlarge
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir, port=port, api_key_file=api_key_file)
-    is_whole = (windows or "").lower() == "all"
-    size = enlarge(choice, "all" if is_whole else options.counts("--windows", [windows])[0] if windows else None)
-    run_command.command(
-        run=run,
-        protocol=protocol,
-        windows=size,
-        as_json=as_json,
-        cache_dir=cache_dir,
-        data_dir=data_dir,
-        port=port,
-        api_key_file=api_key_file,
-    )
+    size = enlarge(choice, options.windows(windows))
+    run_command.command(run, protocol, windows=size, as_json=as_json, **choice.settings)

@@ -121,7 +121,7 @@ def command(
     if bool(rates) != has_limit or (load_seconds is not None and not rates):
         raise InputError("Sustained load needs --rates and a limit, as in: --rates 1,2,4 --ttft-limit 2")
     load = LoadWishes(rates=_rates(rates), ttft_limit_s=ttft_limit, token_limit_s=token_limit, seconds=load_seconds)
-    is_whole = (windows or "").lower() == "all"
+    sample = options.windows(windows)
     wishes = Wishes(
         arms=parse_arms(arm or []),
         model=model,
@@ -132,8 +132,8 @@ def command(
         blocks=options.names(blocks),
         load=load if rates else None,
         teacher=teacher,
-        windows=None if windows is None or is_whole else options.counts("--windows", [windows])[0],
-        whole_text=is_whole,
+        windows=None if sample == "all" else sample,
+        whole_text=sample == "all",
         window_tokens=window_tokens,
         like_llama_perplexity=like_llama_perplexity,
         exact_rows=exact_rows,

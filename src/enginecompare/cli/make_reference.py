@@ -32,15 +32,14 @@ def command(
     """Write a teacher's sketch to one file, for someone who cannot run the teacher."""
     from enginecompare.blocks.precision.panel_state import PanelState, chosen_panels
     from enginecompare.blocks.precision.sketch_cache import sketch_of_folder, sketch_of_run
-    from enginecompare.workflow.opening import planned_run, read_record
+    from enginecompare.workflow.opening import existing_run
 
     if teacher:
         index = sketch_of_folder(teacher, out, top_k, vocab)
     elif vocab:
         raise InputError("--vocab goes with --teacher. A run knows its vocabulary.")
     else:
-        read_record((choice := options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)).locate())
-        opened = planned_run(choice)
+        opened = existing_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir))
         index = sketch_of_run(PanelState(opened, chosen_panels(opened.protocol, panel)[0]), out, top_k)
     made = {"reference": out, "windows": len(index.windows), "reference_bytes": out.stat().st_size}
     emit(as_json, made, [f"{out}: {counted(len(index.windows), 'window')} in {format_bytes(out.stat().st_size)}."])

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -165,6 +165,13 @@ def counts(flag: str, values: Sequence[str] | None) -> tuple[int, ...]:
         return tuple(dict.fromkeys(map(parse_count, names(values))))
     except ValueError as error:
         raise InputError(f"{flag}: {error}.") from None
+
+
+def windows(given: str | None) -> int | Literal["all"] | None:
+    try:
+        return None if given is None else "all" if given.lower() == "all" else count(given)
+    except typer.BadParameter as error:
+        raise InputError(f"--windows: {error}.") from None
 
 
 def named_paths(flag: str, values: Sequence[str] | None) -> dict[str, Path]:

@@ -26,12 +26,11 @@ def command(
     """Read the replies that flipped, looped or failed, and the worst tokens in their context."""
     from enginecompare.display.terminal import terminal
     from enginecompare.report.show import print_exhibits
-    from enginecompare.workflow.opening import planned_run, read_record
+    from enginecompare.workflow.opening import existing_run
     from enginecompare.workflow.show import show
 
     choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)
-    read_record(choice.locate())
-    exhibits, page = show(planned_run(choice), options.names(only), options.names(arm), limit or 5, out)
+    exhibits, page = show(existing_run(choice), options.names(only), options.names(arm), limit or 5, out)
     for text in exhibits.notes:
         warn(text)
     if not as_json:

@@ -13,13 +13,11 @@ def command(
     from enginecompare.display.table import Table
     from enginecompare.engines.arms import arms_left_out
     from enginecompare.engines.launches import launches
-    from enginecompare.workflow.opening import planned_run, read_record
+    from enginecompare.workflow.opening import existing_run
     from enginecompare.workflow.status import next_command, run_progress
 
-    choice = options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir)
-    record = read_record(choice.locate())
-    planned = planned_run(choice)
-    items, upcoming = run_progress(planned), next_command(planned)
+    planned = existing_run(options.choose(run, protocol, cache_dir=cache_dir, data_dir=data_dir))
+    record, items, upcoming = planned.record, run_progress(planned), next_command(planned)
     servers = [
         {"arm": launch.arm, "url": launch.server.endpoint.url, "failure": launch.server.failure(launch.state.handle)}
         for launch in launches(planned)

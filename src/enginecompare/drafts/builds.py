@@ -1,6 +1,5 @@
 """The builds that ec fetches for a study: the makers' release for this machine, or else conda-forge's."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from enginecompare.base.console import note
@@ -11,7 +10,7 @@ from enginecompare.engines.adapter import ArmSetup, Engine
 from enginecompare.engines.arms import engine_class, in_shape
 from enginecompare.engines.llama_cpp.build import Build
 from enginecompare.protocol.model import Arm
-from enginecompare.protocol.sources import CondaSource, ReleaseSource, Source
+from enginecompare.protocol.sources import CondaSource, ReleaseSource
 from enginecompare.runs.settings import Settings
 from enginecompare.sources import releases
 from enginecompare.sources.builds import install_build
@@ -25,10 +24,6 @@ Pinned = CondaSource | ReleaseSource
 class Builds:
     machine: Settings
     by_key: dict[str, Pinned] = field(default_factory=dict)
-
-    @classmethod
-    def among(cls, machine: Settings, sources: Mapping[str, Source]) -> "Builds":
-        return cls(machine, {key: one for key, one in sources.items() if isinstance(one, Pinned)})
 
     def pin(self, package: str, version: str) -> str:
         """Gives the key of its source. An empty version is the newest, or one that is pinned already."""

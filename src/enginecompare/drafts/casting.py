@@ -52,8 +52,11 @@ def cast(wishes: Wishes, builds: Builds) -> Study:
 
     arms = list(map(placed, wishes.arms))
     study = Study(replace(wishes, arms=arms), model, _fitted(wishes, model), list(arms))
-    if any(arm.is_made_from_model for arm in everyone):
-        study.require_weights()
+    if any(arm.is_made_from_model for arm in everyone) and not study.has_weights:
+        raise InputError(
+            "Block Q's teacher, and arms that are made here, need --model: a .gguf file, or weights in .safetensors"
+            " files."
+        )
     can_teach = wishes.teacher is None and bool(wishes.model) and study.has_weights
     study.generates = _generates(study, has_teacher=bool(asked) or can_teach)
     if asked and asked.kind == "sketch" and study.generates:

@@ -42,9 +42,6 @@ class Draft:
     """By name: the keys that were taken out of commands."""
     _path_names: dict[str, str] = field(default_factory=dict)
 
-    def keys(self, **values: object) -> None:
-        self.text += _keys(values)
-
     def open_with(self, comment: str, **values: object) -> None:
         """The keys before the first table, which are known only at the end."""
         self.text = comment + _keys(values) + self.text
@@ -55,19 +52,17 @@ class Draft:
         self.text += "\n" + "".join(f"# {line}\n" for line in comment.split("\n"))
 
     def table(self, *path: str, **values: object) -> None:
-        self._header(f"[{tomlkit.key(path).as_string()}]")
-        self.keys(**values)
+        self._add(f"[{tomlkit.key(path).as_string()}]", values)
 
     def list_entry(self, name: str, **values: object) -> None:
-        self._header(f"[[{name}]]")
-        self.keys(**values)
+        self._add(f"[[{name}]]", values)
 
     @property
     def _follows_comment(self) -> bool:
         return self.text.rstrip().rpartition("\n")[2].startswith("# ")
 
-    def _header(self, header: str) -> None:
-        self.text += f"{header}\n" if self._follows_comment else f"\n{header}\n"
+    def _add(self, header: str, values: Mapping[str, object]) -> None:
+        self.text += ("" if self._follows_comment else "\n") + f"{header}\n{_keys(values)}"
 
     def local_source(self, key: str, path: Path, include: list[str] | None = None) -> None:
         self.places["paths"][key] = self._place_of(path.expanduser())

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from enginecompare.base.errors import InputError
 from enginecompare.base.gpus import has_gpu
 from enginecompare.base.text import resolve_name
 from enginecompare.base.urls import is_local
@@ -64,7 +63,6 @@ def is_quick(arms: list[ArmSpec]) -> bool:
 
 
 # The others are a protocol's defaults. No failure in 17 batches or prompts rules out a rate of 15%, not of 10%.
-
 MARGINS = Margins(errors=0.15)
 
 START_S = 10
@@ -202,13 +200,6 @@ class Study:
             return Rates(rates.prefill / 4, rates.decode / 2, f"{rates.assumes} with no vector instructions")
         return rates
 
-    def require_weights(self) -> None:
-        if not self.has_weights:
-            raise InputError(
-                "Block Q's teacher, and arms that are made here, need --model: a .gguf file, or weights in .safetensors"
-                " files."
-            )
-
     @cached_property
     def own_text(self) -> UserText | None:
         return UserText.read(UserFiles.at(self.wishes.text), self.wishes.text_field) if self.wishes.text else None
@@ -216,9 +207,7 @@ class Study:
     @cached_property
     def own_prompts(self) -> UserPrompts | None:
         wishes = self.wishes
-        reading = Reading(
-            field=wishes.text_field, answer_field=wishes.answer_field, check=wishes.check, split=wishes.split
-        )
+        reading = Reading(wishes.text_field, wishes.answer_field, wishes.check, wishes.split)
         return UserPrompts.read(UserFiles.at(wishes.prompts), reading) if wishes.prompts else None
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast, get_args
+from typing import NamedTuple, cast, get_args
 
 from enginecompare.base.console import tracked
 from enginecompare.base.errors import InputError
@@ -107,14 +107,13 @@ _CHECKS_IN_WORDS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reading:
+class Reading(NamedTuple):
     """How the user has asked for the file to be read."""
 
-    field: str | None = None
-    answer_field: str | None = None
-    check: str | None = None
-    split: str | None = None
+    field: str | None
+    answer_field: str | None
+    check: str | None
+    split: str | None
 
 
 @dataclass

@@ -26,16 +26,16 @@ from enginecompare.protocol.toml_file import Key, Problem, TomlFile, problems_er
 
 
 def reference_problems(protocol: Protocol) -> Iterator[Problem]:
-    yield from _source_problems(protocol)
     names = Names(
         arms=protocol.arms,
         sources=protocol.sources,
-        images=_images(protocol),
+        images=[key for key, source in protocol.sources.items() if source.kind == "image"],
         documents=protocol.documents,
         chats=[name for name, documents in protocol.documents.items() if documents.chat],
         tasks=protocol.tasks,
         has_tokenizer=protocol.tokenizer is not None,
     )
+    yield from _source_problems(protocol, names)
     for name, part in protocol.named_parts():
         yield from part.problems(name, names)
     for index, comparison in enumerate(protocol.comparisons):
@@ -46,10 +46,6 @@ def reference_problems(protocol: Protocol) -> Iterator[Problem]:
         yield ("arms",), "There is nothing to measure: add [panels], [generated], [block_t] or [block_l]."
 
 
-def _images(protocol: Protocol) -> list[str]:
-    return [key for key, source in protocol.sources.items() if source.kind == "image"]
-
-
 def _leads_to(protocol: Protocol, start: str, goal: str) -> bool:
     reached = [start]
     for key in reached:
@@ -58,7 +54,7 @@ def _leads_to(protocol: Protocol, start: str, goal: str) -> bool:
     return goal in reached
 
 
-def _source_problems(protocol: Protocol) -> Iterator[Problem]:
+def _source_problems(protocol: Protocol, names: Names) -> Iterator[Problem]:
     sources = protocol.sources
     yield from unknown_names(("tokenizer",), "source", [protocol.tokenizer], sources)
     yield from unknown_names(("llama_cpp",), "source", [protocol.llama_cpp], sources)
@@ -72,7 +68,7 @@ def _source_problems(protocol: Protocol) -> Iterator[Problem]:
     for name, arm in protocol.arms.items():
         for field in ("model", "drafter", "checkout", "build"):
             yield from unknown_names(("arms", name, field), "source", [getattr(arm, field)], sources)
-        yield from unknown_names(("arms", name, "image"), "image", [arm.image], _images(protocol))
+        yield from unknown_names(("arms", name, "image"), "image", [arm.image], names.images)
     for name, pool in protocol.pools.items():
         yield from unknown_names(("pools", name, "source"), "source", [pool.source], sources)
     for name, documents in protocol.documents.items():

@@ -312,11 +312,7 @@ class Protocol(Record):
         used = {name for part in self.parts.values() for name in part.needs.documents}
         used |= {recall.context for recall in self._recalls if recall.context}
         documents = [spec for name, spec in self.documents.items() if name in used]
-        keys = [
-            self.tokenizer and self.llama_cpp,
-            self.tokenizer,
-            *map(self._source_of, documents),
-        ]
+        keys = [self.tokenizer and self.llama_cpp, self.tokenizer, *map(self._source_of, documents)]
         keys += [self.tasks[name].source for name in self.used_tasks]
         keys += [key for part in self.parts.values() for key in part.needs.prompt_sources]
         return list(dict.fromkeys(filter(None, [*keys, *self.seen_sources])))

@@ -140,20 +140,15 @@ def append_item(path: Path, item: object) -> None:
     append_durably(journal_of(path), json_bytes(item, indent=None))
 
 
-def whole_lines(path: Path) -> list[bytes]:
-    """Without a last line that a crash or a full disk cut short."""
-    return read_bytes(path, MAX_JSON_BYTES).split(b"\n")[:-1] if path.exists() else []
-
-
 _RecordT = TypeVar("_RecordT", bound=Artifact)
 
 
 def with_journal(record: _RecordT, path: Path) -> _RecordT:
     """The record that was read from `path`, with the items that have been saved since."""
-    if isinstance(record, Appendable):
-        journal = journal_of(path)
+    if isinstance(record, Appendable) and (journal := journal_of(path)).exists():
         with expecting_layout(journal, "a journal"):
-            lines = list(map(json.loads, whole_lines(journal)))
+            # Without a last line that a crash or a full disk cut short.
+            lines = list(map(json.loads, read_bytes(journal, MAX_JSON_BYTES).split(b"\n")[:-1]))
             if lines and JournalHead.parse(lines[0], journal).follows == sha256_file(path):
                 record.take_in([record.item_kind.model_validate(line) for line in lines[1:]])
     return record

@@ -13,7 +13,7 @@ from enginecompare.base.text import MAX_COUNT, listing, read_text
 from enginecompare.blocks.registry import inabilities, load_protocol, records_of
 from enginecompare.drafts.arm_forms import LLAMA_SERVER, ArmSpec, parse_arms, with_weights_it_takes
 from enginecompare.drafts.arm_tables import MODEL, ArmTables
-from enginecompare.drafts.builds import Builds
+from enginecompare.drafts.builds import Builds, Pinned
 from enginecompare.drafts.draft import Draft
 from enginecompare.engines.arms import engine_class
 from enginecompare.protocol.bundle import PROTOCOL_FILE
@@ -27,15 +27,14 @@ from enginecompare.runs.settings import SETTINGS_FILE, load_settings
 from enginecompare.sources.gguf_header import is_gguf
 from enginecompare.sources.places import source_path
 from enginecompare.workflow.freeze import freeze_protocol
-from enginecompare.workflow.opening import RunChoice, planned_run, read_record
+from enginecompare.workflow.opening import RunChoice, existing_run
 
 _Toml = MutableMapping[str, Any]
 
 
 def add_arms(choice: RunChoice, forms: list[str]) -> list[str]:
     """Returns their names. If they give no valid protocol, nothing is changed."""
-    read_record(choice.locate())
-    run = planned_run(choice)
+    run = existing_run(choice)
     folder = _own_folder(run)
     tables = _tables(run)
     arms = [_placed(run, tables, arm) for arm in parse_arms(forms, list(run.protocol.arms))]
@@ -63,8 +62,7 @@ def add_arms(choice: RunChoice, forms: list[str]) -> list[str]:
 
 def enlarge(choice: RunChoice, windows: int | Literal["all"] | None) -> int:
     """Returns the size to go on to. The protocol is amended only if that lies beyond its planned looks."""
-    read_record(choice.locate())
-    run = planned_run(choice)
+    run = existing_run(choice)
     samples = {part: one for results in records_of(run).results for part, one in results.samples().items()}
     if not samples:
         raise InputError(f"{run.folder} has scored no windows of a text of its own. Next: {run.command('run')}")
@@ -97,7 +95,8 @@ def _own_folder(run: Run) -> Path:
 
 def _tables(run: Run) -> ArmTables:
     sources = run.protocol.sources
-    tables = ArmTables(Draft(run.bundle.folder), Builds.among(run.settings, sources), None, sources)
+    pinned = {key: one for key, one in sources.items() if isinstance(one, Pinned)}
+    tables = ArmTables(Draft(run.bundle.folder), Builds(run.settings, pinned), None, sources)
     for key, source in sources.items():
         if isinstance(source, LocalSource) and is_gguf(path := source_path(run, key)):
             tables.files[path.resolve()] = key

@@ -24,6 +24,7 @@ from enginecompare.sources.places import program_path
 from enginecompare.sources.releases import PACKAGE
 
 SCHEMA_FILE = "protocol.schema.json"
+_DRAFTERS = {block.drafter: block.letter for block in BUILT_IN_BLOCKS if block.drafter}
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,7 @@ def _with_paths(study: Study, drafters: dict[Drafter, str]) -> dict[Drafter, str
     """Work out what the changes between the arms call for. That may take a drafter more."""
     pairs = (pair for one in drafters if one.has_teacher for pair in one.pairs(study) if one.measures(study, *pair))
     study.paths = {pair: paths_between(study, *pair) for pair in pairs}
-    known = {block.drafter: block.letter for block in BUILT_IN_BLOCKS if block.drafter}
-    return {one: letter for one, letter in known.items() if one in drafters or one.is_called_for(study)}
+    return {one: letter for one, letter in _DRAFTERS.items() if one in drafters or one.is_called_for(study)}
 
 
 def _validate(draft: Draft) -> None:
@@ -101,19 +101,18 @@ def _validate(draft: Draft) -> None:
 
 def _drafters(study: Study) -> dict[Drafter, str]:
     """Each with its block: those that were asked for, or else those that suit the arms."""
-    known, wishes = {block.drafter: block.letter for block in BUILT_IN_BLOCKS if block.drafter}, study.wishes
-    asked = [resolve_name("block", name, dict.fromkeys(known.values())) for name in wishes.blocks]
+    wishes = study.wishes
+    asked = [resolve_name("block", name, dict.fromkeys(_DRAFTERS.values())) for name in wishes.blocks]
     chosen: dict[Drafter, str] = {}
-    for drafter, letter in known.items():
+    for drafter, letter in _DRAFTERS.items():
         is_alone = not any(one.reads == "text" for one in chosen)
         if (letter in asked and drafter.suits(study)) if asked else drafter.is_default(study, is_alone):
             chosen[drafter] = letter
     if not chosen:
         raise InputError("These arms can do none of the blocks that were asked for.")
-    reads = {drafter.reads for drafter in chosen}
-    if (wishes.teacher or study.generates) and "q" not in chosen.values():
+    reads, has_q = {drafter.reads for drafter in chosen}, "q" in chosen.values()
+    if (wishes.teacher or study.generates) and not has_q:
         raise InputError("The teacher and generated text are those of Block Q, which this study lacks.")
-    has_q = "q" in chosen.values()
     lacking = "arms that give rows, and here only the teacher does" if has_q else "Block Q, which this study lacks"
     if wishes.text and "text" not in reads:
         raise InputError(f"--text is for {lacking}. Prompts go in with --prompts.")

@@ -2,9 +2,10 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -50,7 +51,7 @@ class RunChoice:
 
     folder: Path | None = None
     protocol: str | Path | None = None
-    settings: Mapping[str, object] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
     def locate(self) -> Path:
         if self.folder:
@@ -134,6 +135,12 @@ def planned_run(choice: RunChoice) -> Run:
     )
 
 
+def existing_run(choice: RunChoice) -> Run:
+    """As `planned_run`, for a command that has nothing to do in a new one."""
+    read_record(choice.locate())
+    return planned_run(choice)
+
+
 @contextmanager
 def open_run(choice: RunChoice, *, stored: bool = False) -> Iterator[Run]:
     """The run, for writing. A step that only derives from records asks for the `stored` protocol."""
@@ -170,22 +177,16 @@ def _close_journals(run: Run) -> None:
         run.close_journal(name, SEARCH.kind)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> AbstractContextManager[object]:
     # Beside the folder, so that it is not published with it. The system frees it when its holder dies.
     place = folder.resolve()
     place.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(place.with_name(f".{place.name}.lock"), timeout=0)
     try:
-        lock.acquire()
+        return FileLock(place.with_name(f".{place.name}.lock"), timeout=0).acquire()
     except Timeout:
         raise MachineError(
             f"Another ec is working in {folder}. Wait for it to end; `ec status` shows how far it is."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _origin_files(choice: RunChoice, record: RunRecord) -> list[Path]:
