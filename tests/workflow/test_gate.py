@@ -5,8 +5,10 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from generated_support import generated_study
 from scripted_server import ScriptedServer, steady
 from support import ROOT, TOY_BLOCK_L, TOY_PANEL, Ec, edit, read, records_in, toy_study
+from toy_model import ToyChat
 
 from enginecompare.report.gate import gate_tables
 from enginecompare.workflow.gate import GateChoice, gate_records
@@ -192,3 +194,11 @@ def test_two_urls_need_no_weights_and_a_server_30_percent_slower_fails_on_speed(
     # The rounds stopped at the regression, with too few requests to bound the share that fails.
     assert {"t.decode": "pass", "t.errors": "inconclusive"}.items() <= statuses(reverse).items()
     assert [path.name for path in (ec.folder / "cache").iterdir()] == ["origins"]
+
+
+@pytest.mark.thorough
+def test_an_arms_own_questions_do_not_stand_in_for_a_comparison(ec):
+    with generated_study(ec, 'prompts = 16\nmax_tokens = 16\nconditions = ["cache"]', one=ToyChat()):
+        ec("run", "--protocol", "study")
+    assert "No comparison fits" in ec("gate", "--baseline", "exact", status=2).err
+    assert "was not measured again" in ec("gate", "--against", "run", status=2).err
