@@ -1,6 +1,5 @@
 """`ec summarize --against`: a run beside an earlier one, ours or the study's."""
 
-import filecmp
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, product
@@ -9,6 +8,7 @@ from pathlib import Path
 from enginecompare.base import figures
 from enginecompare.base.errors import InputError
 from enginecompare.base.figures import Spelling
+from enginecompare.base.hashing import sha256_file
 from enginecompare.base.jsonio import Json, expecting_layout, read_json, read_object
 from enginecompare.base.text import capitalised, listing
 from enginecompare.blocks.precision.measures import PanelSide, panel_difference, panel_measures
@@ -103,7 +103,7 @@ def measured_once(run: Run, earlier: Path) -> Iterator[tuple[str, str]]:
     if (earlier / layout.RUN).is_file() and read_object(earlier / layout.RUN).get("uid") == run.uid:
         for block, arm in product(blocks_of(run.protocol), run.protocol.arms):
             paths = [folder / block.records[0].path(arm) for folder in (run.folder, earlier) if block.records]
-            if paths and all(map(Path.is_file, paths)) and filecmp.cmp(*paths, shallow=False):
+            if paths and all(map(Path.is_file, paths)) and sha256_file(paths[0]) == sha256_file(paths[1]):
                 yield block.name, arm
 
 
