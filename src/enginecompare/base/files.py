@@ -132,12 +132,12 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(count: float, digits: int = 3) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:
-            return f"{count:.3g} {unit}"
+            return f"{count:.{digits}g} {unit}"
         count /= 1000
-    return f"{count:.3g} TB"
+    return f"{count:.{digits}g} TB"
 
 
 def _zstandard(file: io.BytesIO) -> Any:

@@ -310,10 +310,10 @@ class Records:
         """Whether an objection says that the arm's figure is of something else than its name says."""
         return any(one.voids and one.bears_on(measure, (arm, arm)) for one in self.objections)
 
-    def has_void_headline(self, part: str, arm: str) -> bool:
-        """The figures that stand for a panel or block go with its first measure."""
+    def has_void_figures(self, part: str, *arms: str) -> bool:
+        """Whether any of the arms has. The figures that stand for a panel or block go with its first measure."""
         first = next((measure for measure in self.measures.values() if measure.part == part), None)
-        return bool(first and self.is_void(first, arm))
+        return bool(first and any(self.is_void(first, arm) for arm in arms))
 
     @cached_property
     def declared(self) -> dict[tuple[str, Pair], str]:

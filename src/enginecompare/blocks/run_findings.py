@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from enginecompare.base.text import listing
 from enginecompare.compare.finding import Finding, Findings, Subject
-from enginecompare.engines.arms import UNQUANTISED_BITS, arms_left_out
+from enginecompare.engines.arms import arms_left_out, is_quantised
 from enginecompare.engines.llama_cpp.cpu_features import BLAS_FROM_TOKENS, lacks_vector_instructions, unused_features
 
 if TYPE_CHECKING:
@@ -90,15 +90,12 @@ def _narrow_builds(records: "Records") -> Findings:
         lack = f"The build that ec fetched for {arm} {unused_features(narrow[0])}"
 
         passes = (facts.get("settings", {}).get("ubatch", BLAS_FROM_TOKENS) for facts in records.engine_facts(arm))
-        if (
-            model
-            and (model.facts.bits_per_weight or 16) < UNQUANTISED_BITS
-            and max(passes, default=0) >= BLAS_FROM_TOKENS
-        ):
+        if model and is_quantised(model.facts) and max(passes, default=0) >= BLAS_FROM_TOKENS:
             text = f"{lack}, and in passes of {BLAS_FROM_TOKENS} tokens or more it gives quantised files too low a KL."
-            for panel in (name for name, part in records.protocol.panels.items() if arm in part.arms):
-                subject = Subject(panel, (arm,), f"{panel}:{arm}")
-                yield Finding("narrow-build-kl", subject, "objection", text, voids=True)
+            for name, panel in records.protocol.panels.items():
+                for judged in (one for one in panel.arms if arm in (one, panel.teacher)):
+                    subject = Subject(name, (judged,), f"{name}:{arm}:{judged}")
+                    yield Finding("narrow-build-kl", subject, "objection", text, voids=True)
     for (version, lack), names in arms.items():
         text = f"The build of {listing(names)} ({version}) {lack}."
         yield Finding("cpu-features", Subject("", tuple(names), ":".join(names)), "note", text, {"arms": len(names)})

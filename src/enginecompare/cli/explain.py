@@ -31,8 +31,8 @@ def command(
     """Find out why an arm is worse in precision."""
     from enginecompare.blocks.registry import records_of
     from enginecompare.display.exhibits import Choice, Exhibits
+    from enginecompare.display.screen import wrapped
     from enginecompare.display.terminal import terminal
-    from enginecompare.report.answer import wrapped
     from enginecompare.report.show import print_exhibits
     from enginecompare.runs import layout
     from enginecompare.search.causes import Explanation, chosen_pair, precision_decisions

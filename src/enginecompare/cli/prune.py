@@ -11,7 +11,7 @@ from enginecompare.cli.output import emit
 def command(
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="KIND", help="Only some of: rows, replies, logs, errors, replaced, prompts, kernels."),
+        typer.Option(metavar="KIND", help="Only some of the kinds that it lists, such as rows, replies or sketches."),
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, nothing is touched.")] = False,
     run: options.RunFolder = None,

@@ -304,7 +304,7 @@ class Reply:
         if self.server_timings:
             request.server_timings = self.server_timings
         if self.error_text:
-            request.error_file = run.redactor.apply(run.set_aside(mask(self.error_text, shortest=1)))
+            request.error_file = run.redactor.apply(run.set_aside(self.error_text))
         if self.models:
             request.served_model = "+".join(map(run.redactor.name, self.models))
         if self.provider:

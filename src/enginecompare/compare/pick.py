@@ -84,7 +84,7 @@ def _on_the_ladder(ladder: Ladder, decisions: Sequence[Decision]) -> Pick:
     """Only against what was asked: a size, a margin of precision against the teacher, or both."""
     asked = [one for one in decisions if (one.measure.part, one.baseline) == (ladder.part, ladder.teacher)]
     fitting = [rung for rung in ladder.rungs if rung.size <= (ladder.max_size or math.inf)]
-    limit = f"fits in {format_bytes(ladder.max_size)}" if ladder.max_size else ""
+    limit = f"fits in {format_bytes(ladder.max_size, 4)}" if ladder.max_size else ""
     if not (asked or limit):
         return Pick([], "")
     if not fitting:

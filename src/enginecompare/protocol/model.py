@@ -56,8 +56,8 @@ class Arm(Record):
     """The GPUs of a container that ec itself starts: `all`, `none`, or indexes such as `0,1`. No others are
     watched for the arm."""
     command: tuple[str, ...] = ()
-    """The program and its arguments, or a container's arguments. `{model}`, `{host}`, `{port}` and `{secret:NAME}` are
-    filled in."""
+    """The program and its arguments, or a container's arguments. `{model}`, `{drafter}`, `{host}`, `{port}` and
+    `{secret:NAME}` are filled in."""
     url: str | None = None
     """The arm is a server that is already running at this URL. `[urls]` in ec.toml overrides it."""
     served_model: str | None = None

@@ -9,6 +9,7 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from enginecompare.base import figures
+from enginecompare.base.secrets import for_terminal, mask
 from enginecompare.base.text import printable
 from enginecompare.display.exhibits import HEADINGS, Case, Exhibits, Passage
 from enginecompare.display.table import Table, figure
@@ -28,7 +29,7 @@ def _abridged(text: str) -> str:
     text, half = "\n".join(lines), _MOST_CHARACTERS // 2
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[:half].rsplit(' ', 1)[0]} [...] {text[-half:].split(' ', 1)[-1]}"
-    return printable(text).expandtabs(4)
+    return for_terminal(text).expandtabs(4)
 
 
 def _print_case(case: Case, console: Console) -> None:
@@ -83,4 +84,4 @@ def show_page(title: str, exhibits: Exhibits) -> bytes:
     text = templates.get_template("show.html.jinja").render(
         title=title, exhibits=exhibits, headings=HEADINGS, shades=_SHADES
     )
-    return printable(text).encode()
+    return printable(mask(text)).encode()

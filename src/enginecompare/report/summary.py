@@ -141,7 +141,7 @@ def _multiplicity(records: Records) -> Findings:
 
 def _marked(records: Records, part: str, label: str, cell: Cell) -> Cell:
     """A void figure is left out, and one of something unfinished says so."""
-    if cell.figures and records.has_void_headline(part, label):
+    if cell.figures and records.has_void_figures(part, label):
         return Cell("not checked")
     if part and cell.figures and records.hindrance(part, label):
         return Cell(f"{cell.text} (unfinished)", cell.figures)

@@ -254,7 +254,7 @@ class Run:
 
     def set_aside(self, text: str) -> Path:
         """Keep among the bulk data what a server said, which may quote a prompt."""
-        data = mask(text).encode(errors="backslashreplace")
+        data = mask(text, shortest=1).encode(errors="backslashreplace")
         path = self.data / "errors" / f"{sha256_bytes(data)[:16]}.txt"
         if not path.is_file():
             write_atomic(path, data)

@@ -76,8 +76,8 @@ def require_possible(wishes: RecipeWishes, weights: Weights) -> None:
     if weights.header.is_quantised or not weights.ladders:
         raise InputError(f"{wishes.model} has nothing to quantise. Give --model the GGUF in F16, BF16 or F32.")
     if wishes.max_size and wishes.max_size < (least := weights.file_bytes(-1)):
-        smallest = f"{math.ceil(least / 1e4) / 100:g}MB"
-        raise InputError(f"No mix of this model fits in {format_bytes(wishes.max_size)}. The smallest has {smallest}.")
+        limit, smallest = format_bytes(wishes.max_size, 4), f"{math.ceil(least / 1e4) / 100:g}MB"
+        raise InputError(f"No mix of this model fits in {limit}. The smallest has {smallest}.")
     if wishes.imatrix not in (None, AUTO) and not Path(wishes.imatrix or "").expanduser().is_file():
         raise InputError(f"--imatrix takes an imatrix, a text or `{AUTO}`, and there is no file {wishes.imatrix}.")
 

@@ -39,7 +39,7 @@ class Recipe:
         mix = next((arm for arm in fitting if arm in self.costs.mixes), None)
         stock = next((arm for arm in fitting if arm not in self.costs.mixes), None)
         if not fitting:
-            return None, f"No file fits in {format_bytes(limit)}."
+            return None, f"No file fits in {format_bytes(limit, 4)}."
         if not (mix and stock):
             return fitting[0], f"Take {fitting[0]}: no sound {'stock type' if mix else 'mix'} fits."
         ratio, measure = ladder.log_ratio(stock, mix), replace(self.records.measures[f"{ladder.part}.kl"], scale=RATIO)

@@ -110,10 +110,11 @@ def _chosen(earlier: Records, records: Records, pair: Pair, words: set[str]) -> 
 
 
 def _own_figure(measure: Measure, side: Side[Results]) -> str:
-    if measure.figure is None or not side.results.has(measure.part, side.arm):
+    records = side.results.records
+    if measure.figure is None or not side.results.has(measure.part, side.arm) or records.is_void(measure, side.arm):
         return ""
     figure = measure.figure(side) or ""
-    return f"{figure} (unfinished)" if figure and side.results.records.hindrance(measure.part, side.arm) else figure
+    return f"{figure} (unfinished)" if figure and records.hindrance(measure.part, side.arm) else figure
 
 
 def _names(earlier: Records, records: Records, pair: Pair) -> Pair:

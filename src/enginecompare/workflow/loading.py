@@ -69,4 +69,5 @@ def load_run(path: str | Path) -> RunResults:
     summary = Summary.of(records := records_of(unchanged_run(RunChoice(Path(path)))))
     figures = [one for table in summary.tables for one in _figures(table)]
     windows = [one for results in records.results for part in results.parts for one in results.window_values(part)]
+    windows = [one for one in windows if not records.has_void_figures(one.panel, one.arm)]
     return RunResults(summary.title, summary.screen.answer.found, list(map(_row, records.decisions)), figures, windows)

@@ -28,7 +28,7 @@ from enginecompare.blocks.precision.records import (
 )
 from enginecompare.blocks.precision.sampling import half_widths
 from enginecompare.blocks.precision.scored_panel import MEAN_OF, ScoredPanel, Series, why_not_comparable
-from enginecompare.blocks.precision.standings import Standings, is_void
+from enginecompare.blocks.precision.standings import Standings
 from enginecompare.blocks.precision.tables import context_table, describe_kl, describe_size, panel_tables
 from enginecompare.blocks.precision.verifying import Rescoring, check_panel
 from enginecompare.blocks.precision.window_checks import WINDOW_CHECKS, Contrast, few_clusters
@@ -138,7 +138,7 @@ class PrecisionResults(Results):
         """Without the arms whose figures a finding has voided. A panel may then have no series left."""
         shown = dict(self.derived)
         for name, panel in self.panels.items():
-            if void := [label for label in panel.arms if is_void(self.records, name, *panel.subject(label).arms)]:
+            if void := [one for one in panel.arms if self.records.has_void_figures(name, *panel.subject(one).arms)]:
                 shown[name] = PanelFigures(panel.without(void), self.protocol)
         return shown
 
@@ -261,7 +261,7 @@ class PrecisionResults(Results):
                 return NOT_AVAILABLE if self.has(panel.name, arm) else self.records.headline_of_absent(panel.name, arm)
             if not side.labels:
                 return Cell("teacher" if has_teacher else "baseline")
-            if is_void(self.records, panel.name, panel.reference.teacher or "", arm):
+            if self.records.has_void_figures(panel.name, panel.reference.teacher or "", arm):
                 return Cell("not checked")
             shown = figure(side.mean(metric, unit), spell)
             return Cell(f"{shown.text} BROKEN", shown.figures) if metric == "kl" and is_broken(side.table) else shown

@@ -91,12 +91,6 @@ def differ_in_size(arms: list[Standing]) -> bool:
     return len({arm.size for arm in arms if arm.size}) > 1
 
 
-def is_void(records: Records, part: str, *arms: str) -> bool:
-    """Whether a finding says of any of them that its figures in a panel are of something else. None is then shown."""
-    kl = records.measures[f"{part}.kl"]
-    return any(one.voids and one.bears_on(kl, (arm, arm)) for one in records.objections for arm in arms)
-
-
 @dataclass
 class Standings:
     records: Records
@@ -120,7 +114,7 @@ class Standings:
         return [arm for arm in arms if panel.kind != "pair" or arm != self.teacher.name]
 
     def is_void(self, arm: str) -> bool:
-        return is_void(self.records, self.derived.panel.name, self.teacher.name, arm)
+        return self.records.has_void_figures(self.derived.panel.name, self.teacher.name, arm)
 
     @cached_property
     def arms(self) -> list[Standing]:

@@ -123,7 +123,7 @@ def precision_against_speed(records: Records) -> Iterator[Plot]:
     if kl is None or decode is None:
         return
     parts = [results.headline().part for results in records.results if results.divergences() or results.decode_rates()]
-    means = {arm: mean for arm, mean in kl.means.items() if not any(records.has_void_headline(p, arm) for p in parts)}
+    means = {arm: mean for arm, mean in kl.means.items() if not any(records.has_void_figures(p, arm) for p in parts)}
     finite = {arm: mean for arm, mean in means.items() if math.isfinite(mean)}
     speeds = {arm: spread for arm, spread in decode.rates.items() if arm in finite}
     if not speeds:
