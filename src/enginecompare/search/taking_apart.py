@@ -13,6 +13,8 @@ from enginecompare.search.narrowing import LEAST_SHARE, Narrowing, first_bad
 from enginecompare.search.splicing import in_groups
 from enginecompare.search.trials import Probe, Trials, Variant
 
+# With fewer, the shares of single stretches of layers are mostly noise, and the map is by kind of tensor alone.
+_ROWS_FOR_LAYERS = 200
 _REMEDIES = {
     "build": "Stay on the earlier build, and report this to its makers",
     "header": "Convert the model again, or set {name} to {first}",
@@ -107,9 +109,9 @@ class TakingApart:
 
     def _groups(self, spread: Sequence[Piece]) -> dict[tuple[str, ...], Variant]:
         by_name = {one.name: one for one in spread}
-        groups = {
-            tuple(names): self.differences.variant([by_name[one] for one in names]) for names in in_groups(by_name)
-        }
+        is_short = sum(len(probe.window.rows) for probe in self.probes) < _ROWS_FOR_LAYERS
+        parts = in_groups(by_name, depths=1) if is_short else in_groups(by_name)
+        groups = {tuple(names): self.differences.variant([by_name[one] for one in names]) for names in parts}
         for variant in groups.values():
             self._gap(variant)
         return groups

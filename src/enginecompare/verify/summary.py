@@ -64,7 +64,7 @@ def _differences(stored: OtherSummary, summary: Summary) -> Iterator[str]:
             continue
         old, spell = stored.figures.get(id_, {}), now.measure.scale.spell
         if id_ not in stored.outcomes:
-            yield f"{now.subject}: not stored; now {now.outcome}, {now.change}"
+            yield f"{now.subject}: not stored; now {now.outcome}, {now.change or now.reason}"
         elif stored.outcomes[id_] != now.outcome or any(Comparer(unknown=[]).differences(old, strict(now.figures))):
             values = [float(old[key]) for key in ("estimate", "low", "high") if old.get(key) is not None]
             then = ", ".join([stored.outcomes[id_], *([with_interval(values[0], values[1:], spell)] if values else [])])

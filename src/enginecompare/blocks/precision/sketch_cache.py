@@ -130,7 +130,7 @@ def sketch_of_run(state: PanelState, out: Path, top: int) -> SketchIndex:
     if draw := state.plan.draw:
         index.draw = draw.model_copy(update={"is_whole": draw.is_whole and len(windows) == len(state.windows)})
     if not state.is_public:
-        warn("A sketch holds the tokens of its text. Give it only to those who may read that text.")
+        warn(_HOLDS_ITS_TEXT)
     return _written(out, index, files, None if state.spec.sketch else top)
 
 
@@ -141,10 +141,12 @@ def sketch_of_folder(teacher: Path, out: Path, top: int, vocab: int | None) -> S
         index = SketchIndex(
             vocab=blocks.vocab, engine={}, identity={}, windows={}, model=str(full.facts.model_revision)
         )
+    warn(_HOLDS_ITS_TEXT)
     return _written(out, index, {window: full.files[window.id] for window in full.windows}, top)
 
 
 _RULE = RowRule(superset=False)
+_HOLDS_ITS_TEXT = "A sketch holds the tokens of its text. Give it only to those who may read that text."
 
 
 def _written(out: Path, index: SketchIndex, files: Mapping[Window, Path], top: int | None) -> SketchIndex:

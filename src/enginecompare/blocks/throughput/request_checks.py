@@ -344,12 +344,12 @@ def _cut_prompts(label: str, receipt: GridReceipt) -> Findings:
         )
         return stopped_growing or count < _CUT_SHARE_OF_ROUGH * length
 
-    if cut := [(cell, count) for cell, request, count in counts if is_cut(cell.length, request, count)]:
-        cell, count = max(cut, key=lambda entry: entry[0].length)
+    if cut := [(cell, request, count) for cell, request, count in counts if is_cut(cell.length, request, count)]:
+        length, count = max((cell.length or one.expected_prompt_tokens or 0, count) for cell, one, count in cut)
         text = (
-            f"{label} counted {count:,} tokens in a prompt of {cell.length:,}, so it seems to cut long prompts"
-            f" ({named_cells(cell for cell, _ in cut)}). Those rows show shorter prompts than their labels say. Raise"
+            f"{label} counted {count:,} tokens in a prompt of {length:,}, so it seems to cut long prompts"
+            f" ({named_cells(cell for cell, *_ in cut)}). Those rows show shorter prompts than their labels say. Raise"
             " the server's context size, and measure again."
         )
-        numbers: dict[str, float] = {"requests": len(cut), "reported": count, "length": cell.length}
+        numbers: dict[str, float] = {"requests": len(cut), "reported": count, "length": length}
         yield Finding("t-cut-prompts", Subject.arm("t", label), "objection", text, numbers, metrics=TIMED)
