@@ -62,6 +62,8 @@ def decisions(text):
         ("b kl within, c kl within, d kl worse", ["c"], "favour c, the smallest"),
         ("b kl undecided, b decode better", [], "lean to b, but leave mean KL open"),
         ("b kl within, b decode unchecked", [], "no arm yet"),
+        ("b kl within, b decode worse, c kl within", ["a"], "favour a. That leaves out c, whose speed was not"),
+        ("b kl within, c kl within, c decode worse b", ["b"], "favour b, the smallest"),
         ("b kl within, c kl undecided", ["b"], "favour b, the smallest"),
         ("same kl within", [], "allow same in place of a"),
         ("b kl undecided", [], "no arm yet"),

@@ -115,8 +115,15 @@ def pick(decisions: Sequence[Decision], sizes: Mapping[str, int], ladder: Ladder
     losses = _having(decisions, *LOSSES)
     losers = _candidates(losses)
     # To lose against an arm that is out itself, such as a fast and broken one, is no reason to be out.
-    out = _candidates(one for one in losses if one.baseline not in losers or one.is_against_itself) or losers
+    ousting = [one for one in losses if one.baseline not in losers or one.is_against_itself] or losses
+    out = _candidates(ousting)
     left = {arm: _of(decisions, arm) for arm in _candidates(between) if arm not in out}
+    # No arm wins by having been spared what put another out.
+    for topic in dict.fromkeys(one.measure.topic for one in ousting if one in between and one.measure.part != PATH):
+        compared = {arm for one in between if one.measure.topic == topic for arm in one.pair}
+        if spared := [arm for arm in left if arm not in compared]:
+            arms, sentence = pick([one for one in decisions if one.candidate not in spared], sizes)
+            return Pick(arms, f"{sentence} That leaves out {enumerated(spared)}, whose {topic} was not compared.")
     if not left:
         return _of_the_baseline(between, out)
     settled = [arm for arm, own in left.items() if not _having(own, *OPEN)]
