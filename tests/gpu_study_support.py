@@ -13,7 +13,7 @@ from fake_vllm import fake_logits
 from faults import fault_file
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from precision_support import Study, save, sha256
-from support import STANDINS, Ec, toy_text, write_toy_tokenizer
+from support import ROOT, STANDINS, Ec, toy_text, write_toy_tokenizer
 
 from enginecompare.protocol.bundle import builtin_root, load_bundle
 
@@ -234,6 +234,16 @@ class World:
         text = (builtin_root() / "protocol" / name / "protocol.toml").read_text()
         (folder := self.folder / f"toy-{name}").mkdir()
         (folder / "protocol.toml").write_text(re.sub(r'extends = ".*"', f'extends = "../{toy.name}"', text))
+        return folder
+
+    def newer_cuteafd(self, toy):
+        """The docs' example, filled in as they say."""
+        text = (ROOT / "docs/examples/newer-cuteafd/protocol.toml").read_text()
+        checkout = self.repository("cuteafd", "v4.0.0")
+        text = re.sub(r'reference = ".*"', f'reference = "{self.images["newer-image"]}"', text)
+        text = text.replace('commit = "00000000"', f'commit = "{checkout["commit"]}"\nurl = "{checkout["url"]}"')
+        (folder := self.folder / "newer").mkdir()
+        (folder / "protocol.toml").write_text(text.replace('"glm53-k4-r2"', f'"../{toy.name}"'))
         return folder
 
     @contextmanager

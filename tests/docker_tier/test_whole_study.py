@@ -11,7 +11,7 @@ from fake_cuteafd import cuteafd_logprobs
 from fake_vllm import fake_logits
 from gpu_study_support import NOISE, files_holding
 from precision_support import close, joined, kl, logp, nll, reference_oracle
-from support import ROOT, read
+from support import read
 
 pytestmark = needs_docker
 
@@ -206,12 +206,7 @@ def test_k4s_follow_up_launches_only_cuteafd(k4, world, tmp_path):
 
 
 def test_the_example_of_a_newer_cuteafd_reuses_the_rows_of_vllm(k4, world, images, tmp_path):
-    text = (ROOT / "docs/examples/newer-cuteafd/protocol.toml").read_text()
-    checkout = world.repository("cuteafd", "v4.0.0")
-    text = re.sub(r'reference = ".*"', f'reference = "{images["newer-image"]}"', text)
-    text = text.replace('commit = "00000000"', f'commit = "{checkout["commit"]}"\nurl = "{checkout["url"]}"')
-    (folder := world.folder / "newer").mkdir()
-    (folder / "protocol.toml").write_text(text.replace('"glm53-k4-r2"', f'"../{k4.protocol.name}"'))
+    folder = world.newer_cuteafd(k4.protocol)
     result = k4.ec("run", "--protocol", folder, "--reuse", k4.run, env={"EC_RUN": str(run := tmp_path / "run")})
     assert launch_order(result) == ["C capture", "V", "C", "V", "C"]
     assert np.array_equal(column(run, "pa", "V2"), column(k4.run, "pa", "V2"))
