@@ -185,7 +185,7 @@ def _reason(measure: Measure, difference: Difference, outcome: Outcome) -> str:
     if outcome in LOSSES:
         return f"the whole interval lies beyond {margin}"
     if outcome == "better":
-        return "the interval excludes zero"
+        return "the whole interval lies on the side of a gain"
     if outcome == "within margin":
         is_real = difference.is_told_from_zero and not difference.is_never_zero
         return f"{'the change is real, but ' * is_real}the interval rules out a loss beyond {margin}"

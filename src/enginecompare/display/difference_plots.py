@@ -35,9 +35,13 @@ def difference_plot(
     title = capitalised(measure.title)
     canvas = Canvas(title, label, height=_ROW_HEIGHT * len(rows))
     legend: dict[str, Artist] = {}
-    axes, extent, texts = canvas.axes, [], []
+    axes, texts = canvas.axes, []
     axes.set(yticks=[], ylim=(len(rows) - 0.65, -0.65))
     axes.axvline(float(measure.scale.is_ratio), color=MUTED, linewidth=1)
+    sides = ([measure.harm] if measure.says_which_is_right else [-1, 1]) if declared else []
+    extent = [factor * measure.shown(side * measure.margin) for side in sides]
+    for margin in extent:
+        legend["margin"] = axes.axvline(margin, color=MUTED, linewidth=1, linestyle="--")
     for place, decision in enumerate(rows):
         on_axis = {key: factor * value for key, value in decision.figures.items() if math.isfinite(value)}
         legend |= _draw_row(canvas, looks(decision.candidate), measure, on_axis, place)
@@ -56,8 +60,8 @@ def difference_plot(
         size = smallest if len(rows) > 1 and smallest < widest else widest
         scale_from_zero(axes, "x", [math.copysign(max(abs(value), size), value) for value in extent if value])
     has_open_end = _draw_open_ends(canvas, looks, factor, rows)
-    worse = "Right" if measure.harm > 0 else "Left"
-    caption = f"Paired, with 95% intervals. {worse} of the line is worse."
+    side = f" A loss lies to the {'right' if measure.harm > 0 else 'left'}." * measure.says_which_is_right
+    caption = f"Paired, with 95% intervals.{side}"
     if {row.figures.get("noise_floor") for row in rows} - {None} == {0}:
         caption += " Where an arm was repeated, the noise floor is zero."
     if has_open_end:

@@ -71,9 +71,7 @@ def _columns(records: Records, decisions: Sequence[Decision]) -> list[Column]:
     ]
     for place in reversed([place for place, column in enumerate(columns) if not column[0].is_against_itself]):
         whole = columns[place]
-        further = list(
-            dict.fromkeys(one.measure.name for one in whole if (one.measure.name, one.pair) in records.declared)
-        )[1:]
+        further = list(dict.fromkeys(one.measure.name for one in whole))[1:]
         apart = further[: max(0, _COLUMNS_THAT_FIT - len(columns))]
         rest = [one for one in whole if one.measure.name not in apart]
         columns[place : place + 1] = [rest, *([one for one in whole if one.measure.name == name] for name in apart)]

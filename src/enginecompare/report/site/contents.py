@@ -51,7 +51,7 @@ def _reading_rule(records: Records) -> Facts:
     return [
         ("Worse", "The whole 95% interval lies beyond the margin, on the side of a loss."),
         ("Differs", "The same, where there is no teacher to say which arm is right."),
-        ("Better", "The interval excludes zero on the side of a gain, and reaches beyond the margin."),
+        ("Better", "The whole interval lies on the side of a gain, and reaches beyond the margin."),
         ("Within margin", "Otherwise, the interval rules out a loss beyond the margin."),
         ("Undecided", "None of these holds, or there is too little to go by."),
         ("Not checked", "An arm has not been measured whole, or a finding objects to the decision."),
