@@ -28,7 +28,7 @@ from enginecompare.workflow.opening import RunChoice, stored_run
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 STANDINS = ROOT / "tests" / "standins"
-README_RUN = ROOT / "results/2026-12-31-quickstart-r2"
+README_RUN = ROOT / "results/2027-01-01-quickstart-r2"
 QUICKSTART_RUN = ROOT / "results/2026-12-30-quickstart"
 
 

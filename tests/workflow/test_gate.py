@@ -84,7 +84,7 @@ def test_speeds_of_two_runs_stand_side_by_side_and_decide_nothing(base):
 
 
 def test_a_measure_may_be_named_that_only_some_pairs_have():
-    records = records_in(ROOT / "results/2026-12-31-quickstart-r2")
+    records = records_in(ROOT / "results/2027-01-01-quickstart-r2")
     checks = gate_records(records, records, GateChoice(measures=["t.decode"])).checks
     assert [one.decision.candidate for one in checks] == ["ollama-Q8_0", "ollama-Q4_0"]
 
