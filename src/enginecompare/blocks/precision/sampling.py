@@ -84,7 +84,7 @@ class SampleStep(Step):
             score_what_is_ready(state, options.jobs)
             panel = scored_panel(state, state.load_windows())
             widest = max(half_widths(panel).values(), default=0)
-            reach = f"After {size} windows, each KL is known to {widest:.0%}"
+            reach = f"After {size} windows, each KL is known to {widest:.1%}"
             if not panel.tables or (wanted := self._next_look(panel)) is None:
                 note(f"{reach}, and that is enough")
                 return
