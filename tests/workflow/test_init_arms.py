@@ -160,6 +160,16 @@ def test_a_running_server_of_a_known_engine_may_differ_in_anything_and_needs_no_
     assert {"load", "sampling"} <= set(protocol.generated.conditions)
 
 
+def test_a_build_of_ones_own_is_named_after_its_arm(tmp_path):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "llama-server").write_text("#!/bin/sh\n")
+        (tmp_path / name / "llama-server").chmod(0o755)
+    arms = (f"{name}=llama-server@{name}:quants/Tiny-1B-Q8_0.gguf" for name in ("old", "new"))
+    protocol = written(tmp_path, *arms, model="F16.gguf")
+    assert [arm.build for arm in protocol.arms.values()] == ["build-old", "build-old", "build-new"]
+
+
 def test_commands_are_launched_one_at_a_time(tmp_path):
     assert not written(tmp_path, "a=command:serve {port}", "b=command:other {port}").block_t.rounds.side_by_side
 

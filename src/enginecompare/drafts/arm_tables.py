@@ -126,7 +126,8 @@ class ArmTables:
 
     def write(self, arms: list[ArmSpec]) -> None:
         draft, weights = self.draft, {arm.name: self.weights(arm) for arm in arms}
-        builds = {arm.name: self.build_of(arm) for arm in arms}
+        # The teacher comes first and borrows the baseline's build, which must not be named after it.
+        builds = {arm.name: self.build_of(arm) for arm in reversed(arms)}
         for arm in (arm for arm in arms if arm.kind == "image"):
             draft.table("sources", f"image-{safe_name(arm.name)}", kind="image", reference=pinned_reference(arm.value))
         draft.section("The ways to run the model. Each takes its engine's own options under `settings`.")
