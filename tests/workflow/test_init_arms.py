@@ -166,7 +166,7 @@ def test_a_build_of_ones_own_is_named_after_its_arm(tmp_path):
         (tmp_path / name / "llama-server").write_text("#!/bin/sh\n")
         (tmp_path / name / "llama-server").chmod(0o755)
     arms = (f"{name}=llama-server@{name}:quants/Tiny-1B-Q8_0.gguf" for name in ("old", "new"))
-    protocol = written(tmp_path, *arms, model="F16.gguf")
+    protocol = written(tmp_path, "first=llama-server@old:F16.gguf", *arms, blocks=("t",))
     assert [arm.build for arm in protocol.arms.values()] == ["build-old", "build-old", "build-new"]
 
 
