@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from enginecompare.base.console import note
 from enginecompare.base.errors import CheckFailed, EcError
 from enginecompare.base.jsonio import strict
-from enginecompare.base.secrets import DISTINCT_CHARACTERS, mask
+from enginecompare.base.secrets import mask
 from enginecompare.base.text import counted, printable
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _printed_json = False
 def emit(as_json: bool, content: object, lines: Iterable[str] = (), tables: Iterable["Table"] = ()) -> None:
     global _printed_json
     if as_json:
-        print(mask(json.dumps(strict(content), indent=1, default=str), DISTINCT_CHARACTERS), flush=True)
+        print(mask(json.dumps(strict(content), indent=1, default=str)), flush=True)
         _printed_json = True
         return
     if shown := list(tables):

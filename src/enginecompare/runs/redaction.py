@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from enginecompare.base.hashing import fingerprint
-from enginecompare.base.secrets import DISTINCT_CHARACTERS, mask
+from enginecompare.base.secrets import mask
 
 Patterns = dict[str, tuple[tuple[str, ...], re.Pattern[str]]]
 
@@ -118,7 +118,7 @@ class Redactor:
         return through(value)
 
     def _text(self, text: str) -> str:
-        text = mask(text, DISTINCT_CHARACTERS)
+        text = mask(text)
         if _HASH.fullmatch(text):
             return text
         return hide_private(self._with_placeholders(text), None if text.isidentifier() else self._denied_alone)

@@ -29,6 +29,8 @@ _METRICS = ("kl", "top-kl", "regret", "blunders")
 # A wrong fault can come a little closer to the replies too. The right ones leave little over.
 _LEAST_IMITATED = 0.6
 _ONSET_SHARE, _FEWEST_ROWS = 0.25, 16
+# Any other cause opens with the name of a flag or tensor, which keeps its case.
+_PLAIN_OPENINGS = ("a", "an", "the", "other", "ordinary", "weights", "no")
 _REMEDIES = {
     "tokenising": "Convert the model again, with its own tokenizer",
     "rendering": "Give it the model's own chat template",
@@ -281,12 +283,8 @@ class Explanation:
         lines, fresh = [], counted(len(self.search.fresh), "fresh window")
         for cause in self.causes:
             share = f" That is {cause.spelt_share} of the gap, on {fresh}." if cause.spelt_share else ""
-            text = (
-                capitalised(cause.text)
-                if cause.text.split()[0] in ("a", "an", "the", "other", "ordinary", "weights", "no")
-                else ""
-            )
-            lines += [("Cause", f"{text or cause.text}.{share}"), ("Remedy", f"{cause.remedy}.")]
+            text = capitalised(cause.text) if cause.text.split()[0] in _PLAIN_OPENINGS else cause.text
+            lines += [("Cause", f"{text}.{share}"), ("Remedy", f"{cause.remedy}.")]
         largest = sorted(zip(self.shares, map(str, self.search.groups), strict=False), reverse=True)[:3]
         if largest:
             lines.append(("Most", "; ".join(f"{group}, {share:.0%}" for share, group in largest) + "."))
