@@ -14,8 +14,9 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -69,6 +70,19 @@ class Daemon:
         self.client, self.registry, self.token = client, registry, secrets.token_hex(4)
         self._labelled = {"label": f"ec-test={self.token}"}
         self.env = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+        self._ours, self._heard = self._labelled | {"type": "container"}, []
+
+    @contextmanager
+    def listening(self):
+        """The daemon keeps only its last 256 events, those of other test runs among them, so ours are kept here."""
+
+        def keep(stream):
+            for event in stream:
+                self._heard.append(event)
+
+        with closing(self.client.events(filters=self._ours, decode=True)) as stream:
+            threading.Thread(target=keep, args=[stream], daemon=True).start()
+            yield
 
     def admit(self, ec):
         """Lets a runner of `ec` reach the daemon, which by default it cannot."""
@@ -116,10 +130,15 @@ class Daemon:
         return self.client.containers.list(all=True, filters=self._labelled, ignore_removed=True)
 
     def events(self, kind, since):
-        """The attributes of each event of our containers."""
-        filters = self._labelled | {"type": "container", "event": kind}
-        events = self.client.events(since=f"{since:.6f}", until=f"{time.time():.6f}", filters=filters, decode=True)
-        return [event["Actor"]["Attributes"] for event in events]
+        """The attributes of each event of our containers. An exec's also hold its command."""
+        # The newest may not have been heard yet, and those the daemon still has.
+        newest = list(self.client.events(f"{since:.6f}", f"{time.time():.6f}", self._ours, decode=True))
+        events = {event["timeNano"]: event for event in [*self._heard, *newest]}
+        return [
+            event["Actor"]["Attributes"] | {"command": event["Action"].partition(": ")[2]}
+            for at, event in sorted(events.items())
+            if at >= since * 1e9 and event["Action"].partition(": ")[0] == kind
+        ]
 
     def remove_containers(self):
         for container in self.present:
@@ -149,7 +168,8 @@ def running_daemon(folder):
         daemon = Daemon(client, f"127.0.0.1:{port}")
         try:
             wait_for(lambda: port_is_taken(port))
-            yield daemon
+            with daemon.listening():
+                yield daemon
         finally:
             registry.terminate()
             daemon.remove_containers()

@@ -67,3 +67,11 @@ def test_a_digest_that_the_registry_lacks_is_refused(ec, daemon):
 
 def test_an_id_that_the_daemon_lacks_is_not_pulled(ec):
     assert "docker load" in fetch(ec, f"sha256:{'0' * 64}", status=3).err
+
+
+def test_a_start_is_counted_however_busy_the_daemon_has_been_since(daemon, image, started):
+    """Or each test that expects no start could pass for that reason."""
+    daemon.client.containers.run(daemon.python, ["python3", "-c", "pass"], network_disabled=True)
+    for _ in range(300):
+        daemon.client.api.tag(image, f"busy-{daemon.token}")
+    assert len(started()) == 1

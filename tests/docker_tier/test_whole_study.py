@@ -113,7 +113,7 @@ def test_a_failed_quality_gate_does_not_stop_the_capture(study):
 def test_the_bench_keys_are_in_no_file_and_on_no_command_line(study):
     logs = "".join(path.read_text() for path in study.ec.data.glob("engines/C?/server-*.log"))
     keys = {key[::-1] for key in re.findall(r"backwards, (\w+)", logs)}
-    assert len(keys) == 2
+    assert len(keys) == 2 and all("cuteafd" in event["command"] for event in study.exec_start) and study.exec_start
     for key in keys:
         assert files_holding(key, study.ec.folder) == []
         assert key not in study.result.err + str(study.exec_start)
