@@ -94,6 +94,9 @@ def planned(ec, fine, rough=ROUGH):
         ('engine = "ollama", URL, env.OLLAMA_KV_CACHE_TYPE = "q4_0"', "env"),
         ('engine = "llama-server", URL, model = "texts"', "url"),
         ('engine = "vllm", URL, model = "texts"', "url"),
+        ('engine = "transformers", model = "texts", drafter = "texts"', "drafter"),
+        ('engine = "llama-cpp-python", model = "texts", command = ["other"]', "command"),
+        ('engine = "llama-cpp-python", model = "texts", build = "texts"', "build"),
     ],
 )
 def test_a_key_that_would_be_ignored_is_refused(ec, arm, key):
@@ -102,7 +105,24 @@ def test_a_key_that_would_be_ignored_is_refused(ec, arm, key):
         with pytest.raises(InputError, match=f"would ignore `{key}`"):
             arm_engine(run, "fine").check_settings()
         with pytest.raises(InputError, match=f"would ignore `{key}`"):
-            arm_engine(run, "fine", starts=True) if key == "url" else start(run, "fine", capture=False, kept=False)
+            arm_engine(run, "fine", starts=True) if "model" in arm else start(run, "fine", capture=False, kept=False)
+
+
+@pytest.mark.parametrize("engine", ["transformers", "llama-cpp-python"])
+def test_rows_that_an_arms_env_would_not_reach_are_not_captured(ec, engine):
+    arm = f'engine = "{engine}", model = "texts"'
+    run = planned(ec, arm, f'{arm}, env.NVIDIA_TF32_OVERRIDE = "1"')
+    assert arm_engine(run, "fine").cannot_capture(None) is None
+    assert all("`env` does not reach" in arm_engine(run, "rough").cannot_capture(top_k) for top_k in (None, 20))
+    assert plan_serve(run, "rough", capture=False).plan["env"]["NVIDIA_TF32_OVERRIDE"] == "1"
+
+
+def test_the_fork_is_given_its_capture_settings_for_the_top_k_too_and_then_no_plugin(ec, world):
+    k4 = world.toy_protocol("glm53-k4-r2")
+    protocol = world.protocol("eager", k4, arms={"V": {"capture_settings": {"EAGER": True}}})
+    run = planned_run(RunChoice(ec.run, str(protocol), {"data_dir": ec.folder}))
+    capturing, serving = (plan_serve(run, "V", capture).plan for capture in (True, False))
+    assert capturing["settings"].pop("EAGER") == "1" and capturing == serving
 
 
 def test_a_command_is_given_its_capture_settings(ec):

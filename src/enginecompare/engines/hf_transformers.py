@@ -21,7 +21,6 @@ from enginecompare.engines.adapter import (
     ArmSetup,
     Dialect,
     Endpoint,
-    Engine,
     HostNeed,
     Scorer,
     Server,
@@ -29,7 +28,7 @@ from enginecompare.engines.adapter import (
 )
 from enginecompare.engines.options import as_flags, checked_options
 from enginecompare.engines.placement import Placement
-from enginecompare.engines.processes import ProcessServer, extra_need
+from enginecompare.engines.processes import InProcessEngine, ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
 
 
@@ -54,10 +53,9 @@ def _versions() -> Json:
     return {"version": f"transformers {version('transformers')}", "build": f"torch {version('torch')}"}
 
 
-class TransformersEngine(Engine):
+class TransformersEngine(InProcessEngine):
     dialect = Dialect(needs_do_sample=True)
     model_format = "safetensors"
-    ignored_keys = ("url", "image")
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)

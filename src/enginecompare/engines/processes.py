@@ -17,7 +17,7 @@ import psutil
 
 from enginecompare.base.errors import InputError, MachineError
 from enginecompare.base.jsonio import Json
-from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.adapter import LOOPBACK, ArmSetup, Endpoint, Engine, HostNeed, Server
 from enginecompare.engines.http import is_serving
 from enginecompare.engines.options import as_flags, filled, local_places, with_paths
 from enginecompare.engines.prompt_logprobs import PromptLogprobsEngine
@@ -299,6 +299,17 @@ def command_server(setup: ArmSetup, command: Sequence[str], *, ready_route: str 
     """A local command, ready once the route answers. Its placeholders are filled in as an arm's are."""
     arguments = filled((with_paths(setup.machine, word) for word in command), local_places(setup))
     return ProcessServer(setup=setup, command=arguments, ready_route=ready_route)
+
+
+class InProcessEngine(Engine):
+    """A Python package beside ec. Its server is a process of its own, but its rows are computed in this one."""
+
+    ignored_keys = ("url", "image", "command", "config", "drafter", "checkout", "build")
+
+    def cannot_capture(self, top_k: int | None) -> str | None:
+        if self.setup.arm.env:
+            return "its rows are computed inside ec, which its `env` does not reach (export those variables instead)"
+        return None
 
 
 class CommandEngine(PromptLogprobsEngine):

@@ -22,7 +22,6 @@ from enginecompare.engines.adapter import (
     ArmSetup,
     Dialect,
     Endpoint,
-    Engine,
     HostNeed,
     Scorer,
     Server,
@@ -30,7 +29,7 @@ from enginecompare.engines.adapter import (
 )
 from enginecompare.engines.llama_cpp.cpu_features import feature_facts, offered_features
 from enginecompare.engines.options import as_flags, checked_options, usable_cores
-from enginecompare.engines.processes import ProcessServer, extra_need
+from enginecompare.engines.processes import InProcessEngine, ProcessServer, extra_need
 from enginecompare.protocol.fields import Count, Record
 
 LLAMA_CPP_DIALECT = Dialect(neutral_sampling=LLAMA_CPP_NEUTRAL)
@@ -58,10 +57,9 @@ def _build() -> Json:
     return facts | feature_facts(features, offered_features())
 
 
-class LlamaCppPythonEngine(Engine):
+class LlamaCppPythonEngine(InProcessEngine):
     dialect = LLAMA_CPP_DIALECT
     model_format = "gguf"
-    ignored_keys = ("url", "image")
 
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)

@@ -262,7 +262,7 @@ class VllmCapturingEngine(Engine):
     def __init__(self, setup: ArmSetup) -> None:
         super().__init__(setup)
         self.folders = CaptureFolders(setup.work)
-        self.has_capture_mode = setup.gives_full_rows
+        self.has_capture_mode = setup.gives_full_rows or bool(setup.arm.capture_settings)
 
     def cannot_capture(self, top_k: int | None) -> str | None:
         return "vLLM's prompt log-probs are prefill-shaped" if self.setup.arm.shape == "decode" else None

@@ -51,12 +51,16 @@ class ForkServer(LauncherServer):
             raise InputError(f"Arm {self.setup.name} needs `container`: the name that start.sh gives its container.")
         return self.setup.arm.container
 
+    @property
+    def _has_plugin(self) -> bool:
+        return self.capture and self.setup.gives_full_rows
+
     def _settings(self) -> dict[str, str]:
         settings = {"IMAGE": pinned_image(self.setup), **launch_settings(self.setup, self.capture, off="0", on="1")}
         # A bare port would listen on every interface.
         settings |= {"PORT": f"{LOOPBACK}:{self.setup.machine.port}", "HF_HOME": hf_home()}
         declared = dict(pair.split("=", 1) for pair in settings.get("DEBUG_ENV", "").split() if "=" in pair)
-        ours = (self.folders.environment(in_container=True) if self.capture else {}) | _KERNEL_CACHES
+        ours = (self.folders.environment(in_container=True) if self._has_plugin else {}) | _KERNEL_CACHES
         variables = declared | {name: value for name, value in ours.items() if name not in declared}
         return settings | {"DEBUG_ENV": " ".join(f"{name}={value}" for name, value in variables.items())}
 
@@ -68,7 +72,7 @@ class ForkServer(LauncherServer):
 
     def _extra_mounts(self) -> list[str]:
         blobs = [mount.volume for mount in shared_blobs(weights_of(self.setup).values())]
-        return blobs + (self.folders.mounts() if self.capture else [])
+        return blobs + (self.folders.mounts() if self._has_plugin else [])
 
     def stop_command(self) -> list[str]:
         return ["bash", "./stop.sh"]
@@ -86,7 +90,7 @@ class ForkServer(LauncherServer):
 
     def start(self) -> Json:
         self.prepare()
-        if self.capture:
+        if self._has_plugin:
             self.folders.prepare()
         self._copy_script()
         return self.launch(["bash", f"./{_SCRIPT_COPY}"])

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from enginecompare.base.jsonio import Json, read_object
-from enginecompare.engines.adapter import ArmSetup, Endpoint, HostNeed, Server
+from enginecompare.engines.adapter import Endpoint, HostNeed, Server
 from enginecompare.engines.containers import ContainerServer, docker_needs, places_of
 from enginecompare.engines.http import call
 from enginecompare.engines.options import as_flags, bare_or_absent, bare_or_negated, filled
@@ -34,10 +34,6 @@ def _switch(flag: str, on: bool) -> list[str]:
 
 class VllmEngine(VllmCapturingEngine):
     """Its settings are the long flags of `vllm serve`. In them, `{drafter}` stands for the draft model's folder."""
-
-    def __init__(self, setup: ArmSetup) -> None:
-        super().__init__(setup)
-        self.has_capture_mode |= bool(setup.arm.capture_settings)
 
     def host_needs(self) -> list[HostNeed]:
         arm = self.setup.arm
