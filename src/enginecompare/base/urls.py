@@ -10,7 +10,7 @@ from enginecompare.base.secrets import hide
 # A word or a version. Some gateways take the key as a part of the path.
 _PLAIN_SEGMENT = re.compile(r"[a-z]{0,12}|v\d[a-z\d]{0,6}")
 _VERSION = re.compile(r"/v\d")
-_SECRET_PARAMETER = re.compile(r"key|token|sig|secret|password|credential|code|auth", re.IGNORECASE)
+SECRET_PARAMETER = re.compile(r"(?i)key|token|sig|secret|password|credential|auth(?!ors?$)|(^|access.?|pass.?)code$")
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
 
 
@@ -57,7 +57,7 @@ def parse_server_url(url: str) -> ServerUrl:
         start = re.sub(r"(?<![:/])[/?#].*", "", url)  # the rest may hold a key
         raise InputError(f"{start!r} is not a server's URL, such as http://127.0.0.1:8001.")
     for name, _, value in (parameter.partition("=") for parameter in parts.query.split("&")):
-        if value and _SECRET_PARAMETER.search(name) and not value.startswith("{secret:"):
+        if value and SECRET_PARAMETER.search(name) and not value.startswith("{secret:"):
             hide(value)
             hide(unquote(value))
     origin, typed = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from enginecompare.base.urls import SECRET_PARAMETER
 from enginecompare.protocol.bundle import Bundle
 from enginecompare.protocol.model import Arm
 from enginecompare.protocol.toml_file import Key
@@ -15,7 +16,6 @@ SECRET_REFERENCE = re.compile(r"\{secret:([A-Za-z_]\w*)\}", re.ASCII)
 _SECRET_NAME = re.compile(
     r"(?i:(api|access|secret)[-_]?key|(hf|hub|auth|access|api|admin)[-_]token|secret|password)$|^[A-Z\d_]+_(KEY|TOKEN)$"
 )
-_SECRET_PARAMETER = re.compile(r"key|token|sig|secret|password|credential|^code$|^auth(orization)?$", re.IGNORECASE)
 _KEY_IN_A_PATH = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{20,}")
 # Also inside one word, as with `sh -c`.
 _ASSIGNMENT = re.compile(r"""(?=(?<![\w-])(?:(--[\w-]+)[= ]+|(\w+)=)["']?([^\s"']+))""")
@@ -67,7 +67,7 @@ def _in_url(url: str) -> list[str]:
         parts = urlsplit(url)
     except ValueError:
         return []
-    values = [value for name, value in parse_qsl(parts.query) if _SECRET_PARAMETER.search(name)]
+    values = [value for name, value in parse_qsl(parts.query) if SECRET_PARAMETER.search(name)]
     return list(filter(_is_literal, [*values, unquote(parts.password or "")]))
 
 
