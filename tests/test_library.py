@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import ROOT, TOY_PANEL, edit, read, toy_study
+from support import ROOT, TOY_PANEL, edit, read, records_in, toy_study
 
 import enginecompare
 from enginecompare import InputError, score_logits
@@ -88,6 +88,17 @@ def test_a_run_loads_as_flat_records():
     assert np.average([one.kl for one in own], weights=[one.tokens for one in own]) == pytest.approx(stored)
     with pytest.raises(InputError, match="There is no run"):
         enginecompare.load_run(ROOT / "docs")
+
+
+@pytest.mark.parametrize(("narrow", "left"), [("Q4_0", {"Q8_0", "Q5_K_M", "Q4_K_M", "Q3_K_M"}), ("F16", set())])
+def test_what_a_narrow_build_made_of_a_quantised_arm_or_teacher_is_not_loaded(monkeypatch, narrow, left):
+    records = records_in(ROOT / "results/2027-01-01-card")
+    facts = records.engine_facts(narrow)[0] | {"unused_cpu_features": ["AVX2"]}
+    monkeypatch.setattr(records, "build_facts", lambda arm: [facts] * (arm == narrow))
+    monkeypatch.setattr(records, "has_fetched_build", lambda arm: True)
+    monkeypatch.setattr(records.sources[records.protocol.arms[narrow].model].facts, "bits_per_weight", 4.5)
+    monkeypatch.setattr("enginecompare.workflow.loading.records_of", lambda run: records)
+    assert {one.arm for one in enginecompare.load_run(records.run.folder).windows} == left
 
 
 def test_the_shell_can_complete_a_command(ec):

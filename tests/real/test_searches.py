@@ -1,5 +1,6 @@
 """`ec explain` and `ec recipe` on real llama.cpp, with the tiny model."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import requests
 from real_support import llama_server, study
 from support import needs_program, read, toy_text
 from tiny_model import as_mixture, rewritten
 
 from enginecompare.base.hashing import sha256_file
+from enginecompare.engines.llama_cpp.build import Build
 
 pytestmark = needs_program("llama-quantize", "conda-forge's llama.cpp")
 
@@ -46,6 +49,30 @@ def test_faults_in_files_and_flags_are_named(tiny):
     # The command for a bug report is one that ec takes.
     tiny(*shlex.split(rope["reproduce"].partition(" && ")[0])[1:])
     assert "llama.rope.freq_base=float:10" in (folder / "repro/protocol.toml").read_text()
+
+
+def build_copy(folder, *, is_bad):
+    """Of this machine's llama.cpp. A bad one looks for the rope's base under another name, and takes the default."""
+    build = Build(Path(shutil.which("llama-server")).resolve())
+    if not (build.library and (build.library.parent.parent / "conda-meta").is_dir()):
+        pytest.skip("needs conda-forge's llama.cpp, which can be moved")
+    shutil.copytree(build.library.parent, folder / "lib", copy_function=os.symlink)
+    (folder / "bin").mkdir()
+    shutil.copy(build.program, folder / "bin")
+    library = build.library.read_bytes()
+    for path in folder.glob("lib/libllama.so*"):
+        path.unlink()
+        path.write_bytes(library.replace(b"%s.rope.freq_base\0", b"%s.rope.freq_BASE\0") if is_bad else library)
+
+
+def test_the_first_bad_build_is_named(tiny):
+    rewritten(tiny.folder / "F16.gguf", tiny.folder / "rope.gguf", {"llama.rope.freq_base": 10.0})
+    for number in range(1, 6):
+        build_copy(tiny.folder / f"night{number}", is_bad=number >= 3)
+    arms = {"old": "llama-server@night1:rope.gguf", "new": "llama-server@night5:rope.gguf"}
+    study(tiny, arms, "--blocks", "q", "--teacher", "old", model="rope.gguf", windows=12)
+    cause = first_cause(tiny, "new", *(f"--build=night{number}" for number in (2, 3, 4)))
+    assert cause["names"] == ["night3"] and cause["share"] > 0.9
 
 
 def test_a_fault_behind_a_url_is_fitted(tiny):
