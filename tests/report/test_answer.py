@@ -170,8 +170,10 @@ def test_a_fetched_build_without_vector_instructions_gives_no_conclusion_on_spee
 
 def test_a_loss_that_was_not_declared_still_counts_if_the_gate_would_fail_on_it(quickstart):
     quickstart.measures["t.ttft"] = replace(quickstart.measures["t.ttft"], compare=lambda *_: gap(1, 2))
-    answer = Summary.of(quickstart).screen.answer
-    assert "ollama-Q4_0" in [one.candidate for one in answer.marks if (one.measure, one.mark) == ("t.ttft", "worse")]
+    summary = Summary.of(quickstart)
+    marks = [(one.candidate, one.measure, one.mark) for one in summary.screen.answer.marks]
+    assert ("ollama-Q4_0", "t.ttft", "worse") in marks
+    assert marks == [(one.candidate, one.measure.name, one.outcome) for one in summary.audit.decisions]
 
 
 def test_so_does_a_distance_from_a_teacher_that_may_be_wrong(quickstart):

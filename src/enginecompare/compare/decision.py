@@ -231,7 +231,7 @@ def _by_document(measure: Measure, difference: Difference, outcome: Outcome) -> 
 
 
 class StoredAudit(Artifact):
-    """A verdict for each declared comparison, then what every check found."""
+    """A verdict for each declared comparison and for any other loss in the answer, then what every check found."""
 
     format_name = "findings"
     format_version = 2

@@ -44,8 +44,8 @@ class Summary:
         declared = [results for results in records.results if results.parts]
         tables = {results: [one for one in results.tables() if not one.says_nothing] for results in declared}
         card = next(filter(None, (results.card() for results in declared)), None)
-        headline, decisions = _headline(records, declared), [*records.declared_decisions, *records.path_decisions]
-        audit = Audit.of(decisions, [*records.findings, *_multiplicity(records)])
+        headline = _headline(records, declared)
+        audit = Audit.of(records.decisions, [*records.findings, *_multiplicity(records)])
         amendment = amendment_of(records)
         screen = answer_of(records, audit, headline, card, amendment.text if amendment else "")
         arms, searches = [_arms(records), *_changes(records)], (Explanation.all_in(records), Recipe.in_run(records))
