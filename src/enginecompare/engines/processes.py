@@ -308,7 +308,7 @@ class InProcessEngine(Engine):
 
     def cannot_capture(self, top_k: int | None) -> str | None:
         if self.setup.arm.env:
-            return "its rows are computed inside ec, which its `env` does not reach (export those variables instead)"
+            return "its rows are computed inside ec, which its `env` does not reach; export those variables instead"
         return None
 
 
