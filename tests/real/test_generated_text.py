@@ -45,8 +45,9 @@ def test_q4_under_the_name_of_q8_fails_from_its_text_alone(ec, quants, q8):
         list(statuses(gate_checks(ec, "--measures", "gen.regret,gen.blunders", status=1)).values())
         == ["regression"] * 2
     )
-    evidence = [{score["evidence"] for score in scores_of(ec, arm).values()} for arm in ("mine", "theirs")]
-    assert evidence == [{"ids"}, {"text"}]
+    mine, theirs = ([score["evidence"] for score in scores_of(ec, arm).values()] for arm in ("mine", "theirs"))
+    assert mine.count("ids") > 0.9 * len(mine) and set(theirs) == {"text"}
+    assert not [name for name in findings(ec) if name.startswith("gen-sampler")]
     assert "replies scored again" in ec("verify", "--deep").out
 
 

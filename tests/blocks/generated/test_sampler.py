@@ -67,5 +67,13 @@ def test_noise_is_not_taken_for_heat_and_a_penalty_is_found():
     assert outcomes(rng, penalty=0.8)["penalty"] == "differs"
 
 
+@pytest.mark.thorough
+def test_the_lean_of_rough_weights_is_taken_for_no_penalty_and_hides_none():
+    """SmolLM2's Q4_0 has a noise of 0.6, and favours seen tokens by 0.6 nats. A penalty as large cancels that."""
+    rng = np.random.default_rng(4)
+    assert [outcomes(rng, noise=0.8, penalty=net)["penalty"] for net in (-0.6, 0)] == ["undecided"] * 2
+    assert [outcomes(rng, penalty=net)["penalty"] for net in (-0.8, 0)] == ["differs", "within margin"]
+
+
 def test_a_model_that_has_no_choice_shows_no_temperature():
     assert outcomes(np.random.default_rng(3), prompts=8, scale=3000)["temperature"] == "undecided"

@@ -35,6 +35,8 @@ _FAINT, _OUTER = 0.035, 0.7
 # A tail that holds fewer of the tokens counts as this large: to cut it changes little, and could never be ruled out.
 _LEAST_TAIL = 0.02
 _TOO_COLD = 0.85
+# Rough weights favour the tokens that they have seen: in six quantisations, by 0.6 to 1.5 times their noise squared.
+_LEAN = 1.5
 
 
 def draws_of(prompt: Sequence[int], rows: TeacherPass, ends: Collection[int]) -> Draws:
@@ -102,10 +104,14 @@ def _fitted(draws: Sequence[Draws], z: float) -> Interval:
     return Interval(*np.exp(np.interp([0, -z, z], scores, np.log(_TEMPERATURES))).tolist())
 
 
+def _noise(drawn: Drawn) -> Interval:
+    """In the logits, as the temperature that greedy replies seem to have."""
+    return _fitted(drawn[ALONE], 1) if drawn.get(ALONE) else Interval(0, 0, 0)
+
+
 def temperature_used(drawn: Drawn, way: str, level: float) -> Interval:
-    """Noise in the logits looks like heat. Greedy replies show how much of it there is, and the squares add."""
-    seeming = _fitted(drawn[way], _z(level))
-    noise = _fitted(drawn[ALONE], 1) if drawn.get(ALONE) else Interval(0, 0, 0)
+    """Noise looks like heat, and the squares add."""
+    seeming, noise = _fitted(drawn[way], _z(level)), _noise(drawn)
     pairs = (seeming.estimate, noise.estimate), (seeming.low, noise.high), (seeming.high, noise.low)
     return Interval(*(math.sqrt(max(whole**2 - part**2, whole**2 / 2)) for whole, part in pairs))
 
@@ -182,7 +188,9 @@ def _penalty(drawn: Drawn, level: float, margin: float) -> Difference:
         excess, information = excess + seen / seeming, information + variance / seeming**2
     shift, half = -excess / information, _z(level) / math.sqrt(information)
     remark = f"it {'penalises' if shift > 0 else 'favours'} tokens that it has seen before by {abs(shift):.2f} nats"
-    return _difference(Interval(shift, shift - half, shift + half), drawn[HOT], remark)
+    lean = _LEAN * _noise(drawn).estimate ** 2
+    remark += f", and weights as rough as its own can favour them by {lean:.2f}" * (lean > margin / 2)
+    return _difference(Interval(shift, shift - half, shift + half + lean), drawn[HOT], remark)
 
 
 @dataclass(frozen=True)
