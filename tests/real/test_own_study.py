@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 import pytest
-from support import Ec, edit, needs_cpu_extra, read
+from support import Ec, edit, needs_cpu_extra, read, records_in
 
 pytestmark = needs_cpu_extra
 
@@ -31,7 +31,8 @@ def test_the_gate_passes_f16_against_f32_and_fails_q4_against_q8(ec):
     asked = "--margin", "kl=0.05", "--blocks", "q"
     ec("init", "study", "--model", model, "--arm", "Q8_0,Q4_0,F16", "--text", "my texts", "--windows", 8, *asked)
     assert "Take Q8_0, the smallest file" in ec("run", "--protocol", "study").said
-    assert gate(ec, "float32", "F16", 0) == {"pa.kl": "pass"}
+    teacher = records_in(ec.run).protocol.panels["pa"].teacher  # llama.cpp's if it is on PATH, or else transformers'
+    assert gate(ec, teacher, "F16", 0) == {"pa.kl": "pass"}
     assert gate(ec, "Q8_0", "Q4_0", 1) == {"pa.kl": "regression"}
 
 
