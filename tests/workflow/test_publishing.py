@@ -134,6 +134,7 @@ def test_a_named_secret_reaches_the_launched_server_and_nothing_else(ec):
         f'engine = "url", url = "http://127.0.0.1:1/v1?key={KEY}"',
         f'engine = "url", url = "http://127.0.0.1:1/v1?code={KEY}"',
         f'engine = "url", url = "http://127.0.0.1:1/v1?x-auth={KEY}"',
+        f'engine = "url", url = "http://127.0.0.1:1/v1?invite_code={KEY}"',
         f'engine = "url", url = "http://127.0.0.1:1/{KEY.replace("-", "0")}a1b2c3/v1"',
     ],
 )

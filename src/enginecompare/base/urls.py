@@ -10,7 +10,7 @@ from enginecompare.base.secrets import hide
 # A word or a version. Some gateways take the key as a part of the path.
 _PLAIN_SEGMENT = re.compile(r"[a-z]{0,12}|v\d[a-z\d]{0,6}")
 _VERSION = re.compile(r"/v\d")
-SECRET_PARAMETER = re.compile(r"(?i)key|token|sig|secret|password|credential|auth(?!ors?$)|(^|access.?|pass.?)code$")
+SECRET_PARAMETER = re.compile(r"key|token|sig|secret|password|credential|code|auth", re.IGNORECASE)
 _DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
 
 
